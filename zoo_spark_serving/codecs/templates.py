@@ -7,13 +7,14 @@ codec, so the result is the codec's own.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+from collections.abc import Iterator
+from typing import Protocol
 
 import numpy as np
 
 from ..tensors import Tensors
 from .base import Codec, DecodeOptions, Layout, Request
+from .byte_rows import ByteRows
 from .templates_binary import BinaryTemplate
 from .templates_json import JsonTemplate
 
@@ -26,8 +27,8 @@ class Template(Protocol):
     layout: Layout
     matched: int
 
-    def match(self, values: Sequence[Any]) -> Iterator[tuple[np.ndarray, Tensors]]:
-        """Positions of matching values, with their tensors stacked on axis 0."""
+    def match(self, rows: ByteRows) -> Iterator[tuple[np.ndarray, Tensors]]:
+        """Positions of matching rows, with their tensors stacked on axis 0."""
 
 
 def learn_template(

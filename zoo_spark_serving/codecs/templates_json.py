@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,11 +16,12 @@ import simdjson
 from ..columns.casting import cast_numbers, exact_integers_below
 from ..tensors import BYTES, STRING, Tensors
 from .base import DecodeOptions, Layout
+from .byte_rows import ByteRows
+from .json_vectors import REFUSED, read_vectors
 
-_CHUNK_BYTES = 2**21
+_CHUNK_BYTES = 2**20
 _NUMBER_AND_SPACE = b"0123456789+-.eE \t\r\n"
 _STRING_OR_NUMBERS = re.compile(rb'"(?:[^"\\]|\\.)*"|(?P<numbers>(?:\[[\[\s]*)?-?\d[\d\s,.eE+\-\[\]]*)')
-_REFUSED = (ValueError, TypeError, RuntimeError, AttributeError, OverflowError)
 
 
 @dataclass(frozen=True)
@@ -68,54 +69,43 @@ class JsonTemplate:
             )
         return cls(layout, payload[: spans[0][0]], gaps, options.limits.max_payload_bytes)
 
-    def match(self, values: Sequence[Any]) -> Iterator[tuple[np.ndarray, Tensors]]:
-        width = sum(gap.size for gap in self.gaps)
-        is_vector = len(self.gaps) == 1 and self.gaps[0].skeleton.count(b"[") == 1
-        read_rows = self._read_vectors if is_vector else self._read_rows
-        parse, step = simdjson.Parser().parse, max(_CHUNK_BYTES // (8 * width), 1)
-        for start in range(0, len(values), step):
-            positions, buffers = read_rows(values[start : start + step], parse)
-            matrix = np.frombuffer(b"".join(buffers), np.float64).reshape(len(positions), width)
-            edges = itertools.pairwise(itertools.accumulate((gap.size for gap in self.gaps), initial=0))
-            parts = [
-                (gap, matrix[:, left:right]) for gap, (left, right) in zip(self.gaps, edges, strict=True)
-            ]
+    def match(self, rows: ByteRows) -> Iterator[tuple[np.ndarray, Tensors]]:
+        sizes, parser = [gap.size for gap in self.gaps], simdjson.Parser()
+        step = max(_CHUNK_BYTES // (8 * sum(sizes)), 1)
+        candidates = np.flatnonzero(rows.lengths <= self.max_bytes)
+        for start in range(0, len(candidates), step):
+            chunk = candidates[start : start + step]
+            positions, matrix = self._read_vectors(rows[chunk], parser) or self._read_rows(
+                rows[chunk], parser
+            )
+            parts = list(zip(self.gaps, np.split(matrix, np.cumsum(sizes)[:-1], axis=1), strict=True))
             sure = ~np.any([_doubtful(part, gap.dtype) for gap, part in parts], axis=0)
             if sure.any():
                 self.matched += int(sure.sum())
-                rows = slice(None) if sure.all() else sure
-                tensors: Tensors = {gap.name: part[rows].reshape(-1, *gap.shape) for gap, part in parts}
-                yield np.array(positions)[rows] + start, tensors
+                taken = slice(None) if sure.all() else sure
+                tensors: Tensors = {gap.name: part[taken].reshape(-1, *gap.shape) for gap, part in parts}
+                yield chunk[positions[taken]], tensors
 
-    def _read_vectors(
-        self, values: Sequence[Any], parse: Callable[[bytes], Any]
-    ) -> tuple[list[int], list[Any]]:
-        """``_read_rows`` for the commonest case, one flat array, where Python's share of the time counts."""
-        before, after, limit = self.before + b"[", self.gaps[0].after, self.max_bytes
-        start, stop, nbytes = len(self.before), -len(after) or None, 8 * self.gaps[0].size
-        positions, buffers = [], []
-        for position, row in enumerate(values):
-            if type(row) is bytes and row.startswith(before) and row.endswith(after) and len(row) <= limit:
-                text = row[start:stop]
-                try:
-                    buffer = parse(text).as_buffer(of_type="d")
-                except _REFUSED:
-                    continue
-                if buffer.size == nbytes and not text.rfind(b"["):
-                    positions.append(position)
-                    buffers.append(buffer)
-        return positions, buffers
+    def _read_vectors(self, rows: ByteRows, parser: simdjson.Parser) -> tuple[np.ndarray, np.ndarray] | None:
+        """``_read_rows`` for the commonest case, one flat array. None for any other."""
+        if len(self.gaps) > 1 or self.gaps[0].skeleton.count(b"[") != 1:
+            return None
+        head, tail = self.before + b"[", b"]" + self.gaps[0].after
+        framed = rows.framed_by(head, tail)
+        read = read_vectors(rows[framed].trimmed(len(head), len(tail)), self.gaps[0].size, parser)
+        return read and (framed[read[0]], read[1])
 
-    def _read_rows(self, values: Sequence[Any], parse: Callable[[bytes], Any]) -> tuple[list[int], list[Any]]:
+    def _read_rows(self, rows: ByteRows, parser: simdjson.Parser) -> tuple[np.ndarray, np.ndarray]:
         positions, buffers = [], []
-        for position, row in enumerate(values):
-            if type(row) is bytes and row.startswith(self.before) and len(row) <= self.max_bytes:
+        for position, row in enumerate(map(bytes, rows.views())):
+            if row.startswith(self.before):
                 try:
-                    buffers += self._read_gaps(row, parse)
-                except _REFUSED:
+                    buffers += self._read_gaps(row, parser.parse)
+                except REFUSED:
                     continue
                 positions.append(position)
-        return positions, buffers
+        shape = len(positions), sum(gap.size for gap in self.gaps)
+        return np.array(positions, np.int64), np.frombuffer(b"".join(buffers), np.float64).reshape(shape)
 
     def _read_gaps(self, row: bytes, parse: Callable[[bytes], Any]) -> list[Any]:
         buffers, start = [], len(self.before)

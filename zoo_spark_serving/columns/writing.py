@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -56,8 +57,10 @@ def check_batch_axis(output: Any, count: int, name: str) -> None:
 def nest(values: pa.Array, shape: tuple[int, ...]) -> pa.Array:
     """Wrap flat values in a list level for every axis after the first."""
     for axis in range(len(shape) - 1, 0, -1):
-        offsets = np.arange(int(np.prod(shape[:axis])) + 1) * shape[axis]
-        values = pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), values)
+        offsets = np.arange(math.prod(shape[:axis]) + 1) * shape[axis]
+        if offsets[-1] >= 2**31:
+            raise MemoryError("the output has more elements than one Arrow list can hold")
+        values = pa.ListArray.from_arrays(pa.array(offsets.astype(np.int32)), values)
     return values
 
 

@@ -16,7 +16,7 @@ from ..tensors import BYTES, STRING, Limits, Specs
 from .blocks import Block, Failures
 from .conform import Fitter
 from .payloads import Origin, PayloadReader
-from .source import Column, Source, holds_payloads, payloads_of, read_tensors, unpack
+from .source import Column, Source, holds_payloads, read_tensors, unpack
 
 
 class InputReader:
@@ -41,7 +41,7 @@ class InputReader:
         if holds_payloads(column):
             options = DecodeOptions(self._limits, fitter.specs)
             reader = self._readers.setdefault(tuple(fitter.specs), PayloadReader(self._codec, options))
-            yield from reader.read(payloads_of(column), fitter, origins)
+            yield from reader.read(column, fitter, origins)
             return
         name, spec = next(iter(fitter.specs.items()))
 

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from ..codecs.base import Codec, DecodeOptions, Layout, Request
+from ..codecs.byte_rows import ByteRows
 from ..codecs.templates import Template, learn_template
 from ..errors import DecodeError, InputError, describe
 from ..tensors import add_batch_axis
 from .blocks import Block, regroup
 from .conform import Fitter, needs_many
+from .source import Column
 from .values import is_payload, read_value
 
 _MAX_TEMPLATES = 4
@@ -40,26 +44,23 @@ class PayloadReader:
     _templates: list[tuple[Template, Origin]] = field(default_factory=list)
 
     def read(
-        self, values: list[Any], fitter: Fitter, origins: dict[int, Origin] | None = None
+        self, column: Column, fitter: Fitter, origins: dict[int, Origin] | None = None
     ) -> Iterator[Block]:
         """``origins``, if given, is filled in for every row that could be read."""
-        for layout, block in regroup(self._raw_blocks(values, fitter, origins), _PLAIN_GROUP):
+        for layout, block in regroup(self._raw_blocks(column, fitter, origins), _PLAIN_GROUP):
             assert isinstance(layout, Layout)
             if (fitted := fitter.fit(block, layout)) is not None:
                 yield fitted
 
     def _raw_blocks(
-        self, values: list[Any], fitter: Fitter, origins: dict[int, Origin] | None
+        self, column: Column, fitter: Fitter, origins: dict[int, Origin] | None
     ) -> Iterator[tuple[Layout, Block]]:
-        left = np.ones(len(values), bool)
+        left, as_bytes = np.ones(len(column), bool), functools.cache(lambda: ByteRows.of(column))
         for template, origin in self._templates:
-            yield from _matching(template, origin, values, left, origins)
+            yield from _matching(template, origin, as_bytes(), left, origins)
         tries = _MAX_TRIES if self.fast else 0
-        for row in np.flatnonzero(left).tolist():
-            if not left[row]:
-                continue
-            left[row] = False
-            read = self._read_one(row, values[row], fitter)
+        for row, value in _left_over(column, left):
+            read = self._read_one(row, value, fitter)
             if read is None:
                 continue
             origin, request = read
@@ -68,10 +69,10 @@ class PayloadReader:
             for slot, instance in enumerate(request.instances):
                 tensors = {name: add_batch_axis(tensor) for name, tensor in instance.items()}
                 yield request.layout, Block(np.array([row]), np.array([slot]), tensors)
-            if tries and is_payload(values[row]) and left.sum() >= _WORTH_A_TEMPLATE:
+            if tries and is_payload(value) and left.sum() >= _WORTH_A_TEMPLATE:
                 tries -= 1
-                if (learnt := self._learn(values[row], origin, request)) is not None:
-                    yield from _matching(learnt, origin, values, left, origins)
+                if (learnt := self._learn(value, origin, request)) is not None:
+                    yield from _matching(learnt, origin, as_bytes(), left, origins)
 
     def _read_one(self, row: int, value: Any, fitter: Fitter) -> tuple[Origin, Request] | None:
         try:
@@ -95,12 +96,20 @@ class PayloadReader:
         return template
 
 
+def _left_over(column: Column, left: np.ndarray) -> Iterator[tuple[int, Any]]:
+    """Takes the rows out of ``left`` one by one, passing over those that a template takes meanwhile."""
+    values = column if isinstance(column, list) else column.cast(pa.large_binary())
+    for row in np.flatnonzero(left).tolist():
+        if left[row]:
+            left[row] = False
+            yield row, values[row] if isinstance(values, list) else values[row].as_py()
+
+
 def _matching(
-    template: Template, origin: Origin, values: list[Any], left: np.ndarray, origins: dict[int, Origin] | None
+    template: Template, origin: Origin, offered: ByteRows, left: np.ndarray, origins: dict[int, Origin] | None
 ) -> Iterator[tuple[Layout, Block]]:
     rows = np.flatnonzero(left)
-    offered = values if len(rows) == len(values) else [values[row] for row in rows.tolist()]
-    for positions, tensors in template.match(offered):
+    for positions, tensors in template.match(offered[rows]):
         matched = rows[positions]
         left[matched] = False
         if origins is not None:

@@ -29,7 +29,10 @@ class Results:
     def __init__(self, parts: list[Scored], failed: np.ndarray, type: pa.DataType) -> None:
         parts = parts or [Scored(np.empty(0, np.int64), np.empty(0, np.int64), pa.array([], type), None)]
         rows = np.concatenate([part.rows for part in parts])
-        order = np.lexsort((np.concatenate([part.slots for part in parts]), rows))
+        if (rows[1:] > rows[:-1]).all():
+            order = np.arange(len(rows))
+        else:
+            order = np.lexsort((np.concatenate([part.slots for part in parts]), rows))
         self._parts, self._order = parts, order[~failed[rows[order]]]
         arrays = [part.predictions for part in parts]
         self._predictions = arrays[0] if len(arrays) == 1 else pa.concat_arrays(arrays)
