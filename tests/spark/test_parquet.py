@@ -12,6 +12,7 @@ from pyspark.ml.linalg import Vectors
 
 import zoo_spark_serving as zs
 from zoo_spark_serving.spark.parquet_files import list_row_groups, read_columns
+from zoo_spark_serving.spark.parquet_stores import Store
 
 pytestmark = pytest.mark.filterwarnings("ignore:the DataFrame has")
 
@@ -82,6 +83,13 @@ def test_files_that_disagree_go_through_spark_and_say_why(tmp_path, same_as_spar
     same_as_spark(tmp_path, 2, fallback="column 'id' is missing from")
 
 
+def test_a_filesystem_that_only_hadoop_has_goes_through_spark(spark, tmp_path, same_as_spark):
+    pq.write_table(pa.table({"x": [[1.0, 2.0], None]}), tmp_path / "a.parquet")
+    spark.conf.set(key := "fs.viewfs.mounttable.lake.link./table", tmp_path.as_uri())
+    same_as_spark("viewfs://lake/table", 2, fallback="the files are on viewfs://")
+    spark.conf.unset(key)
+
+
 def test_a_missing_column_is_named(spark, tmp_path):
     pq.write_table(pa.table({"features": [[1.0]]}), tmp_path / "a.parquet")
     with pytest.raises(zs.ConfigError, match="did you mean 'features'"):
@@ -91,8 +99,16 @@ def test_a_missing_column_is_named(spark, tmp_path):
 def test_batches_are_sized_by_the_rows_that_were_read(tmp_path):
     def batch_sizes(value, count):
         pq.write_table(pa.table({"x": [value] * count}), tmp_path / "a.parquet")
-        (group,) = list_row_groups([(tmp_path / "a.parquet").as_uri()], {"x": pa.binary()})
+        (group,) = list_row_groups(Store(), [(tmp_path / "a.parquet").as_uri()], {"x": pa.binary()})
         return [len(x) for (x,) in read_columns(group, ["x"], {"x": pa.binary()})]
 
     assert max(batch_sizes(b"x", 20_000)) == 8192
     assert max(batch_sizes(b"x" * 2**19, 100)) == 16
+
+
+def test_a_file_that_grew_after_listing_is_not_read_in_part(tmp_path):
+    pq.write_table(pa.table({"x": [1, 2]}), path := tmp_path / "a.parquet")
+    (group,) = list_row_groups(Store(), [path.as_uri()], {"x": pa.int64()})
+    pq.write_table(pa.table({"x": [1, 2, 3, 4]}), path, row_group_size=2)
+    with pytest.raises(OSError, match=r"changed after .* expected \(2, 1\) .* got \(4, 2\)"):
+        next(read_columns(group, ["x"], {"x": pa.int64()}))

@@ -18,7 +18,8 @@ from ..runtime.planner import Planner
 from ..runtime.signing import FirstRows
 from ..runtime.source import Source
 from .arrow_bindings import scored_batches
-from .parquet_files import NeedsSpark, RowGroup, list_row_groups, read_columns, share_out
+from .parquet_files import RowGroup, list_row_groups, read_columns, share_out
+from .parquet_stores import NeedsSpark, store_of
 from .sampling import growing_runs, warn_if_fewer
 from .schema import arrow_type, checked_keep, column_named, result_names, spark_struct
 from .shipping import is_connect
@@ -66,7 +67,8 @@ def _direct(
     _check_session(spark)
     types = _arrow_types(df.schema, inputs, planner.info.key_columns, keep)
     source.check_types([types[name] for name in source.columns])
-    groups = list_row_groups(df.inputFiles(), types)
+    uris = df.inputFiles()
+    groups = list_row_groups(store_of(spark, uris), uris, types)
     if not groups or groups[0].partition.keys() & inputs:
         raise NeedsSpark("an input comes from a folder's name" if groups else "the files hold no rows")
 

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import heapq
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from urllib.parse import unquote, urlsplit
+from typing import Any
+from urllib.parse import unquote
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from ..columns.reading import is_list
 from ..columns.writing import spark_type
+from .parquet_stores import NeedsSpark, Store, path_of
 
 _BATCH_BYTES = 2**22  # small enough to stay in the CPU's caches between reading and scoring
 _MAX_BATCH_ROWS = 8192
@@ -21,29 +21,28 @@ _MAX_FILES = 20_000
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
-class NeedsSpark(Exception):
-    """Only Spark's own reader is sure to get these files right. The message says why."""
-
-
 @dataclass(frozen=True)
 class RowGroup:
+    store: Store
     path: str
     index: int
+    file_shape: tuple[int, int]
+    """The rows and row groups that the file had when it was listed."""
     nbytes: int
     partition: Mapping[str, str | None]
     """The wanted columns that come from folder names, as text."""
 
 
-def list_row_groups(uris: Sequence[str], wanted: Mapping[str, pa.DataType]) -> list[RowGroup]:
+def list_row_groups(store: Store, uris: Sequence[str], wanted: Mapping[str, pa.DataType]) -> list[RowGroup]:
     """``wanted`` has each column's type as Spark would read it."""
     if len(uris) > _MAX_FILES:
         raise NeedsSpark(
             f"there are more than {_MAX_FILES:,} files, whose footers the driver would have to read"
         )
-    with ThreadPoolExecutor(8) as pool:
+    with ThreadPoolExecutor(32) as pool:
         groups = [
             group
-            for found in pool.map(lambda uri: _row_groups_of(uri, wanted), sorted(uris))
+            for found in pool.map(lambda uri: _row_groups_of(store, path_of(uri), wanted), sorted(uris))
             for group in found
         ]
     if len({frozenset(group.partition) for group in groups}) > 1:
@@ -67,7 +66,12 @@ def read_columns(
 ) -> Iterator[list[pa.Array]]:
     """Batches of the named columns, in which a name may repeat."""
     stored = [name for name in dict.fromkeys(names) if name not in group.partition]
-    with _open(group.path) as file:
+    with group.store.open(group.path) as file:
+        if (shape := _shape_of(file.metadata)) != group.file_shape:
+            raise OSError(
+                f"{group.path} changed after score_parquet listed it: expected {group.file_shape} rows and row "
+                f"groups, got {shape}. Call score_parquet again"
+            )
         for batch in file.iter_batches(16, [group.index], stored, use_threads=False):
             # The footer's sizes are of encoded data, so only rows that were read tell how many will fit.
             fitting = _BATCH_BYTES * len(batch) // max(batch.nbytes, 1)
@@ -78,19 +82,11 @@ def read_columns(
             yield [columns[name] for name in names]
 
 
-def _open(path: str) -> pq.ParquetFile:
-    return pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False, coerce_int96_timestamp_unit="us")
-
-
-def _row_groups_of(uri: str, wanted: Mapping[str, pa.DataType]) -> list[RowGroup]:
-    parts = urlsplit(uri)
-    if parts.scheme != "file":
-        raise NeedsSpark(f"the files are on {parts.scheme}://, whose settings and credentials are Hadoop's")
-    path = unquote(parts.path)
+def _row_groups_of(store: Store, path: str, wanted: Mapping[str, pa.DataType]) -> list[RowGroup]:
     try:
-        if not os.path.getsize(path):
+        if store.filesystem.get_file_info(path).size == 0:
             return []
-        with _open(path) as file:
+        with store.open(path) as file:
             metadata, schema = file.metadata, file.schema_arrow
     except (OSError, pa.ArrowException) as error:
         raise NeedsSpark(f"pyarrow cannot open {path}: {error}") from None
@@ -99,8 +95,14 @@ def _row_groups_of(uri: str, wanted: Mapping[str, pa.DataType]) -> list[RowGroup
     _check_calendar(path, metadata.metadata or {}, [wanted[name] for name in wanted if name not in partition])
     groups = ((index, metadata.row_group(index)) for index in range(metadata.num_row_groups))
     return [
-        RowGroup(path, index, group.total_byte_size, partition) for index, group in groups if group.num_rows
+        RowGroup(store, path, index, _shape_of(metadata), group.total_byte_size, partition)
+        for index, group in groups
+        if group.num_rows
     ]
+
+
+def _shape_of(metadata: Any) -> tuple[int, int]:
+    return metadata.num_rows, metadata.num_row_groups
 
 
 def _folder_values(path: str) -> dict[str, str | None]:
