@@ -41,6 +41,7 @@ def spark():
         .config("spark.ui.showConsoleProgress", "false")
         .config("spark.sql.shuffle.partitions", "2")
         .config("spark.driver.memory", "2g")
+        .config("spark.python.daemon.module", "zoo_spark_serving.spark.daemon")
         .getOrCreate()
     )
     session.sparkContext.setLogLevel("OFF")

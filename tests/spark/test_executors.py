@@ -34,8 +34,7 @@ class Outer(torch.nn.Module):  # as in a notebook cell
     def forward(self, x):
         return {"y": self.inner(x)[:, 0], "threads": torch.full((len(x),), torch.get_num_threads())}
 
-spark = (SparkSession.builder.master("local-cluster[2,1,1024]").config("spark.ui.enabled", "false")
-         .config("spark.python.daemon.module", "zoo_spark_serving.spark.daemon").getOrCreate())
+spark = SparkSession.builder.master("local-cluster[2,1,1024]").config("spark.ui.enabled", "false").getOrCreate()
 model = Outer()
 df = spark.range(0, 40, 1, 4).selectExpr("array(float(id)) x")
 scorer = zs.Scorer(model, preprocess=driver_only.scaled, example=[1.0])

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from ..errors import ConfigError
-from ..spark.settings import tuned_settings
+from ..spark.settings import is_local, tune
 from .java import find_java
 from .job import Job, Option, pairs
 
@@ -82,15 +82,16 @@ def _start(name: str, settings: dict[str, str], verbose: bool) -> SparkSession:
     for key, value in settings.items():
         if conf.get(key, value) != value:
             print(f"note: spark-submit's {key} wins over the job's", file=sys.stderr)
-    local = conf.get("spark.master", "local").partition("[")[0] == "local"
-    if local:
+    defaults = {}
+    if is_local(conf):
         os.environ["PYSPARK_PYTHON"] = sys.executable
-    defaults = {**tuned_settings(), **(_LOCAL_SETTINGS if local else {})}
+        defaults.update(_LOCAL_SETTINGS)
     if not verbose:
         # Under spark-submit the log is the cluster's record, so warnings stay.
         defaults["spark.log.level"] = "WARN" if under_spark_submit() else "OFF"
     for key, value in {**defaults, **settings}.items():
         conf.setIfMissing(key, value)
+    tune(conf)
     if not under_spark_submit():
         conf.setAppName(settings.get("spark.app.name", name))
     conf.set("spark.ui.showConsoleProgress", "false")

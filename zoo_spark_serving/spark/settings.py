@@ -1,7 +1,33 @@
-"""Spark settings for the sessions that this package creates. None until benchmarks.settings shows a gain."""
+"""Spark settings for the sessions that this package creates. benchmarks.settings measures the candidates."""
 
 from __future__ import annotations
 
+import os
+import subprocess
+import sys
+from typing import Any
 
-def tuned_settings() -> dict[str, str]:
-    return {}
+DAEMON = f"{__package__}.daemon"
+_WHERE = "import importlib.util, sys; print(importlib.util.find_spec(sys.argv[1]).origin)"
+
+
+def is_local(conf: Any) -> bool:
+    return bool(conf.get("spark.master", "local").partition("[")[0] == "local")
+
+
+def tune(conf: Any) -> None:
+    """Add to a ``SparkConf`` what helps and was not set."""
+    if is_local(conf) and _workers_have_this_package():
+        conf.setIfMissing("spark.python.daemon.module", DAEMON)
+
+
+def _workers_have_this_package() -> bool:
+    """The daemon starts before ``--py-files`` arrive, and without it no Python task would run."""
+    if sys.platform != "linux":  # macOS does not promise that its frameworks survive a fork
+        return False
+    command = [os.environ.get("PYSPARK_PYTHON", "python3"), "-E", "-c", _WHERE, __name__]
+    try:
+        found = subprocess.run(command, capture_output=True, text=True, timeout=30).stdout.strip()
+        return os.path.samefile(found, __file__)
+    except (OSError, subprocess.TimeoutExpired):
+        return False

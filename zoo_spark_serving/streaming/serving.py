@@ -10,6 +10,7 @@ from pyspark.sql import SparkSession
 
 from ..errors import ConfigError
 from ..scorer import Scorer
+from ..spark.settings import tune
 from .base import Setting, Sink, Source
 from .checkpoint import Checkpoint
 from .connector import with_connector
@@ -102,16 +103,23 @@ def _trigger(interval: float, until_caught_up: bool) -> dict[str, Any]:
 
 
 def _session(spark: SparkSession | None, needs_connector: bool) -> SparkSession:
-    from pyspark import SparkContext
-
-    spark = spark or SparkSession.getActiveSession()
-    if spark is None:
-        jvm_is_up = SparkContext._gateway is not None or "PYSPARK_GATEWAY_PORT" in os.environ
-        settings = with_connector({}) if needs_connector and not jvm_is_up else {}
-        spark = SparkSession.builder.config(map=settings).getOrCreate()
+    spark = spark or SparkSession.getActiveSession() or _new_session(needs_connector)
     if type(spark).__module__.startswith("pyspark.sql.connect"):
         raise ConfigError(
             "serve needs a driver of its own, so run it locally or under spark-submit; over Spark Connect, "
             "call scorer.transform on a streaming DataFrame"
         )
     return spark
+
+
+def _new_session(needs_connector: bool) -> SparkSession:
+    from pyspark import SparkConf, SparkContext
+
+    if SparkContext._active_spark_context is not None or "SPARK_REMOTE" in os.environ:
+        return SparkSession.builder.getOrCreate()
+    jvm_is_up = SparkContext._gateway is not None or "PYSPARK_GATEWAY_PORT" in os.environ
+    settings = with_connector({}) if needs_connector and not jvm_is_up else {}
+    # Only a running JVM can tell what spark-defaults.conf sets.
+    SparkContext._ensure_initialized(conf=SparkConf(loadDefaults=False).setAll(list(settings.items())))
+    tune(conf := SparkConf())
+    return SparkSession.builder.config(conf=conf).getOrCreate()
