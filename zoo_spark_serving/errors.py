@@ -6,6 +6,8 @@ import importlib
 from types import ModuleType
 
 MAX_MESSAGE_CHARS = 600
+NO_SIGNATURE = "this model does not declare its inputs"
+"""The command looks for these words, in whichever error carries them, to add advice of its own."""
 
 
 class ScoringError(Exception):

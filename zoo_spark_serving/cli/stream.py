@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from ..errors import ConfigError, describe
+from ..errors import NO_SIGNATURE, ConfigError, describe
 from . import stream_zoo
 from .failures import explain
 from .job import Job, add_options, load_job
@@ -117,7 +117,7 @@ def _first_start(start: Callable[[], StreamingQuery]) -> StreamingQuery:
     try:
         return start()
     except ConfigError as error:
-        if "does not declare its inputs" not in str(error):
+        if NO_SIGNATURE not in str(error):
             raise
         raise ConfigError(
             "the model does not say what it takes, as is so of every TorchScript file. Add a line such as "

@@ -59,7 +59,7 @@ class ByteRows:
         return found[rows.hold(head, 0) & rows.hold(tail, rows.lengths - len(tail))]
 
     def views(self) -> list[memoryview]:
-        data, stops = memoryview(self.data), self.starts + self.lengths
+        data, stops = self.data.data, self.starts + self.lengths
         return [data[start:stop] for start, stop in zip(self.starts.tolist(), stops.tolist(), strict=True)]
 
 

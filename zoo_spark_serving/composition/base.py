@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import functools
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -57,6 +58,24 @@ class Composed(abc.ABC):
         members = listed if len(listed) <= 8 else f"<{len(listed):,} members>"
         settings = (f", {name}={value!r}" for name, value in self._settings().items() if value is not None)
         return f"{type(self).__name__}({members}{''.join(settings)})"
+
+
+class OfOpenMembers(Composed):
+    """Its members are all opened on the driver, and all loaded together."""
+
+    _members: list[Member]
+
+    def load(self, placement: Placement) -> Predict:
+        return functools.partial(self._predict, [LoadedMember(member, placement) for member in self._members])
+
+    def __repr__(self) -> str:
+        return self._shown(member.name for member in self._members)
+
+    def _opened(self) -> list[Member]:
+        return self._members
+
+    @abc.abstractmethod
+    def _predict(self, members: list[LoadedMember], batch: Tensors) -> Versioned: ...
 
 
 def try_branches(members: Iterable[LoadedMember], batch: Tensors, sizes: bool = True) -> Versioned:

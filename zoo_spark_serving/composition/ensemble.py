@@ -10,19 +10,19 @@ import numpy as np
 
 from ..columns.reading import group_equal
 from ..errors import ConfigError, InputError, describe
-from ..models.base import IN_DRY_RUN, Placement, Predict, Versioned
+from ..models.base import IN_DRY_RUN, Versioned
 from ..models.isolation import isolate
 from ..models.outputs import owned
 from ..tensors import Tensors
 from .answers import count_of, gather, named, require_agreement, rows_of, take
-from .base import Composed, refuse_two_shadows
+from .base import OfOpenMembers, refuse_two_shadows
 from .combiners import COMBINERS, combine
-from .member import Member, checked_weights, open_members
+from .member import checked_weights, open_members
 from .running import LoadedMember, in_order
 from .signature import shared_info, with_routing
 
 
-class Ensemble(Composed):
+class Ensemble(OfOpenMembers):
     """A model that combines the outputs of a list or dict of models.
 
     ``combine`` is ``"mean"``, ``"median"``, ``"vote"`` or a function that gets the members' outputs for a batch,
@@ -55,15 +55,6 @@ class Ensemble(Composed):
         self._combine, self._quorum, self._is_weighted = combine, quorum, weights is not None
         self._as_list = not isinstance(members, Mapping)
         super().__init__(with_routing(shared_info(opened), opened), opened)
-
-    def load(self, placement: Placement) -> Predict:
-        return functools.partial(self._predict, [LoadedMember(member, placement) for member in self._members])
-
-    def __repr__(self) -> str:
-        return self._shown(member.name for member in self._members)
-
-    def _opened(self) -> list[Member]:
-        return self._members
 
     def _settings(self) -> dict[str, Any]:
         weights = self._weights if self._is_weighted else None

@@ -17,7 +17,7 @@ from ..models.outputs import disagreement, owned
 from ..runtime.blocks import Block, Failures
 from ..runtime.calls import materialise, run_preprocess
 from ..runtime.conform import Fitter
-from ..runtime.planner import load_recipe
+from ..runtime.parcel import load_recipe
 from ..runtime.shadows import postprocessed
 from ..tensors import Limits, SparseTensor, Specs, Tensor, Tensors, TensorSpec, dtype_of
 from .answers import count_of, gather, rows_of, take

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,11 +9,11 @@ import numpy as np
 import xxhash
 
 from ..errors import ConfigError, InputError
-from ..models.base import IN_DRY_RUN, KEY_PREFIX, Placement, Predict, Versioned
+from ..models.base import IN_DRY_RUN, KEY_PREFIX, Versioned
 from ..tensors import SparseTensor, Tensor, Tensors
 from .answers import gather, named, rows_of
-from .base import Composed, try_branches
-from .member import Member, checked_key, checked_weights, open_members
+from .base import OfOpenMembers, try_branches
+from .member import checked_key, checked_weights, open_members
 from .running import LoadedMember, in_order
 from .signature import shared_info, with_routing
 
@@ -23,7 +22,7 @@ _BUCKETS = 1_000_000
 _SPARK_SEED = 42
 
 
-class Split(Composed):
+class Split(OfOpenMembers):
     """A model that sends each row to one of ``members``, and names it in ``model_version``.
 
     Members get consecutive shares of the buckets ``pmod(xxhash64(salt, cast(key as string)), 1000000)``, in
@@ -51,15 +50,6 @@ class Split(Composed):
                 "buckets and its shares would be off; give one of them another salt"
             )
         self._splits.append((key, salt))
-
-    def load(self, placement: Placement) -> Predict:
-        return functools.partial(self._predict, [LoadedMember(member, placement) for member in self._members])
-
-    def __repr__(self) -> str:
-        return self._shown(member.name for member in self._members)
-
-    def _opened(self) -> list[Member]:
-        return self._members
 
     def _settings(self) -> dict[str, Any]:
         return {"key": self._key, "weights": self._weights, "salt": self._salt}

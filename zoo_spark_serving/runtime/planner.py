@@ -104,7 +104,7 @@ class Planner:
     ) -> Signed:
         if self._is_fixed and self.signed:
             return self.signed
-        signer = Signer(self._dry_run(), codec or self._codec, self.settings.limits, many, self._inferred)
+        signer = Signer(self.dry_run(), codec or self._codec, self.settings.limits, many, self._inferred)
         if self._is_fixed:
             signed = self._from_declaration(signer, source, rows)
         else:
@@ -163,7 +163,7 @@ class Planner:
         inputs = signed.signature.inputs
         return dataclasses.replace(self.package, inputs=inputs, preprocess=self._preprocess, samples=samples)
 
-    def _dry_run(self) -> DryRun:
+    def dry_run(self) -> DryRun:
         # Always on the CPU: a cluster's driver seldom has a GPU.
         predict = self.load(self.package.recipe, Placement())
         steps = Steps(self._preprocess, self.package.postprocess)
@@ -216,7 +216,7 @@ class Planner:
             s != TensorSpec(STRING) for s in specs.values()
         ):
             return
-        texts, run = np.array(["a short text", "a rather longer text, " * 4], object), self._dry_run()
+        texts, run = np.array(["a short text", "a rather longer text, " * 4], object), self.dry_run()
         is_harmless = False
         with contextlib.suppress(Exception):  # a step that refuses the probe leaves it unproven
             alone, padded = (
@@ -229,7 +229,7 @@ class Planner:
     def _engine_for(self, signed: Signed) -> Engine:
         key = tuple(signed.signature.inputs.items())
         if key not in self._engines:
-            self._engines[key] = choose_engine(self.package.recipe, self.settings, self._dry_run(), signed)
+            self._engines[key] = choose_engine(self.package.recipe, self.settings, self.dry_run(), signed)
         self.engine = self._engines[key]
         return self.engine
 

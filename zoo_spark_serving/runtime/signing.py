@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ..codecs.base import Codec, DecodeOptions, Layout
-from ..errors import ConfigError, ModelError, describe
+from ..errors import NO_SIGNATURE, ConfigError, ModelError, describe
 from ..models.base import ModelInfo
 from ..tensors import Limits, Specs, Tensors, TensorSpec, add_batch_axis, show_specs
 from .blocks import Block, Failures
@@ -135,7 +135,7 @@ class Signer:
 
 def no_signature() -> ConfigError:
     return ConfigError(
-        "this model does not declare its inputs, and there are no rows here to learn them from (a stream, a UDF "
+        f"{NO_SIGNATURE}, and there are no rows here to learn them from (a stream, a UDF "
         f"or a model to save). Give the Scorer {_HOW_TO_DECLARE}"
     )
 

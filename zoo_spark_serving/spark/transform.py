@@ -63,9 +63,11 @@ def transform(
     binding = binding or _fastest_binding(kept, source)
     if binding == MAP_IN_ARROW:
         every = [find_column(df, name, "keep") for name in df.columns] if kept is None else kept
-        return map_in_arrow(task, df, inputs, every, names).drop(*added)
-    scored = _udf_of(task, binding)(*inputs)
-    return _spread(df, scored, kept, dict(zip(job.plan.schema.names, names, strict=True))).drop(*added)
+        scored = map_in_arrow(task, df, inputs, every, names)
+    else:
+        results = udf_of(task, binding)(*inputs)
+        scored = _spread(df, results, kept, dict(zip(job.plan.schema.names, names, strict=True)))
+    return scored.drop(*added) if added else scored
 
 
 def plan_for(planner: Planner, df: DataFrame, source: Source, **options: Any) -> tuple[Job, list[Column]]:
@@ -81,7 +83,7 @@ def plan_for(planner: Planner, df: DataFrame, source: Source, **options: Any) ->
 def make_udf(planner: Planner, spark: SparkSession | None, binding: str, many: bool) -> Callable[..., Column]:
     job = planner.job(BY_POSITION, None, many=many)
     spark = spark or SparkSession.active()
-    return _udf_of(Task.prepare(spark, planner, job), binding)
+    return udf_of(Task.prepare(spark, planner, job), binding)
 
 
 def fastest_udf_binding() -> str:
@@ -99,7 +101,7 @@ def _fastest_binding(kept: Sequence[tuple[Column, T.StructField]] | None, source
     return MAP_IN_ARROW if is_light else fastest_udf_binding()
 
 
-def _udf_of(task: Task, binding: str) -> Callable[..., Column]:
+def udf_of(task: Task, binding: str) -> Callable[..., Column]:
     if binding == ARROW_UDF:
         return arrow_udf(task)
     from .pandas_binding import pandas_udf

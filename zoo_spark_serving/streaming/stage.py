@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ..runtime.source import Source
 from ..spark.schema import result_names
 from ..spark.task import Task
-from ..spark.transform import _udf_of, fastest_udf_binding, plan_for
+from ..spark.transform import fastest_udf_binding, plan_for, udf_of
 
 if TYPE_CHECKING:
     from pyspark.sql import Column
@@ -30,5 +30,5 @@ def result_columns(scorer: Scorer, messages: Messages, reply: Any, slot: str | N
     """Adds the result columns to those of the source."""
     task, inputs = prepare(scorer, messages, reply, slot)
     result_names("prediction", task.plan.schema.names, messages.frame.columns)
-    results = _udf_of(task, fastest_udf_binding())(*inputs)
+    results = udf_of(task, fastest_udf_binding())(*inputs)
     return lambda frame: frame.withColumn("_scored", results).selectExpr("*", "_scored.*")

@@ -63,7 +63,7 @@ def _check_sample(new: Vetted, before: Vetted) -> None:
 
 def _outputs(version: Vetted, sample: Signed) -> tuple[Any, Any]:
     """The prediction, and the model's own output, since a step such as argmax hides NaN."""
-    run = version.scorer._planner._dry_run()
+    run = version.scorer._planner.dry_run()
     arguments = sample.signature.inputs, sample.instance, version.signed.signature.min_batch
     prediction = run.score(*arguments)[0].as_py()
     if run.steps.postprocess is None:
