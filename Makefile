@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
+# uv installs no bytecode. Unless Python may write it, every worker compiles torch anew, which takes seconds.
+unexport PYTHONDONTWRITEBYTECODE
 
 # The oldest versions that setup.cfg allows. They shadow .venv's, so both share one torch.
 OLD := $(abspath .venv-old)
