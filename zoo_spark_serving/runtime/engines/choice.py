@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...errors import ConfigError, MissingExtraError, describe
-from ...models.base import Placement, Recipe
+from ...models.base import Placement, Predict, Recipe
 from ...tensors import Tensors
 from ..dry_run import DryRun
 from ..settings import Settings
@@ -54,10 +54,11 @@ def _other_than_eager(recipe: Recipe, settings: Settings, run: DryRun, batches: 
     from .converting import to_half, to_onnx
 
     is_half = settings.precision in ("bf16", "fp16")
-    candidate = to_half(recipe, settings.precision) if is_half else to_onnx(recipe, batches, settings)
-    # One thread each, as in a Spark task.
-    predict = candidate.load(Placement() if is_half else Placement(threads=1))
-    worst = deviation(run.predict, predict, batches if is_half else _taken_by_graph(candidate, batches))
+    candidate: Any = to_half(recipe, settings.precision) if is_half else to_onnx(recipe, batches, settings)
+    # On one thread, as in a Spark task, and without the fallback, which would only agree with itself.
+    alone = candidate if is_half else dataclasses.replace(candidate, eager=None)
+    predict = alone.load(Placement() if is_half else Placement(threads=1))
+    worst = deviation(run.predict, predict, batches if is_half else _taken_by_graph(predict, batches))
     name = " ".join(filter(None, ("torch" if is_half else "onnx", settings.precision)))
     measured = f"largest deviation from eager torch {worst:.1e} of the largest output, on made-up inputs"
     if settings.precision:
@@ -73,9 +74,8 @@ def _other_than_eager(recipe: Recipe, settings: Settings, run: DryRun, batches: 
     return Engine(candidate, f"{name}, {speed:.2f}x the speed of eager torch, {measured}")
 
 
-def _taken_by_graph(candidate: Any, batches: list[Tensors]) -> list[Tensors]:
-    """A batch that falls back to torch agrees with torch, and proves nothing."""
-    graph, taken = dataclasses.replace(candidate, eager=None).load(Placement(threads=1)), []
+def _taken_by_graph(graph: Predict, batches: list[Tensors]) -> list[Tensors]:
+    taken = []
     for batch in batches:
         with contextlib.suppress(NotExported):
             graph(batch)
