@@ -1,7 +1,8 @@
-"""Real models, where the model is the cost: ``python -m benchmarks.deep [resnet|minilm]``."""
+"""Real models, where the model is the cost: ``python -m benchmarks.deep [resnet-tensors|resnet-jpegs|minilm]``."""
 
 from __future__ import annotations
 
+import contextlib
 import io
 import multiprocessing
 import sys
@@ -22,9 +23,9 @@ from . import datasets
 from .baseline import baseline_udf, scored_by
 from .harness import race, report, session
 
-ROUNDS = 2
+ROUNDS = 5
 RESNET, MINILM = "microsoft/resnet-50", "sentence-transformers/all-MiniLM-L6-v2"
-IMAGES, TEXTS = 128, 3000
+IMAGES, TEXTS = 128, 1500
 
 
 def image_decoder() -> Any:
@@ -95,10 +96,11 @@ def _serve(pipe: Any, parcel: bytes, files: list[Path], batch_size: int) -> None
     else:
         decode = image_decoder()
         rows, prepare = column.to_pylist(), lambda batch: {name: decode(batch)[0]}
-    while pipe.recv() is None:
-        for start in range(0, len(rows), batch_size):
-            predict(prepare(rows[start : start + batch_size]))
-        pipe.send(None)
+    with contextlib.suppress(EOFError):  # the race is over
+        while pipe.recv() is None:
+            for start in range(0, len(rows), batch_size):
+                predict(prepare(rows[start : start + batch_size]))
+            pipe.send(None)
 
 
 def _race(
@@ -107,6 +109,7 @@ def _race(
     frames = {
         "predict_batch_udf": lambda: scored_by(peer, spark, path),
         "transform": lambda: scorer.transform(spark.read.parquet(path), "x", keep=["id"]),
+        "score_parquet": lambda: scorer.score_parquet(spark, path, "x", keep=["id"]),
     }
     plain = {"two plain processes": PlainProcesses(scorer, path, batch)}
     print(work, scorer._planner.engine.report, flush=True)

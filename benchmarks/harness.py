@@ -20,6 +20,7 @@ import psutil
 ARTIFACTS = Path(__file__).resolve().parent.parent / "artifacts"
 """Generated data and results. Delete it to start afresh."""
 
+_IDLE_SECONDS = 60
 _POOL = "ZS_BENCHMARK_POOL"
 
 
@@ -69,16 +70,32 @@ def timed(work: Callable[[], Any]) -> float:
     return time.perf_counter() - started
 
 
-def interleaved(contenders: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
-    """Median seconds, taking turns so that a noisy moment falls on all alike. Warm them up first."""
-    turns = [{name: timed(work) for name, work in contenders.items()} for _ in range(rounds)]
-    return {name: statistics.median(turn[name] for turn in turns) for name in contenders}
+def interleaved(
+    contenders: Mapping[str, Callable[[], Any]], rounds: int, wake: Callable[[str], Any] | None = None
+) -> dict[str, float]:
+    """Median seconds, taking turns so that a noisy moment falls on all alike. Warm them up first.
+
+    Spark drops a worker that has rested for a minute, so longer rounds need ``wake`` to run before each turn.
+    """
+
+    def turn(name: str) -> float:
+        if wake:
+            wake(name)
+        return timed(contenders[name])
+
+    turns = [{name: turn(name) for name in contenders} for _ in range(rounds)]
+    if not wake and max(sum(each.values()) - min(each.values()) for each in turns) > _IDLE_SECONDS:
+        warnings.warn("a contender rested so long that Spark may have dropped its workers", stacklevel=2)
+    return {name: statistics.median(each[name] for each in turns) for name in contenders}
 
 
-def predictions_by_id(df: Any) -> np.ndarray:
+def collected(df: Any) -> Any:
+    return df.select("id", "prediction").toArrow()
+
+
+def predictions_by_id(table: Any) -> np.ndarray:
     """One row per id, in order; NaN where the prediction is null."""
-    table = df.select("id", "prediction").toArrow().sort_by("id")
-    column = table["prediction"].combine_chunks()
+    column = table.sort_by("id")["prediction"].combine_chunks()
     values = column.flatten().to_numpy().reshape(len(column) - column.null_count, -1)
     result = np.full((len(column), values.shape[1]), np.nan, np.float32)
     result[column.is_valid().to_numpy(zero_copy_only=False)] = values
@@ -101,33 +118,26 @@ def race(
         return frames[name]()
 
     baseline, *challengers = frames
-    expected = predictions_by_id(build(baseline))
+    expected = predictions_by_id(collected(build(baseline)))
     for name in challengers:
-        got = predictions_by_id(build(name))
+        got = predictions_by_id(collected(build(name)))
         scored = ~np.isnan(got[:, 0])
         assert len(got) == rows and (~scored).sum() == (rows // 100 if "1% bad" in name else 0), name
         np.testing.assert_allclose(
             got[scored], expected[scored], atol=tolerance, rtol=tolerance, err_msg=name
         )
-    planning: dict[str, list[float]] = {name: [] for name in frames}
-
-    def run(name: str) -> None:
-        started, df = time.perf_counter(), build(name)
-        planning[name].append(time.perf_counter() - started)
-        drain(df)
-
     others = others or {}
+    runs = {**{name: functools.partial(lambda name: drain(build(name)), name) for name in frames}, **others}
     for warm_up in others.values():
         warm_up()
-    seconds = interleaved({**{name: functools.partial(run, name) for name in frames}, **others}, rounds)
-    running = {name: took - statistics.median(planning.get(name, [0])) for name, took in seconds.items()}
+    seconds = interleaved(runs, rounds)
     return [
         {
             "work": work,
+            "rows": rows,
             "contender": name,
             "rows/s": round(rows / seconds[name], 1),
             "ratio": round(seconds[baseline] / seconds[name], 2),
-            "without planning": round(running[baseline] / running[name], 2),
             "worker MB": round(peak_worker_mb(f"{work}: {name}")),
         }
         for name in seconds

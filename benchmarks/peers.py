@@ -1,18 +1,15 @@
 """MLflow, Ray Data and Daft on the same two cores: ``python -m benchmarks.peers [tensors|images]``.
 
 Ray and Daft are for this benchmark only; ``make bench-peers`` installs them apart. They cannot share a process
-with Spark, so each contender runs in its own, one after another: a checked warm-up, then the median.
+with Spark, so each contender has its own. A first run checks that all agree, and then they take turns.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import json
 import os
-import subprocess
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,12 +17,15 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 import torch
 
 from . import datasets
-from .harness import ARTIFACTS, drain, interleaved, report, session
+from .apart import in_own_process
+from .baseline import baseline_udf, scored_by
+from .harness import ARTIFACTS, collected, drain, interleaved, predictions_by_id, report, session
 
+ROUNDS = 3
+ROWS = {"tensors": 1_800_000, "images": 128}
 PEERS_LIB = ARTIFACTS / "peers-lib"
 PRIVATE = {
     "DO_NOT_TRACK": "true",
@@ -34,8 +34,8 @@ PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps Ray on loopback, on Linux too
 }
 
-Run = Callable[[bool], Any]
-"""Scores everything. Asked to keep the results, it returns a table of ``id`` and ``prediction``."""
+Run = Callable[[str, bool], Any]
+"""Scores a folder. Asked to keep the results, it returns a table of ``id`` and ``prediction``."""
 
 _loaded: list[Eager] = []
 
@@ -43,26 +43,26 @@ _loaded: list[Eager] = []
 @dataclass
 class Work:
     path: str
-    rows: int
+    few_rows: str
     width: int
     module: Any
     batch_size: int
-    rounds: int
     make_decoder: Any = None
     package: Any = None
 
 
 def work_named(name: str) -> Work:
+    data = ("floats128", datasets.floats(128)) if name == "tensors" else ("jpegs", datasets.jpegs)
+    paths = [datasets.parquet(data[0], rows, data[1]) for rows in (ROWS[name], 8)]
     if name == "tensors":
-        path = datasets.parquet("floats128", 600_000, datasets.floats(128))
-        return Work(path, 600_000, 10, datasets.mlp(128, 64, 10), 4096, 3)
+        return Work(*paths, 10, datasets.mlp(128, 64, 10), 4096)
     from zoo_spark_serving.models.opening import open_model
 
     from .deep import RESNET, image_decoder
 
-    package, path = open_model(f"hf://{RESNET}"), datasets.parquet("jpegs", 128, datasets.jpegs)
+    package = open_model(f"hf://{RESNET}")
     # On one thread small batches are the fastest for eager torch.
-    return Work(path, 128, 1000, package.recipe.module, 4, 1, image_decoder, package)
+    return Work(*paths, 1000, package.recipe.module, 4, image_decoder, package)
 
 
 class Eager:
@@ -91,10 +91,10 @@ def _as_lists(matrix: np.ndarray) -> pa.Array:
 
 
 @contextlib.contextmanager
-def _on_spark(make: Callable[[Any], Callable[[], Any]]) -> Iterator[Run]:
+def _on_spark(make: Callable[[Any], Callable[[str], Any]]) -> Iterator[Run]:
     with session() as spark:
         frame = make(spark)
-        yield lambda keep: frame().select("id", "prediction").toArrow() if keep else drain(frame())
+        yield lambda path, keep: (collected if keep else drain)(frame(path))
 
 
 def ours(work: Work, engine: str, direct: bool) -> Any:
@@ -103,14 +103,21 @@ def ours(work: Work, engine: str, direct: bool) -> Any:
     options = {"preprocess": work.package.preprocess} if work.package else {"example": [0.5] * 128}
     scorer = zs.Scorer(work.module, engine=engine, **options)
     if direct:
-        return _on_spark(lambda spark: lambda: scorer.score_parquet(spark, work.path, "x", keep=["id"]))
-    return _on_spark(lambda spark: lambda: scorer.transform(spark.read.parquet(work.path), "x", keep=["id"]))
+        return _on_spark(lambda spark: lambda path: scorer.score_parquet(spark, path, "x", keep=["id"]))
+    return _on_spark(lambda spark: lambda path: scorer.transform(spark.read.parquet(path), "x", keep=["id"]))
+
+
+def batch_udf(work: Work) -> Any:
+    def make(spark: Any) -> Callable[[str], Any]:
+        shape = None if work.make_decoder else [128]
+        udf = baseline_udf(spark, work.module, work.batch_size, shape, work.make_decoder)
+        return functools.partial(scored_by, udf, spark)
+
+    return _on_spark(make)
 
 
 def mlflow_udf(work: Work) -> Any:
     import mlflow.pyfunc
-
-    from .baseline import scored_by
 
     module, make_decoder, size = work.module, work.make_decoder, work.batch_size
 
@@ -122,11 +129,11 @@ def mlflow_udf(work: Work) -> Any:
                 batches = (decode(part)[0] if decode else np.stack(part) for part in parts)
                 return torch.cat([module(torch.from_numpy(batch)) for batch in batches]).numpy()
 
-    def make(spark: Any) -> Callable[[], Any]:
+    def make(spark: Any) -> Callable[[str], Any]:
         folder = Path(os.environ["TMPDIR"], "model")
         mlflow.pyfunc.save_model(folder, python_model=Model(), pip_requirements=[])
         udf = mlflow.pyfunc.spark_udf(spark, str(folder), "array<float>", env_manager="local")
-        return lambda: scored_by(udf, spark, work.path)
+        return functools.partial(scored_by, udf, spark)
 
     return _on_spark(make)
 
@@ -152,16 +159,16 @@ def ray_data(work: Work) -> Iterator[Run]:
     os.environ["HOME"] = os.environ["TMPDIR"]
     Path(os.environ["HOME"], "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
     ray.init(num_cpus=2, include_dashboard=False, log_to_driver=False, object_store_memory=2**31)
-    ray.data.DataContext.get_current().enable_progress_bars = False
+    context = ray.data.DataContext.get_current()
+    context.enable_progress_bars = False
+    context.use_datasource_v2 = False  # the older Parquet reader is nearly twice as fast here
     model = ray.put(Eager(work.module, work.make_decoder))
 
-    # Tasks, not an actor pool: Ray fuses them with the read, and their processes stay warm between runs.
+    # Tasks, not an actor pool: two actors would leave no core to read, and would start anew for every run.
     score = functools.partial(_score_on_ray, [model])
 
-    def run(keep: bool) -> Any:
-        data = ray.data.read_parquet(
-            work.path, file_extensions=["parquet"], override_num_blocks=datasets.FILES
-        )
+    def run(path: str, keep: bool) -> Any:
+        data = ray.data.read_parquet(path, file_extensions=["parquet"], override_num_blocks=datasets.FILES)
         done = data.map_batches(
             score, batch_size=work.batch_size, batch_format="pyarrow", zero_copy_batch=True
         )
@@ -186,59 +193,68 @@ def daft_native(work: Work) -> Iterator[Run]:
     def score(column: Any) -> Any:
         return _score_on_daft(column)
 
-    def run(keep: bool) -> Any:
-        done = daft.read_parquet(f"{work.path}/*.parquet").select(
-            "id", score(daft.col("x")).alias("prediction")
-        )
+    def run(path: str, keep: bool) -> Any:
+        done = daft.read_parquet(f"{path}/*.parquet").select("id", score(daft.col("x")).alias("prediction"))
         return done.collect().to_arrow() if keep else done.collect()
 
     yield run
 
 
 CONTENDERS = {
-    "transform": lambda work: ours(work, "auto" if work.package else "torch", direct=False),
+    "predict_batch_udf": batch_udf,
+    "transform": lambda work: ours(work, "torch", direct=False),
     "score_parquet": lambda work: ours(work, "torch", direct=True),
+    "score_parquet, auto": lambda work: ours(work, "auto", direct=True),
     "MLflow spark_udf": mlflow_udf,
     "Ray Data": ray_data,
     "Daft": daft_native,
 }
 
 
-def measure(name: str, contender: str) -> float:
+@contextlib.contextmanager
+def runs_of(name: str, contender: str) -> Iterator[dict[str, Any]]:
     work = work_named(name)
-    first = pq.read_table(sorted(Path(work.path).glob("*.parquet"))[0])["x"][:4]
-    expected = Eager(work.module, work.make_decoder).predict(first)
     with CONTENDERS[contender](work) as run:
-        table = run(True).sort_by("id")
-        assert len(table) == work.rows
-        np.testing.assert_allclose(table["prediction"][:4].to_pylist(), expected, atol=1e-3)
-        return work.rows / interleaved({contender: lambda: run(False)}, work.rounds)[contender]
+
+        def save() -> str:
+            np.save(
+                file := f"{os.environ['TMPDIR']}/predictions.npy", predictions_by_id(run(work.path, True))
+            )
+            return file
+
+        def discard(path: str) -> None:
+            run(path, False)
+
+        yield {"save": save, "wake": lambda: discard(work.few_rows), "run": lambda: discard(work.path)}
 
 
-def in_own_process(name: str, contender: str) -> float:
-    code = "import sys; from benchmarks.peers import measure; print(measure(*sys.argv[1:]))"
-    paths = [str(ARTIFACTS.parent), *([str(PEERS_LIB)] if contender in ("Ray Data", "Daft") else [])]
-    with tempfile.TemporaryDirectory() as scratch:
-        environment = {**os.environ, **PRIVATE, "TMPDIR": scratch, "PYTHONPATH": os.pathsep.join(paths)}
-        output = subprocess.check_output(
-            [sys.executable, "-c", code, name, contender], env=environment, text=True
-        )
-    return json.loads(output.splitlines()[-1])
+def _started(name: str, contender: str) -> Any:
+    library = {"PYTHONPATH": str(PEERS_LIB)} if contender in ("Ray Data", "Daft") else {}
+    return in_own_process(f"{__spec__.name}:runs_of", name, contender, environment={**PRIVATE, **library})
+
+
+def compare(name: str) -> list[dict[str, Any]]:
+    with contextlib.ExitStack() as stack:
+        calls = {contender: stack.enter_context(_started(name, contender)) for contender in CONTENDERS}
+        expected, *others = (np.load(call("save")) for call in calls.values())
+        for got in others:
+            np.testing.assert_allclose(got, expected, atol=1e-3)
+        runs = {contender: functools.partial(call, "run") for contender, call in calls.items()}
+        seconds = interleaved(runs, ROUNDS, wake=lambda contender: calls[contender]("wake"))
+    return [
+        {
+            "work": name,
+            "contender": contender,
+            "rows/s": round(ROWS[name] / took, 1),
+            "ratio": round(seconds["predict_batch_udf"] / took, 2),
+        }
+        for contender, took in seconds.items()
+    ]
 
 
 def main(names: list[str]) -> None:
-    for name in names or ("tensors", "images"):
-        rates = {contender: in_own_process(name, contender) for contender in CONTENDERS}
-        rows = [
-            {
-                "work": name,
-                "contender": contender,
-                "rows/s": round(rate, 1),
-                "of transform": round(rate / rates["transform"], 2),
-            }
-            for contender, rate in rates.items()
-        ]
-        report(f"peers-{name}", rows)
+    for name in names or ROWS:
+        report(f"peers-{name}", compare(name))
 
 
 if __name__ == "__main__":

@@ -1,66 +1,86 @@
-"""What Spark's settings do for throughput and the first row: ``python -m benchmarks.settings [NAME ...]``.
+"""What Spark's settings do for throughput: ``python -m benchmarks.settings``.
 
-Each setting gets a new JVM, so these runs are not interleaved, and a difference under a tenth is noise.
+Two JVMs with equal settings can differ by more than any of these, so all take turns in one. Spark reads them
+anew for each task, and each gets workers of its own.
 """
 
 from __future__ import annotations
 
-import json
-import subprocess
-import sys
+import functools
 from typing import Any
 
 import zoo_spark_serving as zs
+from zoo_spark_serving.spark.settings import DAEMON
 
 from . import datasets
-from .baseline import baseline_udf, scored_by
-from .harness import drain, interleaved, report, session, timed, use_pool
+from .harness import drain, interleaved, report, session, use_pool
 
+ROUNDS, WARM_UPS = 15, 2
 SETTINGS = {
-    "defaults": {},
-    "pipelined": {"spark.python.udf.pipelined.enabled": "true"},
-    "unix-socket": {"spark.python.unix.domain.socket.enabled": "true"},
-    "daemon": {"spark.python.daemon.module": "zoo_spark_serving.spark.daemon"},
+    "defaults": None,
+    "defaults, again": None,  # shows the noise
+    "pipelined": ("spark.python.udf.pipelined.enabled", "true", "SPARK_PIPELINED_UDF=1"),
+    "unix-socket": ("spark.python.unix.domain.socket.enabled", "true", "PYTHON_UNIX_DOMAIN_ENABLED=True"),
+    "daemon": ("spark.python.daemon.module", DAEMON, "JE_ARROW_MALLOC_CONF=background_thread:false"),
+    "4 MB batches": ("spark.sql.execution.arrow.maxBytesPerBatch", "4m", None),
 }
+"""Each setting, its value, and what then shows in a worker's environment."""
 
 
-def measure(name: str) -> dict[str, Any]:
-    floats = datasets.parquet("floats128", 600_000, datasets.floats(128))
-    texts = datasets.parquet("zoo-json", 120_000, datasets.payloads("zoo-json"))
-    model = datasets.mlp(128, 64, 10)
-    scorer = zs.Scorer(model, example=[0.5] * 128)
-    with session(SETTINGS[name]) as spark:
+def under(spark: Any, name: str, work: Any) -> Any:
+    use_pool(spark, name)
+    if SETTINGS[name] is None:
+        return work()
+    key, value, _ = SETTINGS[name]
+    core = spark.sparkContext._jsc.sc().conf()
+    put, remove = (spark.conf.set, spark.conf.unset) if ".sql." in key else (core.set, core.remove)
+    put(key, value)
+    try:
+        return work()
+    finally:
+        remove(key)
 
-        def ours(path: str) -> Any:
-            return scorer.transform(spark.read.parquet(path), "x", keep=["id"])
 
-        spark.read.parquet(floats).first()  # the JVM's own warming up is not ours to count
-        first, again = timed(lambda: ours(floats).first()), timed(lambda: ours(floats).first())
-        runs = {"floats": lambda: drain(ours(floats)), "json": lambda: drain(ours(texts))}
-        interleaved(runs, 1)
-        seconds = interleaved(runs, 3)
-        use_pool(spark, "peer")
-        peer = baseline_udf(spark, model, 4096, [128])
-        peer_first = timed(lambda: scored_by(peer, spark, floats).first())
-    return {
-        "setting": name,
-        "128 floats, rows/s": round(600_000 / seconds["floats"]),
-        "zoo-json, rows/s": round(120_000 / seconds["json"]),
-        "first row, s": round(first, 1),
-        "after a dropped worker, s": round(again, 1),
-        "predict_batch_udf's first row, s": round(peer_first, 1),
+def check_that_they_take_effect(spark: Any) -> None:
+    def environment(batches: Any) -> Any:
+        import os
+
+        import pyarrow as pa
+
+        for _ in batches:
+            yield pa.record_batch({"entry": [f"{name}={value}" for name, value in os.environ.items()]})
+
+    signs = {name: setting[2] for name, setting in SETTINGS.items() if setting and setting[2]}
+    for name in SETTINGS:
+        rows = under(spark, name, lambda: spark.range(1).mapInArrow(environment, "entry string").collect())
+        seen = {other for other, sign in signs.items() if (sign,) in rows}
+        assert seen == {name} & signs.keys(), (name, seen)
+
+
+def main() -> None:
+    paths = {
+        "128 floats": datasets.parquet("floats128", 200_000, datasets.floats(128)),
+        "zoo-json": datasets.parquet("zoo-json", 120_000, datasets.payloads("zoo-json")),
     }
+    scorer = zs.Scorer(datasets.mlp(128, 64, 10), example=[0.5] * 128)
+    rows = {name: {"setting": name} for name in SETTINGS}
+    with session() as spark:
+        check_that_they_take_effect(spark)
 
+        def score(path: str) -> None:
+            drain(scorer.transform(spark.read.parquet(path), "x", keep=["id"]))
 
-def main(names: list[str]) -> None:
-    code = (
-        "import json, sys; from benchmarks.settings import measure; print(json.dumps(measure(sys.argv[1])))"
-    )
-    outputs = (
-        subprocess.check_output([sys.executable, "-c", code, name], text=True) for name in names or SETTINGS
-    )
-    report("settings", [json.loads(output.splitlines()[-1]) for output in outputs])
+        for work, path in paths.items():
+            runs = {
+                name: functools.partial(under, spark, name, functools.partial(score, path))
+                for name in SETTINGS
+            }
+            interleaved(runs, WARM_UPS)
+            seconds = interleaved(runs, ROUNDS)
+            for name, row in rows.items():
+                row[work] = round(seconds["defaults"] / seconds[name], 2)
+    report("settings", list(rows.values()))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

@@ -1,4 +1,7 @@
-"""Small models, where moving and decoding the data is the cost: ``python -m benchmarks.tabular [WORK ...]``."""
+"""Small models, where moving and decoding the data is the cost: ``python -m benchmarks.tabular [WORK ...]``.
+
+Each work runs twice: on enough rows to show the cost per row, and as a short job, where starting it counts too.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +36,7 @@ def ceiling(spark: Any, path: str) -> dict[str, Any]:
     return {"Spark alone, no scoring": run}
 
 
-def tensors(spark: Any, rows: int = 600_000) -> list[dict[str, Any]]:
+def tensors(spark: Any, rows: int) -> list[dict[str, Any]]:
     path, model = datasets.parquet("floats128", rows, datasets.floats(128)), datasets.mlp(128, 64, 10)
     peer, scorer = baseline_udf(spark, model, 4096, [128]), zs.Scorer(model, example=[0.5] * 128)
     udf = scorer.udf()
@@ -46,7 +49,7 @@ def tensors(spark: Any, rows: int = 600_000) -> list[dict[str, Any]]:
     return race(spark, "128 floats", rows, frames, ROUNDS, others=ceiling(spark, path))
 
 
-def wide(spark: Any, rows: int = 40_000) -> list[dict[str, Any]]:
+def wide(spark: Any, rows: int) -> list[dict[str, Any]]:
     path, model = datasets.parquet("floats16", rows, datasets.floats(16)), datasets.mlp(16, 64, 768)
     peer, scorer = baseline_udf(spark, model, 4096, [16]), zs.Scorer(model, example=[0.5] * 16)
     frames = {
@@ -56,7 +59,7 @@ def wide(spark: Any, rows: int = 40_000) -> list[dict[str, Any]]:
     return race(spark, "768 floats out", rows, frames, ROUNDS)
 
 
-def _payloads(spark: Any, format: str, make_decoder: Any, rows: int = 120_000) -> list[dict[str, Any]]:
+def _payloads(spark: Any, format: str, make_decoder: Any, rows: int) -> list[dict[str, Any]]:
     clean = datasets.parquet(format, rows, datasets.payloads(format))
     spoilt = datasets.parquet(f"{format}-spoilt", rows, datasets.payloads(format, spoilt=True))
     model = datasets.mlp(128, 64, 10)
@@ -68,22 +71,26 @@ def _payloads(spark: Any, format: str, make_decoder: Any, rows: int = 120_000) -
         BASELINE: lambda: scored_by(peer, spark, clean),
         "transform": lambda: transformed(scorer, spark, clean),
         "transform, 1% bad": lambda: transformed(scorer, spark, spoilt),
+        "score_parquet": lambda: scorer.score_parquet(spark, clean, "x", keep=["id"]),
     }
     return race(spark, format, rows, frames, ROUNDS, others=ceiling(spark, clean))
 
 
 WORK = {
-    "tensors": tensors,
-    "wide": wide,
-    "json": lambda spark: _payloads(spark, "zoo-json", zoo_json_decoder),
-    "arrow": lambda spark: _payloads(spark, "zoo-arrow", zoo_arrow_decoder),
+    "tensors": (tensors, 1_800_000, 600_000),
+    "wide": (wide, 120_000, 40_000),
+    "json": (lambda spark, rows: _payloads(spark, "zoo-json", zoo_json_decoder, rows), 600_000, 120_000),
+    "arrow": (lambda spark, rows: _payloads(spark, "zoo-arrow", zoo_arrow_decoder, rows), 600_000, 120_000),
 }
 
 
 def main(names: list[str]) -> None:
-    with session() as spark:
-        for name in names or WORK:
-            report(f"tabular-{name}", WORK[name](spark))
+    for name in names or WORK:
+        work, *sizes = WORK[name]
+        with session() as spark:
+            full, short = (work(spark, rows) for rows in sizes)
+        rows = [{**row, "short job": other["ratio"]} for row, other in zip(full, short, strict=True)]
+        report(f"tabular-{name}", rows)
 
 
 if __name__ == "__main__":
