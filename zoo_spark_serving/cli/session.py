@@ -83,7 +83,7 @@ def _start(name: str, settings: dict[str, str], verbose: bool) -> SparkSession:
         if conf.get(key, value) != value:
             print(f"note: spark-submit's {key} wins over the job's", file=sys.stderr)
     defaults = {}
-    if is_local(conf):
+    if is_local(conf.get("spark.master", None)):
         os.environ["PYSPARK_PYTHON"] = sys.executable
         defaults.update(_LOCAL_SETTINGS)
     if not verbose:

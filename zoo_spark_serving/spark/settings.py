@@ -11,13 +11,14 @@ DAEMON = f"{__package__}.daemon"
 _WHERE = "import importlib.util, sys; print(importlib.util.find_spec(sys.argv[1]).origin)"
 
 
-def is_local(conf: Any) -> bool:
-    return bool(conf.get("spark.master", "local").partition("[")[0] == "local")
+def is_local(master: str | None) -> bool:
+    """Spark runs locally where no master is set."""
+    return master is None or master.partition("[")[0] == "local"
 
 
 def tune(conf: Any) -> None:
     """Add to a ``SparkConf`` what helps and was not set."""
-    if is_local(conf) and _workers_have_this_package():
+    if is_local(conf.get("spark.master", None)) and _workers_have_this_package():
         conf.setIfMissing("spark.python.daemon.module", DAEMON)
 
 

@@ -22,6 +22,7 @@ from ..runtime.placement import place
 from ..runtime.plan import Plan
 from ..runtime.planner import Job, Planner
 from ..runtime.source import Column, Source
+from .settings import is_local
 from .shipping import Shipped, is_connect, ship
 
 BY_POSITION = Source("column", ())
@@ -41,7 +42,7 @@ class Task:
 
     @classmethod
     def prepare(cls, spark: SparkSession, planner: Planner, job: Job, slot: str | None = None) -> Task:
-        if not is_connect(spark) and spark.sparkContext.master.partition("[")[0] == "local":
+        if not is_connect(spark) and is_local(spark.sparkContext.master):
             place(planner.settings.device)  # the workers are this machine, so a missing GPU is known now
         model = ship(spark, planner.parcel(job.recipe))
         steps = ship(spark, Parcel(job.steps, "preprocess, postprocess or the codec"), inline_if_small=True)
