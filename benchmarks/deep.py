@@ -14,10 +14,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import zoo_spark_serving as zs
+from zoo_spark_serving.composition.member import opener
 from zoo_spark_serving.models.base import Package, Placement
-from zoo_spark_serving.models.opening import open_model
-from zoo_spark_serving.runtime.parcel import Parcel, unpack
-from zoo_spark_serving.runtime.source import Source
+from zoo_spark_serving.models.pickling.pickled import Pickled, unpickle
+from zoo_spark_serving.runtime.reading.columns import InputColumns
+from zoo_spark_serving.scorer import planner_of
 
 from . import datasets
 from .baseline import baseline_udf, scored_by
@@ -67,15 +68,15 @@ class PlainProcesses:
     """The limit: the scorer's engine and steps in two processes, on data already in memory, with nothing checked."""
 
     def __init__(self, scorer: zs.Scorer, path: str, batch_size: int) -> None:
-        job = scorer._planner.job(Source("column", ("x",)), None)
-        parcel, files = (
-            Parcel((job.recipe, job.steps), "the model").to_bytes(),
+        job = planner_of(scorer).plan(InputColumns("column", ("x",)))
+        pickled, files = (
+            Pickled((job.recipe, job.steps), "the model").to_bytes(),
             sorted(Path(path).glob("*.parquet")),
         )
         context, self._pipes = multiprocessing.get_context("spawn"), []
         for half in (files[::2], files[1::2]):
             ours, theirs = context.Pipe()
-            context.Process(target=_serve, args=(theirs, parcel, half, batch_size), daemon=True).start()
+            context.Process(target=_serve, args=(theirs, pickled, half, batch_size), daemon=True).start()
             self._pipes.append(ours)
 
     def __call__(self) -> None:
@@ -85,8 +86,8 @@ class PlainProcesses:
             pipe.recv()
 
 
-def _serve(pipe: Any, parcel: bytes, files: list[Path], batch_size: int) -> None:
-    recipe, steps = unpack(parcel)
+def _serve(pipe: Any, pickled: bytes, files: list[Path], batch_size: int) -> None:
+    recipe, steps = unpickle(pickled)
     predict, name = recipe.load(Placement(threads=1)), next(iter(recipe.input_names))
     column = pq.read_table(files)["x"].combine_chunks()
     if pa.types.is_list(column.type):
@@ -112,12 +113,12 @@ def _race(
         "score_parquet": lambda: scorer.score_parquet(spark, path, "x", keep=["id"]),
     }
     plain = {"two plain processes": PlainProcesses(scorer, path, batch)}
-    print(work, scorer._planner.engine.report, flush=True)
+    print(work, planner_of(scorer).describe().engine, flush=True)
     return race(spark, work, rows, frames, ROUNDS, tolerance=1e-3, others=plain)
 
 
 def resnet(spark: Any, source: str) -> list[dict[str, Any]]:
-    package = open_model(f"hf://{RESNET}")
+    package = opener().open(f"hf://{RESNET}")
     module = package.recipe.module
     if source == "tensors":
         path = datasets.parquet("image-tensors", IMAGES, image_tensors)
@@ -131,7 +132,7 @@ def resnet(spark: Any, source: str) -> list[dict[str, Any]]:
 
 
 def minilm(spark: Any) -> list[dict[str, Any]]:
-    path, package = datasets.parquet("texts", TEXTS, datasets.texts), open_model(f"hf://{MINILM}")
+    path, package = datasets.parquet("texts", TEXTS, datasets.texts), opener().open(f"hf://{MINILM}")
     peer = baseline_udf(spark, package.recipe.module, 32, make_decoder=text_decoder)
     return _race(spark, "MiniLM", path, TEXTS, peer, zs.Scorer(package, engine="auto"), batch=16)
 

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 import zoo_spark_serving as zs
+from zoo_spark_serving.composition.member import opener
 from zoo_spark_serving.models.base import Package
-from zoo_spark_serving.models.opening import open_model
 
 from . import datasets
 from .deep import RESNET, image_decoder
@@ -23,9 +23,9 @@ def main(count: int | None = None) -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     batch_size, count = (128, count or 4096) if device == "cuda" else (4, count or 32)
     files, decode = datasets.jpegs(count, np.random.default_rng(0)), image_decoder()
-    package = open_model(f"hf://{RESNET}")
+    package = opener().open(f"hf://{RESNET}")
     scorer = zs.Scorer(Package(package.recipe, preprocess=package.preprocess), device=device)
-    module = open_model(f"hf://{RESNET}").recipe.module.to(device)
+    module = opener().open(f"hf://{RESNET}").recipe.module.to(device)
     resident = torch.from_numpy(decode(files[:batch_size])[0]).contiguous().to(device)
 
     @torch.inference_mode()

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import zoo_spark_serving as zs
-from zoo_spark_serving.spark.settings import DAEMON
+from zoo_spark_serving.spark.session import DAEMON
 
 from . import datasets
 from .apart import in_own_process

@@ -56,11 +56,11 @@ def work_named(name: str) -> Work:
     paths = [datasets.parquet(data[0], rows, data[1]) for rows in (ROWS[name], 8)]
     if name == "tensors":
         return Work(*paths, 10, datasets.mlp(128, 64, 10), 4096)
-    from zoo_spark_serving.models.opening import open_model
+    from zoo_spark_serving.composition.member import opener
 
     from .deep import RESNET, image_decoder
 
-    package = open_model(f"hf://{RESNET}")
+    package = opener().open(f"hf://{RESNET}")
     # On one thread small batches are the fastest for eager torch.
     return Work(*paths, 1000, package.recipe.module, 4, image_decoder, package)
 

@@ -10,7 +10,7 @@ import functools
 from typing import Any
 
 import zoo_spark_serving as zs
-from zoo_spark_serving.spark.settings import DAEMON
+from zoo_spark_serving.spark.session import DAEMON
 
 from . import datasets
 from .harness import drain, interleaved, report, session, use_pool

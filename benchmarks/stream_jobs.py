@@ -15,8 +15,8 @@ from pyspark.sql import functions as F
 
 import zoo_spark_serving as zs
 from zoo_spark_serving.streaming import KafkaSink, KafkaSource, serve
-from zoo_spark_serving.streaming.broker import DevBroker, free_port
-from zoo_spark_serving.streaming.connector import with_connector
+from zoo_spark_serving.streaming.kafka.broker import DevBroker, free_port
+from zoo_spark_serving.streaming.kafka.connector import with_connector
 from zoo_spark_serving.streaming.tuning import tuned_for_streams
 
 from . import datasets

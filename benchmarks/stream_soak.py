@@ -17,7 +17,7 @@ import psutil
 import torch
 
 import zoo_spark_serving as zs
-from zoo_spark_serving.streaming.broker import DevBroker, free_port
+from zoo_spark_serving.streaming.kafka.broker import DevBroker, free_port
 
 from . import datasets
 from .harness import report

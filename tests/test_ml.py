@@ -9,6 +9,7 @@ from pyspark.ml.feature import VectorAssembler
 
 import zoo_spark_serving as zs
 from tests.nets import assert_close, mlp, plain
+from zoo_spark_serving.scorer import planner_of
 
 ROWS = np.random.default_rng(0).standard_normal((5, 4)).tolist()
 
@@ -57,7 +58,10 @@ def test_a_stage_keeps_its_settings_and_pickles_need_trust(df, tmp_path):
         PipelineModel.load(path)
     with zs.ml.trusted():
         (loaded,) = PipelineModel.load(path).stages
-    assert (loaded.uid, loaded.scorer._planner.settings) == (stage.uid, scorer._planner.settings)
+    assert (loaded.uid, planner_of(loaded.scorer).setup.settings) == (
+        stage.uid,
+        planner_of(scorer).setup.settings,
+    )
     rows = loaded.transform(df, {loaded.outputCol: "total"}).collect()
     assert_close([row.total for row in rows], np.sum(ROWS, 1))
 

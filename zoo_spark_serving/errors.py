@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
+from collections.abc import Iterable, Iterator
 from types import ModuleType
 
 MAX_MESSAGE_CHARS = 600
-NO_SIGNATURE = "this model does not declare its inputs"
-"""The command looks for these words, in whichever error carries them, to add advice of its own."""
 
 
 class ScoringError(Exception):
@@ -24,6 +24,21 @@ class InputError(ScoringError, ValueError):
 
 class ConfigError(ScoringError, ValueError):
     """The job is set up wrongly. Raised on the driver, before scoring starts."""
+
+
+class NoSignatureError(ConfigError):
+    """The model does not say what it takes, and there are no rows to learn it from."""
+
+
+class TrustError(ConfigError):
+    """Opening the model would run its code. Each way of opening one has its own way to allow that."""
+
+    how_to_trust = "pass trust=True (--trust on the command line)"
+    alternative = ""
+
+    def __str__(self) -> str:
+        ways = ", ".join(filter(None, (self.how_to_trust, self.alternative)))
+        return f"{self.args[0]}, and loading that can run any code. If you trust its author, {ways}"
 
 
 class ModelError(ScoringError, RuntimeError):
@@ -45,6 +60,34 @@ class MissingExtraError(ScoringError, ImportError):
     """An optional dependency is not installed."""
 
 
+@contextlib.contextmanager
+def concerning(subject: str) -> Iterator[None]:
+    """Puts ``subject`` before the message of a ``ConfigError``, which keeps its class and fields."""
+    try:
+        yield
+    except ConfigError as error:
+        error.args = (f"{subject}: {', '.join(map(str, error.args))}",)
+        raise
+
+
+def require_trust(trust: bool, reason: str, alternative: str = "") -> None:
+    """The one gate before code or pickles from a model's files are run."""
+    if not trust:
+        error = TrustError(reason)
+        error.alternative = alternative
+        raise error
+
+
+def did_you_mean(name: object, known: Iterable[str], otherwise: str | None = None) -> str:
+    """The closest of ``known`` as a question, or else ``otherwise``, which by default lists them all."""
+    import difflib
+
+    by_lower = {each.lower(): each for each in known}
+    if close := difflib.get_close_matches(str(name).lower(), by_lower, n=1):
+        return f"did you mean {by_lower[close[0]]!r}?"
+    return f"the choices are {', '.join(by_lower.values()) or 'none'}" if otherwise is None else otherwise
+
+
 def require(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or say how to install it."""
     try:
@@ -63,5 +106,9 @@ def describe(error: BaseException) -> str:
         # Tracebacks from TorchScript put the cause last.
         half = MAX_MESSAGE_CHARS // 2
         text = f"{text[:half]} ... {text[-half:]}"
-    # Row data can reach a message: control characters and lone surrogates must not reach a log or Arrow.
+    return printable(text)
+
+
+def printable(text: str) -> str:
+    """Row data can reach a message: control characters and lone surrogates must not reach a log or Arrow."""
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

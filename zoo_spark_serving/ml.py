@@ -20,16 +20,18 @@ from pyspark.ml.util import (
 )
 from pyspark.sql import DataFrame, SparkSession
 
-from .codecs.paths import PathCodec
-from .errors import ConfigError
-from .scorer import Scorer
+from .composition.member import opener
+from .errors import ConfigError, TrustError
+from .scorer import Scorer, planner_of
 from .spark.shipping import is_connect
+from .storage.hadoop import HadoopLocation
 from .tensors import Limits
 
 __all__ = ["ScoringTransformer", "trusted"]
 
 _FORMAT_VERSION = 1
 _OURS = "zooSparkServing"
+_HOW_TO_TRUST = "load it inside `with zs.ml.trusted():`"
 _trust = ContextVar("_trust", default=False)
 
 
@@ -95,18 +97,19 @@ class _Writer(MLWriter):
         self._stage = stage
 
     def save(self, path: str) -> None:
-        self._stage.scorer._planner.as_package(needs_signature=True)  # Fails before an older copy is removed.
+        planner_of(self._stage.scorer).signature()  # Fails before an older copy is removed.
         super().save(path)
 
     def saveImpl(self, path: str) -> None:
         scorer, spark = self._stage.scorer, self.sparkSession
-        planner = scorer._planner
-        precision, codec = planner.settings.precision, planner._codec
+        setup, version = planner_of(scorer).setup, planner_of(scorer).describe().version
         ours = {
             "formatVersion": _FORMAT_VERSION,
-            "modelVersion": planner.version.removesuffix(f"-{precision}" if precision else ""),
-            "settings": dataclasses.asdict(planner.settings),
-            "allowedRoot": codec.root if isinstance(codec, PathCodec) else None,
+            "modelVersion": version.removesuffix(
+                f"-{setup.settings.precision}" if setup.settings.precision else ""
+            ),
+            "settings": dataclasses.asdict(setup.settings),
+            "allowedRoot": setup.allowed_root,
         }
         scorer.save(_model_folder(spark, path))
         DefaultParamsWriter.saveMetadata(self._stage, path, _context(spark), {_OURS: ours})
@@ -123,9 +126,9 @@ class _Reader(MLReader):
             raise ConfigError(f"{path} holds a {metadata['class']}, not a ScoringTransformer")
         try:
             stage = self._kind(scorer=_open_scorer(_model_folder(self.sparkSession, path), metadata[_OURS]))
-        except ConfigError as error:
-            advice = "pass trust=True (--trust on the command line)", "load it inside `with zs.ml.trusted():`"
-            raise ConfigError(str(error).replace(*advice)) from error.__cause__
+        except TrustError as error:
+            error.how_to_trust = _HOW_TO_TRUST
+            raise
         stage._resetUid(metadata["uid"])
         DefaultParamsReader.getAndSetParams(stage, metadata)
         return stage
@@ -139,12 +142,9 @@ def _open_scorer(folder: str, saved: dict[str, Any]) -> Scorer:
         )
     if saved["allowedRoot"] is not None and not _trust.get():
         raise ConfigError(
-            f"the stage lets rows read the files under {saved['allowedRoot']}. To allow that, load it inside "
-            "`with zs.ml.trusted():`"
+            f"the stage lets rows read the files under {saved['allowedRoot']}. To allow that, {_HOW_TO_TRUST}"
         )
-    package = dataclasses.replace(
-        Scorer(folder, trust=_trust.get())._as_package(), version=saved["modelVersion"]
-    )
+    package = dataclasses.replace(opener(_trust.get()).open(folder), version=saved["modelVersion"])
     settings = saved["settings"] | {"limits": Limits(**saved["settings"]["limits"])}
     return Scorer(package, allowed_root=saved["allowedRoot"], **settings)
 
@@ -152,11 +152,9 @@ def _open_scorer(folder: str, saved: dict[str, Any]) -> Scorer:
 def _model_folder(spark: SparkSession, path: str) -> str:
     """To Spark a bare path is on the cluster's default filesystem, and to a Scorer it is local."""
     folder = f"{str(path).rstrip('/')}/model"
-    if is_connect(spark):
-        return folder
-    hadoop_path = spark.sparkContext._jvm.org.apache.hadoop.fs.Path(folder)
-    filesystem = hadoop_path.getFileSystem(spark._jsparkSession.sessionState().newHadoopConf())
-    return str(filesystem.makeQualified(hadoop_path).toString()).removeprefix("file:")
+    return (
+        folder if is_connect(spark) else str(HadoopLocation(spark, folder).qualified()).removeprefix("file:")
+    )
 
 
 def _context(spark: SparkSession) -> Any:

@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import dataclasses
 import html
 import os
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import pyarrow as pa
 
 from .codecs.base import Codec
-from .errors import ConfigError
+from .columns.writing import show_type
+from .composition.member import opener
 from .models.base import Package
-from .models.opening import open_model
-from .processing import chain
+from .models.opening import with_steps
+from .models.saved.folder import save_folder
 from .runtime import local
-from .runtime.planner import Planner
+from .runtime.planning.planner import Planner
 from .runtime.settings import Settings
 from .tensors import Limits, TensorSpec, show_specs
 
@@ -56,10 +54,10 @@ class Scorer:
     ) -> None:
         limits = Limits() if limits is None else limits
         settings = Settings(batch_size, str(device), engine, precision, on_error, max_error_rate, limits)
-        package = _with_options(open_model(_fetched(model), trust), format, preprocess, postprocess)
-        self._planner = Planner(package, settings, inputs, example, allowed_root)
+        package = with_steps(opener(trust).open(model), format, preprocess, postprocess)
         own_codec = None if isinstance(format, str) else format
-        self._planner.has_other_steps = any(step is not None for step in (preprocess, postprocess, own_codec))
+        has_other_steps = any(step is not None for step in (preprocess, postprocess, own_codec))
+        self._planner = Planner(package, settings, inputs, example, allowed_root, has_other_steps)
 
     def transform(
         self,
@@ -91,7 +89,7 @@ class Scorer:
         many: bool = False,
     ) -> DataFrame:
         """What ``transform(spark.read.parquet(path), ...)`` gives, with the files read by the Python workers."""
-        from .spark.parquet import score_parquet
+        from .spark.parquet.scoring import score_parquet
 
         return score_parquet(self._planner, spark, path, input, output=output, keep=keep, many=many)
 
@@ -113,17 +111,7 @@ class Scorer:
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write a model folder that ``Scorer(path)`` opens, locally or on any filesystem that Spark reads."""
-        from .models.folder import save_folder
-
-        package, target = self._planner.as_package(needs_signature=True), os.fspath(path)
-        if not _is_remote(target):
-            save_folder(package, Path(target.removeprefix("file:")), overwrite)
-            return
-        from .spark.remote import publish
-
-        with tempfile.TemporaryDirectory() as scratch:
-            save_folder(package, Path(scratch) / "model", False)
-            publish(Path(scratch) / "model", target, overwrite)
+        save_folder(self._planner.as_package(needs_signature=True), os.fspath(path), overwrite, opener())
 
     def __repr__(self) -> str:
         return f"Scorer({', '.join(f'{name}={value!r}' for name, value in self._summary().items())})"
@@ -137,45 +125,17 @@ class Scorer:
         return self._planner.as_package(needs_signature=False)
 
     def _summary(self) -> dict[str, str]:
-        planner = self._planner
-        signature = planner.known_signature()
-        inputs = signature.inputs if signature else planner.declared_inputs
-        binding = "; ".join(planner.binding(inputs or {}))
+        known = self._planner.describe()
         return {
-            "inputs": show_specs(inputs) if inputs else "learnt from the first rows",
-            **({"binding": binding} if binding else {}),
-            "outputs": str(signature.prediction).replace("list<item: ", "array<")
-            if signature
-            else "not yet known",
-            "device": planner.settings.device,
-            "engine": planner.engine.report if planner.engine else planner.settings.engine,
-            "version": planner.version,
+            "inputs": show_specs(known.inputs) if known.inputs else "learnt from the first rows",
+            **({"binding": "; ".join(known.binding)} if known.binding else {}),
+            "outputs": "not yet known" if known.prediction is None else show_type(known.prediction),
+            "device": self._planner.setup.settings.device,
+            "engine": known.engine,
+            "version": known.version,
         }
 
 
-def _with_options(package: Package, format: str | Codec, preprocess: Any, postprocess: Any) -> Package:
-    changes: dict[str, Any] = {} if format == "auto" else {"format": format}
-    for name, steps in (("preprocess", preprocess), ("postprocess", postprocess)):
-        if steps is not None:
-            if not all(map(callable, steps if isinstance(steps, list | tuple) else [steps])):
-                raise ConfigError(f"{name} must be a function over a batch, or a list of them, got {steps!r}")
-            changes[name] = chain(steps)
-    if preprocess is not None:  # what the package's rows held was up to its own step
-        changes |= {"inputs": None, "samples": [], "rows": (), "name_orders": ()}
-    return dataclasses.replace(package, **changes)
-
-
-def _is_remote(location: str) -> bool:
-    if ":/" not in location:
-        return False
-    from .spark.remote import is_remote
-
-    return is_remote(location)
-
-
-def _fetched(model: Any) -> Any:
-    if not isinstance(model, str) or not _is_remote(model):
-        return model
-    from .spark.remote import fetch
-
-    return fetch(model)
+def planner_of(scorer: Scorer) -> Planner:
+    """For the layers above this one, and not for users."""
+    return scorer._planner

@@ -167,7 +167,11 @@ def dtype_of(tensor: Tensor) -> str:
     return BYTES if tensor.size and isinstance(tensor.flat[0], bytes) else STRING
 
 
-def add_batch_axis(tensor: Tensor) -> Tensor:
+def as_batch_of_one(instance: Tensors) -> Tensors:
+    return {name: _with_batch_axis(tensor) for name, tensor in instance.items()}
+
+
+def _with_batch_axis(tensor: Tensor) -> Tensor:
     if isinstance(tensor, np.ndarray):
         return tensor[np.newaxis]
     first = np.zeros((1, len(tensor.values)), np.int64)

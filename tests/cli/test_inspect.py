@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import zoo_spark_serving as zs
+from tests.models.kinds.test_djl import FACTORY, djl_folder
 from tests.models.packaging import mlp, predictions, scripted
-from tests.models.test_djl import FACTORY, djl_folder
 from zoo_spark_serving.cli.main import main
 
 

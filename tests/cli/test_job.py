@@ -2,10 +2,10 @@ from pathlib import Path
 
 import pytest
 
-from zoo_spark_serving.cli.job import load_job
 from zoo_spark_serving.cli.main import build_parser
-from zoo_spark_serving.cli.model_options import model_of, scorer_options
-from zoo_spark_serving.cli.score import ALL_OPTIONS
+from zoo_spark_serving.cli.model_options import scorer_options
+from zoo_spark_serving.cli.options import load_job
+from zoo_spark_serving.cli.score import ScoreOptions
 from zoo_spark_serving.errors import ConfigError
 from zoo_spark_serving.tensors import Limits, TensorSpec
 
@@ -17,7 +17,9 @@ BASE = "model: net.pt2\ninput: in.csv\noutput: s3a://bucket/out\n"
 def job(tmp_path):
     def load(text, *flags):
         (tmp_path / "job.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
-        return load_job(build_parser().parse_args(["score", str(tmp_path / "job.yaml"), *flags]), ALL_OPTIONS)
+        return load_job(
+            build_parser().parse_args(["score", str(tmp_path / "job.yaml"), *flags]), ScoreOptions
+        )
 
     return load
 
@@ -25,22 +27,22 @@ def job(tmp_path):
 def test_flags_win_and_settings_add_up(job):
     text = BASE + "overwrite: true\nbatch_size: 8\nspark: {a: true, b: 1}"
     found = job(text, "--no-overwrite", "--spark", "b=x=y", "--column", "ids=a,mask=b")
-    assert (found["overwrite"], found["batch_size"]) == (False, 8)
-    assert found["spark"] == {"a": "true", "b": "x=y"}
-    assert found["column"] == {"ids": "a", "mask": "b"}
+    assert (found.overwrite, found.batch_size) == (False, 8)
+    assert found.spark == {"a": "true", "b": "x=y"}
+    assert found.column == {"ids": "a", "mask": "b"}
 
 
 def test_paths_start_at_the_job_file_unless_they_are_flags(job, tmp_path):
     found = job(BASE)
-    assert (model_of(found), found["input"]) == (str(tmp_path / "net.pt2"), str(tmp_path / "in.csv"))
-    assert found["output"] == "s3a://bucket/out"
-    assert model_of(job(BASE, "--model", "other.onnx")) == "other.onnx"
-    assert model_of(job(BASE.replace("net.pt2", "hf://owner/name"))) == "hf://owner/name"
+    assert (found.model, found.input) == (str(tmp_path / "net.pt2"), str(tmp_path / "in.csv"))
+    assert found.output == "s3a://bucket/out"
+    assert job(BASE, "--model", "other.onnx").model == "other.onnx"
+    assert job(BASE.replace("net.pt2", "hf://owner/name")).model == "hf://owner/name"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_job_file_saved_on_windows(job, encoding):
-    assert job((BASE + "keep: [näme]").replace("\n", "\r\n").encode(encoding))["keep"] == ["näme"]
+    assert job((BASE + "keep: [näme]").replace("\n", "\r\n").encode(encoding)).keep == ["näme"]
 
 
 def test_scorer_options(job):
@@ -65,6 +67,11 @@ def test_scorer_options(job):
         ("version: 2", "has version 2"),
         ("input: again.csv", "line 4: .*'input' is given twice"),
         ("batch_size: 0", "batch_size: expected a positive whole number, got 0"),
+        ("batch_size: true", "batch_size: expected a positive whole number, got True"),
+        ("max_error_rate: 5%", "max_error_rate: expected a number, got '5%'"),
+        ("output_column: 1.10", "output_column: expected text, got 1.1"),
+        ("7: x", "unknown key 7"),
+        ("inputs: {x: {shape: [1]}}", "inputs.x needs the argument 'dtype'"),
         ("overwrite: 'no'", "expected true or false"),
         ("on_error: skip", "expected one of record, fail"),
         ("encoding: klingon", "expected a text encoding"),
@@ -80,7 +87,9 @@ def test_a_missing_option_names_flag_and_key(job):
         job("model: m\ninput: i")
 
 
-@pytest.mark.parametrize("line", ["spark: [hunter2]", "spark: {key: 'hunter2"])
+@pytest.mark.parametrize(
+    "line", ["spark: [hunter2]", "spark: {key: 'hunter2", "spark: {key: *hunter2}", "spark: {key: !hunter2 }"]
+)
 def test_a_mistake_does_not_show_a_password(job, line):
     with pytest.raises(ConfigError) as caught:
         job(BASE + line)
@@ -90,5 +99,5 @@ def test_a_mistake_does_not_show_a_password(job, line):
 @pytest.mark.parametrize("path", sorted(CONF.glob("score*.yaml")), ids=lambda path: path.name)
 def test_the_example_jobs_are_valid(job, path):
     found = job(path.read_bytes())
-    assert model_of(found)
+    assert found.model
     assert scorer_options(found)["trust"] is False

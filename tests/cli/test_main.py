@@ -3,8 +3,8 @@ import sys
 
 import pytest
 
-from zoo_spark_serving.cli.java import find_java
 from zoo_spark_serving.errors import ConfigError
+from zoo_spark_serving.spark.java import find_java
 
 
 def test_help_lists_the_commands_without_heavy_imports():

@@ -17,9 +17,9 @@ from pyspark import TaskContext
 
 from tests.cli import linear
 from zoo_spark_serving import Scorer, TensorSpec
-from zoo_spark_serving.cli import score_job
+from zoo_spark_serving.batch.text import source as text_source
+from zoo_spark_serving.cli import score as score_command
 from zoo_spark_serving.cli.main import main
-from zoo_spark_serving.cli.tables import text_source
 
 BIG = 2**53 + 1
 
@@ -128,7 +128,7 @@ def test_each_parquet_row_is_scored_once(score, tmp_path, monkeypatch, keep):
         return batch * 2
 
     scorer = Scorer(counting, inputs={"v": TensorSpec("float32", (2,))})
-    monkeypatch.setattr(score_job, "build_scorer", lambda job: scorer)
+    monkeypatch.setattr(score_command, "build_scorer", lambda job: scorer)
     values = [[float(n), 0.5] for n in range(10, 60)]
     pq.write_table(pa.table({"id": range(51), "v": [*values, None]}), tmp_path / "in.parquet")
 
@@ -143,7 +143,7 @@ def test_each_parquet_row_is_scored_once(score, tmp_path, monkeypatch, keep):
 
 def test_a_folder_of_pictures(score, tmp_path, monkeypatch):
     scorer = Scorer(lambda batch: batch.max(axis=(1, 2, 3)), inputs={"image": TensorSpec("uint8", (2, 2, 3))})
-    monkeypatch.setattr(score_job, "build_scorer", lambda job: scorer)
+    monkeypatch.setattr(score_command, "build_scorer", lambda job: scorer)
     (tmp_path / "in/deeper").mkdir(parents=True)
     Image.new("RGB", (2, 2), (1, 77, 3)).save(tmp_path / "in/deeper/a.png")
     assert score("in", "out.jsonl", "--input-format", "files")[0] == 0

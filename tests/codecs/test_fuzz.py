@@ -14,7 +14,7 @@ from tests.codecs.samples import b64, image_file, ipc, noise, requests_for, tens
 from zoo_spark_serving import DecodeError, Limits, TensorSpec, encode
 from zoo_spark_serving.codecs import codec_for, reply_target
 from zoo_spark_serving.codecs.base import Answer, DecodeOptions
-from zoo_spark_serving.codecs.detect import detect
+from zoo_spark_serving.codecs.detection import detect
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "150"))
 LIMITS = Limits(max_payload_bytes=2**20, max_elements=2**18)

@@ -13,11 +13,11 @@ from hypothesis import strategies as st
 import zoo_spark_serving as zs
 from zoo_spark_serving import codecs
 from zoo_spark_serving.codecs.base import DecodeOptions
-from zoo_spark_serving.codecs.byte_rows import ByteRows
 from zoo_spark_serving.codecs.templates import learn_template
+from zoo_spark_serving.codecs.templates.byte_rows import ByteRows
 from zoo_spark_serving.runtime.blocks import Failures
-from zoo_spark_serving.runtime.conform import Fitter
-from zoo_spark_serving.runtime.payloads import PayloadReader
+from zoo_spark_serving.runtime.reading.conform import Fitter
+from zoo_spark_serving.runtime.reading.payloads import PayloadReader
 
 CASES = [
     *(

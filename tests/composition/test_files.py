@@ -91,7 +91,7 @@ def test_a_spec_file(folder):
     [
         ("ensemble: {members: [models/a]}", "did you mean 'Ensemble'"),
         ("Ensemble: {members: [models/a], weight: [1]}", "did you mean 'weights'"),
-        ("Ensemble: {members: [models/a], trust: true}", "'trust' is no argument"),
+        ("Ensemble: {members: [models/a], trust: true}", "unknown key 'trust'"),
         ("Ensemble: [models/a]", "arguments by name"),
         ("Ensemble: {members: [model.yaml]}", "a member of itself"),
         ("&top {Ensemble: {members: [*top]}}", "a member of itself"),
@@ -99,7 +99,7 @@ def test_a_spec_file(folder):
         ("Split: {members: [models/a]}", "needs the argument 'key'"),
         ("PerKey: {key: country, members: {no: models/a}}", "quote it"),
         ("{version: 2, Ensemble: {}}", "version 2"),
-        ("{a: [", "not one YAML or JSON document"),
+        ("{a: [", "line 1: not valid YAML"),
         ("", "expected a Seldon graph, or one of"),
     ],
 )

@@ -10,11 +10,11 @@ from pyarrow.fs import LocalFileSystem, SubTreeFileSystem
 import zoo_spark_serving as zs
 from tests.composition.parts import ROWS, Squeezing, alone, constant, failing_on, predictions, versions
 from tests.nets import assert_close, messages, mlp, zoo_json
-from zoo_spark_serving.composition import per_key
 from zoo_spark_serving.models.base import ModelInfo, Placement
+from zoo_spark_serving.models.pickling.pickled import Pickled, unpickle
 from zoo_spark_serving.processing import Argmax
-from zoo_spark_serving.runtime.parcel import Parcel, unpack
-from zoo_spark_serving.spark import filesystems, remote
+from zoo_spark_serving.storage import remote
+from zoo_spark_serving.storage.arrow import ArrowLocation
 
 USERS = {"x": np.ones(4000), "user": np.arange(4000)}
 
@@ -148,7 +148,7 @@ def test_a_broken_model_fails_the_job_once_its_key_comes(tenants, tmp_path):
 
 def test_changed_files_are_another_model_to_the_workers(tenants):
     def digest():
-        return Parcel(zs.PerKey(tenants / "models", key="t"), "").digest
+        return Pickled(zs.PerKey(tenants / "models", key="t"), "").digest
 
     before = digest()
     assert digest() == before
@@ -166,9 +166,9 @@ def test_not_a_folder_of_models(tenants, where, message):
 
 
 def test_models_per_key_in_a_store(tenants, monkeypatch):
-    store = filesystems.ArrowFilesystem(SubTreeFileSystem(str(tenants), LocalFileSystem()))
-    for module in (remote, per_key):
-        monkeypatch.setattr(module, "filesystem_of", lambda uri: (store, uri.partition("://")[2]))
+    store = SubTreeFileSystem(str(tenants), LocalFileSystem())
+    monkeypatch.setattr(remote, "_session_with_jvm", lambda: None)
+    monkeypatch.setattr(ArrowLocation, "of", lambda uri: ArrowLocation(store, uri.partition("://")[2]))
     table = zs.Scorer(zs.PerKey("store://models", key="t")).predict(
         {"x": ROWS[:2], "t": ["acme", "README.md"]}
     )
@@ -244,7 +244,7 @@ def test_a_shadow_that_does_not_unpickle_on_the_worker():
         def __reduce__(self):
             return pickle.loads, (b"cno_such_package\nModel\n.",)
 
-    arrived = unpack(Parcel(zs.Shadow(mlp(), Missing(0, [])), "").to_bytes())
+    arrived = unpickle(Pickled(zs.Shadow(mlp(), Missing(0, [])), "").to_bytes())
     table = zs.Scorer(arrived).predict(ROWS)
     assert_close(predictions(table), alone(mlp()))
     assert "no_such_package" in shadows(table)[0]["error"]

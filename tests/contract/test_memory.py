@@ -12,8 +12,9 @@ from PIL import Image
 import zoo_spark_serving as zs
 from tests.nets import messages
 from zoo_spark_serving.models.base import Placement
-from zoo_spark_serving.runtime.pipeline import Pipeline
-from zoo_spark_serving.runtime.source import Source
+from zoo_spark_serving.runtime.reading.columns import InputColumns
+from zoo_spark_serving.runtime.scoring.pipeline import Pipeline
+from zoo_spark_serving.scorer import planner_of
 
 MIB = 2**20
 IDS = {"x": zs.TensorSpec("int64", [None])}
@@ -21,8 +22,8 @@ IDS = {"x": zs.TensorSpec("int64", [None])}
 
 def slices(scorer, columns, input="x"):
     """Each slice's results, as a worker makes them for a job whose rows the driver never saw."""
-    job = scorer._planner.job(Source.parse(input), None)
-    pipeline = Pipeline(job.plan, job.steps, job.recipe.load(Placement()), Placement())
+    job = planner_of(scorer).plan(InputColumns.parse(input))
+    pipeline = Pipeline(job.plan, job.steps, job.load(Placement()), Placement())
     return (results for _, results in pipeline.score([columns]))
 
 

@@ -12,8 +12,8 @@ import torch
 
 import zoo_spark_serving as zs
 from tests.nets import mlp
+from zoo_spark_serving.models.pickling.pickled import Pickled, unpickle
 from zoo_spark_serving.processing import Sigmoid
-from zoo_spark_serving.runtime.parcel import Parcel, unpack
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 
@@ -170,7 +170,7 @@ def test_saved_folders_of_one_class_stay_apart_and_leave_the_notebook_alone(tmp_
     loaded = [zs.Scorer(tmp_path / str(limit), trust=True) for limit in (0.5, 0.9)]
     assert [answer(scorer) for scorer in loaded] == [1, 0]
     assert live(np.array([0.2])) == 1
-    assert unpack(Parcel(zs.Ensemble(loaded), "").to_bytes()).load(zs.models.base.Placement())(
+    assert unpickle(Pickled(zs.Ensemble(loaded), "").to_bytes()).load(zs.models.base.Placement())(
         {"x": np.array([0.7])}
     ).outputs == [0.5]
 

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from tests.deploy.servers import SPARK_HOME, free_port, running, spark_variables, wait_until
-from zoo_spark_serving.streaming.maven import fetch_jars
+from zoo_spark_serving.streaming.kafka.maven import fetch_jars
 
 pytestmark = pytest.mark.slow
 USER, PASSWORD = "scorer", "correct-horse-7731"

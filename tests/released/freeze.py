@@ -24,7 +24,7 @@ from tests.released import surface, uses
 from tests.streaming.harness import RedisServer
 from zoo_spark_serving import processing as steps
 from zoo_spark_serving.codecs import codec_for
-from zoo_spark_serving.streaming.broker import free_port
+from zoo_spark_serving.streaming.kafka.broker import free_port
 
 EXAMPLE = uses.VECTORS[0]
 LIBRARIES = ("cloudpickle", "numpy", "onnx", "pyspark", "torch")

@@ -1,4 +1,4 @@
-"""Parcels, the worker's cache, placement and overlap."""
+"""PickleCache, the worker's cache, placement and overlap."""
 
 import gc
 import threading
@@ -14,28 +14,29 @@ import zoo_spark_serving as zs
 from tests.nets import mlp
 from zoo_spark_serving.models.base import Placement
 from zoo_spark_serving.models.digests import is_digest, short_digest
-from zoo_spark_serving.runtime import placement
-from zoo_spark_serving.runtime.cache import Cache
-from zoo_spark_serving.runtime.parcel import Parcel, map_file, unpack
-from zoo_spark_serving.runtime.pipeline import Pipeline
-from zoo_spark_serving.runtime.source import Source
+from zoo_spark_serving.models.pickling.pickled import Pickled, map_file, unpickle
+from zoo_spark_serving.runtime.hosting import placement
+from zoo_spark_serving.runtime.hosting.cache import Cache
+from zoo_spark_serving.runtime.reading.columns import InputColumns
+from zoo_spark_serving.runtime.scoring.pipeline import Pipeline
+from zoo_spark_serving.scorer import planner_of
 
 
-def test_a_parcel_keeps_tied_weights_views_and_odd_dtypes(tmp_path):
+def test_a_pickle_keeps_tied_weights_views_and_odd_dtypes(tmp_path):
     model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
     model[1].weight = model[0].weight
     model.register_buffer("column", torch.arange(12).reshape(3, 4)[:, 1])
     model.register_buffer("brain", torch.ones(3, dtype=torch.bfloat16))
     model.register_buffer("empty", torch.ones(0))
-    parcel = Parcel(model, "the model")
+    parcel = Pickled(model, "the model")
     parcel.write(tmp_path / "parcel")
-    for loaded in (unpack(parcel.to_bytes()), unpack(map_file(tmp_path / "parcel"))):
+    for loaded in (unpickle(parcel.to_bytes()), unpickle(map_file(tmp_path / "parcel"))):
         assert loaded[0].weight is loaded[1].weight
         torch.testing.assert_close(loaded.state_dict(), model.state_dict())
 
 
 def test_the_digest_is_of_the_content():
-    first, again, other = (Parcel(mlp(seed=seed), "the model").digest for seed in (0, 0, 1))
+    first, again, other = (Pickled(mlp(seed=seed), "the model").digest for seed in (0, 0, 1))
     assert first == again != other
 
 
@@ -94,8 +95,8 @@ def test_decoding_overlaps_the_model_and_changes_no_result():
         return x
 
     scorer = zs.Scorer(model, inputs={"x": zs.TensorSpec("int64")}, preprocess=preprocess, batch_size=10)
-    job = scorer._planner.job(Source("column", ("x",)), None)
-    pipeline = Pipeline(job.plan, job.steps, job.recipe.load(Placement()), Placement())
+    job = planner_of(scorer).plan(InputColumns("column", ("x",)))
+    pipeline = Pipeline(job.plan, job.steps, job.load(Placement()), Placement())
     pipeline.decode_threads = 2
     batches = ([list(range(start, start + 10))] for start in range(0, 50, 10))
     got = [value for _, results in pipeline.score(batches) for value in results[0].to_pylist()]

@@ -10,7 +10,8 @@ from pyspark.sql import functions as F
 
 import zoo_spark_serving as zs
 from tests.nets import Recommender, Touchy, assert_close, mlp, plain, zoo_json
-from zoo_spark_serving.spark.arrow_bindings import has_arrow_udf
+from zoo_spark_serving.scorer import planner_of
+from zoo_spark_serving.spark.bindings.arrow import has_arrow_udf
 from zoo_spark_serving.spark.transform import ARROW_UDF, MAP_IN_ARROW, PANDAS_UDF, transform
 
 pytestmark = pytest.mark.filterwarnings("ignore:the DataFrame has", "ignore:.*pandas >= 3")
@@ -32,7 +33,7 @@ def score(spark, binding):
         numbered = [(n, *(row if isinstance(row, tuple) else (row,))) for n, row in enumerate(rows)]
         df = spark.createDataFrame(numbered, f"id long, {schema}" if isinstance(schema, str) else schema)
         scored = transform(
-            scorer._planner, df.coalesce(1), input, keep=["id"], binding=binding, **options
+            planner_of(scorer), df.coalesce(1), input, keep=["id"], binding=binding, **options
         ).collect()
         assert [row.id for row in scored] == list(range(len(rows)))
         return [row.prediction for row in scored], [row.error and row.error.message for row in scored]
@@ -121,7 +122,7 @@ def test_named_inputs_from_columns_or_a_struct(score):
 
 def test_a_string_that_is_not_utf8_costs_its_row(spark, binding):
     df = spark.createDataFrame([(b"[1]",), (b"[\xff]",)], "x binary").select(F.col("x").cast("string"))
-    scored = transform(identity("int64", (1,))._planner, df.coalesce(1), "x", keep=[], binding=binding)
+    scored = transform(planner_of(identity("int64", (1,))), df.coalesce(1), "x", keep=[], binding=binding)
     assert [row.prediction for row in scored.collect()] == [[1], None]
 
 
@@ -141,7 +142,7 @@ def test_a_row_that_breaks_the_model(score):
 
 def test_empty_partitions_all_bad_batches_and_no_rows(spark, binding):
     df = spark.createDataFrame([(None,), ([1.0],)], "x array<float>").repartition(4)
-    planner = zs.Scorer(mlp())._planner
+    planner = planner_of(zs.Scorer(mlp()))
     scored = transform(planner, df, "x", binding=binding)
     assert [(row.prediction, row.error.stage) for row in scored.collect()] == [(None, "input")] * 2
     assert transform(planner, df.limit(0), "x", binding=binding).collect() == []
@@ -155,7 +156,7 @@ def test_each_row_is_scored_once_under_a_filter(spark, binding, tmp_path):
             file.write("." * len(x))
         return x
 
-    scored = transform(zs.Scorer(model)._planner, spark.range(1000), "id", binding=binding)
+    scored = transform(planner_of(zs.Scorer(model)), spark.range(1000), "id", binding=binding)
     log.write_text("")
     assert len(scored.where(F.col("error").isNull() & (F.col("prediction") >= 10)).collect()) == 990
     assert len(log.read_text()) == 1000
@@ -166,7 +167,7 @@ def test_a_stream(spark, binding, tmp_path):
     (tmp_path / "in").mkdir()
     (tmp_path / "in" / "a.txt").write_text(f"{zoo_json(GOOD)}\nnot a request\n")
     stream = spark.readStream.text(str(tmp_path / "in"))
-    scored = transform(zs.Scorer(model, example=GOOD)._planner, stream, "value", binding=binding)
+    scored = transform(planner_of(zs.Scorer(model, example=GOOD)), stream, "value", binding=binding)
     query = scored.writeStream.format("memory").queryName(binding).trigger(availableNow=True).start()
     query.awaitTermination()
     good, bad = spark.table(binding).collect()

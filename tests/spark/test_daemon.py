@@ -7,7 +7,7 @@ import sys
 import pytest
 from pyspark import SparkConf
 
-from zoo_spark_serving.spark.settings import DAEMON, tune
+from zoo_spark_serving.spark.session import DAEMON, tune
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the daemon is chosen on Linux only")
 KEY = "spark.python.daemon.module"

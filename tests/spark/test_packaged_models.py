@@ -5,8 +5,8 @@ import pytest
 from PIL import Image
 
 import zoo_spark_serving as zs
+from tests.models.kinds.test_djl import FACTORY, TRANSLATOR, djl_folder
 from tests.models.packaging import ROWS, eager, encoded, mlp, picture, predictions
-from tests.models.test_djl import FACTORY, TRANSLATOR, djl_folder
 from zoo_spark_serving import processing as p
 
 
@@ -56,7 +56,7 @@ def test_a_saved_folder_and_a_python_translator_reach_the_workers(spark, tmp_pat
 def test_a_hugging_face_model_reaches_the_workers_without_its_folder(spark, tmp_path):
     import transformers
 
-    from tests.models.test_huggingface import TEXTS, assert_ranked_like, tiny_bert
+    from tests.models.kinds.test_huggingface import TEXTS, assert_ranked_like, tiny_bert
 
     scorer = zs.Scorer(tiny_bert(tmp_path / "m", transformers.BertForSequenceClassification))
     (tmp_path / "m").rename(tmp_path / "moved")

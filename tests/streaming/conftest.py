@@ -13,8 +13,9 @@ import pytest
 
 from tests.streaming.harness import PASSWORD, PATIENCE_SECONDS, Job, Kafka, RedisServer
 from zoo_spark_serving.errors import ConfigError
-from zoo_spark_serving.streaming import maven
-from zoo_spark_serving.streaming.broker import KAFKA, DevBroker, free_port
+from zoo_spark_serving.spark.java import find_java
+from zoo_spark_serving.streaming.kafka import maven
+from zoo_spark_serving.streaming.kafka.broker import KAFKA, DevBroker, free_port
 
 # With NumPy 1.25 or later the client fails in predict(), on comparing its own result with a string.
 ZOO_CLIENT_PACKAGES = (
@@ -29,7 +30,7 @@ def unavailable(reason):
 
 def _secure_listener(folder, port):
     """Broker settings for SASL over TLS with a new certificate, which is left in broker.pem."""
-    keytool = [str(Path(maven.java_command()).resolve().with_name("keytool")), "-alias", "broker"]
+    keytool = [str(Path(find_java()).resolve().with_name("keytool")), "-alias", "broker"]
     keytool += ["-keystore", str(folder / "broker.p12"), "-storepass", "keystore"]
     name = ["-dname", "CN=localhost", "-ext", "SAN=IP:127.0.0.1"]
     subprocess.run([*keytool, "-genkeypair", "-keyalg", "EC", *name], check=True, capture_output=True)

@@ -6,16 +6,24 @@ from pathlib import Path
 import pytest
 from confluent_kafka.admin import AdminClient
 
+from tests.models.packaging import mlp, scripted
 from tests.streaming.harness import PASSWORD
 from zoo_spark_serving import ConfigError, Scorer
 from zoo_spark_serving.cli import stream
 from zoo_spark_serving.cli.main import build_parser, main
 from zoo_spark_serving.cli.model_options import scorer_options
-from zoo_spark_serving.cli.stream_options import route_of
-from zoo_spark_serving.cli.stream_process import Stop
-from zoo_spark_serving.streaming import FileSource, KafkaSink, KafkaSource, RedisSink, RedisSource, connector
-from zoo_spark_serving.streaming.broker import free_port
-from zoo_spark_serving.streaming.kafka_cluster import Cluster
+from zoo_spark_serving.cli.stream.options import route_of
+from zoo_spark_serving.streaming import (
+    FileSource,
+    KafkaSink,
+    KafkaSource,
+    RedisSink,
+    RedisSource,
+    supervision,
+)
+from zoo_spark_serving.streaming.kafka import connector
+from zoo_spark_serving.streaming.kafka.broker import free_port
+from zoo_spark_serving.streaming.kafka.cluster import Cluster
 
 CONF = Path(__file__).parents[2] / "conf"
 NEEDED = ["--model", "m", "--checkpoint", "c"]
@@ -50,7 +58,7 @@ def test_redis_takes_the_end_that_is_left_open():
         ("--kafka k --input-topic in --output out --dead-letter-topic d", "needs --output-topic"),
         ("--input in --output out --reply", "--reply needs"),
         ("--input in --output out --redis r", "--redis has no use"),
-        ("--redis r --until-caught-up", "not with Redis"),
+        ("--redis r --until-caught-up", "does not work with a RedisSource"),
     ],
 )
 def test_a_route_that_makes_no_sense_is_refused(flags, message, capsys):
@@ -96,8 +104,8 @@ def test_zoos_config(tmp_path, caplog):
     )
     job = zoo_job(tmp_path, text + "redisSecureTrustStorePassword: hush\nredisTimeout:\nexample: [1, 2]\n")
     assert route_of(job) == (RedisSource("rediss://r:1"), RedisSink("rediss://r:1", reply="topN(5)"))
-    assert (job["model"], job["example"]) == ("m", [1, 2])
-    assert job["checkpoint"] == str(tmp_path / "serving_stream-checkpoint")
+    assert (job.model, job.example) == (str(tmp_path / "m"), [1, 2])
+    assert job.checkpoint == str(tmp_path / "serving_stream-checkpoint")
     assert [record.args[0] for record in caplog.records] == [
         "threadPerModel",
         "redisSecureTrustStorePassword",
@@ -145,10 +153,10 @@ class EndedQuery:
     ],
 )
 def test_a_failed_query_starts_again_while_that_may_help(monkeypatch, queries, last_words):
-    monkeypatch.setattr(stream, "RESTART_DELAYS", (0, 0))
+    monkeypatch.setattr(supervision, "RESTART_DELAYS", (0, 0))
     waiting = iter(queries)
     with pytest.raises(RuntimeError, match=last_words) if last_words else contextlib.nullcontext():
-        stream.supervise(waiting.__next__, Stop())
+        supervision.supervise(waiting.__next__, lambda: False)
     assert next(waiting, None) is None
 
 
@@ -169,6 +177,23 @@ def test_dev_broker_runs_on_loopback_until_stopped(start_job, tmp_path, capsys):
     assert not java.is_running()
 
 
-def test_a_model_without_a_signature_gets_advice_for_the_job_file():
-    with pytest.raises(ConfigError, match="pass --inputs or --example"):
-        stream.supervise(Scorer(lambda x: x).udf, Stop())
+def test_a_stop_during_the_wait_for_a_restart_starts_nothing():
+    started = []
+
+    def start():
+        started.append(EndedQuery("lost"))
+        return started[-1]
+
+    supervision.supervise(start, lambda: True)
+    assert len(started) == 1
+
+
+@pytest.mark.parametrize("follow", [False, True])
+def test_a_model_without_a_signature_gets_advice_for_the_job_file(spark, tmp_path, capsys, follow):
+    for name in "in", "models":
+        (tmp_path / name).mkdir()
+    scripted(mlp()).save(tmp_path / "models" / "v1.pt")
+    paths = {"model": "models", "input": "in", "output": "out", "checkpoint": "state"}
+    flags = [f"--{name}={tmp_path / path}" for name, path in paths.items()]
+    assert main(["stream", *flags, *["--follow"] * follow]) == 1
+    assert "pass --inputs or --example" in capsys.readouterr().err

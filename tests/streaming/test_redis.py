@@ -9,7 +9,7 @@ import pytest
 from tests.streaming.harness import PASSWORD, Scale, export, request, wait_for
 from zoo_spark_serving import ConfigError, Scorer, decode
 from zoo_spark_serving.streaming import ModelVersions, RedisSink, RedisSource, serve
-from zoo_spark_serving.streaming.broker import free_port
+from zoo_spark_serving.streaming.kafka.broker import free_port
 
 pytestmark = pytest.mark.skipif(
     pyspark.__version__.startswith("3."), reason="needs Spark 4's Python data sources"

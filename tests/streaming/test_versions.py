@@ -14,7 +14,7 @@ from zoo_spark_serving import ConfigError, Scorer, TensorSpec
 from zoo_spark_serving.processing import Argmax
 from zoo_spark_serving.streaming import FileSource, ModelVersions, ParquetSink, serve
 from zoo_spark_serving.streaming.checkpoint import Checkpoint
-from zoo_spark_serving.streaming.versions import Follower
+from zoo_spark_serving.streaming.versions.following import Follower
 
 
 class Double(Scale):

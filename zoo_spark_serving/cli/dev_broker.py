@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import ConfigError
-from .java import find_java
-from .stream_process import log_to_stderr, stop_requests
+from ..spark.java import find_java
+from .process import log_to_stderr, stop_requests
 
 
 def add_parser(subparsers: Any) -> None:
@@ -26,7 +26,7 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ..streaming.broker import DevBroker
+    from ..streaming.kafka.broker import DevBroker
 
     find_java()
     with log_to_stderr(), stop_requests() as stop, DevBroker(args.dir, args.port) as broker:

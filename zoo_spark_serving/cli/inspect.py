@@ -7,9 +7,14 @@ import contextlib
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..errors import ConfigError, DecodeError, ScoringError, describe
+from ..errors import ConfigError, DecodeError, ScoringError, describe, printable
+
+if TYPE_CHECKING:
+    from ..models.base import Package
+    from ..runtime.planning.planner import Planner
+    from ..tensors import Specs, Tensor
 
 _MAX_INSTANCES = 5
 _MAX_VALUES = 6
@@ -36,36 +41,37 @@ def run(args: argparse.Namespace) -> int:
     is_model = args.kind == "model" if args.kind else _names_a_model(args.target)
     for label, text in _model_lines(args) if is_model else _payload_lines(args):
         # Labels, names and text come from the file, and must not steer the terminal.
-        printable = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-        print(f"{label + ':' if label else '':<13}{printable}")
+        print(f"{label + ':' if label else '':<13}{printable(text)}")
     return 0
 
 
 def _names_a_model(target: str) -> bool:
-    from ..models.files import MODEL_SUFFIXES
+    from ..composition.member import opener
 
     path = Path(target)
     if target == "-" or path.is_fifo():
         return False
-    named_like_one = path.suffix.lower() in (*MODEL_SUFFIXES, *_SPEC_SUFFIXES) or path.name in _MODEL_SETTINGS
+    named_like_one = (
+        path.suffix.lower() in (*opener().suffixes, *_SPEC_SUFFIXES) or path.name in _MODEL_SETTINGS
+    )
     return named_like_one or not path.is_file()
 
 
 def _model_lines(args: argparse.Namespace) -> Iterator[tuple[str, str]]:
+    from ..composition.member import opener
     from ..processing.steps import parts_of
-    from ..scorer import Scorer
-    from ..spark.remote import is_remote
+    from ..scorer import Scorer, planner_of
     from ..tensors import show_specs
     from .session import spark_session
 
     with contextlib.ExitStack() as stack:
-        if is_remote(args.target):
+        if opener().is_remote(args.target):
             stack.enter_context(spark_session("inspect", verbose=args.verbose))
         scorer = Scorer(args.target, trust=args.trust)
-    planner = scorer._planner
-    info, package, specs = planner.info, planner.package, planner.declared_inputs
+    planner = planner_of(scorer)
+    info, package, specs = planner.setup.info, planner.setup.package, planner.setup.declared_inputs
     yield "model", args.target
-    yield "version", planner.version
+    yield "version", planner.describe().version
     names = ", ".join(info.input_names) or "unnamed"
     yield (
         "inputs",
@@ -86,22 +92,25 @@ def _model_lines(args: argparse.Namespace) -> Iterator[tuple[str, str]]:
         raise ConfigError("there is no example to write: the model file does not say what it takes")
 
 
-def _prediction_type(planner: Any) -> str:
+def _prediction_type(planner: Planner) -> str:
+    from ..columns.writing import show_type
+
     try:
-        return str(planner.sign().signature.prediction).replace("list<item: ", "array<")
+        return show_type(planner.signature().prediction)
     except ConfigError as error:
         return f"not known ({describe(error)})"
 
 
-def _example_lines(args: argparse.Namespace, package: Any, specs: Any) -> Iterator[tuple[str, str]]:
+def _example_lines(args: argparse.Namespace, package: Package, specs: Specs) -> Iterator[tuple[str, str]]:
     from ..codecs import codec_for, encode
     from ..models.samples import made_up
+    from ..tensors import as_batch_of_one
 
     instance = package.samples[0] if package.samples else _rounded(made_up(specs, size=8))
     format = next((f for f in (args.format, package.format) if f != "auto"), None) or _natural_format(specs)
     codec: Any = codec_for(format)
-    if codec.name in ("seldon", "kserve-v2"):  # Axis 0 counts their instances.
-        instance = {name: tensor[None] for name, tensor in instance.items()}
+    if getattr(codec, "encodes_a_batch", False):
+        instance = as_batch_of_one(instance)
     try:
         payload = encode(instance, codec)
     except ScoringError as error:
@@ -121,7 +130,7 @@ def _rounded(instance: Any) -> Any:
     return {name: (t * 2).round() / 2 + 0 if t.dtype.kind == "f" else t for name, t in instance.items()}
 
 
-def _natural_format(specs: Any) -> str:
+def _natural_format(specs: Specs) -> str:
     from ..processing import Resize, Tokenize
 
     only = list(specs.values())
@@ -152,12 +161,11 @@ def _payload_lines(args: argparse.Namespace) -> Iterator[tuple[str, str]]:
         yield "", f"... and {count - _MAX_INSTANCES:,} more instances"
 
 
-def _show_tensor(tensor: Any) -> str:
+def _show_tensor(tensor: Tensor) -> str:
     from ..tensors import SparseTensor, dtype_of, show_shape
 
-    is_sparse = isinstance(tensor, SparseTensor)
-    values = tensor.values if is_sparse else tensor
+    values = tensor.values if isinstance(tensor, SparseTensor) else tensor
     shown = [f"{v!r:.40}" if isinstance(v, str | bytes) else str(v) for v in values.flat[:_MAX_VALUES]]
     listed = ", ".join(shown + ["..."] * (values.size > _MAX_VALUES))
-    sparse = f" sparse, {values.size:,} entries" if is_sparse else ""
+    sparse = f" sparse, {values.size:,} entries" if values is not tensor else ""
     return f"{dtype_of(tensor)}{show_shape(tensor.shape)}{sparse} = {listed}"

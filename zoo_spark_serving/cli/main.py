@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 import argparse
-import importlib
 import io
 import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from .failures import explain
+from ..spark.failures import explain
+from . import demo, dev_broker, inspect, score, stream
 
 PROGRAM = "zoo-spark-serving"
-COMMANDS = ("demo", "score", "stream", "inspect", "dev_broker")
+COMMANDS = (demo, score, stream, inspect, dev_broker)
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=PROGRAM, description="Run a model on Spark tables and streams.")
     parser.add_argument("--version", action="version", version=f"{PROGRAM} {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name in COMMANDS:
-        importlib.import_module(f".{name}", __package__).add_parser(subparsers)
+    for module in COMMANDS:
+        module.add_parser(subparsers)
     for command in subparsers.choices.values():
         # An abbreviation that works today would break when a later version adds a flag.
         command.allow_abbrev = False

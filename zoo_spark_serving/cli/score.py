@@ -1,14 +1,28 @@
-"""The ``score`` command's options."""
-
-from __future__ import annotations
+"""``score``: the options of a job from files to files, and what it prints."""
 
 import argparse
 import codecs
-from typing import Any
+import os
+import sys
+from dataclasses import dataclass, fields
+from typing import Annotated, Any, Literal
 
-from .job import Option, add_options, load_job, location, names, pairs, switch, text
-from .model_options import MODEL_OPTIONS
-from .session import SPARK_OPTIONS
+from .model_options import ModelOptions, build_scorer
+from .options import (
+    Checked,
+    Names,
+    Options,
+    PathOrUri,
+    Switch,
+    Text,
+    add_options,
+    load_job,
+    names,
+    option,
+    pairs,
+    text,
+)
+from .session import SparkOptions, spark_session
 
 
 def _columns(value: Any) -> list[str] | dict[str, str]:
@@ -33,32 +47,41 @@ def _delimiter(value: Any) -> str:
     return delimiter
 
 
-OPTIONS = (
-    Option("input", "the file, folder or pattern to read", location, required=True, metavar="PATH"),
-    Option(
-        "column",
+@dataclass(frozen=True)
+class _FileOptions(Options):
+    input: PathOrUri = option("the file, folder or pattern to read", required=True, metavar="PATH")
+    column: Annotated[Any, Checked(_columns)] = option(
         "the model's input: a column, number columns (a,b or 'pixel_*'), or INPUT=COLUMN,...; "
-        "without it, each JSON record is a request",
-        _columns,
-    ),
-    Option("output", "the file or folder to write", location, required=True, metavar="PATH"),
-    Option("overwrite", "replace an earlier output, once the new one is whole", switch, False),
-    Option("keep", "the columns to carry along; all unless given", names, metavar="COLUMNS"),
-    Option("output_column", "the name of the prediction column", default="prediction", metavar="NAME"),
-    Option("many", "a request may hold several instances", switch, False),
-    Option("reply", "add each answer in a wire format, or auto for its request's own", metavar="FORMAT"),
-    Option("input_format", "by the file names unless given", choices=("parquet", "jsonl", "csv", "files")),
-    Option("output_format", "by the output's name, else the input's", choices=("parquet", "jsonl", "csv")),
-    Option("encoding", "of CSV and JSON files without a byte-order mark", _encoding, "utf-8"),
-    Option("delimiter", "of CSV input; found from the header unless given", _delimiter, metavar="CHAR"),
-    Option(
-        "decimal",
-        "the decimal mark of CSV input, if its numbers leave it open",
-        choices=(".", ","),
-        metavar="MARK",
-    ),
-)
-ALL_OPTIONS = (MODEL_OPTIONS[0], *OPTIONS, *MODEL_OPTIONS[1:], *SPARK_OPTIONS)
+        "without it, each JSON record is a request"
+    )
+    output: PathOrUri = option("the file or folder to write", required=True, metavar="PATH")
+    overwrite: Switch = option("replace an earlier output, once the new one is whole", False)
+    keep: Names | None = option("the columns to carry along; all unless given", metavar="COLUMNS")
+    output_column: Text = option("the name of the prediction column", "prediction", metavar="NAME")
+    many: Switch = option("a request may hold several instances", False)
+    reply: Text | None = option(
+        "add each answer in a wire format, or auto for its request's own", metavar="FORMAT"
+    )
+    input_format: Literal["parquet", "jsonl", "csv", "files"] | None = option(
+        "by the file names unless given"
+    )
+    output_format: Literal["parquet", "jsonl", "csv"] | None = option(
+        "by the output's name, else the input's"
+    )
+    encoding: Annotated[str, Checked(_encoding)] = option(
+        "of CSV and JSON files without a byte-order mark", "utf-8"
+    )
+    delimiter: Annotated[str, Checked(_delimiter)] | None = option(
+        "of CSV input; found from the header unless given", metavar="CHAR"
+    )
+    decimal: Literal[".", ","] | None = option(
+        "the decimal mark of CSV input, if its numbers leave it open", metavar="MARK"
+    )
+
+
+@dataclass(frozen=True)
+class ScoreOptions(SparkOptions, ModelOptions, _FileOptions):
+    pass
 
 
 def add_parser(subparsers: Any) -> None:
@@ -67,12 +90,24 @@ def add_parser(subparsers: Any) -> None:
         help="score Parquet, JSON Lines or CSV files",
         description="Write each input row with its prediction, or with the reason why it has none.",
     )
-    add_options(parser, ALL_OPTIONS)
+    add_options(parser, ScoreOptions)
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
-    job = load_job(args, ALL_OPTIONS)
-    from .score_job import run_job
+    job = load_job(args, ScoreOptions)
+    from ..batch.job import FileJob
+    from ..batch.scoring import score_files
 
-    return run_job(job)
+    files = FileJob(
+        **{field.name: getattr(job, field.name) for field in fields(_FileOptions)}, on_note=_print_note
+    )
+    is_local_model = isinstance(job.model, str) and os.path.exists(job.model)
+    also_read = [f"file:{os.path.abspath(job.model)}"] if is_local_model else []
+    with spark_session("zoo-spark-serving score", job.spark_settings(), verbose=args.verbose) as spark:
+        print(f"{score_files(spark, files, lambda: build_scorer(job), also_read)}\nWrote {job.output}")
+    return 0
+
+
+def _print_note(note: str) -> None:
+    print(f"note: {note}", file=sys.stderr)

@@ -1,7 +1,5 @@
 """The commands' SparkSession: embedded and quiet, or whatever spark-submit set up."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import logging
@@ -10,25 +8,18 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ..errors import ConfigError
-from ..spark.settings import is_local, tune
-from .java import find_java
-from .job import Job, Option, pairs
+from ..spark.java import find_java
+from ..spark.session import is_local, launch_jvm, start_session, under_spark_submit
+from .options import Options, Pairs, Text, option
 
 if TYPE_CHECKING:
     from pyspark import SparkConf
     from pyspark.sql import SparkSession
 
-SPARK_OPTIONS = (
-    Option(
-        "master",
-        "Spark's master URL, or sc://HOST:PORT for Spark Connect; local[*] unless given",
-        metavar="URL",
-    ),
-    Option("spark", "a Spark setting; may be repeated", pairs),
-)
 _LOCAL_SETTINGS = {
     "spark.driver.host": "127.0.0.1",
     "spark.driver.bindAddress": "127.0.0.1",
@@ -36,22 +27,21 @@ _LOCAL_SETTINGS = {
 }
 
 
-def under_spark_submit() -> bool:
-    return "PYSPARK_GATEWAY_PORT" in os.environ
+@dataclass(frozen=True)
+class SparkOptions(Options):
+    master: Text | None = option(
+        "Spark's master URL, or sc://HOST:PORT for Spark Connect; local[*] unless given", metavar="URL"
+    )
+    spark: Pairs = option("a Spark setting; may be repeated")
 
-
-def job_session(
-    job: Job, name: str, defaults: Mapping[str, str] | None = None
-) -> contextlib.AbstractContextManager:
-    """``spark_session`` for a job that has ``SPARK_OPTIONS``. The job's settings win over ``defaults``."""
-    master = {"spark.master": job["master"]} if job["master"] else {}
-    return spark_session(name, {**(defaults or {}), **job["spark"], **master}, verbose=job.verbose)
+    def spark_settings(self) -> dict[str, str]:
+        return self.spark | ({"spark.master": self.master} if self.master else {})
 
 
 @contextlib.contextmanager
 def spark_session(
     name: str, settings: Mapping[str, str] | None = None, *, verbose: bool = False
-) -> Iterator[SparkSession]:
+) -> Iterator["SparkSession"]:
     """Start Spark and stop it afterwards. A session that the process already has is borrowed as it is."""
     from pyspark.sql import SparkSession
 
@@ -75,9 +65,7 @@ def spark_session(
             spark.stop()
 
 
-def _start(name: str, settings: dict[str, str], verbose: bool) -> SparkSession:
-    from pyspark.sql import SparkSession
-
+def _start(name: str, settings: dict[str, str], verbose: bool) -> "SparkSession":
     conf = _launch_jvm(settings, verbose)
     for key, value in settings.items():
         if conf.get(key, value) != value:
@@ -89,35 +77,27 @@ def _start(name: str, settings: dict[str, str], verbose: bool) -> SparkSession:
     if not verbose:
         # Under spark-submit the log is the cluster's record, so warnings stay.
         defaults["spark.log.level"] = "WARN" if under_spark_submit() else "OFF"
-    for key, value in {**defaults, **settings}.items():
-        conf.setIfMissing(key, value)
-    tune(conf)
     if not under_spark_submit():
         conf.setAppName(settings.get("spark.app.name", name))
     conf.set("spark.ui.showConsoleProgress", "false")
-    return SparkSession.builder.config(conf=conf).getOrCreate()
+    return start_session(conf, defaults | settings)
 
 
-def _launch_jvm(settings: Mapping[str, str], verbose: bool) -> SparkConf:
-    """Returns the settings that the JVM was started with, those of spark-defaults.conf included."""
-    from pyspark import SparkConf, SparkContext, __version__
+def _launch_jvm(settings: Mapping[str, str], verbose: bool) -> "SparkConf":
+    from pyspark import __version__
 
     if under_spark_submit():
-        SparkContext._ensure_initialized()
-        return SparkConf()
+        return launch_jvm({})
     find_java(8 if __version__.startswith("3.") else 17)
     # In local mode the driver also holds the executors' Arrow batches, and Spark's 1 GB is tight.
     os.environ.setdefault("SPARK_DRIVER_MEMORY", "4g")
     log: collections.deque[str] = collections.deque(maxlen=200)
     try:
         with contextlib.nullcontext() if verbose else _children_write_to(log):
-            SparkContext._ensure_initialized(
-                conf=SparkConf(loadDefaults=False).setAll(list(settings.items()))
-            )
+            return launch_jvm(settings)
     except RuntimeError as error:
         causes = [line for line in list(log) if "Error" in line or "Exception" in line] or [str(error)]
         raise ConfigError(f"Spark did not start: {causes[0].strip()} (--verbose shows its log)") from error
-    return SparkConf()
 
 
 @contextlib.contextmanager

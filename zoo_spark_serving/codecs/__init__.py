@@ -11,9 +11,9 @@ from ..errors import ConfigError, InputError
 from ..tensors import Limits, SparseTensor, Specs, Tensor
 from .base import Codec, DecodeOptions
 from .dispatch import read, reply_target
-from .explain import UnknownFormatError
 from .formats import FORMATS, codec_for
 from .reading import Budget, label
+from .wire.explain import UnknownFormatError
 from .writing import as_array
 
 __all__ = ["FORMATS", "UnknownFormatError", "codec_for", "decode", "encode", "read", "reply_target"]

@@ -9,10 +9,10 @@ import numpy as np
 
 from ..errors import DecodeError
 from ..tensors import BYTES, STRING, Tensors, TensorSpec
-from . import b64
 from .base import DecodeOptions, Layout, Request
-from .pixels import decode_image, image_kind
 from .reading import Budget, declared, label, objects, utf8
+from .wire import b64
+from .wire.pixels import decode_image, image_kind
 
 _SHORTEST_IMAGE_TEXT = 32
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from ..errors import DecodeError, describe
 from .base import Codec, DecodeOptions, Request
-from .detect import detect
+from .detection import detect
 from .formats import CODECS
-from .json_tensors import JsonCodec
+from .formats.base import JsonCodec
 
 
 def read(payload: bytes | str, codec: Codec | None, options: DecodeOptions) -> tuple[Codec, Request]:

@@ -18,9 +18,9 @@ from ..errors import ConfigError, DecodeError, InputError
 from ..tensors import Limits
 from .base import Answer, Codec, DecodeOptions, Request
 from .dispatch import read
-from .explain import looks_like
-from .plain_json import json_reply
+from .formats.plain_json import json_reply
 from .reading import without_bom
+from .wire.explain import looks_like
 
 _URI = re.compile(r"[a-zA-Z][\w+.-]+://")
 _FILE_URI = re.compile(r"file:(//(localhost)?(?=/))?(?=/(?!/))")

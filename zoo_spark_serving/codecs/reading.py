@@ -12,7 +12,7 @@ import numpy as np
 
 from ..errors import DecodeError, InputError
 from ..names import match_names
-from ..tensors import Limits, SparseTensor, TensorSpec, show_shape
+from ..tensors import BYTES, STRING, Limits, SparseTensor, TensorSpec, show_shape
 from .base import DecodeOptions, Layout, Request
 
 BFLOAT16 = "bfloat16"
@@ -163,3 +163,12 @@ def bare_request(
     specs = declared(tensors, options)
     batched = bool(specs) and all(tensors[name].ndim == len(spec.shape) + 1 for name, spec in specs.items())
     return Request([tensors], layout, untyped, context=batched)
+
+
+def can_be_raw(spec: TensorSpec) -> bool:
+    return spec.dtype not in (STRING, BYTES) and spec.shape.count(None) <= 1
+
+
+def raw_unit_bytes(spec: TensorSpec) -> int:
+    """The size of one instance, or of one step along the free axis."""
+    return math.prod(size for size in spec.shape if size is not None) * np.dtype(spec.dtype).itemsize

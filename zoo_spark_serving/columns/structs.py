@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..tensors import SparseTensor
-from .reading import Group, Reject, group_equal, leaf_values, lengths_of, null_mask, read_nested
+from .reading import Group, Reject, group_equal, is_list, leaf_values, lengths_of, null_mask, read_nested
 
 _DENSE = 1
 _RGB_FROM = {1: [0, 0, 0], 3: [2, 1, 0], 4: [2, 1, 0]}  # Spark keeps grey, BGR or BGRA
@@ -75,3 +75,16 @@ def read_images(column: pa.StructArray, reject: Reject) -> Iterator[Group]:
         else:
             pixels = np.frombuffer(data, np.uint8).reshape(1, height, width, channels)
             yield np.array([row]), pixels[..., _RGB_FROM[channels]]
+
+
+def struct_leaves(array: pa.Array, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], pa.Array]]:
+    """Each tensor in a nest of structs, by its fields. A list of structs, such as top-k, gives one list per field."""
+    if pa.types.is_struct(array.type):
+        for field, child in fields_of(array).items():
+            yield from struct_leaves(child, (*path, field))
+    elif is_list(array.type):
+        offsets = array.offsets.to_numpy()
+        for inner, child in struct_leaves(array.flatten(), path):
+            yield inner, pa.ListArray.from_arrays(pa.array(offsets - offsets[0]), child)
+    else:
+        yield path, array

@@ -33,15 +33,21 @@ def to_arrow(output: Any, count: int, name: str = "the output") -> pa.Array:
             raise ContractError(f"{name} is empty; expected at least one array")
         arrays = [to_arrow(part, count, f"output {key!r}") for key, part in parts.items()]
         return pa.StructArray.from_arrays(arrays, list(parts))
+    output = as_batch(output, count, name)
+    if isinstance(output, np.ndarray):
+        return nest(_flat_array(output), output.shape)
+    array = copied(output) if isinstance(output, pa.Array) else pa.array([_plain(entry) for entry in output])
+    return array.cast(spark_type(array.type))
+
+
+def as_batch(output: Any, count: int, name: str) -> Any:
+    """One output as an ndarray, a list or an Arrow array, with ``count`` entries."""
     if isinstance(output, pa.ChunkedArray):
         output = output.combine_chunks()
     if not isinstance(output, pa.Array | list | np.ma.MaskedArray):
         output = np.asarray(output)
     check_batch_axis(output, count, name)
-    if isinstance(output, np.ndarray):
-        return nest(_flat_array(output), output.shape)
-    array = copied(output) if isinstance(output, pa.Array) else pa.array([_plain(entry) for entry in output])
-    return array.cast(spark_type(array.type))
+    return output
 
 
 def copied(array: pa.Array) -> pa.Array:
@@ -78,6 +84,10 @@ def spark_type(type: pa.DataType) -> pa.DataType:
     if is_text(type):
         return pa.string()
     return pa.binary() if is_binary(type) else _WIDER.get(type, type)
+
+
+def show_type(type: pa.DataType) -> str:
+    return str(type).replace("list<item: ", "array<")
 
 
 def _flat_array(output: np.ndarray) -> pa.Array:

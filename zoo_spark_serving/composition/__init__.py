@@ -6,3 +6,6 @@ from .shadow import Shadow
 from .split import Split
 
 __all__ = ["Ensemble", "PerKey", "Shadow", "Split"]
+
+COMPOSITIONS = {kind.__name__: kind for kind in (Ensemble, Split, Shadow, PerKey)}
+"""By the names that files and saved folders call them."""

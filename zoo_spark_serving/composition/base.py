@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import abc
 import functools
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..errors import ConfigError
-from ..models.base import ModelInfo, Package, Placement, Predict, Versioned
+from ..models.base import ModelInfo, Package, Placement, Versioned
+from ..models.loaded import Batch, LoadedModel
 from ..models.outputs import disagreement
 from ..names import Order
 from ..processing.saving import is_built_in
 from ..processing.steps import parts_of
-from ..tensors import Tensors
-from .answers import count_of, gather, named, require_agreement, take
+from .answers import gather, named, require_agreement, take
 from .member import Member, label
-from .running import LoadedMember
+from .running import LoadedMember, in_order
 from .signature import shared_name_orders
 
 
@@ -49,28 +48,33 @@ class Composed(abc.ABC):
         return (
             any(getattr(package.recipe, "holds_live_code", False) for package in packages)
             or not all(map(is_built_in, steps))
-            or any(map(callable, self._settings().values()))
+            or any(map(callable, self.settings().values()))
         )
 
     def _in_memory(self) -> Iterable[Member]:
-        return self._opened()
+        return self.opened_members()
 
     def describe(self) -> ModelInfo:
         return self._info
 
     @abc.abstractmethod
-    def load(self, placement: Placement) -> Predict: ...
+    def load(self, placement: Placement) -> LoadedModel: ...
 
-    def save_parts(self, folder: Path, package: Package) -> dict[str, Any]:
-        from .saving import write_parts
+    @classmethod
+    def from_saved(cls: Any, members: Any, **settings: Any) -> Composed:
+        """The reverse of ``opened_members`` and ``settings``."""
+        return cls(members, **settings)
 
-        return write_parts(type(self).__name__, self._opened(), self._settings(), folder, package)
+    def _loaded(self, predict: Callable[[Batch], Versioned], on_close: Callable[[], Any]) -> LoadedModel:
+        return LoadedModel(
+            lambda batch: predict(batch.with_tensors(in_order(batch.tensors, self._info))), on_close
+        )
 
     @abc.abstractmethod
-    def _opened(self) -> Iterable[Member]: ...
+    def opened_members(self) -> Iterable[Member]: ...
 
     @abc.abstractmethod
-    def _settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, Any]:
         """The constructor's arguments, other than the members."""
 
     def _as_package(self) -> Package:
@@ -79,7 +83,7 @@ class Composed(abc.ABC):
     def _shown(self, names: Iterable[str]) -> str:
         listed = list(names)
         members = listed if len(listed) <= 8 else f"<{len(listed):,} members>"
-        settings = (f", {name}={value!r}" for name, value in self._settings().items() if value is not None)
+        settings = (f", {name}={value!r}" for name, value in self.settings().items() if value is not None)
         return f"{type(self).__name__}({members}{''.join(settings)})"
 
 
@@ -88,30 +92,33 @@ class OfOpenMembers(Composed):
 
     _members: list[Member]
 
-    def load(self, placement: Placement) -> Predict:
-        return functools.partial(self._predict, [LoadedMember(member, placement) for member in self._members])
+    def load(self, placement: Placement) -> LoadedModel:
+        members = [LoadedMember(member, placement) for member in self._members]
+        return self._loaded(
+            functools.partial(self._predict, members), lambda: [each.close() for each in members]
+        )
 
     def __repr__(self) -> str:
         return self._shown(member.name for member in self._members)
 
-    def _opened(self) -> list[Member]:
+    def opened_members(self) -> list[Member]:
         return self._members
 
     @abc.abstractmethod
-    def _predict(self, members: list[LoadedMember], batch: Tensors) -> Versioned: ...
+    def _predict(self, members: list[LoadedMember], batch: Batch) -> Versioned: ...
 
 
-def try_branches(members: Iterable[LoadedMember], batch: Tensors, sizes: bool = True) -> Versioned:
+def try_branches(members: Iterable[LoadedMember], batch: Batch, sizes: bool = True) -> Versioned:
     """A router's dry run. The answer is the first member's, in types wide enough for all of them."""
-    count = count_of(batch)
+    count = len(batch)
     answers = {member.name: named(member.name, member(batch), count) for member in members}
-    require_agreement([(name, answer.outputs) for name, answer in answers.items()], sizes)
+    require_agreement([(name, answer.outputs) for name, answer in answers.items()], True, sizes)
     parts = [
         (name, np.arange(count) + at * count, answer) for at, (name, answer) in enumerate(answers.items())
     ]
     first = parts[0][2].outputs
     alike = [part for part in parts if not disagreement([("", first), ("", part[2].outputs)])]
-    return take(gather(alike), np.arange(count))
+    return take(gather(alike, is_dry_run=True), np.arange(count))
 
 
 def refuse_two_shadows(members: Iterable[Member], own: bool = False) -> None:

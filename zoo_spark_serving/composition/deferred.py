@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from ..errors import ConfigError
+from ..models.opening import fetch
 from ..models.pickling import dumps, loads
-from ..spark.remote import fetch, is_remote
-from .member import Member, label
+from .member import Member, label, opener
 
 
 class Sealed:
@@ -65,10 +65,11 @@ class Stored:
         return cls(name, str(path), trust, stamp.hex)
 
     def open(self) -> Member:
-        if not is_remote(self.location):
-            return Member.open(self.name, self.location, self.trust)
+        models = opener(self.trust)
+        if not models.is_remote(self.location):
+            return Member.of(self.name, models.open(self.location))
         copy = fetch(self.location)
         try:
-            return Member.open(self.name, copy, self.trust)
+            return Member.of(self.name, models.open(copy))
         finally:  # A worker may fetch thousands in its life.
             shutil.rmtree(copy.parent, ignore_errors=True)

@@ -10,15 +10,15 @@ import numpy as np
 
 from ..columns.reading import group_equal
 from ..errors import ConfigError, InputError, describe
-from ..models.base import IN_DRY_RUN, Versioned
+from ..models.base import Versioned
 from ..models.isolation import isolate
+from ..models.loaded import Batch
 from ..models.outputs import owned
-from ..tensors import Tensors
-from .answers import count_of, gather, named, require_agreement, rows_of, take
+from .answers import gather, named, require_agreement, take
 from .base import OfOpenMembers, refuse_two_shadows
 from .combiners import COMBINERS, combine
 from .member import checked_weights, open_members
-from .running import LoadedMember, in_order
+from .running import LoadedMember
 from .signature import shared_info, with_routing
 
 
@@ -56,18 +56,19 @@ class Ensemble(OfOpenMembers):
         self._as_list = not isinstance(members, Mapping)
         super().__init__(with_routing(shared_info(opened), opened), opened)
 
-    def _settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, Any]:
         weights = self._weights if self._is_weighted else None
         return {"combine": self._combine, "weights": weights, "quorum": self._quorum}
 
-    def _predict(self, members: list[LoadedMember], batch: Tensors) -> Versioned:
-        batch = in_order(batch, self._info)
+    def _predict(self, members: list[LoadedMember], batch: Batch) -> Versioned:
         # In the dry run all must answer, or a signature could be fixed that some member never accepts.
-        if self._quorum is None or IN_DRY_RUN.get():
-            return self._combined({member.name: member(batch) for member in members}, count_of(batch))
+        if self._quorum is None or batch.is_dry_run:
+            return self._combined(
+                {member.name: member(batch) for member in members}, len(batch), batch.is_dry_run
+            )
         return self._with_quorum(members, batch, self._quorum)
 
-    def _with_quorum(self, members: list[LoadedMember], batch: Tensors, quorum: int) -> Versioned:
+    def _with_quorum(self, members: list[LoadedMember], batch: Batch, quorum: int) -> Versioned:
         errors: dict[int, list[str]] = {}
         masks, answers = zip(*(_where_it_can(member, batch, errors) for member in members), strict=True)
         for causes in errors.values():
@@ -85,10 +86,10 @@ class Ensemble(OfOpenMembers):
             parts.append(("+".join(present), rows, self._combined(present, len(rows))))
         return gather(parts)
 
-    def _combined(self, answers: dict[str, Versioned], count: int) -> Versioned:
+    def _combined(self, answers: dict[str, Versioned], count: int, is_dry_run: bool = False) -> Versioned:
         outputs = {name: answer.outputs for name, answer in answers.items()}
         if isinstance(self._combine, str):
-            require_agreement(list(outputs.items()))
+            require_agreement(list(outputs.items()), is_dry_run)
             weights = [
                 w for member, w in zip(self._members, self._weights, strict=True) if member.name in answers
             ]
@@ -107,16 +108,14 @@ class Ensemble(OfOpenMembers):
         return functools.reduce(lambda joined, name: joined + "+" + name, names)
 
 
-def _where_it_can(
-    member: LoadedMember, batch: Tensors, errors: dict[int, list[str]]
-) -> tuple[np.ndarray, Any]:
+def _where_it_can(member: LoadedMember, batch: Batch, errors: dict[int, list[str]]) -> tuple[np.ndarray, Any]:
     """A mask of the instances that the member answered, and its answer for those."""
-    answered, positions = np.ones(count_of(batch), bool), np.arange(count_of(batch))
+    answered, positions = np.ones(len(batch), bool), np.arange(len(batch))
 
     def failed(position: int, error: Exception) -> None:
         answered[position] = False
         errors.setdefault(position, []).append(describe(error))
 
-    results = isolate(lambda span: member(rows_of(batch, span)), len(positions), failed)
+    results = isolate(lambda span: member(batch[span]), len(positions), failed)
     parts = [(member.name, positions[span], answer) for span, answer in results]
     return answered, gather(parts) if parts else None

@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import ConfigError, InputError
+from ..errors import ConfigError, InputError, concerning
 from ..models.base import ModelInfo, Package
-from ..models.opening import open_model
+from ..models.kinds import KINDS
+from ..models.opening import Opener
 from ..models.samples import row_specs
 from ..names import match_names
-from ..runtime.planner import Planner
+from ..runtime.planning.planner import Planner
 from ..runtime.settings import Settings
-from ..spark.remote import fetch, is_remote
 from ..tensors import Specs
 
 
@@ -30,12 +30,13 @@ class Member:
 
     @classmethod
     def open(cls, name: str, model: Any, trust: bool) -> Member:
-        try:
-            package = open_model(fetch(model) if is_remote(model) else model, trust)
-            if hasattr(package.preprocess, "without_padding"):  # The planner drops padding that would show.
-                package = Planner(package, Settings()).as_package(needs_signature=True)
-        except ConfigError as error:
-            raise ConfigError(f"{label(name)}: {error}") from error.__cause__
+        with concerning(label(name)):
+            return cls.of(name, opener(trust).open(model))
+
+    @classmethod
+    def of(cls, name: str, package: Package) -> Member:
+        if hasattr(package.preprocess, "without_padding"):  # The planner drops padding that would show.
+            package = Planner(package, Settings()).as_package(needs_signature=True)
         return cls(name, package, package.recipe.describe())
 
     @property
@@ -50,6 +51,13 @@ class Member:
             floats = [spec.dtype for spec in specs.values() if spec.dtype.startswith("float")]
             return ModelInfo(specs, tuple(specs), len(specs), max(floats, default=None))
         return ModelInfo() if self.package.preprocess else self.info
+
+
+def opener(trust: bool = False) -> Opener:
+    """It knows every kind of model, composed ones too."""
+    from .files.kind import ComposedKind  # The one loop among our imports: a member may itself be composed.
+
+    return Opener((ComposedKind(), *KINDS), trust)
 
 
 def label(name: str) -> str:

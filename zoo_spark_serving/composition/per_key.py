@@ -5,25 +5,23 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
 
-from ..errors import ConfigError, InputError, ModelError, describe
-from ..models.base import IN_DRY_RUN, KEY_PREFIX, Placement, Predict, Versioned
-from ..models.files import MODEL_SUFFIXES
-from ..models.manifest import MANIFEST
-from ..runtime.cache import Cache
-from ..spark.filesystems import filesystem_of
-from ..spark.remote import is_remote
-from ..tensors import Tensors
-from .answers import gather, named, rows_of
+from ..errors import ConfigError, InputError, ModelError, concerning, describe
+from ..models.base import Placement, Versioned
+from ..models.files import MANIFEST
+from ..models.loaded import Batch, LoadedModel
+from ..runtime.hosting.cache import Cache
+from ..storage.remote import location_of
+from .answers import gather, named
 from .base import Composed, try_branches
 from .deferred import Sealed, Stored
-from .member import Member, by_name, checked_key, is_location, label
-from .running import LoadedMember, in_order
+from .member import Member, by_name, checked_key, is_location, label, opener
+from .running import LoadedMember
 from .signature import check_name_orders, shared_info, with_routing
 
 _NOT_MODELS = (".onnx.data", ".md", ".txt")
@@ -55,31 +53,37 @@ class PerKey(Composed):
             for name, model in by_name(_listed(members), "PerKey").items()
         }
         first = next(iter(self._members))
-        known = [
-            each.open() for name, each in self._members.items() if name == first or isinstance(each, Sealed)
-        ]
+        with concerning(label(first)):
+            known = [
+                each.open()
+                for name, each in self._members.items()
+                if name == first or isinstance(each, Sealed)
+            ]
         self._tried = [member.name for member in known[:max_loaded]]
         info = dataclasses.replace(shared_info(known), model_per_key=True)
         super().__init__(with_routing(info, known, key), known)
 
-    def load(self, placement: Placement) -> Predict:
-        cache = Cache(self._max_loaded)
+    def load(self, placement: Placement) -> LoadedModel:
+        cache = Cache(self._max_loaded, on_drop=lambda member: member.close())
 
         def member_for(key: str) -> LoadedMember:
             return cache.get(key, lambda: LoadedMember(self._open(key), placement))
 
-        return functools.partial(self._predict, member_for)
+        return self._loaded(functools.partial(self._predict, member_for), cache.clear)
 
     def __repr__(self) -> str:
         return self._shown(self._members)
 
-    def _opened(self) -> Iterator[Member]:
-        return (member.open() for member in self._members.values())
+    def opened_members(self) -> Iterator[Member]:
+        for name, member in self._members.items():
+            with concerning(label(name)):
+                opened = member.open()
+            yield opened
 
     def _in_memory(self) -> Iterator[Member]:
         return (member.open() for member in self._members.values() if isinstance(member, Sealed))
 
-    def _settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, Any]:
         return {"key": self._key, "max_loaded": self._max_loaded}
 
     def _open(self, key: str) -> Member:
@@ -88,55 +92,50 @@ class PerKey(Composed):
             check_name_orders(member, dict.fromkeys(self._name_orders, "another member"))
             return member
         except Exception as error:
-            cause = describe(error).removeprefix(f"{label(key)}: ")
             raise ModelError(
-                f"the model for {self._key} {key!r} could not be opened here: {cause}"
+                f"the model for {self._key} {key!r} could not be opened here: {describe(error)}"
             ) from error
 
-    def _predict(self, member_for: Any, batch: Tensors) -> Versioned:
-        batch = in_order(batch, self._info)
-        if IN_DRY_RUN.get():  # Each key may have its own number of classes.
+    def _predict(self, member_for: Callable[[str], LoadedMember], batch: Batch) -> Versioned:
+        if batch.is_dry_run:  # Each key may have its own number of classes.
             return try_branches(map(member_for, self._tried), batch, sizes=False)
         groups: dict[str | None, list[int]] = {}
-        for position, key in enumerate(np.asarray(batch[KEY_PREFIX + self._key]).tolist()):
+        for position, key in enumerate(batch.keys[self._key].tolist()):
             groups.setdefault(key, []).append(position)
         for key in groups.keys() - self._members.keys():
             raise InputError(
                 f"there is no model for {self._key} {'null' if key is None else repr(key[:100])}"
             )
         shares = ((str(key), np.array(rows)) for key, rows in groups.items())
-        return gather(
-            [(k, rows, named(k, member_for(k)(rows_of(batch, rows)), len(rows))) for k, rows in shares]
-        )
+        return gather([(k, rows, named(k, member_for(k)(batch[rows]), len(rows))) for k, rows in shares])
 
 
 def _listed(members: Any) -> Any:
     if not is_location(members):
         return members
-    folder = os.fspath(members).rstrip("/")
-    entries = _entries(folder)
+    folder, suffixes = os.fspath(members).rstrip("/"), opener().suffixes
+    entries = _entries(folder, suffixes)
     if MANIFEST in entries:
         raise ConfigError(
             f"PerKey: {folder} is one saved model; expected a folder that holds one for each key"
         )
     found: dict[str, str] = {}
     for entry in sorted(entry for entry in entries if not entry.startswith((".", "_"))):
-        key = PurePosixPath(entry).stem if entry.lower().endswith(MODEL_SUFFIXES) else entry
+        key = PurePosixPath(entry).stem if entry.lower().endswith(suffixes) else entry
         if key in found:
             raise ConfigError(f"PerKey: {folder} holds two models for the key {key!r}")
         found[key] = f"{folder}/{entry}"
     if not found:
-        raise ConfigError(f"PerKey: {folder} holds no model folders or files ({', '.join(MODEL_SUFFIXES)})")
+        raise ConfigError(f"PerKey: {folder} holds no model folders or files ({', '.join(suffixes)})")
     return found
 
 
-def _entries(folder: str) -> list[str]:
+def _entries(folder: str, suffixes: tuple[str, ...]) -> list[str]:
     try:
-        if is_remote(folder):
-            filesystem, path = filesystem_of(folder)
+        if opener().is_remote(folder):
             # A store does not say which names are folders.
-            return [name for name in filesystem.names(path) if not name.lower().endswith(_NOT_MODELS)]
+            return [name for name in location_of(folder).names() if not name.lower().endswith(_NOT_MODELS)]
         paths = list(Path(folder.removeprefix("file:")).expanduser().iterdir())
     except Exception as error:
         raise ConfigError(f"PerKey: cannot list the folder of models: {describe(error)[:300]}") from None
-    return [p.name for p in paths if p.is_dir() or p.name.lower().endswith((*MODEL_SUFFIXES, MANIFEST))]
+    return [p.name for p in paths if p.is_dir() or p.name.lower().endswith((*suffixes, MANIFEST))]

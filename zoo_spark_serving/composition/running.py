@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import sys
 from collections.abc import Iterator
 from typing import TypeVar
@@ -11,16 +12,15 @@ import numpy as np
 
 from ..codecs.base import Layout
 from ..errors import InputError, ModelError, describe
-from ..models.base import KEY_PREFIX, ModelInfo, Placement, Versioned
-from ..models.isolation import blaming_content, is_out_of_memory, raise_if_fatal
-from ..models.outputs import ListReader, disagreement, note_raw_output, owned
+from ..models.base import ModelInfo, Placement, Versioned
+from ..models.isolation import is_out_of_memory, raise_if_fatal
+from ..models.loaded import Batch, load_model
+from ..models.outputs import disagreement, owned
 from ..runtime.blocks import Block, Failures
-from ..runtime.calls import materialise, run_preprocess
-from ..runtime.conform import Fitter
-from ..runtime.parcel import load_recipe
-from ..runtime.shadows import postprocessed
+from ..runtime.reading.conform import Fitter
+from ..runtime.scoring.calls import ModelCall, preprocessed
 from ..tensors import Limits, SparseTensor, Specs, Tensor, Tensors, TensorSpec, dtype_of
-from .answers import count_of, gather, rows_of, take
+from .answers import gather, take
 from .member import Member, label, names_in
 
 T = TypeVar("T")
@@ -29,13 +29,13 @@ _NO_LIMITS = Limits(sys.maxsize, sys.maxsize, sys.maxsize)  # The Scorer's own h
 
 
 @contextlib.contextmanager
-def blaming(name: str) -> Iterator[None]:
+def blaming(name: str, is_dry_run: bool = False) -> Iterator[None]:
     """Names the member in an error, which goes on costing what it did: the row, the batch size or the job."""
     try:
         yield
     except Exception as error:
         try:
-            raise_if_fatal(error)
+            raise_if_fatal(error, is_dry_run)
         except ModelError as fatal:
             raise ModelError(f"{label(name)}: {fatal}") from error
         if is_out_of_memory(error):
@@ -53,31 +53,38 @@ class LoadedMember:
         self.name, self._package, self._info = member.name, member.package, member.info
         self._specs, self._row_info = member.specs, member.row_info
         self._min_batch, self._tried_alone = member.info.min_batch, member.info.max_batch == 1
-        self._lists = ListReader()
         with blaming(self.name):
-            self._predict = load_recipe(lambda: member.package.recipe, placement)
+            model = load_model(self._package.recipe, placement)
+        declared = {} if self._package.preprocess else self._specs or {}
+        self._call, self.close = ModelCall(model, self._package.postprocess, declared), model.close
 
-    def __call__(self, batch: Tensors) -> Versioned:
-        with blaming(self.name):
+    def __call__(self, batch: Batch) -> Versioned:
+        with blaming(self.name, batch.is_dry_run):
             return self.answer(batch)
 
-    def answer(self, batch: Tensors) -> Versioned:
-        keys = {KEY_PREFIX + column: _key(batch, column) for column in self._info.key_columns}
+    def answer(self, batch: Batch) -> Versioned:
+        # The driver knew of every key column, except those of a model that is opened on the worker.
+        for column in set(self._info.key_columns) - set(batch.keys):
+            raise ModelError(
+                f"it routes on the column {column!r}, but the first of the models per key does not"
+            )
         parts = []
-        for block in self._model_inputs(batch):
+        for block in self._model_inputs(batch.tensors):
             size = self._info.max_batch or len(block)
-            for start in range(0, len(block), size):
-                part = block[start : start + size]
-                parts.append((self.name, part.rows, self._call(part.tensors | rows_of(keys, part.rows))))
-        return gather(parts)
+            for part in (block[start : start + size] for start in range(0, len(block), size)):
+                keys = {column: batch.keys[column][part.rows] for column in self._info.key_columns}
+                own = Batch(part.tensors, keys, batch.is_dry_run, batch.raw_outputs)
+                is_first_alone = len(part) == self._min_batch == 1 and not self._tried_alone
+                answer = self._first_call_alone(own) if is_first_alone else self._run(own, self._min_batch)
+                parts.append((self.name, part.rows, answer))
+        return gather(parts, batch.is_dry_run)
 
-    def _model_inputs(self, batch: Tensors) -> list[Block]:
-        given = {name: tensor for name, tensor in batch.items() if not name.startswith(KEY_PREFIX)}
+    def _model_inputs(self, given: Tensors) -> list[Block]:
         tensors = dict(zip(names_in(list(given), self._row_info), given.values(), strict=True))
         specs = self._specs or {name: self._spec_for(tensor) for name, tensor in tensors.items()}
         block = _fitted(tensors, specs)
         if self._package.preprocess is not None:
-            return run_preprocess(self._package.preprocess, block, specs, self._info)
+            return preprocessed(self._package.preprocess, block, specs, self._info)
         if self._info.inputs and self._info.inputs != specs:  # a folder's signature, then its file's
             return [_fitted(block.tensors, self._info.inputs)]
         return [block]
@@ -88,55 +95,33 @@ class LoadedMember:
             dtype or dtype_of(tensor), tensor.shape[1:], sparse=isinstance(tensor, SparseTensor)
         )
 
-    def _call(self, tensors: Tensors) -> Versioned:
-        if count_of(tensors) == self._min_batch == 1 and not self._tried_alone:
-            return self._first_call_alone(tensors)
-        return self._run(tensors, self._min_batch)
-
-    def _first_call_alone(self, tensors: Tensors) -> Versioned:
+    def _first_call_alone(self, batch: Batch) -> Versioned:
         """A router can leave a member one row of any batch, and ``squeeze()`` then drops the batch axis."""
         in_pair = alone = None
         with contextlib.suppress(Exception):
-            in_pair = self._run(tensors, 2)
+            in_pair = self._run(batch, 2)
         with contextlib.suppress(Exception) if in_pair else contextlib.nullcontext():
-            alone = self._run(tensors, 1)
+            alone = self._run(batch, 1)
         self._tried_alone = True
         if in_pair and (alone is None or disagreement([("", in_pair.outputs), ("", alone.outputs)])):
-            self._run(tensors, 3)  # a transposed output of width 2 passes for a pair too
+            self._run(batch, 3)  # a transposed output of width 2 passes for a pair too
             self._min_batch = 2
             return in_pair
         assert alone is not None
         return alone
 
-    def _run(self, tensors: Tensors, min_batch: int) -> Versioned:
-        count = count_of(tensors)
-        size = max(count, min_batch)
-        inner = self._finished(tensors, size)
-        outputs = self._lists.read(inner.outputs, size, lambda other: self._finished(tensors, other).outputs)
-        answer = Versioned(owned(outputs, size, "the output"), inner.versions, inner.shadow)
-        return take(answer, np.arange(count)) if size > count else answer
-
-    def _finished(self, tensors: Tensors, size: int) -> Versioned:
-        count, step = count_of(tensors), self._package.postprocess
-        sized = rows_of(tensors, np.arange(size) % count) if size != count else tensors
-        with blaming_content(tensors):
-            result = self._predict(materialise(sized, {} if self._package.preprocess else self._specs or {}))
-            inner = result if isinstance(result, Versioned) else Versioned(result)
-            note_raw_output(inner.outputs, size)
-            outputs = inner.outputs if step is None else step(inner.outputs)
-        shadow = None if inner.shadow is None else postprocessed(inner.shadow, step)
-        return Versioned(outputs, inner.versions, shadow)
-
-
-def _key(batch: Tensors, column: str) -> Tensor:
-    if KEY_PREFIX + column not in batch:  # Only a model that is opened on the worker can be news.
-        raise ModelError(f"it routes on the column {column!r}, but the first of the models per key does not")
-    return batch[KEY_PREFIX + column]
+    def _run(self, batch: Batch, min_batch: int) -> Versioned:
+        padded, size = self._call.padded_answer(batch, min_batch)
+        answer = dataclasses.replace(padded, outputs=owned(padded.outputs, size, "the output"))
+        answer = take(answer, np.arange(len(batch))) if size > len(batch) else answer
+        if self._package.postprocess is None:  # The call notes only what goes into a step.
+            batch.note_raw_output(answer.outputs)
+        return answer
 
 
 def _fitted(tensors: Tensors, specs: Specs) -> Block:
     failures = Failures()
-    rows = np.arange(count_of(tensors))
+    rows = np.arange(len(Batch(tensors)))
     block = Fitter(specs, _NO_LIMITS, False, failures).fit(Block.of_rows(rows, tensors), Layout.INSTANCES)
     for _, message in failures.by_row.values():
         raise InputError(message)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -10,14 +11,13 @@ from typing import Any
 import numpy as np
 
 from ..errors import ConfigError, ModelError, describe
-from ..models.base import IN_DRY_RUN, Placement, Predict, Versioned
-from ..runtime.shadows import attempt
-from ..tensors import Tensors
-from .answers import count_of, rows_of
+from ..models.base import Package, Placement, Versioned
+from ..models.loaded import Batch, LoadedModel
 from .base import Composed, refuse_two_shadows
 from .deferred import Sealed
 from .member import Member
-from .running import LoadedMember, in_order
+from .running import LoadedMember
+from .shadow_answers import ShadowAnswers
 from .signature import shared_info, with_routing
 
 
@@ -38,44 +38,50 @@ class Shadow(Composed):
         info = dataclasses.replace(shared_info(both[:1]), has_shadow=True)
         super().__init__(with_routing(info, both), both[:1])
 
-    def load(self, placement: Placement) -> Predict:
-        main = LoadedMember(self._main, placement)
-        where = placement if self._share_gpu else Placement("cpu", placement.threads)
-        return functools.partial(self._predict, main, functools.cache(lambda: self._load_shadow(where)))
+    @classmethod
+    def from_saved(cls, members: Any, **settings: Any) -> Shadow:
+        return cls(members["main"], members["shadow"], **settings)
+
+    def load(self, placement: Placement) -> LoadedModel:
+        main, closers = LoadedMember(self._main, placement), contextlib.ExitStack()
+        closers.callback(main.close)
+
+        @functools.cache
+        def shadow() -> LoadedMember | str:
+            """The reason, if it does not load: trying again for every batch would hold up the main answer."""
+            try:
+                where = placement if self._share_gpu else Placement("cpu", placement.threads)
+                return closers.enter_context(contextlib.closing(LoadedMember(self._shadow.open(), where)))
+            except Exception as error:
+                return f"the shadow could not be loaded: {describe(error)}"
+
+        return self._loaded(functools.partial(self._predict, main, shadow), closers.close)
 
     def __repr__(self) -> str:
         return self._shown(["main", "shadow"])
 
-    def _as_package(self) -> Any:
+    def _as_package(self) -> Package:
         return dataclasses.replace(super()._as_package(), version=self._main.package.version)
 
-    def _opened(self) -> list[Member]:
+    def opened_members(self) -> list[Member]:
         return [self._main, self._shadow.open()]
 
     def _in_memory(self) -> list[Member]:
-        return self._opened() if isinstance(self._shadow, Sealed) else [self._main]
+        return self.opened_members() if isinstance(self._shadow, Sealed) else [self._main]
 
-    def _settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, Any]:
         return {"share_gpu": self._share_gpu}
 
-    def _load_shadow(self, placement: Placement) -> LoadedMember | str:
-        """The reason, if it does not load: trying again for every batch would hold up the main answer."""
-        try:
-            return LoadedMember(self._shadow.open(), placement)
-        except Exception as error:
-            return f"the shadow could not be loaded: {describe(error)}"
-
     def _predict(
-        self, main: LoadedMember, shadow: Callable[[], LoadedMember | str], batch: Tensors
+        self, main: LoadedMember, shadow: Callable[[], LoadedMember | str], batch: Batch
     ) -> Versioned:
-        batch = in_order(batch, self._info)
         answer = main.answer(batch)
-        if IN_DRY_RUN.get():
+        if batch.is_dry_run:
             return answer
 
         def call(positions: np.ndarray) -> Any:
             if isinstance(loaded := shadow(), str):
                 raise ModelError(loaded)
-            return loaded.answer(rows_of(batch, positions)).outputs
+            return loaded.answer(batch[positions]).outputs
 
-        return dataclasses.replace(answer, shadow=attempt(call, count_of(batch)))
+        return dataclasses.replace(answer, shadow=ShadowAnswers.attempt(call, len(batch)))

@@ -9,12 +9,13 @@ import numpy as np
 import xxhash
 
 from ..errors import ConfigError, InputError
-from ..models.base import IN_DRY_RUN, KEY_PREFIX, Versioned
-from ..tensors import SparseTensor, Tensor, Tensors
-from .answers import gather, named, rows_of
+from ..models.base import Versioned
+from ..models.loaded import Batch
+from ..tensors import SparseTensor, Tensor
+from .answers import gather, named
 from .base import OfOpenMembers, try_branches
 from .member import checked_key, checked_weights, open_members
-from .running import LoadedMember, in_order
+from .running import LoadedMember
 from .signature import shared_info, with_routing
 
 # Changing either would move users between the arms of running experiments.
@@ -51,29 +52,23 @@ class Split(OfOpenMembers):
             )
         self._splits.append((key, salt))
 
-    def _settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, Any]:
         return {"key": self._key, "weights": self._weights, "salt": self._salt}
 
-    def _predict(self, members: list[LoadedMember], batch: Tensors) -> Versioned:
-        batch = in_order(batch, self._info)
-        if IN_DRY_RUN.get():
+    def _predict(self, members: list[LoadedMember], batch: Batch) -> Versioned:
+        if batch.is_dry_run:
             return try_branches(members, batch)
         ends = np.round(np.cumsum(self._weights) / sum(self._weights) * _BUCKETS)
         chosen = np.searchsorted(ends, _buckets(self._keys(batch), self._salt), side="right")
         shares = ((member, np.flatnonzero(chosen == index)) for index, member in enumerate(members))
         return gather(
-            [
-                (m.name, rows, named(m.name, m(rows_of(batch, rows)), len(rows)))
-                for m, rows in shares
-                if len(rows)
-            ]
+            [(m.name, rows, named(m.name, m(batch[rows]), len(rows))) for m, rows in shares if len(rows)]
         )
 
-    def _keys(self, batch: Tensors) -> Iterable[bytes]:
+    def _keys(self, batch: Batch) -> Iterable[bytes]:
         if self._key is None:
-            inputs = [tensor for name, tensor in batch.items() if not name.startswith(KEY_PREFIX)]
-            return (b"".join(parts) for parts in zip(*map(_contents, inputs), strict=True))
-        keys = np.asarray(batch[KEY_PREFIX + self._key]).tolist()
+            return (b"".join(parts) for parts in zip(*map(_contents, batch.tensors.values()), strict=True))
+        keys = batch.keys[self._key].tolist()
         if None in keys:
             raise InputError(f"expected a key to split on in column {self._key!r}, got null")
         return map(str.encode, keys)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
+import pyarrow as pa
 
 from ..tensors import Specs, Tensors
 
@@ -27,10 +27,7 @@ arrays, or a list with one array or dict per instance where shapes differ. It ma
 """
 
 KEY_PREFIX = "key:"
-"""A routing key reaches ``Predict`` as ``batch[KEY_PREFIX + column]``: strings, None for null."""
-
-IN_DRY_RUN = ContextVar("IN_DRY_RUN", default=False)
-"""Set while the driver tries a model. Keys are None then, and a router runs its branches to compare them."""
+"""A user's recipe that lists ``key_columns`` gets each as ``batch[KEY_PREFIX + column]``: strings, None for null."""
 
 
 @dataclass(frozen=True)
@@ -80,11 +77,26 @@ class ModelInfo:
 
 @runtime_checkable
 class Recipe(Protocol):
-    """Holds a model in a form that pickles. Tensors and arrays inside it travel without copies."""
+    """Holds a model in a form that pickles. Tensors and arrays inside it travel without copies.
+
+    It may also have ``holds_live_code``, if what it pickles to can change between jobs, and ``runs_on``, the
+    engine that ``repr(scorer)`` shows. ``load`` may return a ``LoadedModel``, which can be closed.
+    """
 
     def describe(self) -> ModelInfo: ...
 
     def load(self, placement: Placement) -> Predict: ...
+
+
+class SideAnswers(Protocol):
+    """A second model's answer or error for each instance of a batch. None of these methods raises for a row."""
+
+    def __getitem__(self, positions: np.ndarray | slice) -> SideAnswers: ...
+
+    def after(self, postprocess: Step) -> SideAnswers: ...
+
+    def to_arrow(self, prediction: pa.DataType) -> pa.Array:
+        """The entries of the ``shadow`` column."""
 
 
 @dataclass(frozen=True)
@@ -93,8 +105,7 @@ class Versioned:
 
     outputs: Any
     versions: np.ndarray | None = None
-    shadow: np.ndarray | None = None
-    """What a shadow model said of each instance, as ``runtime.shadows`` keeps it."""
+    shadow: SideAnswers | None = None
 
 
 @dataclass(frozen=True)

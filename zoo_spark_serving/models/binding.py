@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ..names import match_names, same_names
-from .base import KEY_PREFIX, ModelInfo
+from .base import ModelInfo
 
 
 def takes_a_dict(given: Sequence[str], info: ModelInfo) -> bool:
@@ -32,9 +32,8 @@ def fitted_columns(model: Any) -> tuple[str, ...]:
     """The table columns that a scikit-learn estimator, or one like it, was fitted on. Takes its methods too."""
     model = model.func if isinstance(model, functools.partial) else model
     model = getattr(model, "__self__", model)
-    if type(model).__name__ == "PyFuncModel":  # MLflow's
-        with contextlib.suppress(NotImplementedError, AttributeError):
-            model = model.get_raw_model()
+    with contextlib.suppress(NotImplementedError, AttributeError):
+        model = model.get_raw_model()  # from inside MLflow's wrapper
     names = getattr(model, "feature_names_in_", None)
     return () if names is None else tuple(map(str, names))
 
@@ -57,7 +56,6 @@ def caller(function: Callable[..., Any], info: ModelInfo) -> Callable[[Any, Mapp
     keywords_only = bool(kinds) and kinds <= {inspect.Parameter.VAR_KEYWORD, inspect.Parameter.KEYWORD_ONLY}
 
     def call(target: Any, batch: Mapping[str, Any]) -> Any:
-        batch = {name: value for name, value in batch.items() if not name.startswith(KEY_PREFIX)}
         if takes_a_dict(list(batch), info):
             return target(batch)
         keywords = dict(zip(input_names_for(list(batch), info), batch.values(), strict=True))

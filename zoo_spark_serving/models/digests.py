@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import re
 
+UNPICKLABLE = "unpicklable"
+"""In place of a digest, for a model that runs in this process alone."""
+
 _DIGEST = re.compile(r"(?!\d{12})[0-9a-f]{12}")
 
 

@@ -1,14 +1,18 @@
-"""Single model files, and folders that hold exactly one."""
+"""Finding and checking the files of a model, whatever its kind."""
 
 from __future__ import annotations
 
-from pathlib import Path
+import json
+from pathlib import Path, PureWindowsPath
+from typing import Any
 
 from ..errors import ConfigError
-from .base import Recipe
 
-TORCH_SUFFIXES = (".pt2", ".pt", ".pth", ".torchscript", ".ts")
-MODEL_SUFFIXES = (*TORCH_SUFFIXES, ".onnx")
+MANIFEST = "zoo-model.json"
+"""The file that makes a folder a model that we saved."""
+WEIGHTS = "weights"
+"""One level down in such a folder, so that half a copy cannot pass for a bare model and score without its steps."""
+
 _FOREIGN = {
     ".pb": "TensorFlow", ".h5": "Keras", ".keras": "Keras", ".tflite": "TensorFlow Lite", ".params": "MXNet",
     ".caffemodel": "Caffe", ".prototxt": "Caffe", ".xml": "OpenVINO", ".model": "BigDL", ".bigdl": "BigDL",
@@ -16,50 +20,51 @@ _FOREIGN = {
 _LFS_POINTER = b"version https://git-lfs"
 
 
-def open_model_file(path: Path, trust: bool) -> Recipe:
+def check_content(path: Path) -> None:
     with path.open("rb") as file:
         start = file.read(len(_LFS_POINTER))
-    suffix = path.suffix.lower()
     if not start:
         raise ConfigError(f"{path.name} is empty")
     if start == _LFS_POINTER:
         raise ConfigError(f"{path.name} is a Git LFS pointer, not the model; run git lfs pull")
-    if suffix == ".onnx":
-        from .onnx_model import OnnxModel
-
-        return OnnxModel.from_file(path)
-    if suffix in _FOREIGN and not start.startswith(b"PK"):
-        raise ConfigError(_foreign_advice(path))
-
-    from .torch_files import open_torch_file, weights_only_error
-
-    if suffix == ".safetensors":
-        raise weights_only_error()
-    return open_torch_file(path, trust)
 
 
-def model_files(folder: Path, suffixes: tuple[str, ...] = MODEL_SUFFIXES) -> list[Path]:
-    return [path for path in _visible(folder) if path.is_file() and path.suffix.lower() in suffixes]
+def refuse_foreign(path: Path) -> None:
+    if maker := _FOREIGN.get(path.suffix.lower()):
+        raise ConfigError(f"{path.name} looks like a {maker} model; convert it to ONNX to score it")
 
 
-def only_model_file(folder: Path, suffixes: tuple[str, ...] = MODEL_SUFFIXES) -> Path:
-    found = model_files(folder, suffixes)
+def only_model_file(folder: Path, suffixes: tuple[str, ...]) -> Path:
+    # Without Hadoop's checksum files and macOS's resource forks.
+    entries = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+    found = [path for path in entries if path.is_file() and path.suffix.lower() in suffixes]
     if len(found) == 1:
         return found[0]
     if found:
         raise ConfigError(f"it holds several models ({', '.join(path.name for path in found)}); name one")
-    entries = _visible(folder)
+    if (folder / WEIGHTS).is_dir():
+        raise ConfigError(f"it has {WEIGHTS}/ but no {MANIFEST}; it is incomplete or still being copied")
     for path in entries:
-        if path.suffix.lower() in _FOREIGN:
-            raise ConfigError(_foreign_advice(path))
+        refuse_foreign(path)
     listing = ", ".join(path.name + "/" * path.is_dir() for path in entries[:8]) or "nothing"
     raise ConfigError(f"it holds no model file ({', '.join(suffixes)}); it holds {listing}")
 
 
-def _visible(folder: Path) -> list[Path]:
-    """Without Hadoop's checksum files and macOS's resource forks."""
-    return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+def folder_marked_by(marker: str, path: Path) -> Path | None:
+    """The folder, if ``path`` is one that holds a file of this name, or is that file."""
+    return path if (path / marker).is_file() else path.parent if path.name == marker else None
 
 
-def _foreign_advice(path: Path) -> str:
-    return f"{path.name} looks like a {_FOREIGN[path.suffix.lower()]} model; convert it to ONNX to score it"
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_text("utf-8-sig"))
+    except ValueError as error:
+        raise ConfigError(f"{path.name} is not whole JSON: {error}") from None
+
+
+def inside(folder: Path, name: str) -> Path:
+    """A file that a model names, with either kind of slash. It may not lie outside the model's folder."""
+    relative = PureWindowsPath(name)
+    if relative.anchor or ".." in relative.parts:
+        raise ConfigError(f"it names the file {name!r}, which lies outside its own folder")
+    return folder.joinpath(*relative.parts)

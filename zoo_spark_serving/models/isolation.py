@@ -13,7 +13,6 @@ import numpy as np
 
 from ..errors import ContractError, InputError, ModelError, describe
 from ..tensors import Tensors
-from .base import IN_DRY_RUN
 
 T = TypeVar("T")
 
@@ -28,9 +27,9 @@ def is_out_of_memory(error: BaseException) -> bool:
     return from_engine and any(words in str(error).lower() for words in _OUT_OF_MEMORY)
 
 
-def raise_if_fatal(error: Exception) -> None:
+def raise_if_fatal(error: Exception, is_dry_run: bool = False) -> None:
     """Re-raise what no row is to blame for."""
-    if isinstance(error, ModelError) and (IN_DRY_RUN.get() or not isinstance(error, ContractError)):
+    if isinstance(error, ModelError) and (is_dry_run or not isinstance(error, ContractError)):
         raise error
     if isinstance(error, ImportError):
         raise ModelError(f"the model needs a package that is missing here: {describe(error)}") from error

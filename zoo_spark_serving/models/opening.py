@@ -1,59 +1,165 @@
-"""From whatever the user passed as ``model`` to a package."""
+"""From whatever the user passed as ``model`` to a package: what a kind of model offers, and who asks it."""
 
 from __future__ import annotations
 
+import atexit
 import os
-import sys
-from collections.abc import Mapping
-from typing import Any
+import re
+import shutil
+import tempfile
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import unquote, urlsplit
 
-from ..errors import ConfigError
+from ..errors import ConfigError, concerning, did_you_mean
+from ..processing import chain
+from ..storage.remote import explained, location_of, scheme_of, without_secrets
 from .base import Package, Recipe
-from .function import FunctionModel
+from .files import check_content, only_model_file
+
+T = TypeVar("T")
 
 
-def open_model(model: Any, trust: bool = False) -> Package:
-    if isinstance(model, Package):
-        return model
-    if hasattr(model, "_as_package"):  # a Scorer, which this layer cannot import
-        return model._as_package()
-    if isinstance(model, str | os.PathLike):
-        from .sources import open_source
+class ModelKind:
+    """Overrides what applies to it, and answers None for what is not its own. It imports its library only then."""
 
-        return open_source(os.fspath(model), trust)
-    return Package(_recipe_for(model))
+    suffixes: tuple[str, ...] = ()
+    """Of its files, so that one can be found in a folder."""
+    uri_prefixes: tuple[str, ...] = ()
+
+    def open_object(self, model: Any) -> Recipe | None:
+        return None
+
+    def open_file(self, path: Path, trust: bool) -> Recipe | None:
+        """A bare model in one file."""
+        return None
+
+    def open_path(self, path: Path, opener: Opener) -> Package | None:
+        """A folder, or a file that describes a model. Either may bring steps and a signature."""
+        return None
+
+    def open_uri(self, uri: str, opener: Opener) -> Package:
+        raise NotImplementedError
+
+    def save(self, package: Package, folder: Path) -> dict[str, Any] | None:
+        """Writes the recipe, and returns the manifest's ``model`` entry. What no kind saves is pickled."""
+        return None
+
+    def read(self, entry: dict[str, Any], folder: Path, opener: Opener) -> Recipe | None:
+        """The reverse of ``save``, for what is more than one file."""
+        return None
 
 
-def _recipe_for(model: Any) -> Recipe:
-    if isinstance(model, type):
-        raise ConfigError(f"the model is the class {model.__name__}; pass an instance of it")
-    # Whoever holds a torch object has imported torch, and nobody else should pay for it.
-    if "torch" in sys.modules and (recipe := _torch_recipe(model)) is not None:
+@dataclass(frozen=True)
+class Opener:
+    """Asks each kind in turn."""
+
+    kinds: tuple[ModelKind, ...]
+    trust: bool = False
+
+    @property
+    def suffixes(self) -> tuple[str, ...]:
+        return tuple(suffix for kind in self.kinds for suffix in kind.suffixes)
+
+    def open(self, model: Any) -> Package:
+        if isinstance(model, Package):
+            return model
+        if isinstance(model, type):
+            raise ConfigError(f"the model is the class {model.__name__}; pass an instance of it")
+        if hasattr(model, "_as_package"):  # a Scorer, a composed model or a UDF, which stand above this layer
+            return model._as_package()
+        if isinstance(model, str | os.PathLike):
+            return self._open_location(os.fspath(fetch(model) if self.is_remote(model) else model))
+        recipe = first_answer(kind.open_object(model) for kind in self.kinds)
+        if recipe is None:
+            raise _no_model(model)
+        return Package(recipe)
+
+    def open_file(self, path: Path) -> Recipe:
+        check_content(path)
+        recipe = first_answer(kind.open_file(path, self.trust) for kind in self.kinds)
+        assert recipe is not None, "the last kind with files takes any, or says why not"
         return recipe
-    if isinstance(model, Recipe):
-        return model
+
+    def is_remote(self, location: object) -> bool:
+        """Whether it is on a filesystem other than this machine's."""
+        own = (scheme_of(prefix) for kind in self.kinds for prefix in kind.uri_prefixes)
+        return scheme_of(location) not in (None, "file", *own)
+
+    def _open_location(self, location: str) -> Package:
+        try:
+            with concerning(f"cannot open the model {location}"):
+                for kind in self.kinds:
+                    if location.startswith(kind.uri_prefixes):
+                        return kind.open_uri(location, self)
+                return self._open_path(_existing_path(location))
+        except OSError as error:
+            raise ConfigError(f"cannot read the model {location}: {error}") from error
+
+    def _open_path(self, path: Path) -> Package:
+        if package := first_answer(kind.open_path(path, self) for kind in self.kinds):
+            return package
+        return Package(self.open_file(only_model_file(path, self.suffixes) if path.is_dir() else path))
+
+
+def first_answer(answers: Iterable[T | None]) -> T | None:
+    return next((answer for answer in answers if answer is not None), None)
+
+
+def fetch(uri: Any) -> Path:
+    """A local copy of a remote model, in a folder of its own that is removed when the process ends."""
+    with explained("read", uri):
+        if not (remote := location_of(uri)).exists():
+            raise ConfigError(f"cannot open the model {without_secrets(uri)}: it does not exist")
+        folder = tempfile.mkdtemp(prefix="zoo-model-")
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+        remote.download(local := Path(folder, remote.name or "model"))
+        # This is where exporters put an ONNX model's weights.
+        if local.suffix == ".onnx" and (weights := remote.beside(f"{remote.name}.data")).exists():
+            weights.download(Path(f"{local}.data"))
+        return local
+
+
+def _existing_path(location: str) -> Path:
+    if not location.strip():
+        raise ConfigError("the path is empty")
+    path = Path(location).expanduser()
+    if location.startswith("file:") and not path.exists():
+        path = Path(urlsplit(location).path)
+        path = path if path.exists() else Path(unquote(str(path)))
+    if path.exists():
+        return path
+    is_hub_name = re.fullmatch(r"[\w-]+/[\w-]+(\.\d[\w.-]*)?", location)
+    on_the_hub = f"for a model on the Hugging Face Hub, write hf://{location}" if is_hub_name else ""
+    advice = did_you_mean(path.name, os.listdir(path.parent) if path.parent.is_dir() else (), on_the_hub)
+    raise ConfigError(f"it does not exist; {advice}" if advice else "it does not exist")
+
+
+def _no_model(model: Any) -> ConfigError:
     if isinstance(model, Mapping):
-        raise ConfigError(
+        return ConfigError(
             "the model is a state dict: weights without their architecture. Build the module, call "
             "module.load_state_dict(weights), and pass the module"
         )
-    if callable(model):
-        return FunctionModel(model)
     hint = "; to use its method, pass model.predict" if hasattr(model, "predict") else ""
-    raise ConfigError(
+    return ConfigError(
         "the model must be a torch module, an exported program, a function over NumPy batches or a path, "
         f"got {type(model).__name__}{hint}"
     )
 
 
-def _torch_recipe(model: Any) -> Recipe | None:
-    import torch
-
-    from .torch_files import ExportedModel, ScriptModel
-    from .torch_module import TorchModule
-
-    if isinstance(model, torch.export.ExportedProgram):
-        return ExportedModel(model)
-    if isinstance(model, torch.jit.ScriptModule):
-        return ScriptModel(model)
-    return TorchModule(model) if isinstance(model, torch.nn.Module) else None
+def with_steps(
+    package: Package, format: Any = "auto", preprocess: Any = None, postprocess: Any = None
+) -> Package:
+    """With those of a Scorer's arguments that were given."""
+    changes: dict[str, Any] = {} if format == "auto" else {"format": format}
+    for name, steps in (("preprocess", preprocess), ("postprocess", postprocess)):
+        if steps is not None:
+            if not all(map(callable, steps if isinstance(steps, list | tuple) else [steps])):
+                raise ConfigError(f"{name} must be a function over a batch, or a list of them, got {steps!r}")
+            changes[name] = chain(steps)
+    if preprocess is not None:  # what the package's rows held was up to its own step
+        changes |= {"inputs": None, "samples": [], "rows": (), "name_orders": ()}
+    return replace(package, **changes)

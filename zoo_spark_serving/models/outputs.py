@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Callable, Mapping, Sequence
-from contextvars import ContextVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from ..columns.writing import check_batch_axis, copied, to_arrow
+from ..columns.writing import as_batch, copied, to_arrow
 
 
 def map_leaves(function: Callable[..., Any], first: Any, *others: Any) -> Any:
@@ -23,21 +22,37 @@ def map_leaves(function: Callable[..., Any], first: Any, *others: Any) -> Any:
     return function(first, *others)
 
 
-def owned(output: Any, count: int, name: str) -> Any:
-    """A checked copy, made of dicts, plain tuples, ndarrays, lists and Arrow arrays."""
+def leaves(output: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Each batch in the output, with the keys and positions that lead to it."""
+    if isinstance(output, Mapping | tuple):
+        for key, part in output.items() if isinstance(output, Mapping) else enumerate(output):
+            yield from leaves(part, (*path, key))
+    else:
+        yield path, output
+
+
+def tidied(output: Any, as_nest: Callable[[Any], Any]) -> Any:
+    """In plain dicts and tuples, without None. ``as_nest`` first gets to turn each part into one of those."""
     if isinstance(output, tuple) and hasattr(output, "_fields"):
         output = dict(zip(output._fields, output, strict=True))
+    output = as_nest(output)
     if isinstance(output, Mapping):
-        return {str(key): owned(part, count, name) for key, part in output.items() if part is not None}
+        return {key: tidied(part, as_nest) for key, part in output.items() if part is not None}
     if isinstance(output, tuple):
-        return tuple(owned(part, count, name) for part in output if part is not None)
-    if isinstance(output, pa.ChunkedArray):
-        output = output.combine_chunks()
-    if not isinstance(output, pa.Array | list | np.ma.MaskedArray):
-        output = np.asarray(output)
-    check_batch_axis(output, count, name)
-    # A model may reuse its buffers.
-    return copied(output) if isinstance(output, pa.Array) else copy.deepcopy(output)
+        return tuple(tidied(part, as_nest) for part in output if part is not None)
+    return output
+
+
+def owned(output: Any, count: int, name: str) -> Any:
+    """A checked copy, since a model may reuse its buffers."""
+
+    def with_text_keys(part: Any) -> Any:
+        return {str(key): each for key, each in part.items()} if isinstance(part, Mapping) else part
+
+    batches = map_leaves(lambda leaf: as_batch(leaf, count, name), tidied(output, with_text_keys))
+    return map_leaves(
+        lambda leaf: copied(leaf) if isinstance(leaf, pa.Array) else copy.deepcopy(leaf), batches
+    )
 
 
 class ListReader:
@@ -135,14 +150,3 @@ def _batch_difference(one: Any, other: Any, sizes: bool) -> tuple[str, str] | No
 def _kind(batch: np.ndarray) -> str:
     """Widths may differ, but a class index is not a score."""
     return {"b": "booleans", "i": "integers", "u": "integers", "f": "floats"}.get(batch.dtype.kind, "strings")
-
-
-RAW_OUTPUTS: ContextVar[list[pa.Array | None] | None] = ContextVar("RAW_OUTPUTS", default=None)
-"""Where the driver collects what models return before a step, such as argmax, hides small differences."""
-
-
-def note_raw_output(output: Any, count: int) -> None:
-    if (collected := RAW_OUTPUTS.get()) is not None:
-        collected.append(None)
-        with contextlib.suppress(Exception):  # some outputs fit no column until a step has had them
-            collected[-1] = to_arrow(output, count)

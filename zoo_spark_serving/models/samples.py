@@ -3,22 +3,31 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
-from typing import Any
+import itertools
 
 import numpy as np
 
-from ..tensors import BYTES, STRING, Specs, Tensors, TensorSpec, add_batch_axis
+from ..processing.steps import run_preprocess
+from ..tensors import BYTES, STRING, SparseTensor, Specs, Tensor, Tensors, TensorSpec, as_batch_of_one
 from .base import Package
 
 _WORDS = ("a", "good", "small", "example", "of", "the", "text")
 USUAL_SIZE = 32
 
 
-def made_up(specs: Specs, size: int = USUAL_SIZE, seed: int = 0, step: int = 0) -> Tensors:
-    """One instance. Texts have ``size`` words; free axes ``size`` entries, then ``step`` more each."""
-    random = np.random.default_rng(seed)
-    return {name: _made_up(spec, size, step, random) for name, spec in specs.items()}
+def made_up(
+    specs: Specs, size: int = USUAL_SIZE, seed: int = 0, step: int = 0, fill: int | None = None
+) -> Tensors:
+    """One instance, random unless ``fill`` is 0 or 1.
+
+    Free axes have ``size`` entries, then ``step`` more each, and random texts have ``size`` words.
+    """
+    random, instance = np.random.default_rng(seed), {}
+    for name, spec in specs.items():
+        sizes = (max(size + step * free, 1) for free in itertools.count())
+        shape = tuple(next(sizes) if n is None else n for n in spec.shape)
+        instance[name] = _random(spec, shape, size, random) if fill is None else _filled(spec, shape, fill)
+    return instance
 
 
 def row_specs(package: Package) -> Specs | None:
@@ -41,28 +50,29 @@ def model_samples(package: Package) -> list[Tensors]:
 def preprocessed(package: Package, instance: Tensors) -> Tensors:
     if package.preprocess is None:
         return instance
-    batch = {name: add_batch_axis(tensor.copy()) for name, tensor in instance.items()}
-    result = package.preprocess(next(iter(batch.values())) if len(batch) == 1 else batch)
-    if isinstance(result, list):
-        return {name: np.asarray(part) for name, part in _named(result[0]).items()}
-    return {name: np.asarray(part)[0, ...] for name, part in _named(result).items()}
+    batch = as_batch_of_one({name: tensor.copy() for name, tensor in instance.items()})
+    result = run_preprocess(package.preprocess, batch)
+    return (
+        result[0] if isinstance(result, list) else {name: np.asarray(t)[0, ...] for name, t in result.items()}
+    )
 
 
-def _named(result: Any) -> Mapping[str, Any]:
-    if isinstance(result, Mapping):
-        return result
-    return {str(index): part for index, part in enumerate(result if isinstance(result, tuple) else [result])}
-
-
-def _made_up(spec: TensorSpec, size: int, step: int, random: np.random.Generator) -> np.ndarray:
-    shape = [
-        max(size + step * spec.shape[:axis].count(None), 1) if n is None else n
-        for axis, n in enumerate(spec.shape)
-    ]
+def _random(spec: TensorSpec, shape: tuple[int, ...], words: int, random: np.random.Generator) -> Tensor:
     if spec.dtype in (STRING, BYTES):
-        text = " ".join(random.choice(_WORDS, size))
-        return np.full(shape, text if spec.dtype == STRING else text.encode(), object)
+        return _texts(spec, shape, " ".join(random.choice(_WORDS, words)))
     if spec.dtype.startswith("float"):
         return np.asarray(random.standard_normal(shape)).astype(spec.dtype)
     # 0 and 1 are valid as ids, masks and flags alike.
     return np.asarray(random.integers(256 if spec.dtype == "uint8" else 2, size=shape)).astype(spec.dtype)
+
+
+def _filled(spec: TensorSpec, shape: tuple[int, ...], fill: int) -> Tensor:
+    if spec.sparse:
+        return SparseTensor(np.zeros((len(shape), 1), np.int64), np.full(1, fill, spec.dtype), shape)
+    if spec.dtype in (STRING, BYTES):
+        return _texts(spec, shape, "an example" if fill else "1")
+    return np.full(shape, fill, spec.dtype)
+
+
+def _texts(spec: TensorSpec, shape: tuple[int, ...], text: str) -> np.ndarray:
+    return np.full(shape, text if spec.dtype == STRING else text.encode(), object)

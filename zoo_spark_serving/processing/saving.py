@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from ..errors import ConfigError
+from ..errors import ConfigError, did_you_mean
 from .images import CenterCrop, Normalize, PadToSquare, Resize
 from .scores import Argmax, Select, Sigmoid, Softmax, TopK
-from .steps import Step
+from .steps import Step, chain
 from .text import Tokenize
 
 STEPS: dict[str, Any] = {
@@ -38,22 +37,20 @@ def step_from_spec(spec: Any) -> Step:
         raise ConfigError(f"expected a step such as Softmax or {{TopK: {{k: 3}}}}, got {spec!r:.120}")
     ((name, given),) = spec.items()
     if name not in STEPS:
-        raise ConfigError(f"there is no step {name!r}; {_suggestion(name, STEPS)}")
+        raise ConfigError(f"there is no step {name!r}; {did_you_mean(name, STEPS)}")
     given = {} if given is None else given
     if not isinstance(given, Mapping):
         raise ConfigError(f"{name}: expected its arguments by name, got {given!r:.120}")
     fields = {field.name: field for field in dataclasses.fields(STEPS[name])}
     for key in given:
         if key not in fields:
-            raise ConfigError(f"{name} has no argument {key!r}; {_suggestion(key, fields)}")
+            raise ConfigError(f"{name} has no argument {key!r}; {did_you_mean(key, fields)}")
     for key, field in fields.items():
         if field.default is dataclasses.MISSING and key not in given:
             raise ConfigError(f"{name} needs the argument {key!r}")
     return STEPS[name](**given)
 
 
-def _suggestion(name: Any, known: Iterable[str]) -> str:
-    by_lower = {option.lower(): option for option in known}
-    if close := difflib.get_close_matches(str(name).lower(), by_lower, 1):
-        return f"did you mean {by_lower[close[0]]!r}?"
-    return f"the choices are {', '.join(by_lower.values()) or 'none'}"
+def steps_from_spec(specs: Any) -> Step | None:
+    """One step, or a list of them, as a job file spells it."""
+    return chain([step_from_spec(spec) for spec in (specs if isinstance(specs, list) else [specs])])

@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ..errors import ConfigError
-from ..tensors import Specs
+from ..errors import ConfigError, ContractError
+from ..tensors import SparseTensor, Specs, Tensor, Tensors
 from .images import is_image_step, run_in_pieces
 
 Step: TypeAlias = Callable[[Any], Any]
@@ -116,3 +116,27 @@ def _unstack(batch: Any) -> list[Any]:
     if isinstance(batch, Mapping):
         return [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]
     return batch.to_pylist() if hasattr(batch, "to_pylist") else list(batch)
+
+
+def run_preprocess(step: Step, tensors: Tensors) -> Tensors | list[Tensors]:
+    """What the step makes of a batch: a batch, or one entry per instance. Unnamed tensors are "0", "1", ..."""
+    result = step(next(iter(tensors.values())) if len(tensors) == 1 else tensors)
+    return list(map(_as_tensors, result)) if isinstance(result, list) else _as_tensors(result)
+
+
+def _as_tensors(result: Any) -> Tensors:
+    parts = (
+        result
+        if isinstance(result, Mapping)
+        else dict(enumerate(result if isinstance(result, tuple) else [result]))
+    )
+    return {str(name): _as_tensor(part) for name, part in parts.items()}
+
+
+def _as_tensor(value: Any) -> Tensor:
+    if isinstance(value, SparseTensor):
+        return value
+    if value is None:
+        raise ContractError("preprocess returned None; expected an array, or a tuple or dict of arrays")
+    array = np.array(value.detach().cpu().numpy() if hasattr(value, "detach") else value)
+    return array.astype(object) if array.dtype.kind in "UST" else array

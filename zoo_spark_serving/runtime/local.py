@@ -12,20 +12,20 @@ from ..codecs.base import Codec
 from ..columns.reading import is_number
 from ..columns.writing import nest
 from ..errors import ConfigError
-from .first_rows import Cost, FirstRows, spread
-from .pipeline import Pipeline
-from .placement import place
-from .planner import Planner
-from .source import Column, Source
+from .hosting.placement import place
+from .planning.first_rows import Cost, FirstRows, spread
+from .planning.planner import Planner, Setup
+from .reading.columns import Column, InputColumns
+from .scoring.pipeline import Pipeline
 
 
 def predict(planner: Planner, values: Any, many: bool, reply: str | Codec | None) -> pa.Table:
-    placement = place(planner.settings.device)
-    source, columns = _columns_of(values, planner)
+    placement = place(planner.setup.settings.device)
+    source, columns = _columns_of(values, planner.setup)
     inputs = columns[: len(source.columns)]
     rows = FirstRows(lambda count: spread(inputs, count), lambda: Cost.NOTHING)
-    job = planner.job(source, rows, _types_of(inputs), many=many, reply=reply)
-    pipeline = Pipeline(job.plan, job.steps, planner.load(job.recipe, placement), placement)
+    job = planner.plan(source, rows, _types_of(inputs), many=many, reply=reply)
+    pipeline = Pipeline(job.plan, job.steps, job.load(placement), placement)
     schema = job.plan.schema
     batches = [pa.RecordBatch.from_arrays(results, schema=schema) for _, results in pipeline.score([columns])]
     return pa.Table.from_batches(batches, schema)
@@ -35,8 +35,8 @@ def _types_of(columns: Iterable[Column]) -> list[pa.DataType]:
     return [pa.null() if isinstance(column, list) else column.type for column in columns]
 
 
-def _columns_of(values: Any, planner: Planner) -> tuple[Source, list[Column]]:
-    keys = planner.info.key_columns
+def _columns_of(values: Any, setup: Setup) -> tuple[InputColumns, list[Column]]:
+    keys = setup.info.key_columns
     is_table = hasattr(values, "columns")
     if not is_table and not isinstance(values, Mapping):
         values, is_table = {"value": values}, True
@@ -52,21 +52,21 @@ def _columns_of(values: Any, planner: Planner) -> tuple[Source, list[Column]]:
             f"this model routes on {missing}; pass a dict or table with the input and those columns"
         )
     inputs = {name: column for name, column in columns.items() if name not in keys}
-    source = _source_of(inputs, is_table, planner)
+    source = _source_of(inputs, is_table, setup)
     source.check_types(_types_of(inputs.values()))
     key_columns = (pa.array(columns[key]) if isinstance(columns[key], list) else columns[key] for key in keys)
     return source, [*inputs.values(), *key_columns]
 
 
-def _source_of(inputs: dict[str, Column], is_table: bool, planner: Planner) -> Source:
+def _source_of(inputs: dict[str, Column], is_table: bool, setup: Setup) -> InputColumns:
     names = tuple(inputs)
     if len(names) == 1:
-        return Source("column", names)
-    expected = planner.declared_inputs or planner.info.input_names
+        return InputColumns("column", names)
+    expected = setup.declared_inputs or setup.info.input_names
     all_scalars = all(not isinstance(column, list) and is_number(column.type) for column in inputs.values())
     if is_table and all_scalars and not set(names) & set(expected) and len(expected) != len(names):
-        return Source("features", names)
-    return Source("named", names, names)
+        return InputColumns("features", names)
+    return InputColumns("named", names, names)
 
 
 def _column(values: Any) -> Column:
@@ -90,14 +90,14 @@ def _column(values: Any) -> Column:
             f"predict takes a list, ndarray, Series or Arrow array with one entry per row, got "
             f"{type(values).__name__}; wrap a single row in a list"
         )
-    return _packed_if_uniform(list(values))
+    return _as_arrow_if_payloads(list(values))
 
 
 def _has_rows(values: Any) -> bool:
     return getattr(values, "ndim", 1) > 0
 
 
-def _packed_if_uniform(values: list[Any]) -> Column:
+def _as_arrow_if_payloads(values: list[Any]) -> Column:
     """Payloads go through Arrow, as Spark's do. Anything else is read row by row, so no row can spoil another."""
     types = set(map(type, values)) - {type(None)}
     try:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import enum
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
 
 import pyarrow as pa
 
@@ -13,8 +13,8 @@ from ..codecs.base import Codec
 from ..models.base import ModelInfo, Step
 from ..names import Order
 from ..tensors import Specs
+from .reading.columns import InputColumns
 from .settings import Settings
-from .source import Source
 
 ERROR_TYPE = pa.struct([("stage", pa.string()), ("message", pa.string())])
 TIMINGS_TYPE = pa.struct([("load", pa.float64()), ("decode", pa.float64()), ("model", pa.float64())])
@@ -24,6 +24,15 @@ def shadow_type(prediction: pa.DataType) -> pa.DataType:
     return pa.struct([("prediction", prediction), ("error", pa.string())])
 
 
+class Reply(enum.Enum):
+    """Ways to answer a request other than in one given format."""
+
+    IN_KIND = enum.auto()
+    """In the request's own protocol."""
+    PREDICTIONS = enum.auto()
+    """A stream's default: ``{"predictions": [...], "model_version": "..."}``."""
+
+
 @dataclass(frozen=True)
 class Steps:
     """The user's code around the model. It travels apart from the model, and as seldom."""
@@ -31,7 +40,12 @@ class Steps:
     preprocess: Step | None = None
     postprocess: Step | None = None
     codec: Codec | None = None
-    reply: Codec | Literal["auto"] | None = None
+    reply: Codec | Reply | None = None
+
+    @property
+    def answers_requests(self) -> bool:
+        """Whether a reply depends on how its request came, and covers all the instances in it."""
+        return self.reply not in (None, Reply.PREDICTIONS)
 
 
 @dataclass(frozen=True)
@@ -62,7 +76,7 @@ class Plan:
     signature: Signature
     info: ModelInfo
     settings: Settings
-    source: Source
+    source: InputColumns
     version: str
     many: bool = False
     replies: bool = False

@@ -6,12 +6,13 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..engines.choice import ENGINES
 from ..errors import ConfigError
 from ..tensors import Limits
 
 _CHOICES = {
-    "engine": ("torch", "onnx", "auto"),
-    "precision": (None, "int8", "bf16", "fp16"),
+    "engine": tuple(dict.fromkeys(["torch", *(engine.name for engine in ENGINES), "auto"])),
+    "precision": tuple(dict.fromkeys([None, *(each for engine in ENGINES for each in engine.precisions)])),
     "on_error": ("record", "fail"),
 }
 
@@ -38,10 +39,8 @@ class Settings:
         is_share = rate is None or (isinstance(rate, int | float) and 0 <= rate <= 1)
         self._require("max_error_rate", is_share, "a share from 0 to 1")
         self._require("limits", isinstance(self.limits, Limits), "a zs.Limits")
-        wants_half = self.precision in ("bf16", "fp16")
-        self._require(
-            "engine", not (wants_half and self.engine == "onnx"), f"'torch' or 'auto' for {self.precision}"
-        )
+        able = dict.fromkeys(["torch", *(e.name for e in ENGINES if self.precision in e.precisions), "auto"])
+        self._require("engine", self.engine in able, f"{' or '.join(map(repr, able))} for {self.precision}")
 
     @property
     def fixed_batch_size(self) -> int | None:

@@ -26,10 +26,10 @@ from ..columns.structs import fields_of
 from ..columns.writing import to_arrow
 from ..errors import ConfigError, InputError, ModelError, describe
 from ..models.base import Package
-from ..models.factory import FactoryModel
-from ..runtime.cache import Cache
+from ..models.kinds.factory import FactoryModel
+from ..runtime.hosting.cache import Cache
 from ..tensors import show_shape
-from .arrow_bindings import has_arrow_udf
+from .bindings.arrow import has_arrow_udf
 from .pandas_conversion import can_convert, from_pandas, to_pandas
 from .schema import arrow_type
 

@@ -19,8 +19,8 @@ _ARROW_MODULES = (
     "pyarrow.parquet",
     "pandas",
     "pyspark.worker",
-    "zoo_spark_serving.spark.parquet",
-    "zoo_spark_serving.models.torch_module",
+    "zoo_spark_serving.spark.parquet.scoring",
+    "zoo_spark_serving.models.kinds.torch.module",
 )
 
 

@@ -12,10 +12,14 @@ import pyarrow as pa
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 
-from ..runtime.first_rows import Cost, FirstRows
+from ..runtime.planning.first_rows import Cost, FirstRows
 from .shipping import is_connect
 
 _NARROW = ("Project", "Filter", "Generate", "Union", "Sample", "LocalLimit", "GlobalLimit")
+
+
+class IdleCoresWarning(UserWarning):
+    """A job has fewer partitions than the cluster has cores."""
 
 
 def first_rows(df: DataFrame, columns: Sequence[Column]) -> FirstRows:
@@ -72,7 +76,7 @@ def warn_if_fewer(spark: SparkSession, partitions: int, advice: str) -> None:
         message = (
             f"the DataFrame has {partitions} partition(s) for {cores} cores, so some will be idle; {advice}"
         )
-        warnings.warn(message, stacklevel=5)
+        warnings.warn(message, IdleCoresWarning, stacklevel=5)
 
 
 def _partitions_of(df: DataFrame) -> int:

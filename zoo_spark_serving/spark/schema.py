@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import inspect
 import uuid
 from collections.abc import Mapping, Sequence
@@ -15,7 +14,7 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 from pyspark.sql.pandas.types import from_arrow_type, to_arrow_type
 
-from ..errors import ConfigError
+from ..errors import ConfigError, did_you_mean
 
 
 def column_named(name: str) -> Column:
@@ -37,8 +36,7 @@ def find_column(df: DataFrame, name: str, role: str) -> tuple[Column, T.StructFi
             return column, df.select(column).schema[0]
         except AnalysisException:
             pass
-    close = difflib.get_close_matches(name, df.columns, n=1)
-    advice = f"did you mean {close[0]!r}?" if close else "pass one of those"
+    advice = did_you_mean(name, df.columns, "pass one of those")
     raise ConfigError(f"the {role} column {name!r} is not in the DataFrame, which has {df.columns}; {advice}")
 
 

@@ -1,4 +1,4 @@
-"""Getting a parcel to the workers, once."""
+"""Getting a pickle to the workers, once."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from typing import Any
 
 from pyspark.sql import SparkSession
 
-from ..runtime.parcel import Parcel, map_file, unpack
+from ..models.pickling.pickled import Pickled, map_file, unpickle
 
 # A broadcast passes through the JVM's heap, and every worker gets its own copy. A file does neither, but stays
 # on the executors until the application ends.
@@ -27,7 +27,7 @@ _shipped: weakref.WeakKeyDictionary[Any, weakref.WeakValueDictionary[str, Shippe
 
 @dataclass(frozen=True, eq=False)
 class Shipped:
-    """A small handle that travels with each task. The parcel is read only if the worker lacks it."""
+    """A small handle that travels with each task. The pickle is read only if the worker lacks it."""
 
     digest: str
     nbytes: int
@@ -40,46 +40,46 @@ class Shipped:
 
     def open(self) -> Any:
         if self.data is not None:
-            return unpack(self.data)
+            return unpickle(self.data)
         if self.broadcast is None:
             from pyspark import SparkFiles
 
             path = Path(SparkFiles.get(self.file_name))
             if not path.exists():  # a stream through Connect gets its files in a folder of its session's own
                 path = next(path.parent.glob(f"*/{self.file_name}"), path)
-            return unpack(map_file(str(path)))
+            return unpickle(map_file(str(path)))
         data = self.broadcast.value
         if hasattr(self.broadcast, "_path"):
             del self.broadcast._value  # it can be read again, so do not hold the weights twice
-        return unpack(data)
+        return unpickle(data)
 
 
 def is_connect(spark: SparkSession) -> bool:
     return type(spark).__module__.startswith("pyspark.sql.connect")
 
 
-def ship(spark: SparkSession, parcel: Parcel, inline_if_small: bool = False) -> Shipped:
-    """The caller keeps the handle for as long as it wants the parcel to be reused."""
-    if inline_if_small and parcel.nbytes <= _LARGEST_INLINE:
-        return Shipped(parcel.digest, parcel.nbytes, data=parcel.to_bytes())
+def ship(spark: SparkSession, pickled: Pickled, inline_if_small: bool = False) -> Shipped:
+    """The caller keeps the handle for as long as it wants the pickle to be reused."""
+    if inline_if_small and pickled.nbytes <= _LARGEST_INLINE:
+        return Shipped(pickled.digest, pickled.nbytes, data=pickled.to_bytes())
     known = _shipped.setdefault(
         spark if is_connect(spark) else spark.sparkContext, weakref.WeakValueDictionary()
     )
-    shipped = known.get(parcel.digest)
+    shipped = known.get(pickled.digest)
     if shipped is None:
-        shipped = known[parcel.digest] = _send(spark, parcel)
+        shipped = known[pickled.digest] = _send(spark, pickled)
     return shipped
 
 
-def _send(spark: SparkSession, parcel: Parcel) -> Shipped:
-    if not is_connect(spark) and parcel.nbytes <= LARGEST_BROADCAST:
+def _send(spark: SparkSession, pickled: Pickled) -> Shipped:
+    if not is_connect(spark) and pickled.nbytes <= LARGEST_BROADCAST:
         return Shipped(
-            parcel.digest, parcel.nbytes, broadcast=spark.sparkContext.broadcast(parcel.to_bytes())
+            pickled.digest, pickled.nbytes, broadcast=spark.sparkContext.broadcast(pickled.to_bytes())
         )
-    shipped = Shipped(parcel.digest, parcel.nbytes)
+    shipped = Shipped(pickled.digest, pickled.nbytes)
     path = _outbox() / shipped.file_name
     if not path.exists():
-        parcel.write(path.with_suffix(".part"))
+        pickled.write(path.with_suffix(".part"))
         path.with_suffix(".part").rename(path)
     if is_connect(spark):
         spark.addArtifacts(str(path), file=True)

@@ -3,35 +3,37 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import itertools
 import time
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import pyarrow as pa
 from pyspark import TaskContext
 from pyspark.sql import SparkSession
 
-from ..errors import ConfigError, ModelError
-from ..models.base import Placement, Predict, Recipe
-from ..runtime.cache import Cache
-from ..runtime.parcel import Parcel, load_recipe
-from ..runtime.pipeline import Learnt, Pipeline
-from ..runtime.placement import place
+from ..errors import ConfigError
+from ..models.base import Placement
+from ..models.loaded import LoadedModel, failing_the_job, load_model
+from ..models.pickling.pickled import Pickled
+from ..runtime.hosting.cache import Cache
+from ..runtime.hosting.placement import place
 from ..runtime.plan import Plan, Steps
-from ..runtime.planner import Job, Planner
-from ..runtime.source import Column, Source
-from .settings import is_local
+from ..runtime.planning.planner import Job, Planner
+from ..runtime.reading.columns import Column, InputColumns
+from ..runtime.scoring.pipeline import Learnt, Pipeline
+from .session import is_local
 from .shipping import Shipped, is_connect, ship
 
-BY_POSITION = Source("column", ())
+BY_POSITION = InputColumns("column", ())
 """For a UDF, whose columns are not known until it is called."""
 
-_models = Cache(max_entries=8, max_bytes=4 * 2**30, freeze=True)
+_models = Cache(max_entries=8, max_bytes=4 * 2**30, freeze=True, on_drop=lambda loaded: loaded[0].close())
 _steps = Cache(max_entries=8, max_bytes=2**30)
 _queries = Cache(max_entries=16)
+_latest: weakref.WeakKeyDictionary[Planner, Task] = weakref.WeakKeyDictionary()
+"""On the driver. Holding a Scorer's latest task keeps its broadcasts for the next."""
 
 
 @dataclass(frozen=True)
@@ -39,67 +41,48 @@ class Task:
     plan: Plan
     model: Shipped
     steps: Shipped | None
-    """None where they share a class with the model, and so travel in its parcel."""
+    """None where they share a class with the model, and so travel in its pickle."""
     slot: str | None = None
 
     @classmethod
     def prepare(cls, spark: SparkSession, planner: Planner, job: Job, slot: str | None = None) -> Task:
+        """Models that share a ``slot`` replace each other in the workers' memory."""
         if not is_connect(spark) and is_local(spark.sparkContext.master):
-            place(planner.settings.device)  # the workers are this machine, so a missing GPU is known now
-        parcels = planner.parcel(job.recipe), Parcel(job.steps, "preprocess, postprocess or the codec")
-        if parcels[0].classes & parcels[1].classes:
-            model, steps = ship(spark, Parcel(_WithSteps(job.recipe, job.steps), "the model")), None
+            place(job.plan.settings.device)  # the workers are this machine, so a missing GPU is known now
+        model, steps = job.pickled(), Pickled(job.steps, "preprocess, postprocess or the codec")
+        if model.classes & steps.classes:
+            task = cls(job.plan, ship(spark, Pickled((job.recipe, job.steps), "the model")), None, slot)
         else:
-            model, steps = ship(spark, parcels[0]), ship(spark, parcels[1], inline_if_small=True)
-        planner.notes["shipped"] = (model, steps)
-        return cls(job.plan, model, steps, slot)
+            task = cls(job.plan, ship(spark, model), ship(spark, steps, inline_if_small=True), slot)
+        _latest[planner] = task
+        return task
 
     def score(self, batches: Iterable[Sequence[Column]]) -> Iterator[tuple[list[Column], list[pa.Array]]]:
         batches = (columns for columns in batches if len(columns[0]))
         first = next(batches, None)
-        if first is not None:  # an empty partition loads nothing
-            yield from self._pipeline(first).score(itertools.chain([first], batches))
-
-    def _pipeline(self, columns: Sequence[Column]) -> Pipeline:
+        if first is None:  # an empty partition loads nothing
+            return
         started = time.perf_counter()
-        plan = self.plan if self.plan.source != BY_POSITION else _with_source_for(columns, self.plan)
+        plan = self.plan if self.plan.source != BY_POSITION else _with_source_for(first, self.plan)
         placement = _task_placement(plan.settings.device)
         key = (self.model.digest, placement)
-        predict: Any = _models.get(
-            key, lambda: load_recipe(self.model.open, placement), self.model.nbytes, self.slot
-        )
-        if self.steps is None:
-            steps = predict.steps
-        else:
-            steps = _steps.get(
-                self.steps.digest, lambda: _open_steps(self.steps), self.steps.nbytes, self.slot
-            )
+        model, steps = _models.get(key, lambda: self._load_model(placement), self.model.nbytes, self.slot)
+        steps = steps or self._load_steps()
         learnt = _queries.get((plan.run, plan.source), lambda: Learnt.start(plan, steps, placement.device))
-        pipeline = Pipeline(plan, steps, predict, placement, learnt)
+        pipeline = Pipeline(plan, steps, model, placement, learnt)
         pipeline.load_seconds = time.perf_counter() - started
-        return pipeline
+        with model.in_use():
+            yield from pipeline.score(itertools.chain([first], batches))
 
+    def _load_model(self, placement: Placement) -> tuple[LoadedModel, Steps | None]:
+        with failing_the_job("the model"):
+            recipe, steps = (self.model.open(), None) if self.steps else self.model.open()
+        return load_model(recipe, placement), steps
 
-@dataclass(frozen=True)
-class _WithSteps:
-    """A recipe whose predict function carries the steps."""
-
-    recipe: Recipe
-    steps: Steps
-
-    def load(self, placement: Placement) -> Predict:
-        predict: Any = functools.partial(self.recipe.load(placement))
-        predict.steps = self.steps
-        return predict  # type: ignore[no-any-return]
-
-
-def _open_steps(shipped: Any) -> Any:
-    try:
-        return shipped.open()
-    except ModuleNotFoundError as error:
-        raise ModelError(
-            f"processing needs the Python package {error.name!r}, which is not installed here"
-        ) from None
+    def _load_steps(self) -> Steps:
+        assert self.steps is not None
+        with failing_the_job("processing"):
+            return _steps.get(self.steps.digest, self.steps.open, self.steps.nbytes, self.slot)
 
 
 def _task_placement(device: str) -> Placement:
@@ -114,11 +97,11 @@ def _with_source_for(columns: Sequence[Column], plan: Plan) -> Plan:
     if not names or (len(names) > 1 and len(inputs) not in (1, len(names))):
         raise ConfigError(f"expected one column for each of {[*inputs, *keys]}, got {len(columns)} arguments")
     if len(names) == 1:
-        source = Source("column", names)
+        source = InputColumns("column", names)
     elif len(inputs) == 1:  # a UDF's arguments have positions and no names
-        source = Source("features", names, ("",) * len(names))
+        source = InputColumns("features", names, ("",) * len(names))
     else:
-        source = Source("named", names, inputs)
+        source = InputColumns("named", names, inputs)
     source.check_types(
         [pa.null() if isinstance(column, list) else column.type for column in columns[: len(names)]]
     )

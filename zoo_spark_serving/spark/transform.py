@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import uuid
 import warnings
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,10 +16,10 @@ from pyspark.sql import types as T
 from ..codecs.base import Codec
 from ..errors import ConfigError
 from ..names import Order, settled_positions
-from ..runtime.planner import Job, Planner
-from ..runtime.source import Source
-from .arrow_bindings import arrow_udf, has_arrow_udf, map_in_arrow
-from .own_columns import knowing_own_columns
+from ..runtime.planning.planner import Job, Planner
+from ..runtime.reading.columns import InputColumns
+from .bindings.arrow import arrow_udf, has_arrow_udf, map_in_arrow
+from .bindings.own_columns import knowing_own_columns
 from .sampling import first_rows, warn_of_idle_cores
 from .schema import (
     assembled_names,
@@ -36,6 +37,7 @@ MAP_IN_ARROW, ARROW_UDF, PANDAS_UDF = "mapInArrow", "arrow_udf", "pandas_udf"
 
 # Types that are cheap to send to Python and back, and come back the same on every Spark.
 _LIGHT_TYPES = (T.NumericType, T.BooleanType, T.StringType, T.DateType, T.TimestampType)
+_checked_for_idle_cores: weakref.WeakSet[Planner] = weakref.WeakSet()
 
 
 def transform(
@@ -57,7 +59,7 @@ def transform(
         )
     given = input
     df, input, added = with_expressions_named(df, input)
-    keep, source = checked_keep(keep), Source.parse(input)
+    keep, source = checked_keep(keep), InputColumns.parse(input)
     if source.kind == "features":
         source = dataclasses.replace(source, inputs=own_names(df, given))
     kept = None if keep is None else [find_column(df, name, "keep") for name in keep]
@@ -66,7 +68,8 @@ def transform(
         output, job.plan.schema.names, df.columns if kept is None else [f.name for _, f in kept]
     )
     task = Task.prepare(df.sparkSession, planner, job, slot)
-    if planner.notes.setdefault("first task", task) is task:
+    if planner not in _checked_for_idle_cores:
+        _checked_for_idle_cores.add(planner)
         warn_of_idle_cores(df)
     binding = binding or _fastest_binding(kept, source)
 
@@ -84,13 +87,15 @@ def transform(
     )
 
 
-def plan_for(planner: Planner, df: DataFrame, source: Source, **options: Any) -> tuple[Job, list[Column]]:
+def plan_for(
+    planner: Planner, df: DataFrame, source: InputColumns, **options: Any
+) -> tuple[Job, list[Column]]:
     """The job, and the columns that it reads: the inputs, then the routing keys."""
     columns, types = zip(*(input_column(df, name) for name in source.columns), strict=True)
     source.check_types(types)
-    keys = [find_column(df, name, "routing key")[0].cast("string") for name in planner.info.key_columns]
+    keys = [find_column(df, name, "routing key")[0].cast("string") for name in planner.setup.info.key_columns]
     rows = None if df.isStreaming else first_rows(df, columns)
-    job = planner.job(source, rows, types, **options)
+    job = planner.plan(source, rows, types, **options)
     if source.kind == "column":
         _check_assembled_order(assembled_names(df, source.columns[0]), job.plan.name_orders)
     return job, [*columns, *keys]
@@ -107,9 +112,9 @@ def _check_assembled_order(names: Sequence[str], orders: Sequence[Order]) -> Non
 
 
 def make_udf(planner: Planner, spark: SparkSession | None, binding: str, many: bool) -> Callable[..., Column]:
-    job = planner.job(BY_POSITION, None, many=many)
+    job = planner.plan(BY_POSITION, None, many=many)
     inputs = list(job.plan.signature.inputs)
-    own = [name for name in planner.info.input_names if name in inputs]
+    own = [name for name in planner.setup.info.input_names if name in inputs]
     if len(own) == len(inputs) and own != inputs and job.steps.preprocess is None:
         warnings.warn(
             f"the UDF takes its arguments in the order {inputs}, as inputs= or example= lists them, although "
@@ -124,7 +129,7 @@ def fastest_udf_binding() -> str:
     return ARROW_UDF if has_arrow_udf() else PANDAS_UDF
 
 
-def _fastest_binding(kept: Sequence[tuple[Column, T.StructField]] | None, source: Source) -> str:
+def _fastest_binding(kept: Sequence[tuple[Column, T.StructField]] | None, source: InputColumns) -> str:
     """``mapInArrow`` moves data fastest, but every kept column must go through Python with it."""
     is_light = kept is not None and all(
         isinstance(field.dataType, _LIGHT_TYPES)
@@ -138,7 +143,7 @@ def _fastest_binding(kept: Sequence[tuple[Column, T.StructField]] | None, source
 def udf_of(task: Task, binding: str) -> Callable[..., Column]:
     if binding == ARROW_UDF:
         return arrow_udf(task)
-    from .pandas_binding import pandas_udf
+    from .bindings.pandas import pandas_udf
 
     return pandas_udf(task)
 

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .files import FileSource, ParquetSink
-    from .kafka_sink import KafkaSink
-    from .kafka_source import KafkaSource
-    from .redis_queue import RedisSink, RedisSource
+    from .kafka.sink import KafkaSink
+    from .kafka.source import KafkaSource
+    from .redis.queue import RedisSink, RedisSource
     from .serving import serve
-    from .versions import ModelVersions
+    from .versions.following import ModelVersions
 
 __all__ = [
     "FileSource",
@@ -24,20 +23,11 @@ __all__ = [
     "serve",
 ]
 
-_HOMES = {
-    "FileSource": "files",
-    "KafkaSink": "kafka_sink",
-    "KafkaSource": "kafka_source",
-    "ModelVersions": "versions",
-    "ParquetSink": "files",
-    "RedisSink": "redis_queue",
-    "RedisSource": "redis_queue",
-    "serve": "serving",
-}
-
 
 def __getattr__(name: str) -> Any:
-    """Imported on first use: the broker and Spark's data source processes need little of this."""
-    if name not in _HOMES:
+    """Imported on first use: the broker, the workers and Spark's data source processes need little of this."""
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+    from . import serving
+
+    return getattr(serving, name)

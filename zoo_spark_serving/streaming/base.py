@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from ..codecs.formats.zoo.result import ZooResultCodec
+from ..runtime.plan import Reply
+
 if TYPE_CHECKING:
+    import pyarrow as pa
     from pyspark.sql import Column, DataFrame, SparkSession
     from pyspark.sql.streaming import DataStreamWriter
 
-    from ..scorer import Scorer
+    from ..codecs.base import Codec
     from .checkpoint import Checkpoint
 
 
@@ -35,12 +39,31 @@ class Messages:
     """A row is an encoded request with any number of instances, not one instance's tensor."""
 
 
-Stage = Callable[["DataFrame"], "DataFrame"]
-"""Scores a stream of messages, or one batch of it. What it gives has ``error`` and ``timings``."""
+class End(ABC):
+    """Either end of a stream."""
+
+    chosen_by: ClassVar[str]
+    """The job file's key, and so the flag, that asks for this one."""
+    needs_kafka_connector: ClassVar[bool] = False
+
+    @classmethod
+    @abstractmethod
+    def from_job(cls, job: Mapping[str, Any]) -> Any:
+        """From the settings of the ``stream`` command."""
+
+    def places(self) -> set[tuple[str, str]]:
+        """What it reads or writes, as (server, name). A job may not read what it writes."""
+        return set()
+
+    def trouble(self, spark: SparkSession) -> str | None:
+        """Why no batch has finished for a while, unless there is simply nothing to do."""
+        return None
 
 
-class Source(ABC):
+class Source(End):
     default_max_batch: ClassVar[int]
+    can_catch_up: ClassVar[bool] = True
+    """Whether it can tell where the messages that wait now end."""
 
     @abstractmethod
     def open(self, spark: SparkSession, max_batch: int) -> Messages: ...
@@ -49,17 +72,25 @@ class Source(ABC):
         """Told of each finished batch with this source's progress. Returns the lag, where it is known."""
         return None
 
-    def trouble(self, spark: SparkSession) -> str | None:
-        """Why no batch has finished for a while, unless there is simply nothing to do."""
-        return None
+
+@dataclass(frozen=True)
+class Records:
+    """How a sink makes its records in the Python worker, in the same pass as the scoring."""
+
+    columns: list[Column]
+    """What ``make`` needs of each message."""
+    make: Callable[[pa.Array, list[pa.Array], dict[str, pa.Array]], dict[str, pa.Array]]
+    """From the scored column, those columns and the results by name. It is pickled to the workers."""
+    schema: pa.Schema
+    """Of what ``make`` gives. It includes ``error``, which the metrics count."""
 
 
 class Output(ABC):
-    """An opened sink. It writes what its ``stage`` gives."""
+    """An opened sink. It is given the messages' columns with the results added, or else its own ``records``."""
 
-    @abstractmethod
-    def stage(self, scorer: Scorer, slot: str | None) -> Stage:
-        """Models that share a ``slot`` replace each other in the workers' memory."""
+    reply: Codec | Reply | str | None = None
+    """The format of the column ``reply``. With None there is no such column."""
+    records: Records | None = None
 
     @abstractmethod
     def stream(self, scored: DataFrame) -> DataStreamWriter: ...
@@ -69,7 +100,7 @@ class Output(ABC):
 
 
 @dataclass(frozen=True)
-class Setting:
+class SinkSetup:
     """What a sink is opened with."""
 
     spark: SparkSession
@@ -79,9 +110,13 @@ class Setting:
     """``write_batch`` will be used, not ``stream``."""
 
 
-class Sink(ABC):
+class Sink(End):
     @abstractmethod
-    def open(self, setting: Setting) -> Output: ...
+    def open(self, setup: SinkSetup) -> Output: ...
 
-    def trouble(self, spark: SparkSession) -> str | None:
-        return None
+
+def reply_format(reply: Any) -> Codec | Reply | str:
+    """From a sink's ``reply`` argument to ``Output.reply``."""
+    if isinstance(reply, str) and reply.startswith("topN("):
+        return ZooResultCodec(reply)
+    return Reply.PREDICTIONS if reply is None else reply

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from ..errors import ConfigError
-from .storage import Location
+from ..storage.hadoop import HadoopLocation
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
@@ -31,7 +31,7 @@ class Pin:
 
 class Checkpoint:
     def __init__(self, spark: SparkSession, path: str) -> None:
-        self.root = Location(spark, path)
+        self.root = HadoopLocation(spark, path)
         self.versions = self.root / FOLDER
         self.pins = self.versions / "pins"
         self.copies = self.versions / "copies"
@@ -59,10 +59,10 @@ class Checkpoint:
     def save_pin(self, pin: Pin) -> None:
         """Spark replays at most the latest batch, so earlier pins are of no more use."""
         earlier = [name for name in self.pins.names() if name != str(pin.first_batch)]
-        (self.pins / str(pin.first_batch)).create_text(json.dumps({"format": FORMAT, **asdict(pin)}))
+        (self.pins / str(pin.first_batch)).create(json.dumps({"format": FORMAT, **asdict(pin)}).encode())
         for name in earlier:
             (self.pins / name).delete()
 
 
-def _numbers(folder: Location) -> list[int]:
+def _numbers(folder: HadoopLocation) -> list[int]:
     return [int(name) for name in folder.names() if name.isdigit()]

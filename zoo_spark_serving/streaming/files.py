@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pyspark.sql import functions as F
 
 from ..errors import ConfigError
-from .base import Messages, Output, Setting, Sink, Source, Stage
-from .stage import result_columns
-from .storage import Location
+from ..spark.schema import column_named
+from ..storage.hadoop import HadoopLocation
+from .base import Messages, Output, Sink, SinkSetup, Source
 
 if TYPE_CHECKING:
     from pyspark.sql import Column, DataFrame, SparkSession
     from pyspark.sql.streaming import DataStreamWriter
 
-    from ..scorer import Scorer
 
 FILE_KINDS = ("lines", "whole", "parquet")
 _BINARY_FILE_SCHEMA = "path string, modificationTime timestamp, length long, content binary"
@@ -34,7 +34,13 @@ class FileSource(Source):
     kind: str = "lines"
     column: str | None = None
 
+    chosen_by = "input"
     default_max_batch = 100
+
+    @classmethod
+    def from_job(cls, job: Mapping[str, Any]) -> FileSource:
+        kind = job["input_kind"] or ("parquet" if job["column"] else "lines")
+        return cls(job["input"], kind=kind, column=job["column"])
 
     def open(self, spark: SparkSession, max_batch: int) -> Messages:
         if self.kind not in FILE_KINDS:
@@ -46,7 +52,7 @@ class FileSource(Source):
                 f"only Parquet files have columns, but the kind of input files is {self.kind!r}"
             )
         folder = os.fspath(self.folder)
-        if not Location(spark, folder).is_folder():
+        if not HadoopLocation(spark, folder).is_folder():
             raise ConfigError(f"the input folder {folder} does not exist")
         reader = spark.readStream.option("maxFilesPerTrigger", max_batch)
         if self.kind == "parquet":
@@ -70,7 +76,7 @@ class FileSource(Source):
             frame.selectExpr("*", "_metadata.file_path AS _file", "_metadata.row_index AS _row"),
             input=self.column,
             key=F.col("_file").cast("binary"),
-            envelope=None if encoded else F.to_json(F.struct(_quoted(self.column))).cast("binary"),
+            envelope=None if encoded else F.to_json(F.struct(column_named(self.column))).cast("binary"),
             origin={"file": F.col("_file"), "row": F.col("_row")},
             carried=tuple(name for name in frame.columns if name != self.column),
             holds_requests=encoded,
@@ -78,15 +84,11 @@ class FileSource(Source):
 
 
 def _parquet_schema(spark: SparkSession, folder: str) -> object:
-    if all(name.startswith(("_", ".")) for name in Location(spark, folder).names()):
+    if all(name.startswith(("_", ".")) for name in HadoopLocation(spark, folder).names()):
         raise ConfigError(
             f"{folder} has no Parquet file yet to take the schema from; one with no rows will do"
         )
     return spark.read.parquet(folder).schema
-
-
-def _quoted(name: str) -> str:
-    return "`" + name.replace("`", "``") + "`"
 
 
 @dataclass(frozen=True)
@@ -95,16 +97,26 @@ class ParquetSink(Sink):
 
     folder: str | os.PathLike[str]
 
-    def open(self, setting: Setting) -> Output:
-        folder = Location(setting.spark, os.fspath(self.folder))
-        _check_layout(folder, setting)
-        return _ParquetOutput(folder, setting)
+    chosen_by = "output"
+
+    @classmethod
+    def from_job(cls, job: Mapping[str, Any]) -> ParquetSink:
+        if job["reply"]:
+            raise ConfigError(
+                "--reply needs --output-topic or --redis: a Parquet table holds typed predictions"
+            )
+        return cls(job["output"])
+
+    def open(self, setup: SinkSetup) -> Output:
+        folder = HadoopLocation(setup.spark, os.fspath(self.folder))
+        _check_layout(folder, setup)
+        return _ParquetOutput(folder, setup)
 
 
-def _check_layout(folder: Location, setting: Setting) -> None:
+def _check_layout(folder: HadoopLocation, setup: SinkSetup) -> None:
     """In each of these cases Spark would go on in silence, and rows would be missing for readers."""
     names = [name for name in folder.names() if name == _SINK_LOG or not name.startswith(("_", "."))]
-    if setting.by_batch:
+    if setup.by_batch:
         foreign = any(not name.startswith(_BATCH_FOLDER) for name in names)
     else:
         foreign = bool(names) and _SINK_LOG not in names
@@ -113,22 +125,22 @@ def _check_layout(folder: Location, setting: Setting) -> None:
             f"{folder} holds files in another layout (a job that follows model versions has its own), "
             "and readers would see only part of the rows; choose a new output folder"
         )
-    if (folder / _SINK_LOG).names() and setting.checkpoint.last_planned_batch() < 0:
+    if (folder / _SINK_LOG).names() and setup.checkpoint.last_planned_batch() < 0:
         raise ConfigError(
-            f"{folder} was written under another checkpoint than {setting.checkpoint.root}, and Spark would "
+            f"{folder} was written under another checkpoint than {setup.checkpoint.root}, and Spark would "
             "drop this job's first batches as already written; use that checkpoint, or a new output folder"
         )
 
 
 def _original(messages: Messages) -> Column:
-    itself = F.col(_quoted(messages.input)).cast("binary") if messages.holds_requests else None
+    itself = column_named(messages.input).cast("binary") if messages.holds_requests else None
     return F.coalesce(*(column for column in (messages.envelope, itself) if column is not None))
 
 
 class _ParquetOutput(Output):
-    def __init__(self, folder: Location, setting: Setting) -> None:
-        messages = setting.messages
-        self._folder, self._checkpoint = str(folder), setting.checkpoint
+    def __init__(self, folder: HadoopLocation, setup: SinkSetup) -> None:
+        messages = setup.messages
+        self._folder, self._checkpoint = str(folder), setup.checkpoint
         self._messages = messages
         ours = {"key": messages.key} if "file" not in messages.origin else {}
         ours |= {f"source_{name}": value for name, value in messages.origin.items()}
@@ -137,12 +149,9 @@ class _ParquetOutput(Output):
         if clashes := [name for name in messages.carried if name.lower() in ours]:
             raise ConfigError(f"the input has a column {clashes[0]!r}, a name that the output table needs")
         self._columns = [
-            *map(_quoted, messages.carried),
+            *map(column_named, messages.carried),
             *(value.alias(name) for name, value in ours.items()),
         ]
-
-    def stage(self, scorer: Scorer, slot: str | None) -> Stage:
-        return result_columns(scorer, self._messages, None, slot)
 
     def _table(self, scored: DataFrame) -> DataFrame:
         shadow = ["shadow"] if "shadow" in scored.columns and "shadow" not in self._messages.carried else []

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import uuid
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol
 
 from pyspark.sql import Observation
 
+from ..scorer import Scorer
 from . import metrics
+from .base import Messages, Output, SinkSetup
+from .stage import stage_for
+from .versions.following import Follower, ModelVersions
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
     from pyspark.sql.streaming import DataStreamWriter
 
-    from ..scorer import Scorer
-    from .base import Messages, Output
-    from .versions import Follower
 
 _BATCHES_REMEMBERED = 200
 """More than Spark keeps progress reports for."""
@@ -39,15 +41,14 @@ class Scoring(Protocol):
 
 class FixedScoring:
     def __init__(self, scorer: Scorer, messages: Messages, output: Output) -> None:
-        self._scorer, self._messages, self._output = scorer, messages, output
-        self._version = scorer._planner.version
+        self._stage, self._messages, self._output = stage_for(scorer, messages, output), messages, output
 
     def writer(self) -> DataStreamWriter:
-        scored = self._output.stage(self._scorer, None)(self._messages.frame)
+        scored = self._stage.score(self._messages.frame)
         return self._output.stream(scored.observe(metrics.NAME, *metrics.aggregates()))
 
     def version(self, batch_id: int) -> str:
-        return self._version
+        return self._stage.version
 
     def refusals(self) -> int:
         return 0
@@ -60,18 +61,13 @@ class FixedScoring:
 
 
 class FollowingScoring:
-    def __init__(self, follower: Follower, poll_seconds: float, messages: Messages, output: Output) -> None:
-        self._follower, self._poll_seconds, self._messages, self._output = (
-            follower,
-            poll_seconds,
-            messages,
-            output,
-        )
+    def __init__(self, follower: Follower, messages: Messages, output: Output) -> None:
+        self._follower, self._messages, self._output = follower, messages, output
         self._slot = uuid.uuid4().hex
         self._aggregates = metrics.aggregates()
         # Made here, so that a fault in the set-up is raised now and not in the first batch.
         self._scorer = follower.newest.scorer
-        self._stage = output.stage(self._scorer, self._slot)
+        self._stage = stage_for(self._scorer, messages, output, self._slot)
         self._recent: dict[int, tuple[str, dict[str, Any]]] = {}
 
     def writer(self) -> DataStreamWriter:
@@ -80,8 +76,9 @@ class FollowingScoring:
     def _run_batch(self, batch: DataFrame, batch_id: int) -> None:
         model, observation = self._follower.for_batch(batch_id), Observation(metrics.NAME)
         if self._scorer is not model.scorer:
-            self._scorer, self._stage = model.scorer, self._output.stage(model.scorer, self._slot)
-        self._output.write_batch(self._stage(batch).observe(observation, *self._aggregates), batch_id)
+            self._stage = stage_for(model.scorer, self._messages, self._output, self._slot)
+            self._scorer = model.scorer
+        self._output.write_batch(self._stage.score(batch).observe(observation, *self._aggregates), batch_id)
         self._recent[batch_id] = model.name, metrics.result_of(observation)
         self._recent.pop(batch_id - _BATCHES_REMEMBERED, None)
 
@@ -95,4 +92,11 @@ class FollowingScoring:
         return self._recent.get(batch_id, (None, None))[1]
 
     def chores(self) -> list[tuple[float, Callable[[], None]]]:
-        return [(self._poll_seconds, self._follower.poll)]
+        return [(self._follower.poll_seconds, self._follower.poll)]
+
+
+def scoring_for(model: Any, setup: SinkSetup, output: Output, resources: contextlib.ExitStack) -> Scoring:
+    if not isinstance(model, ModelVersions):
+        return FixedScoring(model if isinstance(model, Scorer) else Scorer(model), setup.messages, output)
+    follower = resources.enter_context(contextlib.closing(Follower(setup.spark, model, setup.checkpoint)))
+    return FollowingScoring(follower, setup.messages, output)

@@ -10,21 +10,27 @@ from pyspark.sql import SparkSession
 
 from ..errors import ConfigError
 from ..scorer import Scorer
-from ..spark.settings import tune
-from .base import Setting, Sink, Source
+from ..spark.session import launch_jvm, start_session, under_spark_submit
+from ..spark.shipping import is_connect
+from .base import Sink, SinkSetup, Source
 from .checkpoint import Checkpoint
-from .connector import with_connector
-from .kafka_sink import KafkaSink
-from .kafka_source import KafkaSource
+from .files import FileSource, ParquetSink
+from .kafka.connector import with_connector
+from .kafka.sink import KafkaSink
+from .kafka.source import KafkaSource
 from .prometheus import Endpoint
 from .query import ServingQuery, Watch
-from .redis_queue import RedisSource
-from .scoring import FixedScoring, FollowingScoring, Scoring
+from .redis.queue import RedisSink, RedisSource
+from .scoring import scoring_for
 from .tuning import tuned_for_streams
-from .versions import Follower, ModelVersions
+from .versions.following import ModelVersions
 
 if TYPE_CHECKING:
     from pyspark.sql.streaming import StreamingQuery
+
+
+SOURCES: tuple[type[Source], ...] = (KafkaSource, FileSource, RedisSource)
+SINKS: tuple[type[Sink], ...] = (KafkaSink, ParquetSink, RedisSink)
 
 
 def serve(
@@ -50,44 +56,32 @@ def serve(
     trigger = _trigger(interval, until_caught_up)
     if max_batch is not None and (not isinstance(max_batch, int) or max_batch < 1):
         raise ConfigError(f"max_batch must be a whole number of 1 or more, got {max_batch!r}")
-    spark = _session(spark, uses_kafka(source, sink))
-    messages = source.open(spark, max_batch or source.default_max_batch)
-    state = Checkpoint(spark, os.fspath(checkpoint))
-    output = sink.open(Setting(spark, messages, state, by_batch=isinstance(model, ModelVersions)))
+    spark = _session(spark, source.needs_kafka_connector or sink.needs_kafka_connector)
     with contextlib.ExitStack() as resources:
-        scoring: Scoring
-        if isinstance(model, ModelVersions):
-            follower = resources.enter_context(contextlib.closing(Follower(spark, model, state)))
-            scoring = FollowingScoring(follower, model.poll_seconds, messages, output)
-        else:
-            scoring = FixedScoring(model if isinstance(model, Scorer) else Scorer(model), messages, output)
+        messages = source.open(spark, max_batch or source.default_max_batch)
+        setup = SinkSetup(
+            spark, messages, Checkpoint(spark, os.fspath(checkpoint)), isinstance(model, ModelVersions)
+        )
+        scoring = scoring_for(model, setup, sink.open(setup), resources)
         writer = scoring.writer().option("checkpointLocation", os.fspath(checkpoint)).trigger(**trigger)
         endpoint = None
         if metrics is not None:
             endpoint = resources.enter_context(contextlib.closing(Endpoint(metrics, scoring.refusals)))
-        with tuned_for_streams(spark, state.root.is_local):
+        with tuned_for_streams(spark, setup.checkpoint.root.is_local):
             query = ServingQuery(writer.start(), scoring, resources.pop_all())
     Watch(query, spark, source, sink, endpoint).start()
     return query
 
 
-def uses_kafka(source: Source, sink: Sink) -> bool:
-    return isinstance(source, KafkaSource) or isinstance(sink, KafkaSink)
-
-
 def check_route(source: Source, sink: Sink, until_caught_up: bool) -> None:
-    if not isinstance(source, Source):
-        raise ConfigError(
-            f"source must be a KafkaSource, RedisSource or FileSource, got {type(source).__name__}"
-        )
-    if not isinstance(sink, Sink):
-        raise ConfigError(f"sink must be a KafkaSink, RedisSink or ParquetSink, got {type(sink).__name__}")
-    if until_caught_up and isinstance(source, RedisSource):
-        raise ConfigError("until_caught_up works with Kafka and files, not with Redis")
-    if isinstance(source, KafkaSource) and isinstance(sink, KafkaSink):
-        written = (sink.topic, sink.dead_letter_topic) if source.servers == sink.servers else ()
-        if source.topic in written:
-            raise ConfigError(f"the job would read its own messages from topic {source.topic!r} without end")
+    for role, end, base, known in ("source", source, Source, SOURCES), ("sink", sink, Sink, SINKS):
+        if not isinstance(end, base):
+            choices = ", ".join(kind.__name__ for kind in known)
+            raise ConfigError(f"{role} must be one of {choices}, got {type(end).__name__}")
+    if until_caught_up and not source.can_catch_up:
+        raise ConfigError(f"until_caught_up does not work with a {type(source).__name__}, which has no end")
+    for _, name in source.places() & sink.places():
+        raise ConfigError(f"the job would read its own messages from {name} without end")
 
 
 def _trigger(interval: float, until_caught_up: bool) -> dict[str, Any]:
@@ -104,7 +98,7 @@ def _trigger(interval: float, until_caught_up: bool) -> dict[str, Any]:
 
 def _session(spark: SparkSession | None, needs_connector: bool) -> SparkSession:
     spark = spark or SparkSession.getActiveSession() or _new_session(needs_connector)
-    if type(spark).__module__.startswith("pyspark.sql.connect"):
+    if is_connect(spark):
         raise ConfigError(
             "serve needs a driver of its own, so run it locally or under spark-submit; over Spark Connect, "
             "call scorer.transform on a streaming DataFrame"
@@ -113,13 +107,9 @@ def _session(spark: SparkSession | None, needs_connector: bool) -> SparkSession:
 
 
 def _new_session(needs_connector: bool) -> SparkSession:
-    from pyspark import SparkConf, SparkContext
+    from pyspark import SparkContext
 
     if SparkContext._active_spark_context is not None or "SPARK_REMOTE" in os.environ:
         return SparkSession.builder.getOrCreate()
-    jvm_is_up = SparkContext._gateway is not None or "PYSPARK_GATEWAY_PORT" in os.environ
-    settings = with_connector({}) if needs_connector and not jvm_is_up else {}
-    # Only a running JVM can tell what spark-defaults.conf sets.
-    SparkContext._ensure_initialized(conf=SparkConf(loadDefaults=False).setAll(list(settings.items())))
-    tune(conf := SparkConf())
-    return SparkSession.builder.config(conf=conf).getOrCreate()
+    jvm_is_up = SparkContext._gateway is not None or under_spark_submit()
+    return start_session(launch_jvm(with_connector({}) if needs_connector and not jvm_is_up else {}))

@@ -1,0 +1,48 @@
+"""Whole-batch answers and records, against one-at-a-time arithmetic."""
+
+import pyarrow as pa
+from hypothesis import given
+from hypothesis import strategies as st
+
+from zoo_spark_serving.runtime.plan import ERROR_TYPE
+from zoo_spark_serving.streaming.kafka.records import HEADER_TYPE, MIN_MESSAGE_BYTES, Outcomes, Topic, records
+
+blobs = st.none() | st.sampled_from([0, 5, 3000, 5000, 7600, 7900, 20_000]).map(lambda size: b"x" * size)
+messages = st.fixed_dictionaries(
+    {
+        "key": blobs,
+        "headers": st.none() | st.lists(st.tuples(st.sampled_from(["a", "zs.old"]), blobs), max_size=3),
+        "original": blobs,
+        "reply": blobs.filter(lambda blob: blob is not None),
+        "error": st.none() | st.sampled_from([("decode", "cut"), ("model", "\U0001f525" * 605)]),
+        "version": st.sampled_from(["1", "v" * 5000]),
+    }
+)
+
+
+@given(st.lists(messages, min_size=1, max_size=6), st.booleans(), st.booleans())
+def test_every_record_fits_and_is_whole_unless_it_says_otherwise(rows, has_dead_topic, compacted):
+    types = {"headers": pa.list_(HEADER_TYPE), "error": ERROR_TYPE, "version": pa.string()}
+    columns = {
+        name: pa.array([None, *(row[name] for row in rows)], types.get(name, pa.binary()))[1:]
+        for name in rows[0]
+    }
+    origin = {"file": pa.array(["f" * 2000] * len(rows)), "row": pa.array(range(len(rows)))}
+    dead = Topic("dead", MIN_MESSAGE_BYTES) if has_dead_topic else None
+    made = records(Outcomes(origin=origin, **columns), Topic("out", MIN_MESSAGE_BYTES, compacted), dead)
+    for position, (row, record) in enumerate(zip(rows, pa.table(made).to_pylist(), strict=True)):
+        headers = [(header["key"], header["value"]) for header in record["headers"]]
+        parts = [record["key"], record["value"], *(part for header in headers for part in header)]
+        assert sum(len(part or "") for part in parts) + 10 * len(headers) + 100 < MIN_MESSAGE_BYTES
+        assert dict(headers)["zs.source.row"] == b"%d" % position and "zs.old" not in dict(headers)
+        assert record["key"] is not None or not compacted
+        failed = "zs.error.stage" in dict(headers)
+        assert failed == bool(record["error"]) and (failed or not row["error"])
+        assert record["topic"] == ("dead" if failed and dead else "out")
+        if "zs.truncated" in dict(headers):
+            assert failed
+            continue
+        assert record["key"] == row["key"] or (compacted and row["key"] is None)
+        assert [h for h in headers if h[0] == "a"] == [h for h in row["headers"] or [] if h[0] == "a"]
+        if dead or not failed:
+            assert record["value"] == row["original" if failed else "reply"]

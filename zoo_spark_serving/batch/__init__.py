@@ -1,0 +1,1 @@
+"""Scoring files into files: what the ``score`` command runs."""

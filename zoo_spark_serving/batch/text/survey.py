@@ -1,0 +1,126 @@
+"""The first pass over text files: their columns, and how they spell numbers."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+
+from ...errors import ConfigError
+from ..selection import matching
+from . import kinds
+from .csv_file import CsvFile
+from .json_file import json_records
+from .numbers import Notation, Spelling
+from .order import ColumnOrder, fullest
+from .records import Record, TextOptions
+
+_CHUNK_ROWS, _CHUNK_CHARS = 4096, 2**24
+
+
+class Chunks:
+    """A file's records, a bounded number of rows and characters at a time."""
+
+    def __init__(self, name: str, lines: Iterable[str], options: TextOptions) -> None:
+        self._chars = 0
+        counted = self._count(lines)
+        self.csv = CsvFile(name, counted, options) if options.format == "csv" else None
+        self._records = self.csv or json_records(counted, options)
+
+    def __iter__(self) -> Iterator[list[Record]]:
+        chunk = []
+        for record in self._records:
+            chunk.append(record)
+            if len(chunk) == _CHUNK_ROWS or self._chars > _CHUNK_CHARS:
+                yield chunk
+                chunk, self._chars = [], 0
+        if chunk:
+            yield chunk
+
+    def _count(self, lines: Iterable[str]) -> Iterator[str]:
+        for line in lines:
+            self._chars += len(line)
+            yield line
+
+
+def as_text(values: list[Any], blank_is_null: bool) -> pa.Array:
+    """Strings as they are, and other values as JSON."""
+    if blank_is_null:
+        return pa.array([value or None for value in values], pa.string())
+    texts = [v if v is None or isinstance(v, str) else json.dumps(v, ensure_ascii=False) for v in values]
+    return pa.array(texts, pa.string())
+
+
+@dataclass
+class Survey:
+    name: str
+    rows: int = 0
+    delimiter: str | None = None
+    titles: list[str] = field(default_factory=list)
+    first_problem: str | None = None
+    kinds: dict[str, kinds.ValueKind] = field(default_factory=dict)
+    spellings: dict[str, Spelling] = field(default_factory=dict)
+    """For the columns that may be read as numbers."""
+    orders: dict[str, list[ColumnOrder]] = field(default_factory=dict)
+    """By pattern: how the header, or the records with most of its columns, list them."""
+
+    def notation(self, columns: Iterable[str], decimal: str | None) -> Notation:
+        """The mark that most of the file's numbers use."""
+        if decimal or self.delimiter is None:
+            return Notation(decimal or ".", grouped=self.delimiter is not None)
+        spellings = {name: self.spellings[name] for name in columns if name in self.spellings}
+        points = sum(spelling.point_only for spelling in spellings.values())
+        commas = sum(spelling.comma_only for spelling in spellings.values())
+        if points or commas:
+            return Notation("," if commas > points else ".", grouped=not (points and commas))
+        for name, spelling in spellings.items():
+            if spelling.ambiguous and (self.delimiter == ";" or "," in spelling.ambiguous[1]):
+                line, cell = spelling.ambiguous
+                raise ConfigError(
+                    f"{self.name}, line {line}: {cell!r} in column {name!r} may have decimals or thousands, "
+                    "and no other number settles it; give --decimal , or --decimal ."
+                )
+        return Notation(grouped=False)
+
+
+def survey_file(name: str, lines: Iterable[str], options: TextOptions, numeric: bool) -> Survey:
+    """``numeric`` says that input columns may be read as numbers."""
+    chunks = Chunks(name, lines, options)
+    survey = Survey(name)
+    if chunks.csv:
+        survey.delimiter, survey.titles = chunks.csv.delimiter, chunks.csv.titles
+        survey.kinds = dict.fromkeys(chunks.csv.columns)
+    for chunk in chunks:
+        survey.rows += len(chunk)
+        problems = (f"line {record.line}: {record.problem}" for record in chunk if record.problem)
+        survey.first_problem = survey.first_problem or next(problems, None)
+        _add_kinds(survey, chunk)
+        for pattern in options.columns if numeric else ():
+            columns = matching(pattern, list(survey.kinds))
+            _add_orders(survey, pattern, columns, chunk)
+            for column in columns:
+                cells = as_text([record.cells.get(column) for record in chunk], bool(chunks.csv))
+                survey.spellings.setdefault(column, Spelling()).add(cells, [record.line for record in chunk])
+    return survey
+
+
+def _add_orders(survey: Survey, pattern: str, columns: list[str], chunk: list[Record]) -> None:
+    orders = [tuple(columns)]
+    if survey.delimiter is None and len(columns) > 1:
+        matched, layouts = set(columns), dict.fromkeys(tuple(record.cells) for record in chunk)
+        orders = [tuple(key for key in keys if key in matched) for keys in layouts]
+    survey.orders[pattern] = fullest([*survey.orders.get(pattern, []), *orders])
+
+
+def _add_kinds(survey: Survey, chunk: list[Record]) -> None:
+    if survey.delimiter is None:
+        for record in chunk:
+            for name, value in record.cells.items():
+                survey.kinds[name] = kinds.merge(survey.kinds.get(name), kinds.kind_of_json(value))
+        return
+    for name, kind in survey.kinds.items():
+        cells = as_text([record.cells.get(name) for record in chunk], True)
+        survey.kinds[name] = kinds.merge(kind, kinds.kind_of_cells(cells, survey.delimiter != ";"))

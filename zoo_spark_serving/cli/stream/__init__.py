@@ -1,0 +1,92 @@
+"""``stream``: serve a model on Kafka, Redis or files until stopped."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import functools
+import logging
+import os
+from typing import Any
+
+from ...errors import ConfigError, NoSignatureError
+from ...spark.session import under_spark_submit
+from ..model_options import build_scorer, scorer_options
+from ..options import add_options, load_job
+from ..process import log_to_stderr, stop_requests
+from ..session import spark_session
+from . import zoo_config
+from .options import StreamOptions, route_of
+
+log = logging.getLogger(__name__)
+
+_TASK_ATTEMPTS = 4
+_PASSED_TO_SERVE = ("checkpoint", "max_batch", "interval", "until_caught_up", "metrics")
+
+
+def add_parser(subparsers: Any) -> None:
+    summary = "serve a model on a stream: Kafka, Zoo's Redis queue, or files"
+    parser = subparsers.add_parser("stream", help=summary, description=summary)
+    add_options(parser, StreamOptions)
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    with log_to_stderr():
+        try:
+            _serve(read_job(args), args.verbose)
+        except NoSignatureError as error:
+            raise ConfigError(
+                "the model does not say what it takes, as is so of every TorchScript file. Add a line such as "
+                "'inputs: {x: {dtype: float32, shape: [128]}}' or 'example: [0.5, 1.0]' to the job file (Zoo's "
+                "config.yaml may have it too), or pass --inputs or --example"
+            ) from error
+        log.info("stopped")
+    return 0
+
+
+def read_job(args: argparse.Namespace) -> StreamOptions:
+    our_keys = ["version", *(field.name for field in dataclasses.fields(StreamOptions))]
+    return load_job(args, StreamOptions, functools.partial(zoo_config.translate, our_keys=our_keys))
+
+
+def _serve(job: StreamOptions, verbose: bool) -> None:
+    from ...streaming.serving import check_route, serve
+    from ...streaming.supervision import supervise
+
+    source, sink = route_of(job)
+    check_route(source, sink, job.until_caught_up)
+    settings = _spark_settings(job, source.needs_kafka_connector or sink.needs_kafka_connector)
+    with (
+        stop_requests() as stop,
+        spark_session("zoo-spark-serving stream", settings, verbose=verbose) as spark,
+    ):
+        options = {name: getattr(job, name) for name in _PASSED_TO_SERVE}
+        supervise(
+            functools.partial(serve, _model(job), source, sink, spark=spark, **options),
+            lambda: stop.requested,
+        )
+
+
+def _model(job: StreamOptions) -> Any:
+    if not job.follow:
+        return build_scorer(job)
+    from ...streaming import ModelVersions
+
+    if not isinstance(job.model, str):
+        raise ConfigError("with --follow, the model is the folder that holds the versions")
+    return ModelVersions(job.model, poll_seconds=job.poll_seconds, **scorer_options(job))
+
+
+def _spark_settings(job: StreamOptions, needs_connector: bool) -> dict[str, str]:
+    from ...streaming.kafka.connector import with_connector
+
+    settings = job.spark_settings()
+    if under_spark_submit():
+        return settings
+    if "SPARK_CONF_DIR" not in os.environ and "SPARK_HOME" not in os.environ:
+        settings.setdefault("spark.master", "local[*]")
+    if (master := settings.get("spark.master", "")).startswith("local[") and "," not in master:
+        # Local mode tries a task once, so one lost worker would fail the query.
+        settings["spark.master"] = f"{master[:-1]},{_TASK_ATTEMPTS}]"
+    return with_connector(settings, job.kafka_jars or ()) if needs_connector else settings

@@ -1,0 +1,104 @@
+"""The options of ``stream``, and the source and sink that they describe."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from ...errors import ConfigError
+from ..model_options import ModelOptions
+from ..options import Checked, Count, Number, Pairs, PathOrUri, Switch, Text, flag, names, option
+from ..session import SparkOptions
+
+if TYPE_CHECKING:
+    from ...streaming.base import End, Sink, Source
+
+_NEEDS = {
+    "input_topic": "kafka",
+    "output_topic": "kafka",
+    "dead_letter_topic": "output_topic",
+    "redis_expire": "redis",
+    "input_kind": "input",
+    "column": "input",
+}
+
+
+@dataclass(frozen=True)
+class StreamOptions(SparkOptions, ModelOptions):
+    checkpoint: PathOrUri = option("the folder that records the job's progress", required=True, metavar="DIR")
+    kafka: Text | None = option("the brokers", metavar="HOST:PORT")
+    input_topic: Text | None = option("the topic of requests", metavar="TOPIC")
+    output_topic: Text | None = option("the topic for answers", metavar="TOPIC")
+    dead_letter_topic: Text | None = option(
+        "the topic for bad messages; else they are answered with an error", metavar="TOPIC"
+    )
+    kafka_option: Pairs = option("a Kafka client property or a connector option; may be repeated")
+    kafka_properties: PathOrUri | None = option(
+        "a Java properties file of such options, for secrets", metavar="FILE"
+    )
+    kafka_jars: Annotated[list[str], Checked(names, is_path=True)] | None = option(
+        "the connector's jars, or their folder, in place of a download", metavar="PATHS"
+    )
+    redis: Text | None = option("Redis, as HOST:PORT or a URL, for Zoo's clients", metavar="URL")
+    redis_name: Text = option(
+        "Zoo's job name, which is the stream of requests", "serving_stream", metavar="NAME"
+    )
+    redis_expire: Count | None = option(
+        "remove a result that nobody has taken after this long", metavar="SECONDS"
+    )
+    input: PathOrUri | None = option("a folder in which files of requests appear", metavar="DIR")
+    input_kind: Literal["lines", "whole", "parquet"] | None = option(
+        "what a request is in those files; lines unless given"
+    )
+    column: Text | None = option("the column to score, for Parquet input")
+    output: PathOrUri | None = option("a folder for results, as Parquet", metavar="DIR")
+    reply: Text | None = option(
+        "answer in the request's own protocol, or in the format named",
+        metavar="FORMAT",
+        nargs="?",
+        const="auto",
+    )
+    follow: Switch = option("the model is a folder of versions: take up each new one while running", False)
+    poll_seconds: Number = option("how often to look for a new version", 5, metavar="SECONDS")
+    max_batch: Count | None = option("the most messages (or files) in a micro-batch", metavar="N")
+    interval: Number = option("the least time from one micro-batch to the next", 0, metavar="SECONDS")
+    until_caught_up: Switch = option("end once everything that waits now is done", False)
+    metrics: Text | None = option(
+        "serve Prometheus metrics on this port of loopback, or at HOST:PORT", metavar="PORT"
+    )
+
+
+def route_of(options: StreamOptions) -> tuple["Source", "Sink"]:
+    from ...streaming.serving import SINKS, SOURCES
+
+    job = vars(options) | {"kafka_option": _kafka_options(options)}
+    for name, needed in _NEEDS.items():
+        if job[name] is not None and job[needed] is None:
+            raise ConfigError(f"{flag(name)} needs {flag(needed)}")
+    either_end = {kind.chosen_by for kind in SOURCES} & {kind.chosen_by for kind in SINKS}
+    source, sink = _one_of(SOURCES, job, either_end), _one_of(SINKS, job, either_end)
+    for name in either_end - {source.chosen_by, sink.chosen_by}:
+        if job[name]:
+            raise ConfigError(f"{flag(name)} has no use: the job has another source and another sink")
+    return source.from_job(job), sink.from_job(job)
+
+
+def _one_of(kinds: Sequence[type["End"]], job: dict[str, Any], either_end: set[str]) -> type["End"]:
+    """An option that can stand for ``either_end``, as --redis can, takes whichever is left open."""
+    given = [kind for kind in kinds if job[kind.chosen_by] is not None]
+    chosen = [kind for kind in given if kind.chosen_by not in either_end] or given
+    if len(chosen) != 1:
+        keys = [kind.chosen_by for kind in kinds]
+        *others, last = (
+            flag(key) + (f" (with {flag(_NEEDS[key])})" if key in _NEEDS else "") for key in keys
+        )
+        raise ConfigError(f"give exactly one of {', '.join(others)} and {last}")
+    return chosen[0]
+
+
+def _kafka_options(job: StreamOptions) -> dict[str, str]:
+    if job.kafka_properties is None or not (job.input_topic or job.output_topic):
+        return job.kafka_option
+    import javaproperties
+
+    return {**javaproperties.loads(Path(job.kafka_properties).read_text("utf-8")), **job.kafka_option}

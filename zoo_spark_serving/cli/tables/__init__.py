@@ -1,1 +1,0 @@
-"""The files that ``score`` reads and writes."""

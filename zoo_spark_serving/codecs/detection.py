@@ -1,0 +1,93 @@
+"""Tells a payload's format from its content, for ``format="auto"``."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from ..errors import DecodeError
+from ..names import name_set
+from ..tensors import BYTES, STRING, TensorSpec
+from .base import Codec, DecodeOptions
+from .formats import BUILT_IN, CODECS
+from .formats.base import Sighting
+from .reading import only_input, without_bom
+from .wire import b64, json_text
+from .wire.explain import unknown_format
+from .wire.json_tensors import is_b64
+
+# Binary data may start with a bracket too, so what follows it counts as well.
+_OBJECT = re.compile(rb"""\s*\{(?![^\0]{0,7}\0)\s*(["'}\w]|$)""")
+_LIST = re.compile(rb"""\s*\[(?![^\0]{0,7}\0)\s*([-+.\d\[\]{"'tfnNI]|$)""")
+_SCALAR = re.compile(rb'\s*(-?\d[-+\d.eE]*|true|false|-?Infinity|"[^"]*")\s*')
+
+
+class Found(NamedTuple):
+    codec: Codec
+    document: Any = None
+    """The parsed JSON, where telling the format took parsing it."""
+
+
+def detect(payload: bytes, options: DecodeOptions) -> Found:
+    """Asks the formats. What none of them knows is plain JSON, or text for a model that takes text."""
+    spec, text = only_input(options), without_bom(payload)
+    textual = spec if spec is not None and spec.dtype in (STRING, BYTES) else None
+    found: Found | None
+    if _OBJECT.match(text):
+        found = _from_object(text, options, takes_text=textual is not None)
+    else:
+        codec = _from_bytes(payload, options, textual) or _from_other_text(text, textual)
+        found = Found(codec) if codec else None
+    if found is None and textual is None:
+        raise unknown_format(payload, options)
+    return found or Found(CODECS["text"])
+
+
+def _first(answers: Iterable[Codec | None]) -> Codec | None:
+    return next(filter(None, answers), None)
+
+
+def _from_bytes(payload: bytes, options: DecodeOptions, textual: TensorSpec | None) -> Codec | None:
+    if payload.startswith(b"[") and b"\0" not in payload[:8]:
+        return None
+    for is_base64 in (False, True):
+        head = b64.head(payload) if is_base64 else payload[:128]
+        seen = Sighting(payload, head, is_base64, options, textual.dtype if textual else None)
+        if codec := _first(format.recognise_bytes(seen) for format in BUILT_IN):
+            return codec
+    return None
+
+
+def _from_other_text(text: bytes, textual: TensorSpec | None) -> Codec | None:
+    if textual is not None:  # Only an input of several strings can mean a list.
+        return CODECS["json"] if textual.shape and _LIST.match(text) else None
+    codec = _first(format.recognise_text(text, False) for format in BUILT_IN)
+    return codec or (CODECS["json"] if _LIST.match(text) or _SCALAR.fullmatch(text) else None)
+
+
+def _from_object(text: bytes, options: DecodeOptions, takes_text: bool) -> Found | None:
+    try:
+        document = json_text.parse(text, options.limits)
+    except DecodeError:
+        codec = _from_unparsed(text, options, takes_text)
+        return Found(codec) if codec else None
+    if codec := _first(format.recognise_request(document) for format in BUILT_IN):
+        return Found(codec, document)
+    if options.inputs and name_set(document) == name_set(options.inputs):
+        return Found(CODECS["json"], document)
+    if takes_text:
+        return Found(CODECS["json"], document) if is_b64(document) else None
+    return Found(
+        _first(format.recognise_response(document) for format in BUILT_IN) or CODECS["json"], document
+    )
+
+
+def _from_unparsed(text: bytes, options: DecodeOptions, takes_text: bool) -> Codec | None:
+    """JSON with something after it, or broken JSON."""
+    codec = _first(format.recognise_text(text, takes_text) for format in BUILT_IN)
+    codec = codec or _first(format.recognise_broken(text) for format in BUILT_IN)
+    if codec or not takes_text:
+        return codec or CODECS["json"]
+    (name,) = options.inputs or {}
+    return CODECS["json"] if re.match(rb'\s*\{\s*"%s"\s*:' % re.escape(name.encode()), text) else None

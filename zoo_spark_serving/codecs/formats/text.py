@@ -1,0 +1,33 @@
+"""``text``: the payload is one string."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from ...errors import InputError
+from ...tensors import BYTES, show_shape
+from ..base import Answer, DecodeOptions, Request
+from ..reading import objects, only_input, utf8, without_bom
+from ..writing import only
+from .base import Format
+from .plain_json import json_reply
+
+
+class TextCodec(Format):
+    name = "text"
+
+    def decode(self, payload: bytes, options: DecodeOptions) -> Request:
+        spec = only_input(options)
+        value = payload if spec and spec.dtype == BYTES else utf8(without_bom(payload), "payload")
+        return Request([{"0": objects([value], (1,) if spec and len(spec.shape) == 1 else ())}])
+
+    def encode(self, tensors: Mapping[str, np.ndarray]) -> str:
+        tensor = only(tensors, self.name)
+        if tensor.size != 1 or not isinstance(tensor.flat[0], str):
+            raise InputError(f"text holds one string, got {tensor.dtype}{show_shape(tensor.shape)}")
+        return str(tensor.flat[0])
+
+    def reply(self, answer: Answer) -> bytes:
+        return json_reply(answer)

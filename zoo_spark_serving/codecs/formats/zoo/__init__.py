@@ -1,0 +1,1 @@
+"""The formats of Analytics Zoo Cluster Serving."""

@@ -1,0 +1,181 @@
+"""``zoo-result``: what Zoo's server answers, as Arrow, text or ``topN`` pairs."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ....errors import ConfigError, DecodeError, InputError
+from ....tensors import Tensors
+from ...base import Answer, Codec, DecodeOptions, Request
+from ...reading import Budget, checked_shape, reshape, show, without_bom
+from ...wire import b64, json_text
+from ...wire.arrow_ipc import Stream, write_stream
+from ...wire.arrow_values import to_tensor
+from ...wire.json_tensors import dense, expect, flatten, named_tensors, typed
+from ...writing import Arrays, as_float32, fits_float, instances_of
+from ..base import Format
+
+SCHEMA = pa.schema([("data", pa.float32()), ("shape", pa.int32())])
+FAILED = b"NaN"
+_AS_TEXT = re.compile(rb'\s*(NaN\s*$|\{value=|\[\[[^\[\]]*\]\[|\{\s*"data"\s*:\s*\[[^{]*\}\s*\{)')
+_FORM = re.compile(r"arrow|text|topN\(([1-9]\d*)\)")
+_RESULT_START = re.compile(r'\s*(\{value=|\{\s*"(value|data)"|\[\[\d|"?/////|NaN$)')
+_MOST_WRAPPINGS = 4
+
+
+@dataclass(frozen=True)
+class ZooResultCodec(Format):
+    form: str = "arrow"
+    """How results are written: ``arrow``, ``text`` or ``topN(n)``. All three are read."""
+
+    name = "zoo-result"
+
+    def __post_init__(self) -> None:
+        if not _FORM.fullmatch(self.form):
+            raise ConfigError(f"zoo-result has the forms arrow, text and topN(n), got {self.form!r}")
+
+    def recognise_response(self, document: dict[str, Any]) -> Codec | None:
+        keys, rows = document.keys(), document.get("predictions")
+        if keys == {"predictions"}:
+            return self if type(rows) is list and rows and is_result_string(rows[0]) else None
+        is_result = keys == {"data", "shape"} or (keys == {"value"} and is_result_string(document["value"]))
+        return self if is_result else None
+
+    def recognise_text(self, text: bytes, takes_text: bool) -> Codec | None:
+        return self if not takes_text and _AS_TEXT.match(text) else None
+
+    def decode(self, payload: bytes, options: DecodeOptions) -> Request:
+        text, budget = without_bom(payload), Budget(options.limits)
+        if not re.match(rb'\s*\{\s*"predictions"', text):
+            return Request([_result(text, budget)])
+        predictions = expect(json_text.parse(text, options.limits)["predictions"], list, "'predictions'")
+        wanted = predictions[: options.most_instances]
+        return Request(
+            [
+                _result(each.encode(), budget) if type(each) is str else named_tensors(each, budget)
+                for each in wanted
+            ],
+            left_out=len(predictions) - len(wanted),
+        )
+
+    def encode(self, tensors: Mapping[str, np.ndarray]) -> str:
+        if self.form.startswith("topN"):
+            return _top_text(tensors, int(self.form[5:-1]))
+        # Arrow results are float32, so strings and large integers can only go as text.
+        if self.form == "text" or not all(fits_float(each, np.float32) for each in tensors.values()):
+            return result_text(tensors)
+        return b64.encode(write_stream(SCHEMA, [_batch(each) for each in tensors.values()]))
+
+    def reply(self, answer: Answer) -> bytes:
+        if answer.error is not None:
+            return FAILED
+        values = [self.encode(each) for each in instances_of(answer)]
+        return values[0].encode() if len(values) == 1 else json_text.dump({"predictions": values})
+
+
+def is_result_string(value: Any) -> bool:
+    return type(value) is str and _RESULT_START.match(value) is not None
+
+
+def result_text(outputs: Arrays) -> str:
+    parts = ({"data": each.reshape(-1), "shape": list(each.shape)} for each in outputs.values())
+    return b"".join(map(json_text.dump, parts)).decode()
+
+
+def _result(text: bytes, budget: Budget, wrappings: int = 0) -> Tensors:
+    """One instance's outputs. The HTTP front end has wrapped them in several ways over time."""
+    bare = text.strip()
+    if wrappings > _MOST_WRAPPINGS:
+        raise DecodeError("Zoo result is quoted more often than any Zoo server quotes it")
+    if bare == FAILED:
+        raise DecodeError("the server marked this record as failed (NaN); no reason is carried")
+    if bare == b"[]":
+        raise DecodeError("the client had no result for this record yet ([])")
+    if bare.startswith(b"{value="):
+        return _result(bare[len(b"{value=") :].removesuffix(b"}"), budget, wrappings + 1)
+    if re.match(rb'"|\{\s*"value"', bare):
+        quoted = json_text.parse(bare, budget.limits)
+        value = expect(quoted["value"] if type(quoted) is dict else quoted, str, "a Zoo result's value")
+        return _result(value.encode(), budget, wrappings + 1)
+    if bare.startswith(b"["):
+        pairs = json_text.parse(re.sub(rb"\]\s*\[", b"],[", bare), budget.limits)
+        return _pairs(pairs, budget)
+    outputs = _text_outputs(bare, budget) if bare.startswith(b"{") else _arrow_outputs(text, budget)
+    return {str(position): output for position, output in enumerate(outputs)}
+
+
+def _pairs(pairs: list[Any], budget: Budget) -> Tensors:
+    if all(type(pair) is list and len(pair) == 2 and type(pair[0]) is str for pair in pairs):
+        return named_tensors(
+            {"label": [each[0] for each in pairs], "score": [each[1] for each in pairs]}, budget
+        )
+    return {"0": dense(pairs, "topN result", budget)}
+
+
+def _text_outputs(text: bytes, budget: Budget) -> list[np.ndarray]:
+    outputs: list[np.ndarray] = []
+    start = 0
+    while start < len(text):
+        end, what = json_text.object_end(text, start), f"output {len(outputs)}"
+        part = expect(json_text.parse(text[start:end], budget.limits), dict, what)
+        if part.keys() != {"data", "shape"}:
+            raise DecodeError(f"{what} needs the keys 'data' and 'shape', found {show(list(part))}")
+        shape = checked_shape(part["shape"], what)
+        budget.limits.check_shape(shape, what)
+        # Java prints every float with a point, so bare integers are ours and must stay exact.
+        is_float = float in flatten(part["data"], what)[1] or not part["data"]
+        values = (
+            typed(part["data"], "float32", what, budget) if is_float else dense(part["data"], what, budget)
+        )
+        outputs.append(_shaped(values.reshape(-1), shape, what))
+        start = end
+    return outputs
+
+
+def _arrow_outputs(payload: bytes, budget: Budget) -> list[np.ndarray]:
+    stream = Stream(payload, budget)
+    if stream.schema.types != SCHEMA.types:
+        raise DecodeError(f"a Zoo result has the columns data and shape, found {show(stream.schema.names)}")
+    outputs: list[np.ndarray] = []
+    for batch in stream.batches():
+        what = f"output {len(outputs)}"
+        sizes = batch.column(1).drop_null()
+        budget.limits.check_shape([1] * len(sizes), what)
+        shape = checked_shape(sizes.to_pylist(), what)
+        outputs.append(_shaped(to_tensor(batch.column(0), what, budget), shape, what))
+    if not outputs:
+        raise DecodeError("Arrow stream ends after its schema, without a record batch")
+    return outputs
+
+
+def _shaped(values: np.ndarray, shape: tuple[int, ...], what: str) -> np.ndarray:
+    """The shape column is as long as the data, so a rank above the element count arrives cut."""
+    is_cut = len(shape) == values.size and math.prod(shape) != values.size
+    return values if is_cut else reshape(values, shape, what)
+
+
+def _batch(output: np.ndarray) -> pa.RecordBatch:
+    shape = list(output.shape) if output.size else []
+    while len(shape) > output.size:
+        shape.remove(1)
+    sizes = pa.concat_arrays([pa.array(shape, pa.int32()), pa.nulls(output.size - len(shape), pa.int32())])
+    return pa.record_batch([pa.array(as_float32(output).reshape(-1)), sizes], schema=SCHEMA)
+
+
+def _top_text(outputs: Arrays, count: int) -> str:
+    if outputs.keys() == {"label", "score"}:
+        labels, scores = outputs["label"].reshape(-1), outputs["score"].reshape(-1)
+    else:
+        scores = next(iter(outputs.values())).reshape(-1)
+        labels = np.arange(scores.size)
+        if len(outputs) != 1 or scores.dtype == object:
+            raise InputError(f"topN needs one output of scores, or label and score; got {', '.join(outputs)}")
+    best = np.argsort(-scores.astype(np.float64), kind="stable")[:count]
+    return "[" + "".join(json_text.dump([labels[at], scores[at]]).decode() for at in best) + "]"

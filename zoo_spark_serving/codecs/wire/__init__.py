@@ -1,0 +1,1 @@
+"""The encodings that several formats share."""

@@ -1,0 +1,159 @@
+"""JSON text that loses nothing: NaN, large integers and duplicate keys are all noticed."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections import deque
+from typing import Any
+
+import numpy as np
+import orjson
+
+from ...errors import DecodeError
+from ...tensors import Limits
+from ..reading import show, without_bom
+from . import b64
+
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}:'))
+_DEPTH_STEP = bytes(1 if byte in b"[{" else 255 if byte in b"]}" else 0 for byte in range(256))
+_DIGIT_RUNS = bytes(48 if 48 <= byte <= 57 else 46 if byte == 46 else 32 for byte in range(256))
+_LONG_INTEGER = b"0" * 19
+_STRING_OR_BRACE = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"?|[{}]', re.DOTALL)
+_DEPTH_CHUNK = 2**20
+
+
+def parse(payload: bytes, limits: Limits) -> Any:
+    text = without_bom(payload)
+    structure = _structure(text)
+    _check_nesting(structure, limits)
+    # orjson turns integers beyond 64 bits into floats and keeps the last of two equal keys, both silently.
+    if _has_long_integer(text):
+        return _parse_slowly(text)
+    try:
+        document = orjson.loads(text)
+    except orjson.JSONDecodeError:
+        return _parse_slowly(text)
+    return document if _has_every_key(document, structure) else _parse_slowly(text)
+
+
+def object_end(text: bytes, start: int = 0) -> int:
+    """Where the object that opens at ``start`` closes, for JSON that other bytes follow."""
+    depth = 0
+    for token in _STRING_OR_BRACE.finditer(text, start):
+        if token.end() - token.start() == 1:
+            depth += 1 if token.group() == b"{" else -1
+            if depth <= 0:
+                return token.end()
+    return len(text)
+
+
+def _structure(text: bytes) -> bytes:
+    """The brackets, braces and colons that stand outside strings."""
+    if b"\\" in text:
+        text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = text.translate(None, _NOT_STRUCTURE).replace(b'""', b"")
+    return b"".join(marks.split(b'"')[::2]) if b'"' in marks else marks
+
+
+def _check_nesting(structure: bytes, limits: Limits) -> None:
+    if len(structure) <= limits.max_nesting:
+        return
+    steps, depth = np.frombuffer(structure.translate(_DEPTH_STEP), np.int8), 0
+    for start in range(0, len(steps), _DEPTH_CHUNK):
+        depths = depth + np.cumsum(steps[start : start + _DEPTH_CHUNK], dtype=np.int64)
+        if depths.max() > limits.max_nesting:
+            raise DecodeError(
+                f"JSON is nested more than {limits.max_nesting} deep, over the limit (Limits.max_nesting)"
+            )
+        depth = depths[-1]
+
+
+def _has_long_integer(text: bytes) -> bool:
+    runs = text.translate(_DIGIT_RUNS)
+    return runs.startswith(_LONG_INTEGER) or b" " + _LONG_INTEGER in runs
+
+
+def _has_every_key(document: Any, structure: bytes) -> bool:
+    """Each colon is one key. Breadth first, so the search ends before it reaches the numbers."""
+    missing = structure.count(b":")
+    queue = deque([document])
+    while missing and queue:
+        value = queue.popleft()
+        if type(value) is dict:
+            missing -= len(value)
+            queue.extend(value.values())
+        elif type(value) is list and not {dict, list}.isdisjoint(map(type, value)):
+            queue.extend(value)
+    return not missing
+
+
+def _parse_slowly(text: bytes) -> Any:
+    try:
+        document = json.loads(text.decode(), object_pairs_hook=_unique_keys, parse_float=_finite_float)
+        if b"\\u" in text:
+            json.dumps(document, ensure_ascii=False).encode()  # Fails on half a surrogate pair.
+    except DecodeError:
+        raise
+    except json.JSONDecodeError as error:
+        raise DecodeError(_syntax_error(error)) from None
+    except (ValueError, RecursionError) as error:
+        raise DecodeError(f"not valid JSON: {error}") from None
+    return document
+
+
+def _syntax_error(error: json.JSONDecodeError) -> str:
+    rest = error.doc[error.pos : error.pos + 20]
+    if not rest.strip() or error.msg.startswith("Unterminated"):
+        return f"not valid JSON: it is cut short after {len(error.doc):,} characters"
+    hint = "; a row holds one JSON document" if error.msg == "Extra data" else ""
+    return f"not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}, near {rest!r}{hint}"
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in members:
+            raise DecodeError(f"JSON object has the duplicate key {show(key)}")
+        members[key] = value
+    return members
+
+
+def _finite_float(text: str) -> float:
+    value = float(text)
+    if math.isinf(value):
+        raise DecodeError(f"JSON number {show(text)} is too large for float64")
+    return value
+
+
+def dump(document: Any) -> bytes:
+    """Arrays become nested lists, bytes ``{"b64": ...}``, and NaN and the infinities bare words."""
+    return orjson.dumps(document, default=_dumpable)
+
+
+def verbatim(value: Any) -> Any:
+    """A part of a request, for ``dump`` to echo whatever numbers it holds."""
+    return orjson.Fragment(json.dumps(value, separators=(",", ":")))
+
+
+def array_text(array: np.ndarray, quote_non_finite: bool = False) -> bytes:
+    if array.dtype == object or not array.size:
+        return dump(array.tolist())
+    dtype = np.float32 if array.dtype == np.float16 else array.dtype
+    text = orjson.dumps(np.ascontiguousarray(array, dtype), option=orjson.OPT_SERIALIZE_NUMPY)
+    if not array.ndim:
+        text = text[1:-1]
+    if b"null" not in text:
+        return text
+    words = [json.dumps(value) for value in array[~np.isfinite(array)].tolist()]
+    pattern = text.replace(b"null", b'"%s"' if quote_non_finite else b"%s")
+    return pattern % tuple(word.encode() for word in words)
+
+
+def _dumpable(value: Any) -> Any:
+    if isinstance(value, bytes):
+        return {"b64": b64.encode(value)}
+    if isinstance(value, np.ndarray | np.generic):
+        return orjson.Fragment(array_text(np.asarray(value)))
+    raise TypeError(f"{type(value).__name__} cannot be written as JSON")

@@ -1,0 +1,94 @@
+"""Image files as upright RGB ``uint8`` arrays of shape ``[height, width, 3]``."""
+
+from __future__ import annotations
+
+import importlib
+import io
+import struct
+from typing import Any
+
+import numpy as np
+
+from ...errors import DecodeError, InputError
+from ...tensors import show_shape
+from ..reading import Budget
+
+_BMP_HEADERS = {struct.pack("<I", size) for size in (12, 40, 52, 56, 64, 108, 124)}
+_PLUGINS = {"JPEG": "Jpeg", "PNG": "Png", "WebP": "WebP", "BMP": "Bmp"}
+_EXIF_ORIENTATION = 0x0112
+_TURNS = {
+    2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE", 6: "ROTATE_270",
+    7: "TRANSVERSE", 8: "ROTATE_90",
+}  # fmt: skip
+
+
+def image_kind(data: bytes) -> str | None:
+    if data.startswith(b"\xff\xd8\xff") and data[3:4] >= b"\xc0":
+        return "JPEG"
+    if data.startswith(b"\x89PNG\r\n\x1a\n"):
+        return "PNG"
+    if data.startswith(b"RIFF") and data[8:12] == b"WEBP":
+        return "WebP"
+    return "BMP" if data.startswith(b"BM") and data[14:18] in _BMP_HEADERS else None
+
+
+def decode_image(data: bytes, what: str, budget: Budget) -> np.ndarray:
+    kind = image_kind(data)
+    if kind is None:
+        raise DecodeError(f"{what} is not a JPEG, PNG, WebP or BMP image")
+    try:
+        return _rgb(_upright(_load(data, kind, f"{what} (a {kind} image)", budget)))
+    except DecodeError:
+        raise
+    except Exception as error:  # Pillow's parsers raise a dozen unrelated types.
+        raise DecodeError(f"{what} is a truncated or damaged {kind} image: {error}") from None
+
+
+def encode_png(pixels: np.ndarray) -> bytes:
+    from PIL import Image
+
+    if pixels.dtype != np.uint8 or pixels.shape[2:] != (3,) or not pixels.size:
+        raise InputError(f"an image is uint8[height, width, 3], got {pixels.dtype}{show_shape(pixels.shape)}")
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, "PNG")
+    return file.getvalue()
+
+
+def _load(data: bytes, kind: str, what: str, budget: Budget) -> Any:
+    from PIL import ImageFile
+
+    # Not Image.open: it tries other formats, and applies its own size limit in place of the job's.
+    plugin = _PLUGINS[kind]
+    opener = getattr(importlib.import_module(f"PIL.{plugin}ImagePlugin"), f"{plugin}ImageFile")
+    if kind == "WebP" and data[12:16] == b"VP8X":  # Opening already sets the canvas aside.
+        width, height = (int.from_bytes(data[at : at + 3], "little") + 1 for at in (24, 27))
+        budget.limits.check_shape((height, width, 3), what)
+    # Some libraries turn this on when they are imported; a cut file would then be padded with grey.
+    lenient, ImageFile.LOAD_TRUNCATED_IMAGES = ImageFile.LOAD_TRUNCATED_IMAGES, False
+    try:
+        image = opener(io.BytesIO(data))
+        budget.spend((image.height, image.width, 3), what)
+        if kind == "PNG":  # Loading skips the checksums of the pixel data.
+            opener(io.BytesIO(data)).verify()
+        image.load()
+    finally:
+        ImageFile.LOAD_TRUNCATED_IMAGES = lenient
+    return image
+
+
+def _upright(image: Any) -> Any:
+    from PIL import Image
+
+    try:
+        turn = _TURNS.get(image.getexif().get(_EXIF_ORIENTATION))
+    except (SyntaxError, ValueError, TypeError, OSError, struct.error):
+        return image  # Viewers, too, show an image with unreadable EXIF data as it is stored.
+    return image.transpose(Image.Transpose[turn]) if turn else image
+
+
+def _rgb(image: Any) -> np.ndarray:
+    if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip instead of scale.
+        grey = (np.asarray(image) >> 8).astype(np.uint8)
+        return np.repeat(grey[..., np.newaxis], 3, axis=2)
+    image.info.pop("transparency", None)
+    return np.array(image if image.mode == "RGB" else image.convert("RGB"))

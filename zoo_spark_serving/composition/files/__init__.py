@@ -1,0 +1,1 @@
+"""Composed models in files and saved folders."""

@@ -1,0 +1,116 @@
+"""Reading what users write by hand: job files, composed-model files, and flags that hold YAML."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pydantic
+import yaml
+
+from .errors import ConfigError, did_you_mean
+
+T = TypeVar("T")
+
+_EXPECTED = {
+    "bool_type": "true or false",
+    "float_parsing": "a number",
+    "int_parsing": "a positive whole number",
+    "greater_than": "a positive whole number",
+}
+"""By pydantic's type of error."""
+
+
+class _ExponentLoader(yaml.SafeLoader):
+    """YAML 1.1 reads JSON's 1e-5 as text."""
+
+
+_ExponentLoader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
+)
+
+
+def read_yaml(path: Path, what: str, exponents: bool = True) -> Any:
+    try:
+        return parse_yaml(path.read_bytes(), str(path), exponents)
+    except OSError as error:
+        raise ConfigError(f"cannot read the {what} {path}: {error.strerror}") from None
+
+
+def parse_yaml(source: str | bytes, where: str, exponents: bool = True) -> Any:
+    """Without ``exponents``, a name such as 12e34 stays text."""
+    try:
+        _refuse_repeated_keys(yaml.compose(source, yaml.SafeLoader), set())
+        return yaml.load(source, _ExponentLoader if exponents else yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        # PyYAML's own message quotes the line, or an alias or tag in it, and that may be a password.
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        problem = re.sub(r"\b(alias|tag|handle) ['\"].*", r"\1", str(error.problem))
+        raise ConfigError(f"{where}{line}: not valid YAML: {problem}") from None
+    except yaml.YAMLError:
+        raise ConfigError(f"{where}: not YAML text; save it as UTF-8") from None
+
+
+def _refuse_repeated_keys(node: Any, visited: set[int]) -> None:
+    """PyYAML lets the last of two equal keys win in silence."""
+    if not isinstance(node, yaml.CollectionNode) or id(node) in visited:
+        return
+    visited.add(id(node))
+    keys = set()
+    for key, child in node.value if isinstance(node, yaml.MappingNode) else ((None, n) for n in node.value):
+        if isinstance(key, yaml.ScalarNode):
+            if key.value in keys:
+                raise yaml.MarkedYAMLError(
+                    problem=f"{key.value!r} is given twice", problem_mark=key.start_mark
+                )
+            keys.add(key.value)
+        _refuse_repeated_keys(child, visited)
+
+
+def take_version(document: dict[str, Any], known: int, subject: str, what: str) -> None:
+    if (version := document.pop("version", known)) != known:
+        raise ConfigError(f"{subject} has version {version!r}; this release reads {what} of version {known}")
+
+
+def validated(
+    kind: type[T],
+    given: dict[Any, Any],
+    where: str,
+    name_key: Callable[[str], str] | None = None,
+    secret: Collection[str] = (),
+) -> T:
+    """``kind`` is a dataclass or pydantic model that forbids other keys. No message quotes a ``secret`` key's value."""
+    try:
+        return pydantic.TypeAdapter(kind).validate_python(given)
+    except pydantic.ValidationError as invalid:
+        # A misspelt key also leaves the right one missing, and says more.
+        error = min(invalid.errors(), key=lambda each: each["type"] == "missing")
+    key, known = error["loc"][0], list(inspect.signature(kind).parameters)
+    if key not in known:
+        raise ConfigError(f"{where}: unknown key {key!r}; {did_you_mean(key, known)}")
+    if error["type"] == "missing":
+        raise ConfigError(f"{where} needs the argument {key!r}")
+    context = error.get("ctx", {})
+    choices = (
+        "one of " + ", ".join(re.findall(r"'(.*?)'", context["expected"])) if "expected" in context else None
+    )
+    expected = _EXPECTED.get(error["type"], choices)
+    problem = f"expected {expected}" if expected else context.get("error", error["msg"])
+    place = name_key(str(key)) if name_key else f"{where}: {key}"
+    raise ConfigError(f"{place}: {problem}" + ("" if key in secret else f", got {given[key]!r}"))
+
+
+def check_arguments(
+    function: Callable[..., Any], given: Any, where: str, barred: Collection[str] = ()
+) -> None:
+    """That ``given`` names the function's required parameters, and none that it lacks. Values are its own to check."""
+    parameters = [each for each in inspect.signature(function).parameters.values() if each.name not in barred]
+    if not isinstance(given, dict):
+        raise ConfigError(f"{where}: expected its arguments by name, as in {{{parameters[0].name}: ...}}")
+    fields: dict[str, Any] = {
+        each.name: (Any, ... if each.default is each.empty else None) for each in parameters
+    }
+    validated(pydantic.create_model("Arguments", __config__={"extra": "forbid"}, **fields), given, where)

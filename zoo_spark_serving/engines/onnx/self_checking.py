@@ -1,0 +1,214 @@
+"""An exported program that also says whether ONNX Runtime's answer to a batch can be trusted."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from typing import Any
+
+import torch
+from torch.utils import _pytree
+
+from . import operators
+from .formulas import FORMULAS
+from .guarded import LARGEST_ORDINARY
+from .preconditions import FOR_POSITIONS, PRECONDITIONS, within
+
+
+class SelfChecking(torch.nn.Module):
+    """Returns the program's outputs, flat, and then whether every check beside its operators held."""
+
+    def __init__(self, program: Any) -> None:
+        super().__init__()
+        self.program = program.module()
+        # Told now, since an export sees no values. A mask of -inf is the usual case.
+        self.extreme_weights = {
+            node.target
+            for node in self.program.graph.nodes
+            if node.op == "get_attr" and _is_extreme(operator.attrgetter(node.target)(self.program))
+        }
+
+    def forward(self, inputs: dict[str, Any]) -> tuple[Any, ...]:
+        checks = _Checks()
+        for tensor in inputs.values():
+            checks.from_rows.add(tensor)
+        for name in self.extreme_weights:
+            checks.unbounded.add(operator.attrgetter(name)(self.program))
+        outputs = _Replay(self.program, checks).run(inputs)
+        return (*_pytree.tree_leaves(outputs), checks.all_held())
+
+
+class _Marked:
+    """A set of tensors by their memory, so that views and changes in place are followed."""
+
+    def __init__(self) -> None:
+        self._by_address: dict[int, Any] = {}
+
+    def add(self, tensor: Any) -> None:
+        self._by_address[tensor.untyped_storage()._cdata] = tensor  # held, or the address could be reused
+
+    def __contains__(self, tensor: Any) -> bool:
+        return tensor.untyped_storage()._cdata in self._by_address
+
+
+class _Checks:
+    """Which tensors could hold what, and the conditions that follow from it.
+
+    Only ordinary inputs reach the graph. So layers that keep values ordinary need no check, and stay fused.
+    """
+
+    def __init__(self) -> None:
+        self.from_rows = _Marked()
+        self.unbounded = _Marked()
+        """Could hold NaN, infinity or values near it."""
+        self.conditions: list[Any] = []
+
+    def require(self, condition: Any) -> None:
+        if condition is not None:
+            self.conditions.append(condition.all())
+
+    def all_held(self) -> Any:
+        return functools.reduce(torch.logical_and, self.conditions, torch.ones((), dtype=torch.bool))
+
+    def before(self, name: str, arguments: list[Any]) -> None:
+        for tensor in _tensors(arguments):
+            if tensor.is_floating_point():
+                self.require(self._on_floats(name, tensor))
+            elif tensor.dtype != torch.bool and tensor in self.from_rows:
+                self.require(_on_integers(name, tensor))
+
+    def after(self, name: str, arguments: list[Any], result: Any) -> None:
+        is_from_rows = any(tensor in self.from_rows for tensor in _tensors(arguments))
+        is_unbounded = self._may_be_unbounded(name, arguments)
+        for tensor in _tensors(result):
+            if is_from_rows:
+                self.from_rows.add(tensor)
+            if tensor.is_floating_point() and (is_unbounded or tensor.dtype == torch.float16):
+                self.unbounded.add(tensor)
+
+    def _on_floats(self, name: str, tensor: Any) -> Any:
+        if name in operators.KEEP_NAN or tensor not in self.unbounded:
+            return None
+        # Sums, because ONNX Runtime's own maximum may drop NaN.
+        if name in operators.SELECTIONS | operators.SQUASHES:
+            return ~tensor.float().sum().isnan()
+        return tensor.float().abs().sum() <= LARGEST_ORDINARY
+
+    def _may_be_unbounded(self, name: str, arguments: list[Any]) -> bool:
+        tensors, numbers = _tensors(arguments), [a for a in arguments if isinstance(a, float)]
+        if any(not abs(number) <= LARGEST_ORDINARY for number in numbers):
+            return True
+        if name in operators.KEEP_NAN | operators.SELECTIONS and any(t in self.unbounded for t in tensors):
+            return True
+        if name in operators.PRODUCTS:
+            return sum(tensor in self.from_rows for tensor in tensors) > 1
+        if name == "div":
+            return not (isinstance(arguments[1], int | float) and abs(arguments[1]) > 1e-3)
+        return name not in operators.TAME
+
+
+class _Replay(torch.fx.Interpreter):
+    """Runs a graph operator by operator, with the checks beside each and the exact formulas in place."""
+
+    def __init__(self, module: Any, checks: _Checks) -> None:
+        super().__init__(module)
+        self.checks, self.extra_traceback = checks, False
+
+    def run_node(self, node: Any) -> Any:
+        if node.op != "call_function":
+            return super().run_node(node)
+        args, kwargs = self.fetch_args_kwargs_from_env(node)
+        if isinstance(node.target, torch._ops.HigherOrderOperator):
+            return self._nested(node.target.name(), *args)
+        if not isinstance(node.target, torch._ops.OpOverload):  # arithmetic on sizes, or getitem
+            return node.target(*args, **kwargs)
+        name, arguments = _plain_name(node.target), _pytree.tree_leaves((args, kwargs))
+        self.checks.before(name, arguments)
+        self._require_preconditions(node, name, args, kwargs)
+        result = _call(node.target, name, args, kwargs)
+        self.checks.after(name, arguments, result)
+        return result
+
+    def _require_preconditions(self, node: Any, name: str, args: Any, kwargs: Any) -> None:
+        if name in PRECONDITIONS:
+            self.checks.require(PRECONDITIONS[name](*args, **kwargs))
+        if name in FOR_POSITIONS and _positions_are_used(node):
+            self.checks.require(FOR_POSITIONS[name](*args, **kwargs))
+        if name in operators.CASTS:
+            self.checks.require(_fits(args[1] if name == "copy" else args[0], node.meta["val"].dtype))
+        if name == "_assert_scalar" and _depends_on_values(args[0]):
+            self.checks.require(torch.scalar_tensor(args[0], dtype=torch.bool))
+
+    def _nested(self, kind: str, *args: Any) -> Any:
+        if kind == "wrap_with_set_grad_enabled":
+            return self._run_part(args[1], args[2:])
+        if kind == "wrap_with_autocast":
+            with torch.autocast(*args[:4]):
+                return self._run_part(args[4], args[5:])
+        if kind == "cond":
+            return self._both_branches(*args)
+        raise ValueError(f"the operators inside its {kind} cannot be checked")
+
+    def _run_part(self, part: Any, operands: Any) -> Any:
+        return _Replay(part, self.checks).run(*operands)
+
+    def _both_branches(self, test: Any, if_true: Any, if_false: Any, operands: Any) -> list[Any]:
+        """``torch.cond``. Only the checks of the branch that is taken count."""
+        test = test.bool().all() if torch.is_tensor(test) else torch.scalar_tensor(test, dtype=torch.bool)
+        conditions, branches = self.checks.conditions, []
+        for part, is_skipped in (if_true, ~test), (if_false, test):
+            start = len(conditions)
+            branches.append(self._run_part(part, operands))
+            conditions[start:] = [condition | is_skipped for condition in conditions[start:]]
+        if any(one.shape != other.shape for one, other in zip(*branches, strict=True)):
+            raise ValueError("the branches of its torch.cond give different shapes")
+        results = [torch.where(test, *pair) for pair in zip(*branches, strict=True)]
+        self.checks.after("where", _pytree.tree_leaves([test, branches]), results)
+        return results
+
+
+def _plain_name(target: Any) -> str:
+    """One name for an operator's overloads, synonyms and in-place form."""
+    name = target.overloadpacket.__name__.removeprefix("special_")
+    name = name if name.endswith("__") else name.removesuffix("_")
+    return operators.SYNONYMS.get(name, name)
+
+
+def _call(target: Any, name: str, args: Any, kwargs: Any) -> Any:
+    if name not in FORMULAS or "out" in kwargs:
+        return target(*args, **kwargs)
+    result = FORMULAS[name](*args, **kwargs)
+    return args[0].copy_(result) if target._schema.is_mutable else result
+
+
+def _on_integers(name: str, tensor: Any) -> Any:
+    if name in operators.EXACT_ON_INTEGERS:
+        return None
+    return within(tensor.long(), -(2**31) if name in operators.TAKE_NEGATIVE_INTEGERS else 0, 2**31)
+
+
+def _fits(source: Any, dtype: torch.dtype) -> Any:
+    """A float that an integer type cannot hold becomes whatever the compiler made of the cast."""
+    if not source.is_floating_point() or dtype.is_floating_point or dtype.is_complex or dtype == torch.bool:
+        return None
+    return within(source, float(torch.iinfo(dtype).min), float(torch.iinfo(dtype).max + 1))
+
+
+def _positions_are_used(node: Any) -> bool:
+    return any(user.target is not operator.getitem or (user.args[1] and user.users) for user in node.users)
+
+
+def _depends_on_values(condition: Any) -> bool:
+    """A ``torch._check`` of an ``item()``. Those of shapes are checked before the graph runs."""
+    return isinstance(condition, torch.SymBool) and not condition.node.has_hint()
+
+
+def _is_extreme(weight: Any) -> bool:
+    is_float = torch.is_tensor(weight) and weight.is_floating_point() and weight.numel()
+    return bool(is_float) and not all(
+        abs(float(end)) <= LARGEST_ORDINARY for end in weight.detach().aminmax()
+    )
+
+
+def _tensors(values: Any) -> list[Any]:
+    return [leaf for leaf in _pytree.tree_leaves(values) if torch.is_tensor(leaf)]

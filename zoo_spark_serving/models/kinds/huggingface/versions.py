@@ -1,0 +1,157 @@
+"""Opening a folder that another version of ``transformers`` wrote.
+
+The library accepts any key in config.json, and uses a default where a setting has moved to a key that it does
+not know. So such keys are translated or refused, and a folder that we save holds a trial answer to compare.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import inspect
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ....errors import ConfigError
+from ...files import read_json
+
+_TRIAL_FILE = "trial.json"
+_TRIAL_TOKENS = 48
+_TRIAL_VALUES = 64
+_TOLERANCE = 2e-3  # of the answer's length; its values are stored with four digits
+_SHOWS_ON_LONG_TEXTS = re.compile("window|layer_types|rope|rotary|position|chunk")
+_PORTABLE_ROPE_TYPES = ("default", "linear", "llama3")
+
+# Left by training, by other tools or by old versions, or read only by parts of a model that we never run.
+_WITHOUT_EFFECT = {
+    "dtype", "torch_dtype", "use_cache", "gradient_checkpointing", "finetuning_task", "task_specific_params",
+    "output_past", "tie_weights_", "_num_labels", "_name_or_path", "_attn_implementation_autoset",
+    "tokenizer_class", "sentence_transformers", "sbert_ce_default_activation_function", "transformers.js_config",
+    "is_llama_config", "rope_interleaved", "n_ctx", "directionality", "legacy", "scale_decoder_outputs",
+    "use_mask_token",
+}  # fmt: skip
+
+
+def renamed_settings(folder: Path, library: Any) -> dict[str, Any]:
+    """Version 5's ``rope_parameters`` under the names that version 4 reads, where it has them."""
+    written = read_json(folder / "config.json")
+    rope, kind = dict(written.get("rope_parameters") or {}), written.get("model_type")
+    if "rope_theta" not in rope or "auto_map" in written or kind not in library.CONFIG_MAPPING:
+        return {}
+    known = inspect.signature(library.CONFIG_MAPPING[kind]).parameters
+    if "rope_parameters" in known or not {"rope_theta", "rope_scaling"} <= set(known):
+        return {}
+    if rope.get("rope_type") not in _PORTABLE_ROPE_TYPES or "partial_rotary_factor" in rope:
+        return {}
+    theta = rope.pop("rope_theta")
+    scaling = None if rope["rope_type"] == "default" else rope
+    return {"rope_theta": theta, "rope_scaling": scaling, "rope_parameters": None}
+
+
+def check_version(folder: Path, model: Any, installed: str) -> None:
+    """Refuse a model that would answer otherwise here than where it was written."""
+    written = read_json(folder / "config.json")
+    version = written.get("transformers_version") or installed
+    trial = read_json(folder / _TRIAL_FILE) if (folder / _TRIAL_FILE).is_file() else None
+    advice = f"open it with transformers {version}"
+    for key, value in _unread_settings(written, model.config, _source_of(model)):
+        # Keys that an older version wrote are translated by the library itself, or were never read.
+        is_new = _release(version) > _release(installed) and not _is_without_effect(key, value)
+        if _needs_reading(key, value, installed) or (
+            is_new and (not trial or _SHOWS_ON_LONG_TEXTS.search(key))
+        ):
+            raise ConfigError(
+                f"its config.json sets {key} to {value!r:.80}, which transformers {installed} would ignore; "
+                f"{advice if version != installed else 'use a version that reads it'}, or remove the key if it "
+                "has no effect"
+            )
+    if trial and version != installed and not _is_close(_trial_answer(model), trial):
+        raise ConfigError(
+            f"it answers otherwise under transformers {installed} than when it was saved; {advice}"
+        )
+
+
+def write_trial(folder: Path, model: Any) -> None:
+    if answer := _trial_answer(model):
+        (folder / _TRIAL_FILE).write_text(json.dumps(answer), "utf-8")
+
+
+def _unread_settings(written: dict[str, Any], config: Any, source: str) -> Iterator[tuple[str, Any]]:
+    """Keys that were kept on the configuration, though neither its class nor the model's code knows them."""
+    known = set(inspect.signature(type(config)).parameters) | set(dir(type(config)))
+    with contextlib.suppress(Exception):  # Some classes have no defaults.
+        known |= set(vars(type(config)()))
+    for key in written:
+        value = vars(config).get(key)
+        if hasattr(value, "to_dict") and isinstance(written[key], dict):  # a backbone's own configuration
+            yield from _unread_settings(written[key], value, source)
+        elif value is not None and key not in known and not _is_read_in(source, key):
+            yield key, value
+
+
+def _is_read_in(source: str, key: str) -> bool:
+    return bool(re.search(rf"""config(\.|, ["']){re.escape(key)}\b""", source))
+
+
+def _source_of(model: Any) -> str:
+    """The code of the model's own layers, which may read keys that the configuration does not declare."""
+    sources = []
+    for module in {inspect.getmodule(type(part)) for part in model.modules() if hasattr(part, "config")}:
+        with contextlib.suppress(OSError, TypeError):
+            sources.append(inspect.getsource(module))  # type: ignore[arg-type]
+    return "\n".join(sources)
+
+
+def _needs_reading(key: str, value: Any, installed: str) -> bool:
+    """Settings that are known to change the answers, whichever version wrote them."""
+    if key == "position_embedding_type":  # Version 5 dropped BERT's relative positions.
+        return str(value).startswith("relative_key")
+    return installed.startswith("4.") and (key == "rope_parameters" or (key == "is_causal" and not value))
+
+
+def _is_without_effect(key: str, value: Any) -> bool:
+    if key == "layer_types":
+        return set(value) == {"full_attention"}
+    is_plain = (key, value) in (("position_embedding_type", "absolute"), ("partial_rotary_factor", 1))
+    return is_plain or key in _WITHOUT_EFFECT or key.startswith(("pooler_", "summary_"))
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", str(version))[:2]]
+
+
+def _trial_answer(model: Any) -> list[float]:
+    """Some values of the answer to a fixed input, or none if the model does not take that input."""
+    # A copy that shares the weights, since some models rebuild their layers to suit an input.
+    model = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()}).eval()
+    try:
+        with torch.inference_mode(), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            values = model(_trial_input(model), return_dict=True)[0].flatten().numpy()
+    except Exception:
+        return []
+    picked = values[np.unique(np.linspace(0, len(values) - 1, _TRIAL_VALUES).astype(int))]
+    return [float(f"{value:.4g}") for value in picked] if np.isfinite(picked).all() else []
+
+
+def _trial_input(model: Any) -> torch.Tensor:
+    config = model.config
+    if model.main_input_name == "pixel_values":
+        size = getattr(config, "image_size", None) or 224
+        shape = (1, getattr(config, "num_channels", 3), *([size, size] if isinstance(size, int) else size))
+        return torch.arange(int(np.prod(shape)), dtype=torch.float64).sin().float().reshape(shape)
+    positions = getattr(config, "max_position_embeddings", None) or -1
+    length = _TRIAL_TOKENS if positions < 0 else min(_TRIAL_TOKENS, positions // 2)
+    return (torch.arange(1, length + 1) * 101 % config.vocab_size)[None]
+
+
+def _is_close(got: list[float], expected: list[float]) -> bool:
+    if len(got) != len(expected):
+        return False
+    return bool(np.linalg.norm(np.subtract(got, expected)) <= _TOLERANCE * np.linalg.norm(expected))

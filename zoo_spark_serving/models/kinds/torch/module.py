@@ -1,0 +1,133 @@
+"""A ``torch.nn.Module`` as a model, and running any loaded module on NumPy batches."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import _pytree
+
+from ....tensors import SparseTensor, Specs, Tensor, Tensors, TensorSpec
+from ...base import ModelInfo, Placement, Predict
+from ...binding import caller, parameters_of, takes_any_keyword
+from ...outputs import map_leaves, tidied
+from ...pickling import refusal, with_own_code
+
+
+class TorchModule:
+    """A snapshot of a module, in eval mode on the CPU, with its code and globals. The caller's is left as it is."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self.module = _snapshot(getattr(module, "_orig_mod", module))  # torch.compile's wrapper cannot travel
+
+    def describe(self) -> ModelInfo:
+        names, required = parameters_of(self.module.forward)
+        dtype = float_dtype_of(self.module)
+        name = None if dtype is None else "float32" if dtype == torch.bfloat16 else str(dtype).split(".")[1]
+        return ModelInfo(
+            input_names=names,
+            required_inputs=required,
+            takes_other_inputs=takes_any_keyword(self.module.forward),
+            float_dtype=name,
+            likely_inputs=_first_layer_inputs(self.module, names[0], name) if required == 1 else None,
+        )
+
+    def load(self, placement: Placement) -> Predict:
+        module = self.module if placement.device == "cpu" else copy.deepcopy(self.module)
+        return torch_predict(module, placement, self.describe())
+
+
+def torch_predict(module: Any, placement: Placement, info: ModelInfo) -> Predict:
+    """Wrap a module that is already in eval mode. It is moved to the device in place."""
+    if placement.threads is not None and placement.threads != torch.get_num_threads():
+        torch.set_num_threads(placement.threads)
+    device = torch.device(placement.device)
+    if device.type != "cpu":
+        module = module.to(device)
+    call = caller(module.forward, info)
+    to_bfloat16 = float_dtype_of(module) == torch.bfloat16  # NumPy has no such type to declare
+
+    def predict(batch: Tensors) -> Any:
+        with torch.inference_mode():
+            inputs = {name: _to_torch(tensor, device, to_bfloat16) for name, tensor in batch.items()}
+            return map_outputs(_to_array, call(module, inputs))
+
+    return predict
+
+
+def float_dtype_of(module: Any) -> torch.dtype | None:
+    tensors = itertools.chain(module.parameters(), module.buffers())
+    return next((tensor.dtype for tensor in tensors if tensor.is_floating_point()), None)
+
+
+def _to_array(tensor: torch.Tensor) -> np.ndarray:
+    dense = tensor.detach().to_dense()
+    return (dense.float() if dense.dtype == torch.bfloat16 else dense).cpu().numpy()
+
+
+def map_outputs(convert: Callable[[torch.Tensor], Any], output: Any) -> Any:
+    """The same nesting in plain dicts and tuples, with each tensor converted."""
+    return map_leaves(lambda leaf: convert(leaf) if torch.is_tensor(leaf) else leaf, tidied(output, _as_nest))
+
+
+def _as_nest(output: Any) -> Any:
+    """A list that holds tensors is several outputs. Any other has one value per instance."""
+    if isinstance(output, list) and any(map(torch.is_tensor, _pytree.tree_leaves(output))):
+        return tuple(output)
+    return vars(output) if dataclasses.is_dataclass(output) and not isinstance(output, Mapping) else output
+
+
+def _to_torch(tensor: Tensor, device: torch.device, to_bfloat16: bool) -> Any:
+    if isinstance(tensor, SparseTensor):
+        indices, values = torch.from_numpy(tensor.indices), torch.from_numpy(tensor.values)
+        result = torch.sparse_coo_tensor(indices, values, tensor.shape, check_invariants=True)
+        result = result.coalesce().to(device)
+    elif tensor.dtype == object:
+        return tensor.tolist()
+    else:
+        result = torch.from_numpy(np.ascontiguousarray(tensor))
+        if device.type == "cuda":
+            result = result.pin_memory().to(device, non_blocking=True)
+    return result.bfloat16() if to_bfloat16 and result.is_floating_point() else result
+
+
+def _snapshot(module: torch.nn.Module) -> torch.nn.Module:
+    # Copied straight to the CPU, so that a model on a GPU needs no second copy there.
+    copies: dict[int, Any] = {}
+    for parameter in module.parameters():
+        if type(parameter) is torch.nn.Parameter:
+            copies[id(parameter)] = torch.nn.Parameter(parameter.detach().to("cpu", copy=True), False)
+    for part in module.modules():
+        # weight_norm and pruning leave computed tensors behind, which deepcopy refuses.
+        for value in vars(part).values():
+            if isinstance(value, torch.Tensor) and not value.is_leaf:
+                copies[id(value)] = value.detach().to("cpu", copy=True)
+            elif type(value) is object:  # a sentinel, which is nothing but its identity
+                copies[id(value)] = value
+    try:
+        module = copy.deepcopy(module, copies).cpu().eval()
+    except Exception as error:
+        raise refusal(module, "the model", error) from error
+    weights = itertools.chain(module.parameters(), module.buffers())
+    private = {each.data_ptr() for each in weights if _has_plain_storage(each)}
+    return with_own_code(module, private)  # type: ignore[no-any-return]
+
+
+def _has_plain_storage(tensor: torch.Tensor) -> bool:
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+
+
+def _first_layer_inputs(module: torch.nn.Module, name: str, dtype: str | None) -> Specs | None:
+    layer = next((part for part in module.modules() if list(part.parameters(recurse=False))), None)
+    if isinstance(layer, torch.nn.Linear):
+        return {name: TensorSpec(dtype, (layer.in_features,))}
+    if isinstance(layer, torch.nn.Embedding | torch.nn.EmbeddingBag):
+        return {name: TensorSpec("int64", (None,))}
+    if isinstance(layer, torch.nn.Conv1d | torch.nn.Conv2d | torch.nn.Conv3d):
+        return {name: TensorSpec(dtype, (layer.in_channels, *[None] * len(layer.kernel_size)))}
+    return None

@@ -1,0 +1,112 @@
+"""A model once it is loaded, and what it is given in each call."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ..columns.writing import to_arrow
+from ..errors import ModelError, describe
+from ..tensors import Tensors
+from .base import KEY_PREFIX, Placement, Predict, Recipe, Versioned
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The instances of one call, on axis 0 of every tensor and key."""
+
+    tensors: Tensors
+    keys: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """The routing keys by column: strings, and None for null."""
+    is_dry_run: bool = False
+    """The driver is trying the model. Keys are None then, and a router runs all its branches to compare them."""
+    raw_outputs: list[pa.Array | None] | None = None
+    """Where the driver collects what models return before a step, such as argmax, hides small differences."""
+
+    def __len__(self) -> int:
+        return len(next(iter(self.tensors.values())))
+
+    def __getitem__(self, positions: np.ndarray | slice) -> Batch:
+        tensors = {name: tensor[positions] for name, tensor in self.tensors.items()}
+        keys = {column: values[positions] for column, values in self.keys.items()}
+        return Batch(tensors, keys, self.is_dry_run, self.raw_outputs)
+
+    def with_tensors(self, tensors: Tensors) -> Batch:
+        return Batch(tensors, self.keys, self.is_dry_run, self.raw_outputs)
+
+    def note_raw_output(self, output: Any) -> None:
+        if self.raw_outputs is not None:
+            self.raw_outputs.append(None)
+            with contextlib.suppress(Exception):  # some outputs fit no column until a step has had them
+                self.raw_outputs[-1] = to_arrow(output, len(self))
+
+
+class LoadedModel:
+    """``on_close`` lets go of what the model holds outside Python's memory, such as files or a process."""
+
+    def __init__(
+        self, answer: Callable[[Batch], Versioned], on_close: Callable[[], Any] | None = None
+    ) -> None:
+        self.answer, self._on_close = answer, on_close
+        self._users, self._is_closed = 0, False
+
+    @classmethod
+    def of(cls, predict: Predict, on_close: Callable[[], Any] | None = None) -> LoadedModel:
+        """For a plain function of the tensors."""
+
+        def answer(batch: Batch) -> Versioned:
+            output = predict(
+                batch.tensors | {KEY_PREFIX + name: key.copy() for name, key in batch.keys.items()}
+            )
+            return output if isinstance(output, Versioned) else Versioned(output)
+
+        return cls(answer, on_close)
+
+    def __call__(self, tensors: Tensors) -> Any:
+        """As a ``Predict``."""
+        answer = self.answer(Batch(tensors))
+        return answer.outputs if answer.versions is None and answer.shadow is None else answer
+
+    def close(self) -> None:
+        """Takes effect once, and not before the model is out of use."""
+        self._is_closed = True
+        if self._on_close and not self._users:
+            on_close, self._on_close = self._on_close, None
+            on_close()
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """One task can run two models in turn, and loading the second may push the first out of the cache."""
+        self._users += 1
+        try:
+            yield
+        finally:
+            self._users -= 1
+            if self._is_closed:
+                self.close()
+
+
+def load_model(recipe: Recipe, placement: Placement) -> LoadedModel:
+    with failing_the_job("the model"):
+        predict = recipe.load(placement)
+    return predict if isinstance(predict, LoadedModel) else LoadedModel.of(predict)
+
+
+@contextlib.contextmanager
+def failing_the_job(what: str) -> Iterator[None]:
+    """No row is to blame for what goes wrong while ``what`` is unpickled or loaded."""
+    try:
+        yield
+    except ModelError:
+        raise
+    except ModuleNotFoundError as error:
+        raise ModelError(
+            f"{what} needs the Python package {error.name!r}, which is not installed here"
+        ) from None
+    except Exception as error:
+        raise ModelError(f"{what} could not be loaded: {describe(error)}") from error

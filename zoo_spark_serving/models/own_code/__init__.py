@@ -1,1 +1,0 @@
-"""Keeping each model's own Python code apart from that of the other models in a process."""

@@ -1,0 +1,62 @@
+"""What pickles call the modules that have moved.
+
+Saved folders hold pickles, and ``model_version`` is a digest of one. So a class keeps, in every pickle that we
+write or read, the module name that it was released under. Add a line here when you move one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+_MOVED = {
+    "codecs.arrow": "codecs.formats.arrow",
+    "codecs.image": "codecs.formats.image",
+    "codecs.kserve": "codecs.formats.kserve",
+    "codecs.ndlist": "codecs.formats.ndlist",
+    "codecs.npy": "codecs.formats.npy",
+    "codecs.plain_json": "codecs.formats.plain_json",
+    "codecs.raw": "codecs.formats.raw",
+    "codecs.safetensors": "codecs.formats.safetensors",
+    "codecs.seldon": "codecs.formats.seldon",
+    "codecs.text": "codecs.formats.text",
+    "codecs.tf_serving": "codecs.formats.tf_serving",
+    "codecs.zoo_arrow": "codecs.formats.zoo.arrow",
+    "codecs.zoo_json": "codecs.formats.zoo.json",
+    "codecs.zoo_result": "codecs.formats.zoo.result",
+    "models.factory": "models.kinds.factory",
+    "models.function": "models.kinds.function",
+    "models.huggingface_images": "models.kinds.huggingface.images",
+    "models.huggingface_modules": "models.kinds.huggingface.modules",
+    "models.mlflow_model": "models.kinds.mlflow",
+    "models.onnx_model": "models.kinds.onnx",
+    "models.own_code.reducers": "models.pickling.reducers",
+    "models.torch_files": "models.kinds.torch.files",
+    "models.torch_module": "models.kinds.torch.module",
+}
+_TODAY = {f"zoo_spark_serving.{old}": f"zoo_spark_serving.{new}" for old, new in _MOVED.items()}
+_STORED = {new: old for old, new in _TODAY.items()}
+
+
+class Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        return super().find_class(_TODAY.get(module, module), name)
+
+
+def has_moved(code: Any) -> bool:
+    return code.__module__ in _STORED
+
+
+@contextlib.contextmanager
+def under_stored_name(code: Any) -> Iterator[None]:
+    """pickle writes a class's or function's ``__module__``, and insists on finding it in that module."""
+    today, stored = code.__module__, _STORED[code.__module__]
+    code.__module__, sys.modules[stored] = stored, sys.modules[today]
+    try:
+        yield
+    finally:
+        code.__module__ = today
+        sys.modules.pop(stored, None)

@@ -1,0 +1,56 @@
+"""The file that makes a folder a saved model: what it holds, and a digest of every other file."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from ...errors import ConfigError
+from ..digests import short_digest
+from ..files import MANIFEST, inside, read_json
+
+FORMAT_VERSION = 2
+"""2 adds ``name_orders``. A folder without them is written as 1, which older releases read too."""
+
+
+def write_manifest(folder: Path, content: dict[str, Any]) -> None:
+    """Call this last: it vouches for the files that are there."""
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    digests = {path.relative_to(folder).as_posix(): _sha256(path) for path in files}
+    manifest = {"format_version": 2 if "name_orders" in content else 1, **content, "files": digests}
+    (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", "utf-8")
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    """The manifest, once every file that it lists is found whole."""
+    if not (folder / MANIFEST).is_file():
+        raise ConfigError(f"it has no {MANIFEST}, so it is not a saved model, or not yet a whole one")
+    manifest = read_json(folder / MANIFEST)
+    version = manifest.get("format_version") if isinstance(manifest, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise ConfigError(
+            f"it was saved in folder format {version}, and this release reads up to {FORMAT_VERSION}; "
+            "upgrade zoo-spark-serving"
+        )
+    if version not in (1, 2) or not isinstance(manifest.get("files"), dict):
+        raise ConfigError(f"{MANIFEST} is damaged: it lacks format_version or files")
+    for name, digest in manifest["files"].items():
+        if not inside(folder, name).is_file():
+            raise ConfigError(f"{name} is missing; the folder is incomplete or still being copied")
+        if _sha256(inside(folder, name)) != digest:
+            raise ConfigError(f"{name} differs from what was saved; it is damaged or still being copied")
+    return manifest
+
+
+def content_digest(manifest: dict[str, Any]) -> str:
+    return short_digest(hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest())
+
+
+def _sha256(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(2**20):
+            digest.update(chunk)
+    return digest.hexdigest()

@@ -1,0 +1,123 @@
+"""The parts of a model folder: a model file, steps, samples, and pickles of what cannot be plain data."""
+
+from __future__ import annotations
+
+import base64
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...errors import ConfigError, describe, require_trust
+from ...processing.saving import is_built_in, spec_of, step_from_spec
+from ...processing.steps import chain, parts_of
+from ...tensors import BYTES, STRING, SparseTensor, Tensor, Tensors, dtype_of
+from ..base import Step
+from ..files import WEIGHTS, inside, read_json
+from ..pickling import dumps, loads
+
+MAX_SAMPLES = 2
+_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+
+
+def write_model_file(folder: Path, name: str, write: Callable[[Path], Any]) -> dict[str, Any]:
+    """The manifest's entry for a model that is one file, which its kind will open like any other."""
+    (folder / WEIGHTS).mkdir()
+    write(folder / WEIGHTS / name)
+    return {"kind": "file", "file": f"{WEIGHTS}/{name}"}
+
+
+def write_pickle(folder: Path, stem: str, value: Any, reason: str) -> dict[str, Any]:
+    (folder / f"{stem}.pkl").write_bytes(dumps(value, f"the {stem}"))
+    return {"kind": "pickle", "file": f"{stem}.pkl", "python": _PYTHON, "reason": reason}
+
+
+def read_pickle(folder: Path, entry: dict[str, Any], trust: bool) -> Any:
+    require_trust(trust, f"{entry['file']} is a pickle")
+    if entry["python"] != _PYTHON:  # It can hold bytecode, on which another interpreter crashes.
+        raise ConfigError(
+            f"{entry['file']} was pickled by Python {entry['python']} and this is {_PYTHON}; save the model "
+            "again with this one"
+        )
+    try:
+        return loads(inside(folder, entry["file"]).read_bytes())
+    except Exception as error:
+        raise ConfigError(f"{entry['file']} cannot be unpickled here: {describe(error)}") from error
+
+
+def write_part(folder: Path, stem: str, value: Any) -> Any:
+    return value if isinstance(value, str) else write_pickle(folder, stem, value, _own_code(stem, value))
+
+
+def read_part(folder: Path, entry: Any, trust: bool) -> Any:
+    return entry if isinstance(entry, str) else read_pickle(folder, entry, trust)
+
+
+def write_steps(folder: Path, stage: str, steps: Step | None) -> list[dict[str, Any]]:
+    entries = []
+    for index, step in enumerate(parts_of(chain(steps))):
+        if not is_built_in(step):
+            entries.append(write_pickle(folder, f"{stage}-{index}", step, _own_code(stage, step)))
+            continue
+        entries.append(spec := spec_of(step))
+        if tokenize := spec.get("Tokenize"):  # Too long for the manifest, and useful as a file.
+            (folder / (name := f"{stage}-{index}-tokenizer.json")).write_text(tokenize["tokenizer"], "utf-8")
+            tokenize["tokenizer"] = name
+    return entries
+
+
+def read_steps(folder: Path, entries: list[dict[str, Any]], trust: bool) -> Step | None:
+    steps = []
+    for entry in entries:
+        if tokenize := entry.get("Tokenize"):
+            entry = {"Tokenize": {**tokenize, "tokenizer": inside(folder, tokenize["tokenizer"])}}
+        steps.append(read_pickle(folder, entry, trust) if "kind" in entry else step_from_spec(entry))
+    return chain(steps)
+
+
+def write_samples(folder: Path, samples: list[Tensors]) -> str | None:
+    if not samples:
+        return None
+    smallest = sorted(samples, key=lambda sample: sum(tensor.nbytes for tensor in sample.values()))
+    plain = [{name: _to_json(tensor) for name, tensor in sample.items()} for sample in smallest[:MAX_SAMPLES]]
+    (folder / "samples.json").write_text(json.dumps(plain), "utf-8")
+    return "samples.json"
+
+
+def read_samples(folder: Path, name: str | None) -> list[Tensors]:
+    plain = read_json(inside(folder, name)) if name else []
+    return [{name: _from_json(tensor) for name, tensor in sample.items()} for sample in plain]
+
+
+def _own_code(stage: str, value: Any) -> str:
+    return f"its {stage} {getattr(value, '__name__', type(value).__name__)} is Python code"
+
+
+def _to_json(tensor: Tensor) -> dict[str, Any]:
+    if isinstance(tensor, SparseTensor):
+        return {"shape": tensor.shape, "indices": _to_json(tensor.indices), "values": _to_json(tensor.values)}
+    dtype = dtype_of(tensor)
+    data: Any
+    if dtype in (STRING, BYTES):
+        data = [_text(item) if dtype == BYTES else item for item in tensor.ravel().tolist()]
+    else:
+        data = _text(tensor.astype(np.dtype(dtype).newbyteorder("<")).tobytes())
+    return {"dtype": dtype, "shape": tensor.shape, "data": data}
+
+
+def _from_json(plain: dict[str, Any]) -> Any:
+    if "indices" in plain:
+        return SparseTensor(_from_json(plain["indices"]), _from_json(plain["values"]), tuple(plain["shape"]))
+    dtype, data = plain["dtype"], plain["data"]
+    if dtype in (STRING, BYTES):
+        flat = np.array([base64.b64decode(item) if dtype == BYTES else item for item in data], object)
+    else:
+        flat = np.frombuffer(base64.b64decode(data), np.dtype(dtype).newbyteorder("<")).astype(dtype)
+    return flat.reshape(plain["shape"])
+
+
+def _text(content: bytes) -> str:
+    return base64.b64encode(content).decode()

@@ -1,0 +1,1 @@
+"""Where a worker runs its models, and how long it keeps them."""

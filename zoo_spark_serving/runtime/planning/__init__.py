@@ -1,0 +1,1 @@
+"""The driver's side: fixing the signature, trying the model, and making a plan."""

@@ -1,0 +1,77 @@
+"""The rows that the driver looks at before a job."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from ..blocks import MEMORY_BUDGET
+from ..reading.columns import ONE_COLUMN, Column, holds_payloads, unpack
+
+FEW = 16
+SAMPLE_BYTES = MEMORY_BUDGET // 4
+_WIDE = 1024
+_LONGER = (256, 4096, 65_536)
+
+
+class Cost(enum.IntEnum):
+    """What a look at the first rows costs the user."""
+
+    NOTHING = enum.auto()
+    """They are in this process."""
+    LITTLE = enum.auto()
+    WORK = enum.auto()
+    """A shuffle or a UDF runs once more."""
+    AN_OBSERVATION = enum.auto()
+    """An ``Observation`` would report on the sample, and not on the job."""
+
+
+class FirstRows:
+    """Fetches no further than it is asked to, and nothing twice."""
+
+    def __init__(
+        self, fetch: Callable[[int], Sequence[Column]], cost: Callable[[], Cost] = lambda: Cost.LITTLE
+    ) -> None:
+        """``fetch(n)`` gives the input columns of up to ``n`` rows."""
+        self._fetch, self.cost = functools.cache(fetch), functools.cache(cost)
+
+    def sample(self) -> Sequence[Column]:
+        """A few rows where the column's type says what all are. Many of payloads, which may each differ."""
+        few = self._fetch(FEW)
+        parts = (part for column in few for part in unpack(ONE_COLUMN, [column])[1])
+        if len(few[0]) < FEW or not any(map(holds_payloads, parts)):
+            return few
+        return self._fetch(min(max(int(SAMPLE_BYTES / _bytes_each(few)), FEW), _WIDE))
+
+    def runs(self) -> Iterator[Sequence[Column]]:
+        """The sample, then ever longer runs for as long as none of the rows will do."""
+        columns = self.sample()
+        if len(columns[0]):
+            yield columns
+        for size in _LONGER if len(columns[0]) >= FEW else ():
+            if size * _bytes_each(columns) > 4 * MEMORY_BUDGET:
+                return
+            if size > (had := len(columns[0])):
+                columns = self._fetch(size)
+                if len(columns[0]) > had:
+                    yield columns
+                if len(columns[0]) < size:
+                    return
+
+
+def spread(columns: Sequence[Column], count: int) -> list[Column]:
+    """Up to ``count`` rows, evenly spaced from the first to the last."""
+    total = len(columns[0])
+    if total <= count:
+        return list(columns)
+    rows = np.linspace(0, total - 1, count).astype(np.int64)
+    return [[c[row] for row in rows] if isinstance(c, list) else c.take(pa.array(rows)) for c in columns]
+
+
+def _bytes_each(columns: Sequence[Column]) -> float:
+    """A list's values are the caller's own, and cost nothing more."""
+    return max(sum(c.nbytes for c in columns if not isinstance(c, list)) / len(columns[0]), 1)

@@ -1,0 +1,295 @@
+"""The driver's side of a Scorer. The layers above get a frozen ``Job`` from ``Planner.plan``, and change nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Final
+
+import numpy as np
+import pyarrow as pa
+
+from ... import codecs
+from ...codecs.base import Codec
+from ...codecs.formats.raw import RawCodec
+from ...codecs.formats.seldon import may_have_names
+from ...columns.reading import is_binary, is_text
+from ...engines.choice import Choice, choose_engine
+from ...errors import ScoringError
+from ...models.base import ModelInfo, Package, Placement, Recipe
+from ...models.loaded import LoadedModel, load_model
+from ...models.pickling.pickled import Pickled
+from ...names import same_names, settled_positions
+from ...tensors import Specs, Tensors
+from ..plan import Plan, Reply, Signature, Steps
+from ..reading.binder import Binder, show_names
+from ..reading.columns import InputColumns, payloads_of
+from ..reading.values import field_names
+from ..settings import Settings
+from .contract import Contract, Given, check_names
+from .dry_run import DryRun
+from .first_rows import Cost, FirstRows
+from .mixing import with_batch_limit
+from .naming import Naming
+from .raw_bytes import looks_raw
+from .search import Proven
+from .trials import trials_for
+from .versions import PickleCache
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a Scorer was made of."""
+
+    package: Package
+    info: ModelInfo
+    settings: Settings
+    declared_inputs: Specs | None
+    allowed_root: str | None
+
+
+@dataclass(frozen=True)
+class Job:
+    """A plan, with the code that carries it out."""
+
+    plan: Plan
+    steps: Steps
+    recipe: Recipe
+    pickled: Callable[[], Pickled]
+    """The recipe as it is sent to the workers."""
+    load: Callable[[Placement], LoadedModel]
+    """The recipe in this process, loaded once for each placement."""
+    dry_run: DryRun
+    instance: Tensors
+    """A batch of one that ``dry_run`` is known to score."""
+
+
+@dataclass(frozen=True)
+class Description:
+    """What is known without looking at rows, as of the latest job."""
+
+    inputs: Specs | None
+    prediction: pa.DataType | None
+    binding: tuple[str, ...]
+    """How names that the model lacks met it."""
+    engine: str
+    version: str
+
+
+class Planner:
+    def __init__(
+        self,
+        package: Package,
+        settings: Settings,
+        inputs: Any = None,
+        example: Any = None,
+        allowed_root: Any = None,
+        has_other_steps: bool = False,
+    ) -> None:
+        """``has_other_steps``: a step of the package was replaced, so its version no longer says it all."""
+        self._codec, root = codecs.codec_for(package.format), None
+        if allowed_root is not None:
+            from ...codecs.paths import PathCodec
+
+            self._codec = paths = PathCodec(allowed_root, self._codec)
+            root = paths.root
+        self._contract = Contract(package, settings, inputs, example, self._load_on_cpu)
+        self.setup: Final = Setup(
+            package, self._contract.info, settings, self._contract.declared_inputs, root
+        )
+        self._pickles, self._has_other_steps = PickleCache(), has_other_steps
+        self._loaded: dict[tuple[int, Placement], LoadedModel] = {}
+        self._proofs: dict[object, list[tuple[Proven, Choice]]] = {}
+        """By signature: the proof on made-up rows, if a job needed one, then that on real rows."""
+        self._names_may_show = True
+        self._naming, self._engine = self._contract.naming, settings.engine
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_loaded": {}}  # these belong to one process
+
+    def plan(
+        self,
+        source: InputColumns,
+        rows: FirstRows | None = None,
+        types: Sequence[pa.DataType] = (),
+        *,
+        many: bool = False,
+        reply: str | Codec | Reply | None = None,
+        timings: bool = False,
+    ) -> Job:
+        """``types`` are those of the source's columns, where known."""
+        answer = (
+            reply if reply is None or isinstance(reply, Reply) else codecs.codec_for(reply) or Reply.IN_KIND
+        )
+        given = Given(source, rows, types, many, self._codec)
+        if self._holds_raw_numbers(given):
+            given = dataclasses.replace(given, codec=RawCodec())
+        given, naming = self._bound(given)
+        proven = self._contract.for_job(given, naming)
+        self._check_binding(given, naming, list(proven.signature.inputs))
+        proven, engine = self._proof(proven, given, naming)
+        recipe, self._engine = engine.recipe, engine.report
+        steps = Steps(self._contract.preprocess, self.setup.package.postprocess, given.codec, answer)
+        plan = Plan(
+            proven.signature, recipe.describe(), self.setup.settings, given.source, self._version(),
+            many, reply is not None, timings, naming.orders,
+        )  # fmt: skip
+        pickled, load = functools.partial(self._pickles.of, recipe), functools.partial(self._load, recipe)
+        return Job(plan, steps, recipe, pickled, load, self._contract.dry_run(), proven.instance)
+
+    def signature(self) -> Signature:
+        """The one that was declared, or else the latest job's. Raises where there is neither."""
+        return self._known().signature
+
+    def describe(self) -> Description:
+        inputs, prediction = self.setup.declared_inputs, None
+        with contextlib.suppress(ScoringError):
+            signature = self.signature()
+            inputs, prediction = signature.inputs, signature.prediction
+        binding = tuple(self._naming.describe(list(inputs or {})))
+        return Description(inputs, prediction, binding, self._engine, self._version())
+
+    def as_package(self, needs_signature: bool) -> Package:
+        """With all that was declared or learnt since it was opened."""
+        contract, proven = self._contract, self._contract.proven
+        if proven is None and (needs_signature or contract.example is not None):
+            proven = self._known()
+        version = self.setup.package.version and self._pickles.version(
+            self.setup.package, self._has_other_steps
+        )
+        if proven is None:
+            return dataclasses.replace(self.setup.package, inputs=contract.own_inputs, version=version)
+        inputs, sample = proven.signature.inputs, _without_batch_axis(proven.instance)
+        proofs = self._proofs.get(_key(proven), [])
+        return dataclasses.replace(
+            self.setup.package,
+            inputs=inputs,
+            version=version,
+            preprocess=contract.preprocess,
+            # Rows of a job are not the model's to keep.
+            samples=[sample] if contract.example is not None and sample else self.setup.package.samples,
+            name_orders=contract.naming.foreign(list(inputs)),
+            rows=tuple(_without_batch_axis(row) for each, _ in proofs for row in each.rows),
+        )
+
+    def _known(self) -> Proven:
+        return self._contract.for_job(Given(codec=self._codec), self._contract.naming)
+
+    def _version(self) -> str:
+        version = self._pickles.version(self.setup.package, self._has_other_steps)
+        return f"{version}-{precision}" if (precision := self.setup.settings.precision) else version
+
+    def _load(self, recipe: Recipe, placement: Placement) -> LoadedModel:
+        if (id(recipe), placement) not in self._loaded:
+            self._loaded[id(recipe), placement] = load_model(recipe, placement)
+        return self._loaded[id(recipe), placement]
+
+    def _load_on_cpu(self) -> LoadedModel:
+        return self._load(self.setup.package.recipe, Placement())  # a cluster's driver seldom has a GPU
+
+    def _holds_raw_numbers(self, given: Given) -> bool:
+        holds_bytes = given.source.kind == "column" and any(map(is_binary, given.types))
+        if given.codec or not given.rows or not holds_bytes:
+            return False
+        specs = self.setup.declared_inputs
+        if specs is None and self._contract.example is not None:
+            specs = self.signature().inputs
+        elif specs is None and not self._contract.preprocess:
+            specs = self.setup.info.likely_inputs
+        return looks_raw(given.rows, specs)
+
+    def _bound(self, given: Given) -> tuple[Given, Naming]:
+        """Settles what the job's names stand for, as far as that needs no inferred signature."""
+        contract, source = self._contract, given.source
+        specs = contract.fixed(given).signature.inputs if contract.is_fixed else None
+        inputs = len(specs) if specs else 0 if contract.preprocess else self.setup.info.required_inputs
+        self._naming = naming = contract.naming.for_job(source, given.types)
+        has_an_input_per_column = source.kind == "features" and len(source.columns) == inputs > 1
+        if has_an_input_per_column:
+            expected = list(specs or self.setup.info.input_names)
+            given = dataclasses.replace(given, source=_as_named(source, expected))
+        if specs and not contract.example_has_names and _has_payloads(given):
+            self._learn_names(given, naming, specs)
+        return given, naming
+
+    def _learn_names(self, given: Given, naming: Naming, specs: Specs) -> None:
+        """Few jobs of one input have names, so once a look has found none, no Spark job is run for more."""
+        worth = Cost.WORK if len(specs) > 1 else Cost.LITTLE if self._names_may_show else Cost.NOTHING
+        with contextlib.suppress(Exception):  # a DataFrame that cannot be read will say so when it runs
+            if given.rows and given.rows.cost() <= worth:
+                columns = given.rows.sample()
+                has_rows = len(columns[0]) > 0
+                if len(specs) == 1:
+                    values = payloads_of(columns[0])
+                    columns = [[value for value in values if may_have_names(value) or field_names(value)]]
+                sample = self._contract.search(given, naming).sample(given.source, columns, specs)
+                self._names_may_show = bool(sample.names_shown or naming.learnt) or not has_rows
+
+    def _own_rows(self, proven: Proven, given: Given, naming: Naming) -> tuple[Tensors, ...]:
+        """A job with a declared signature pays for them only where that is cheap, or an engine needs them."""
+        worth = Cost.LITTLE if self.setup.settings.engine == "torch" else Cost.WORK
+        with contextlib.suppress(Exception):
+            if given.rows and (not self._contract.is_fixed or given.rows.cost() <= worth):
+                search = self._contract.search(given, naming)
+                return search.own_rows(proven.signature.inputs, given.source, given.rows.sample())
+        return ()
+
+    def _check_binding(self, given: Given, naming: Naming, inputs: list[str]) -> None:
+        source, binder = given.source, Binder(naming.orders, quiet=True)
+        labels = source.names(())
+        if source.kind == "named":
+            check_names(source.inputs, lambda names: binder.inputs(names, inputs, are_columns=True))
+        elif source.kind == "features":
+            check_names(labels, binder.positions, ". Give the columns those names")
+            moved = settled_positions(labels, [self.setup.info.column_names]) or []
+            if self._contract.preprocess and moved != sorted(moved):
+                warnings.warn(
+                    f"the model was fitted on the columns {show_names(self.setup.info.column_names)}, and preprocess "
+                    f"gets them in the order {show_names(labels)}; they are not reordered",
+                    stacklevel=2,
+                )
+        naming.log_once(inputs)
+
+    def _proof(self, proven: Proven, given: Given, naming: Naming) -> tuple[Proven, Choice]:
+        """Tries batching and the engine once for each signature, and again when its first real rows come."""
+        proofs = self._proofs.setdefault(_key(proven), [])
+        if not (proofs and proofs[-1][0].rows):
+            proven = dataclasses.replace(proven, rows=self._own_rows(proven, given, naming))
+        if proven.rows or not proofs:
+            run = self._contract.dry_run()
+            was_limited = any(earlier.signature.max_batch for earlier, _ in proofs)
+            proven = with_batch_limit(proven, run, self.setup.package.recipe, was_limited)
+            settings, trials = self.setup.settings, functools.partial(trials_for, run, proven)
+            engine = choose_engine(self.setup.package.recipe, settings.engine, settings.precision, trials)
+            if engine.recipe is not self.setup.package.recipe:  # a graph takes one dtype
+                proven = dataclasses.replace(
+                    proven, signature=dataclasses.replace(proven.signature, wider={})
+                )
+            proofs.append((proven, engine))
+        return proofs[-1]
+
+
+def _key(proven: Proven) -> object:
+    return tuple(proven.signature.inputs.items()), proven.signature.prediction, proven.signature.min_batch
+
+
+def _as_named(source: InputColumns, inputs: Sequence[str]) -> InputColumns:
+    """Expressions and nested fields go by position where their names match only in part."""
+    names = source.names(())
+    is_partial = 0 < len(same_names(names, inputs)) < len(names)
+    if len(set(names)) < len(names) or (is_partial and names != source.columns):
+        names = tuple(map(str, range(len(names))))
+    return InputColumns("named", source.columns, names)
+
+
+def _has_payloads(given: Given) -> bool:
+    """The null type stands for a list of Python values."""
+    return any(is_text(type) or is_binary(type) or pa.types.is_null(type) for type in given.types)
+
+
+def _without_batch_axis(batch: Tensors) -> Tensors:
+    return {name: tensor[0, ...] for name, tensor in batch.items() if isinstance(tensor, np.ndarray)}

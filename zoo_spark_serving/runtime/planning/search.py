@@ -1,0 +1,193 @@
+"""Fixing the signature: from ``inputs``, ``example``, the model file or the first usable rows."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from ...codecs.base import Codec, DecodeOptions, Layout
+from ...codecs.formats.raw import RawCodec
+from ...errors import ConfigError, ModelError, NoSignatureError, describe
+from ...models.base import ModelInfo
+from ...models.samples import made_up
+from ...tensors import Limits, Specs, Tensors, TensorSpec, as_batch_of_one, show_specs
+from ..blocks import MEMORY_BUDGET, Block, Failures
+from ..plan import Signature
+from ..reading.binder import Binder
+from ..reading.columns import Column, InputColumns
+from ..reading.conform import Fitter
+from ..reading.inputs import InputReader
+from .dry_run import DryRun, is_contract_breach
+from .first_rows import FEW, FirstRows, spread
+from .guesses import guesses, wider_dtypes, with_free_axes
+from .naming import Naming
+from .samples import Sample, in_settled_order
+
+Candidate = tuple[Specs, Tensors]
+
+_HOW_TO_DECLARE = "example=<one row's value>, or inputs={name: zs.TensorSpec(dtype, shape)}"
+
+
+@dataclass(frozen=True)
+class Proven:
+    """A signature on which the model has run."""
+
+    signature: Signature
+    instance: Tensors
+    """A batch of one that is known to score."""
+    rows: tuple[Tensors, ...] = ()
+    """Some of the job's own rows, each a batch of one that fits the signature. The model may refuse any."""
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "rows": ()}  # a job's rows do not travel with a Scorer
+
+
+@dataclass
+class SignatureSearch:
+    """One search for a signature on which the model runs."""
+
+    run: DryRun
+    codec: Codec | None
+    limits: Limits
+    many: bool
+    known: dict[object, Proven]
+    """Earlier searches' results by their first guess, so that like rows need no second dry run."""
+    naming: Naming
+    _refusals: list[tuple[Specs, Exception]] = field(default_factory=list)
+    _problems: list[str] = field(default_factory=list)
+
+    def declared(
+        self, specs: Specs, known: Iterable[Tensors], source: InputColumns, rows: FirstRows | None
+    ) -> Proven | None:
+        """``known`` are instances without a batch axis; made-up ones and the job's rows come after them."""
+        fitter = Fitter(specs, self.limits, False, Failures())
+        batches = map(as_batch_of_one, known)
+        fitted = (fitter.fit(Block.of_rows(np.arange(1), batch), Layout.INSTANCES) for batch in batches)
+        instances = itertools.chain(
+            (block.tensors for block in fitted if block is not None), _plain_batches(specs)
+        )
+        proven = self._first_working((specs, instance) for instance in instances)
+        for columns in rows.runs() if rows and not proven else ():
+            if proven := self.fitting(specs, source, columns):
+                break
+        return proven
+
+    def fitting(self, specs: Specs, source: InputColumns, columns: Sequence[Column]) -> Proven | None:
+        blocks = list(itertools.islice(self._read(specs, source, columns), 4))
+        picks = (block[at : at + 1] for block in blocks for at in range(0, len(block), -(-len(block) // 4)))
+        return self._first_working((specs, pick.tensors) for pick in picks)
+
+    def own_rows(self, specs: Specs, source: InputColumns, columns: Sequence[Column]) -> tuple[Tensors, ...]:
+        """For ``Proven.rows``."""
+        rows: list[Tensors] = []
+        room = MEMORY_BUDGET // 2
+        for block in self._read(specs, source, spread(columns, FEW)):
+            for position in range(min(len(block), FEW - len(rows))):
+                rows.append((row := block[np.array([position])]).tensors)
+                if (room := room - row.nbytes) < 0:
+                    return tuple(rows[:-1] or rows)
+        return tuple(rows)
+
+    def sample(self, source: InputColumns, columns: Sequence[Column], specs: Specs | None) -> Sample:
+        """Reads the rows, and learns their names."""
+        sample = Sample(self.codec, DecodeOptions(self.limits, specs, self.naming.orders, 1))
+        sample.add(source, columns)
+        self._problems += sample.problems
+        self.naming.learn(sample.names_shown)
+        return sample
+
+    def inferred(
+        self, source: InputColumns, columns: Sequence[Column], is_example: bool = False
+    ) -> Proven | None:
+        info = ModelInfo() if self.run.steps.preprocess else self.run.info
+        requests = [
+            in_settled_order(request, self.naming.orders, info, keep_order=is_example)
+            for request in self.sample(source, columns, self._raw_inputs()).requests
+        ]
+        candidates = guesses(requests, info, self.many, self.limits, self._problems)
+        first = next(candidates, None)
+        if first is None:
+            return None
+        key = tuple(first[0].items())
+        if key not in self.known and (proven := self._first_working(itertools.chain([first], candidates))):
+            loosened = with_free_axes(proven.signature, proven.instance, self.run, requests)
+            wider = wider_dtypes(loosened, proven.instance, self.run, is_example)
+            self.known[key] = Proven(replace(loosened, wider=wider), proven.instance)
+        return self.known.get(key)
+
+    def failure(self, what: str) -> Exception:
+        """Why nothing worked. ``what`` is where the instances came from."""
+        for _, error in self._refusals:
+            if is_contract_breach(error):
+                return (
+                    error
+                    if isinstance(error, ModelError)
+                    else ModelError(f"the dry run failed: {describe(error)}")
+                )
+        reasons = [
+            f"on {show_specs(specs)} the model raised {describe(error)}"
+            for specs, error in self._refusals[:1]
+        ]
+        reasons += [message for message, _ in Counter(self._problems).most_common(1)]
+        return ConfigError(
+            f"the model's signature could not be fixed from {what}: {'; '.join(reasons) or 'there are none'}. "
+            f"Pass an instance that the model accepts as {_HOW_TO_DECLARE}"
+        )
+
+    def _read(self, specs: Specs, source: InputColumns, columns: Sequence[Column]) -> Iterator[Block]:
+        failures = Failures()
+        fitter = Fitter(specs, self.limits, True, failures, Binder(self.naming.orders, quiet=True))
+        yield from InputReader(source, self.codec, fitter, FEW).read(columns[: len(source.columns)], failures)
+        self._problems += (message for _, message in failures.by_row.values())
+
+    def _raw_inputs(self) -> Specs | None:
+        if not isinstance(self.codec, RawCodec):
+            return None
+        likely = next(iter((self.run.info.likely_inputs or {}).values()), None)
+        dtype = likely.dtype if likely else self.run.info.float_dtype
+        if dtype is None or self.run.steps.preprocess:
+            raise ConfigError(f"packed bytes do not say their dtype, so format='raw' needs {_HOW_TO_DECLARE}")
+        return {"0": TensorSpec(dtype, (None,))}
+
+    def _first_working(self, candidates: Iterator[Candidate]) -> Proven | None:
+        """A model that takes no batches is the last resort, since a wrong guess often looks like one."""
+        retry = []
+        for specs, instance in candidates:
+            try:
+                return Proven(self.run.signature(specs, instance), instance)
+            except Exception as error:
+                self._refusals.append((specs, error.with_traceback(None)))
+                if not isinstance(error, ModelError):
+                    retry.append((specs, instance))
+        for specs, instance in retry[:8]:
+            try:
+                return Proven(self.run.signature(specs, instance, one_at_a_time=True), instance)
+            except Exception:
+                continue
+        return None
+
+
+def no_signature() -> ConfigError:
+    return NoSignatureError(
+        "this model does not declare its inputs, and there are no rows here to learn them from (a stream, a UDF "
+        f"or a model to save). Give the Scorer {_HOW_TO_DECLARE}"
+    )
+
+
+def with_float_dtype(specs: Specs, dtype: str | None) -> Specs:
+    return {
+        name: TensorSpec(dtype, spec.shape, sparse=spec.sparse)
+        if dtype and spec.dtype.startswith("float")
+        else spec
+        for name, spec in specs.items()
+    }
+
+
+def _plain_batches(specs: Specs) -> Iterator[Tensors]:
+    """Ones before zeros, which divide badly; small free axes before those that image models need."""
+    sizes = (8, 1, 64, 224) if any(None in spec.shape for spec in specs.values()) else (1,)
+    return (as_batch_of_one(made_up(specs, size, fill=fill)) for size in sizes for fill in (1, 0))

@@ -1,0 +1,57 @@
+"""The batches on which the driver compares engines."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable
+
+import numpy as np
+
+from ...engines.base import Trials, copied, resized
+from ...models.samples import made_up
+from ...tensors import BYTES, STRING, Specs, Tensors
+from ..blocks import MEMORY_BUDGET
+from .dry_run import DryRun
+from .search import Proven
+
+_FREE_SIZES = ((32, 0), (7, 4), (65, 3), (1, 0))
+"""Each is the size of the first free axis, and how much longer each further one is."""
+_TIMED_SECONDS = 0.1
+
+
+def trials_for(run: DryRun, proven: Proven) -> Trials:
+    signature, specs = proven.signature, proven.signature.inputs
+    if any(spec.sparse for spec in specs.values()):
+        raise ValueError("it takes sparse tensors")
+    by_cost = min(_TIMED_SECONDS / signature.seconds, MEMORY_BUDGET / max(signature.nbytes, 1))
+    trials = Trials(run.model, run.batch_size or int(min(max(by_cost, 4), 1024)))
+    has_free_axis = any(None in spec.shape or spec.dtype == STRING for spec in specs.values())
+    shapes = _FREE_SIZES if has_free_axis else _FREE_SIZES[:1] * 2
+    counts = (trials.usual_rows, 1, 2, 3)
+    varied = [_varied(specs, count, *shape) for count, shape in zip(counts, shapes, strict=False)]
+    known = [resized(proven.instance, count) for count in (2, 3, 1)]
+    trials.made_up = _accepted(run, proven, [*varied, *known], trials.refused)
+    # Twice over, since an older torch exports for batches of two and more.
+    trials.own = _accepted(run, proven, (resized(row, 2) for row in proven.rows), trials.refused)
+    return trials
+
+
+def _accepted(run: DryRun, proven: Proven, rows: Iterable[Tensors], refused: list[Tensors]) -> list[Tensors]:
+    accepted = []
+    for some in rows:
+        with contextlib.suppress(Exception):  # what preprocess refuses reaches no engine
+            block = run.model_inputs(proven.signature.inputs, some)[0]
+            batch = resized(block.tensors, max(len(block), proven.signature.min_batch))
+            try:
+                run.model(copied(batch))
+                accepted.append(batch)
+            except Exception:
+                refused.append(batch)
+    return accepted
+
+
+def _varied(specs: Specs, count: int, size: int, step: int) -> Tensors:
+    """Texts differ in length within a batch, so that padding is tried too."""
+    is_text = all(spec.dtype in (STRING, BYTES) and not spec.shape for spec in specs.values())
+    rows = [made_up(specs, max(size - row % 4 * is_text, 1), size + row, step) for row in range(count)]
+    return {name: np.stack([np.asarray(row[name]) for row in rows]) for name in specs}

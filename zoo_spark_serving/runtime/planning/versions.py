@@ -1,0 +1,43 @@
+"""A job's ``model_version``, and the pickles that it is a digest of."""
+
+from __future__ import annotations
+
+import hashlib
+from typing import Any
+
+from ...codecs.base import is_built_in
+from ...errors import ConfigError
+from ...models.base import Package, Recipe
+from ...models.digests import UNPICKLABLE, is_digest, short_digest
+from ...models.pickling.pickled import Pickled
+
+
+class PickleCache:
+    """Pickles each model once, unless it holds live code."""
+
+    def __init__(self) -> None:
+        self._by_recipe: dict[int, Pickled] = {}
+
+    def __reduce__(self) -> Any:
+        return PickleCache, ()  # they belong to one process
+
+    def of(self, recipe: Recipe) -> Pickled:
+        if id(recipe) not in self._by_recipe or getattr(recipe, "holds_live_code", False):
+            self._by_recipe[id(recipe)] = Pickled(recipe, "the model")
+        return self._by_recipe[id(recipe)]
+
+    def version(self, package: Package, has_other_steps: bool) -> str:
+        """A package's own version stands for the steps that it came with, and for no others."""
+        if package.version and not has_other_steps:
+            return package.version
+        codec = None if isinstance(package.format, str) or is_built_in(package.format) else package.format
+        steps = (package.preprocess, package.postprocess, codec)
+        try:
+            model = package.version or self.of(package.recipe).version
+            if all(step is None for step in steps):
+                return model
+            digest = Pickled(steps, "preprocess, postprocess or the codec").digest
+        except ConfigError:
+            return UNPICKLABLE  # predict() can still run it; shipping will raise
+        both = short_digest(hashlib.sha256(f"{model} {digest}".encode()).hexdigest())
+        return both if is_digest(model) else f"{model}+{both}"

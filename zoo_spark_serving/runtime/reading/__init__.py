@@ -1,0 +1,1 @@
+"""From columns and payloads to the model's inputs."""

@@ -1,0 +1,1 @@
+"""The worker's side: from input columns to one result per row."""

@@ -1,0 +1,147 @@
+"""One call to the user's code, with its contract checked. The dry run and the workers both come here."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ...columns.reading import is_list
+from ...columns.writing import check_batch_axis, to_arrow
+from ...errors import InputError, describe
+from ...models.base import ModelInfo, Step, Versioned
+from ...models.binding import input_names_for
+from ...models.isolation import blaming_content, is_out_of_memory, raise_if_fatal
+from ...models.loaded import Batch, LoadedModel
+from ...models.outputs import ListReader
+from ...processing.steps import run_preprocess
+from ...tensors import SparseTensor, Specs, Tensors, as_batch_of_one
+from ..blocks import Block, regroup
+from ..reading.casts import cast_tensor
+
+
+class PostprocessError(InputError):
+    """Tells the ``postprocess`` stage from the model's, since the two are retried together."""
+
+
+def materialise(tensors: Tensors, specs: Specs) -> Tensors:
+    """Dense or sparse as declared, and a copy: code that works in place must not spoil a retry."""
+    result: Tensors = {}
+    for name, tensor in tensors.items():
+        wants_sparse = name in specs and specs[name].sparse
+        if isinstance(tensor, SparseTensor):
+            result[name] = tensor.copy() if wants_sparse or name not in specs else tensor.to_dense()
+        else:
+            result[name] = SparseTensor.from_dense(tensor) if wants_sparse else tensor.copy()
+    return result
+
+
+def preprocessed(step: Step, block: Block, specs: Specs, info: ModelInfo) -> list[Block]:
+    """The model's inputs, in a block for each shape."""
+    tensors = materialise({name: block.tensors[name] for name in specs}, specs)
+    with blaming_content(block.tensors):
+        result = run_preprocess(step, tensors)
+    if isinstance(result, list):
+        check_batch_axis(result, len(block), "what preprocess returned")
+        singles = (
+            (None, Block(block.rows[at : at + 1], block.slots[at : at + 1], as_batch_of_one(instance)))
+            for at, instance in enumerate(result)
+        )
+        blocks = [joined for _, joined in regroup(singles, len(block))]
+    else:
+        blocks = [block.with_tensors(result)]
+    for part in blocks:
+        for name, tensor in part.tensors.items():
+            check_batch_axis(tensor, len(part), f"preprocess output {name!r}")
+    return [part.with_tensors(_for_model(part.tensors, info)) for part in blocks]
+
+
+@dataclass(frozen=True)
+class ModelCall:
+    """Pads a batch to the least that the model takes, predicts, and runs ``postprocess``."""
+
+    model: LoadedModel
+    postprocess: Step | None
+    specs: Specs
+    """What ``materialise`` goes by: empty after a preprocess step, whose results are taken as they are."""
+    _lists: ListReader = field(default_factory=ListReader)
+
+    def predictions(self, batch: Batch, min_batch: int) -> Versioned:
+        """With the outputs as one Arrow array."""
+        answer, size = self.padded_answer(batch, min_batch)
+        output = answer.outputs
+        predictions = to_arrow(output, size).slice(0, len(batch))
+        if predictions.null_count and not isinstance(output, np.ma.MaskedArray | pa.Array | pa.ChunkedArray):
+            raise InputError("expected a prediction, got None")
+        return with_outputs(answer, predictions, slice(len(batch)))
+
+    def padded_answer(self, batch: Batch, min_batch: int) -> tuple[Versioned, int]:
+        """The answer, and how many instances it is for. The batch's own come first."""
+        size = max(len(batch), min_batch)
+        answer = self._answer(batch, size)
+        outputs = self._lists.read(answer.outputs, size, lambda other: self._answer(batch, other).outputs)
+        shadow = (
+            answer.shadow.after(self.postprocess) if answer.shadow and self.postprocess else answer.shadow
+        )
+        return Versioned(outputs, answer.versions, shadow), size
+
+    def _answer(self, batch: Batch, size: int) -> Versioned:
+        batch = batch if size == len(batch) else batch[np.arange(size) % len(batch)]
+        with blaming_content(batch.tensors):
+            answer = self.model.answer(batch.with_tensors(materialise(batch.tensors, self.specs)))
+        if self.postprocess is None:
+            return answer
+        batch.note_raw_output(answer.outputs)
+        try:
+            with blaming_content(batch.tensors):
+                return Versioned(self.postprocess(answer.outputs), answer.versions, answer.shadow)
+        except Exception as error:
+            raise_if_fatal(error, batch.is_dry_run)
+            if is_out_of_memory(error):
+                raise
+            raise PostprocessError(f"postprocess raised {describe(error)}") from error
+
+
+def with_outputs(answer: Versioned, outputs: Any, positions: np.ndarray | slice) -> Versioned:
+    """``outputs``, which are those at ``positions`` of the answer, with their versions and shadow."""
+    versions = None if answer.versions is None else answer.versions[positions]
+    return Versioned(outputs, versions, answer.shadow and answer.shadow[positions])
+
+
+def as_declared(predictions: pa.Array, declared: pa.DataType) -> pa.Array:
+    """Python lists, and rows of a wider dtype, give other types. A cast may round a float and no more."""
+    if predictions.type == declared:
+        return predictions
+    try:
+        cast = predictions.cast(declared)
+        if pa.types.is_null(predictions.type) or _same_values(cast, predictions):
+            return cast
+    except pa.ArrowException:
+        pass
+    raise InputError(f"expected a prediction of type {declared}, got {predictions.type}")
+
+
+def _same_values(cast: pa.Array, original: pa.Array) -> bool:
+    if is_list(cast.type) and is_list(original.type):
+        return _same_values(cast.flatten(), original.flatten())
+    if pa.types.is_struct(cast.type) and cast.type.names == getattr(original.type, "names", None):
+        return all(map(_same_values, cast.flatten(), original.flatten()))
+    if pa.types.is_floating(cast.type) and pa.types.is_floating(original.type):
+        return bool(np.array_equal(*(np.isinf(a.to_numpy(zero_copy_only=False)) for a in (cast, original))))
+    if pa.types.is_integer(cast.type) and pa.types.is_integer(original.type):
+        return True  # Arrow's cast has checked the range
+    one, other = cast.to_pylist(), original.to_pylist()
+    return bool(one == other) or repr(one) == repr(other)  # NaN equals nothing, but prints the same
+
+
+def _for_model(tensors: Tensors, info: ModelInfo) -> Tensors:
+    result = {}
+    for name, tensor in zip(input_names_for(list(tensors), info), tensors.values(), strict=True):
+        declared = (info.inputs or {}).get(name)
+        dtype = declared.dtype if declared else info.float_dtype if tensor.dtype.kind == "f" else None
+        result[name], refused = cast_tensor(tensor, dtype, name) if dtype else (tensor, {})
+        if refused:
+            raise InputError(next(iter(refused.values())))
+    return result

@@ -1,0 +1,252 @@
+"""The core: input columns in, one result per row out."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+
+from ...codecs.base import DecodeOptions
+from ...errors import describe
+from ...models.base import Placement
+from ...models.isolation import isolate
+from ...models.loaded import Batch, LoadedModel
+from ...tensors import show_shape
+from ..blocks import MEMORY_BUDGET, Block, Failures, regroup
+from ..plan import TIMINGS_TYPE, Plan, Steps
+from ..reading.binder import Binder
+from ..reading.columns import Column, holds_payloads, payloads_of
+from ..reading.conform import Fitter, needs_many
+from ..reading.inputs import InputReader
+from ..reading.payloads import Origin
+from .batching import OUTPUT_WEIGHT, BatchSizer, shortest_first
+from .calls import ModelCall, PostprocessError, as_declared, preprocessed
+from .default_answer import default_answers
+from .overlap import map_ahead
+from .policy import ErrorPolicy
+from .replies import Replier
+from .results import Results, Scored, error_column, shadow_column
+
+_FIRST_SLICE_SECONDS = 2.0  # A slow model answers its first rows early, which keeps show() short.
+_MAX_SLICE_ROWS = 16_384
+
+
+@dataclass
+class _Slice:
+    """Consecutive rows that are scored together and leave together."""
+
+    columns: list[Column]
+    first_row: int
+    blocks: Iterable[Block] = ()
+    failures: Failures = field(default_factory=Failures)
+    origins: dict[int, Origin] = field(default_factory=dict)
+    keys: dict[str, np.ndarray] = field(default_factory=dict)
+    """Each row's routing keys, by column."""
+    model_seconds: float = 0.0
+
+    def __len__(self) -> int:
+        return len(self.columns[0])
+
+
+@dataclass
+class Learnt:
+    """What a worker keeps between the tasks of one query. It holds no model."""
+
+    sizer: BatchSizer
+    policy: ErrorPolicy
+    reader: InputReader
+    row_bytes: float
+    """What a row has lately taken in results."""
+
+    @classmethod
+    def start(cls, plan: Plan, steps: Steps, device: str) -> Learnt:
+        many = plan.many or steps.answers_requests
+        signature, binder = plan.signature, Binder(plan.name_orders)
+        fitter = Fitter(signature.inputs, plan.settings.limits, many, Failures(), binder, signature.wider)
+        reader = InputReader(plan.source, steps.codec, fitter)
+        return cls(BatchSizer(plan, device), ErrorPolicy(plan.settings), reader, signature.sizes[2])
+
+
+class Pipeline:
+    """Scores batches of columns: the source's, then the routing keys, then any that only ride along."""
+
+    def __init__(
+        self, plan: Plan, steps: Steps, model: LoadedModel, placement: Placement, learnt: Learnt | None = None
+    ) -> None:
+        self._plan, self._steps, specs = plan, steps, plan.signature.inputs
+        self._learnt = learnt or Learnt.start(plan, steps, placement.device)
+        self._call = ModelCall(model, steps.postprocess, {} if steps.preprocess else specs)
+        self._replier = Replier(steps, DecodeOptions(plan.settings.limits, specs, plan.name_orders))
+        # On a CPU the model already has the task's cores.
+        self.decode_threads = 0 if placement.device == "cpu" else max(1, placement.threads or 4)
+        self.load_seconds = 0.0
+
+    def score(self, batches: Iterable[Sequence[Column]]) -> Iterator[tuple[list[Column], list[pa.Array]]]:
+        """Yield consecutive slices of the columns, each with its results as ``plan.schema`` lists them."""
+        slices = self._slices(batches)
+        if self.decode_threads:
+            slices = map_ahead(self._decoded, slices, self.decode_threads)
+        for part in slices:
+            yield from self._score_in_parts(part)
+
+    def _slices(self, batches: Iterable[Sequence[Column]]) -> Iterator[_Slice]:
+        size, first_row = max(int(_FIRST_SLICE_SECONDS / max(self._plan.signature.seconds, 1e-9)), 32), 0
+        for columns in batches:
+            start = 0
+            while start < len(columns[0]):
+                batch, rows = self._learnt.sizer.size, min(size, self._most_rows())
+                if self.decode_threads:  # a GPU gets a whole batch, if its results fit
+                    rows = max(rows, min(batch, int(MEMORY_BUDGET / max(self._learnt.row_bytes, 1))))
+                rows = rows // batch * batch or rows
+                yield (part := self._slice(columns, start, rows, first_row))
+                start, first_row, size = start + rows, first_row + len(part), min(size * 4, _MAX_SLICE_ROWS)
+
+    def _most_rows(self) -> int:
+        row_bytes = max(OUTPUT_WEIGHT * self._learnt.row_bytes, self._plan.signature.sizes[1], 1)
+        return min(max(int(MEMORY_BUDGET / row_bytes), 1), _MAX_SLICE_ROWS)
+
+    def _slice(self, columns: Sequence[Column], start: int, rows: int, first_row: int) -> _Slice:
+        part = _Slice([column[start : start + rows] for column in columns], first_row)
+        part.blocks = self._model_inputs(part)
+        return part
+
+    def _score_in_parts(self, part: _Slice) -> Iterator[tuple[list[Column], list[pa.Array]]]:
+        if (results := self._score_slice(part)) is not None:
+            yield part.columns, results
+            return
+        start = 0
+        while start < len(part):
+            rows = min(self._most_rows(), len(part) // 2)
+            yield from self._score_in_parts(self._slice(part.columns, start, rows, part.first_row + start))
+            start += rows
+
+    def _decoded(self, part: _Slice) -> _Slice:
+        """Decodes ahead as far as the budget allows. The rest is decoded when the model gets there."""
+        blocks, ready, held = iter(part.blocks), [], 0
+        while held <= MEMORY_BUDGET and (block := next(blocks, None)) is not None:
+            ready.append(block)
+            held += block.nbytes
+        part.blocks = itertools.chain(ready, blocks)
+        return part
+
+    def _model_inputs(self, part: _Slice) -> Iterator[Block]:
+        plan, width = self._plan, len(self._plan.source.columns)
+        blocks = self._learnt.reader.read(
+            part.columns[:width], part.failures, part.origins if self._steps.answers_requests else None
+        )
+        if self._steps.preprocess is not None:
+            ready = ((None, done) for block in blocks for done in self._preprocessed(block, part.failures))
+            blocks = (block for _, block in regroup(ready, self._learnt.sizer.size))
+        part.keys = {
+            name: column.cast(pa.string()).to_numpy(zero_copy_only=False)
+            for name, column in zip(plan.info.key_columns, part.columns[width:], strict=False)
+        }
+        if plan.info.model_per_key:  # whose column comes first
+            ranks = part.columns[width].cast(pa.string()).dictionary_encode("encode").indices.to_numpy()
+        for block in blocks:
+            block = block if self._steps.preprocess else shortest_first(block)
+            yield block[np.argsort(ranks[block.rows], kind="stable")] if plan.info.model_per_key else block
+
+    def _preprocessed(self, block: Block, failures: Failures) -> Iterator[Block]:
+        step, plan, sizer = self._steps.preprocess, self._plan, self._learnt.sizer
+        assert step is not None
+
+        def run(batch: Block) -> Iterator[tuple[slice, list[Block]]]:
+            def failed(position: int, error: Exception) -> None:
+                failures.add_instance(batch, position, "preprocess", f"preprocess raised {describe(error)}")
+
+            def call(span: slice) -> list[Block]:
+                return preprocessed(step, batch[span], plan.signature.inputs, plan.info)
+
+            return isolate(call, len(batch), failed, sizer.ran_out_of_memory)
+
+        for batch in sizer.batches(shortest_first(block), sizer.in_preprocess):
+            for _, blocks in run(batch):
+                made = sum(each.nbytes for each in blocks) / sum(map(len, blocks))
+                sizer.in_preprocess.note(sizer.bytes_each(batch), made)
+                yield from blocks
+
+    def _predicted(self, batch: Block, part: _Slice) -> Iterator[Scored]:
+        sizer, signature = self._learnt.sizer, self._plan.signature
+        each = sizer.bytes_each(batch)
+
+        def call(span: slice) -> Scored:
+            some = batch if span.stop - span.start == len(batch) else batch[span]
+            keys = {column: key[some.rows] for column, key in part.keys.items()}
+            answer = self._call.predictions(Batch(some.tensors, keys), signature.min_batch)
+            predictions = as_declared(answer.outputs, signature.prediction)
+            sizer.in_model.note(each, predictions.nbytes / len(some))
+            return Scored(some.rows, some.slots, predictions, answer.versions, answer.shadow)
+
+        def failed(position: int, error: Exception) -> None:
+            if isinstance(error, PostprocessError):
+                part.failures.add_instance(batch, position, "postprocess", describe(error))
+            else:
+                shapes = ", ".join(f"{name} {show_shape(t.shape[1:])}" for name, t in batch.tensors.items())
+                message = f"the model failed on {shapes}: {describe(error)}"
+                part.failures.add_instance(batch, position, "model", message)
+
+        started = time.perf_counter()
+        yield from (scored for _, scored in isolate(call, len(batch), failed, sizer.ran_out_of_memory))
+        seconds = time.perf_counter() - started
+        part.model_seconds += seconds
+        sizer.took(len(batch), seconds)
+
+    def _score_slice(self, part: _Slice) -> list[pa.Array] | None:
+        """None where the results outgrow the budget, and the rows must be scored in smaller slices."""
+        started, learnt = time.perf_counter(), self._learnt
+        scored: list[Scored] = []
+        held = 0
+        for batch in (
+            batch for block in part.blocks for batch in learnt.sizer.batches(block, learnt.sizer.in_model)
+        ):
+            if held > MEMORY_BUDGET and len(part) > 1:
+                learnt.row_bytes = held / len(np.unique(np.concatenate([each.rows for each in scored])))
+                part.blocks = ()
+                return None
+            for result in self._predicted(batch, part):
+                scored.append(result)
+                held += result.predictions.nbytes
+        learnt.row_bytes = max(held / len(part), learnt.row_bytes / 2)
+        decode_seconds = time.perf_counter() - started - part.model_seconds
+        columns = self._result_columns(part, scored)
+        if self._plan.timings:
+            columns.append(self._timings(len(part), decode_seconds, part.model_seconds))
+        return columns
+
+    def _result_columns(self, part: _Slice, scored: list[Scored]) -> list[pa.Array]:
+        plan, count, failures, type = self._plan, len(part), part.failures, self._plan.signature.prediction
+        results, failed_so_far = Results(scored, failures.mask(count), type), len(failures.by_row)
+        versions = results.versions(plan.version)
+        replies = [self._replies(part, results, versions)] if plan.replies else []
+        if len(failures.by_row) > failed_so_far:
+            results = Results(scored, failures.mask(count), type)
+        self._learnt.policy.check(failures, count, part.first_row)
+        if not plan.many:
+            # Only with reply=, which has answered these rows in full.
+            for row in np.flatnonzero((results.counts != 1) & ~failures.mask(count)):
+                failures.add([row], "input", needs_many(results.counts[row]))
+        failed = failures.mask(count)
+        shadows = [shadow_column(scored, failed, type, plan.many)] if plan.info.has_shadow else []
+        return [
+            results.per_row(failed, plan.many),
+            error_column(failures, count),
+            versions,
+            *replies,
+            *shadows,
+        ]
+
+    def _replies(self, part: _Slice, results: Results, versions: pa.Array) -> pa.Array:
+        if not self._steps.answers_requests:
+            return default_answers(results, versions, part.failures)
+        payloads = payloads_of(part.columns[0]) if holds_payloads(part.columns[0]) else [None] * len(part)
+        return self._replier.column(payloads, part.origins, results, versions, part.failures)
+
+    def _timings(self, count: int, decode: float, model: float) -> pa.Array:
+        first = pa.array([(self.load_seconds, decode, model)], TIMINGS_TYPE)
+        self.load_seconds = 0.0
+        return pa.concat_arrays([first, pa.nulls(count - 1, TIMINGS_TYPE)])

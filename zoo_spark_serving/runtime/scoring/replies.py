@@ -1,0 +1,87 @@
+"""Answering each row in its request's own protocol."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ... import codecs
+from ...codecs.base import Answer, Codec, DecodeOptions
+from ...columns.reading import read_nested
+from ...columns.structs import struct_leaves
+from ...errors import describe
+from ..blocks import Failures
+from ..plan import Reply, Steps
+from ..reading.payloads import Origin
+from ..reading.values import is_payload
+from .results import Results
+
+
+@dataclass(frozen=True)
+class Replier:
+    steps: Steps
+    options: DecodeOptions
+
+    def column(
+        self,
+        payloads: list[Any],
+        origins: dict[int, Origin],
+        results: Results,
+        versions: pa.Array,
+        failures: Failures,
+    ) -> pa.Array:
+        """An answer that its format cannot hold fails that row."""
+        instances = outputs_by_instance(results.instances())
+        spans = zip(results.starts.tolist(), results.counts.tolist(), strict=True)
+        replies = []
+        for row, ((start, count), version) in enumerate(zip(spans, versions.to_pylist(), strict=True)):
+            codec, context = self._target(payloads[row], origins.get(row))
+            if row not in failures.by_row:
+                try:
+                    replies.append(
+                        codec.reply(Answer(_whole(instances[start : start + count]), None, version, context))
+                    )
+                    continue
+                except Exception as error:
+                    failures.add(
+                        [row], "reply", f"the answer cannot be written as {codec.name}: {describe(error)}"
+                    )
+            replies.append(codec.reply(Answer(None, failures.by_row[row][1], version, context)))
+        return pa.array(replies, pa.binary())
+
+    def _target(self, payload: Any, origin: Origin | None) -> tuple[Codec, Any]:
+        if origin is not None and origin.codec is not None:
+            codec, context = origin.codec, origin.context
+        else:
+            codec, context = codecs.reply_target(
+                payload if is_payload(payload) else None, self.steps.codec, self.options
+            )
+        wanted = self.steps.reply
+        if wanted is None or isinstance(wanted, Reply):
+            return codec, context
+        return wanted, context if wanted.name == codec.name else None
+
+
+def _whole(instances: list[dict[str, Any]]) -> list[dict[str, np.ndarray]]:
+    for instance in instances:
+        for name, tensor in instance.items():
+            if tensor is None:
+                raise ValueError(f"output {name!r} is ragged or holds a null")
+    return instances
+
+
+def outputs_by_instance(predictions: pa.Array) -> list[dict[str, Any]]:
+    """An output is None where it is ragged or holds a null."""
+    instances: list[dict[str, Any]] = [{} for _ in range(len(predictions))]
+    for path, array in struct_leaves(predictions):
+        tensors: list[Any] = [None] * len(array)
+        for rows, batch in read_nested(array, lambda rows, reason: None):
+            assert isinstance(batch, np.ndarray)
+            for position, row in enumerate(rows.tolist()):
+                tensors[row] = batch[position, ...]
+        for instance, tensor in zip(instances, tensors, strict=True):
+            instance[".".join(path) or "0"] = tensor
+    return instances

@@ -1,0 +1,1 @@
+"""The ways in which Spark hands columns to Python."""

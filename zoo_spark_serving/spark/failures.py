@@ -1,0 +1,37 @@
+"""The one line that matters in an exception, which may have crossed a worker, the JVM and Py4J."""
+
+from __future__ import annotations
+
+import re
+
+from .. import errors
+from ..errors import MAX_MESSAGE_CHARS, ScoringError
+
+_OURS = re.compile(r"\bzoo_spark_serving\.[\w.]*\.(\w+Error): (.+)$", re.MULTILINE)
+_MISSING_MODULE = re.compile(r"^\s*ModuleNotFoundError: No module named '([^'.]+)", re.MULTILINE)
+_PYTHON = re.compile(r"^\s*((?:[a-z_][\w.]*\.)?[A-Z]\w*(?:Error|Exception): .+)$", re.MULTILINE)
+_JAVA_CLASS = re.compile(r"^(?:: |Caused by: )(?:[a-z]\w*\.)+(\w+(?:: .+)?)$", re.MULTILINE)
+
+
+def errors_from_workers(error: BaseException) -> list[ScoringError]:
+    """Our own errors inside Spark's, rebuilt. Only their tracebacks cross the JVM."""
+    return [getattr(errors, name, ScoringError)(text.strip()) for name, text in _OURS.findall(str(error))]
+
+
+def explain(error: BaseException) -> str | None:
+    """A short message, or None for a fault in the program, whose traceback is worth seeing."""
+    if isinstance(error, ScoringError | OSError):
+        return str(error)
+    if not type(error).__module__.startswith(("pyspark", "py4j")):
+        return None
+    text = str(error)
+    if ours := errors_from_workers(error):
+        return str(ours[-1].args[0])
+    if missing := _MISSING_MODULE.findall(text):
+        return f"the Python on an executor lacks the module {missing[-1]!r}; install it there or ship it"
+    return f"Spark failed: {_root_cause(text)[:MAX_MESSAGE_CHARS]} (--verbose shows the whole trace)"
+
+
+def _root_cause(text: str) -> str:
+    causes = _PYTHON.findall(text) if "Traceback (most recent" in text else _JAVA_CLASS.findall(text)
+    return causes[-1] if causes else text.strip().partition("\n")[0]

@@ -1,0 +1,1 @@
+"""Parquet files that the Python workers read themselves."""

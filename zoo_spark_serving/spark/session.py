@@ -1,0 +1,61 @@
+"""Starting Spark, for the commands and for ``serve``. benchmarks.settings measures the settings that we add."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pyspark import SparkConf
+    from pyspark.sql import SparkSession
+
+DAEMON = f"{__package__}.daemon"
+_WHERE = "import importlib.util, sys; print(importlib.util.find_spec(sys.argv[1]).origin)"
+
+
+def is_local(master: str | None) -> bool:
+    """Spark runs locally where no master is set."""
+    return master is None or master.partition("[")[0] == "local"
+
+
+def under_spark_submit() -> bool:
+    return "PYSPARK_GATEWAY_PORT" in os.environ
+
+
+def launch_jvm(settings: Mapping[str, str]) -> SparkConf:
+    """Returns the settings that it runs with. Only a running JVM can tell what spark-defaults.conf sets."""
+    from pyspark import SparkConf, SparkContext
+
+    SparkContext._ensure_initialized(conf=SparkConf(loadDefaults=False).setAll(list(settings.items())))
+    return SparkConf()
+
+
+def start_session(conf: SparkConf, defaults: Mapping[str, str] | None = None) -> SparkSession:
+    """``conf`` comes from ``launch_jvm``, and wins over ``defaults``."""
+    from pyspark.sql import SparkSession
+
+    for key, value in (defaults or {}).items():
+        conf.setIfMissing(key, value)
+    tune(conf)
+    return SparkSession.builder.config(conf=conf).getOrCreate()
+
+
+def tune(conf: SparkConf) -> None:
+    """Add to a ``SparkConf`` what helps and was not set."""
+    if is_local(conf.get("spark.master", None)) and _workers_have_this_package():
+        conf.setIfMissing("spark.python.daemon.module", DAEMON)
+
+
+def _workers_have_this_package() -> bool:
+    """The daemon starts before ``--py-files`` arrive, and without it no Python task would run."""
+    if sys.platform != "linux":  # macOS does not promise that its frameworks survive a fork
+        return False
+    command = [os.environ.get("PYSPARK_PYTHON", "python3"), "-E", "-c", _WHERE, __name__]
+    try:
+        found = subprocess.run(command, capture_output=True, text=True, timeout=30).stdout.strip()
+        return os.path.samefile(found, __file__)
+    except (OSError, subprocess.TimeoutExpired):
+        return False

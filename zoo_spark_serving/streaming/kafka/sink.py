@@ -1,0 +1,105 @@
+"""Answers to one Kafka topic and dead letters to another, in a single write."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from pyspark.sql import functions as F
+
+from ...errors import ConfigError
+from ..base import Messages, Output, Records, Sink, SinkSetup, reply_format
+from .cluster import Cluster
+from .records import MIN_MESSAGE_BYTES, RECORD_SCHEMA, RecordMaker, Topic
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame, SparkSession
+    from pyspark.sql.streaming import DataStreamWriter
+
+
+_OLDER_WRITERS = "spark.sql.sources.useV1SourceList"
+_PRODUCER_BATCH_BYTES = 256 * 1024
+_PRODUCER_BUFFER_BYTES = 32 * 2**20
+
+
+@dataclass(frozen=True)
+class KafkaSink(Sink):
+    """Without ``dead_letter_topic``, a failure is answered on ``topic``.
+
+    ``reply`` is None for ``{"predictions": [...], "model_version": "..."}``, ``"auto"`` for the request's
+    own protocol, or a format's name. ``options`` are Kafka client properties.
+    """
+
+    servers: str
+    topic: str
+    _: KW_ONLY
+    dead_letter_topic: str | None = None
+    reply: str | None = None
+    options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+
+    chosen_by = "output_topic"
+    needs_kafka_connector = True
+
+    @classmethod
+    def from_job(cls, job: Mapping[str, Any]) -> KafkaSink:
+        more = {"dead_letter_topic": job["dead_letter_topic"], "options": job["kafka_option"]}
+        return cls(job["kafka"], job["output_topic"], reply=job["reply"] or None, **more)
+
+    def places(self) -> set[tuple[str, str]]:
+        return {(self.servers, f"topic {name!r}") for name in (self.topic, self.dead_letter_topic)}
+
+    def open(self, setup: SinkSetup) -> Output:
+        cluster = Cluster(self.servers, self.options)
+        reply = reply_format(self.reply)
+        answers = _topic(cluster, setup.spark, self.topic)
+        dead = _topic(cluster, setup.spark, self.dead_letter_topic) if self.dead_letter_topic else None
+        sizes = [to.max_message_bytes for to in (answers, dead) if to]
+        options = {
+            "kafka.max.request.size": str(max(sizes)),
+            "kafka.buffer.memory": str(max(*sizes, _PRODUCER_BUFFER_BYTES)),
+            # The broker's limit is on a whole batch, and the producer retries a larger one without end.
+            "kafka.batch.size": str(min(*sizes, _PRODUCER_BATCH_BYTES)),
+            **cluster.spark_options(),
+        }
+        return _KafkaOutput(reply, _records(setup.messages, answers, dead), options)
+
+    def trouble(self, spark: SparkSession) -> str | None:
+        return Cluster(self.servers, self.options).trouble(spark, self.topic, self.dead_letter_topic)
+
+
+def _topic(cluster: Cluster, spark: SparkSession, topic: str) -> Topic:
+    rules = cluster.rules(spark, topic)
+    options = cluster.spark_options()
+    own_limits = [
+        int(options[key]) for key in ("kafka.max.request.size", "kafka.buffer.memory") if key in options
+    ]
+    limit = min([rules.max_message_bytes, *own_limits])
+    if limit < MIN_MESSAGE_BYTES:
+        raise ConfigError(
+            f"messages to topic {topic!r} may have only {limit:,} bytes; a failure's report needs "
+            f"{MIN_MESSAGE_BYTES:,} (max.message.bytes, max.request.size)"
+        )
+    return Topic(topic, limit, rules.needs_key)
+
+
+def _records(messages: Messages, answers: Topic, dead: Topic | None) -> Records:
+    envelope = F.lit(None).cast("binary") if messages.envelope is None else messages.envelope
+    no_headers = F.lit(None).cast("array<struct<key: string, value: binary>>")
+    headers = no_headers if messages.headers is None else messages.headers
+    make = RecordMaker(tuple(messages.origin), messages.holds_requests, answers, dead)
+    return Records([messages.key, headers, envelope, *messages.origin.values()], make, RECORD_SCHEMA)
+
+
+class _KafkaOutput(Output):
+    def __init__(self, reply: Any, records: Records, options: dict[str, str]) -> None:
+        self.reply, self.records, self.options = reply, records, options
+
+    def stream(self, scored: DataFrame) -> DataStreamWriter:
+        return scored.writeStream.format("kafka").options(**self.options)
+
+    def write_batch(self, scored: DataFrame, batch_id: int) -> None:
+        # The connector's older batch writer never reports what was observed. This session is the query's own.
+        conf = scored.sparkSession.conf
+        conf.set(_OLDER_WRITERS, conf.get(_OLDER_WRITERS).replace("kafka", ""))
+        scored.write.format("kafka").options(**self.options).mode("append").save()

@@ -1,0 +1,1 @@
+"""Zoo's Redis queue as a source and a sink."""

@@ -1,0 +1,77 @@
+"""One Zoo job's keys in Redis."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+from urllib.parse import urlsplit
+
+from ...errors import ConfigError, require
+
+RESULT_PREFIX = "cluster-serving_"
+_OLDEST_REDIS = (6, 2)
+_TIMEOUT_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class Queue:
+    url: str = field(repr=False)
+    """``host:port``, or a ``redis://`` or ``rediss://`` URL, which may hold a password."""
+    name: str
+
+    @property
+    def client(self) -> Any:
+        return _client(self._full_url)
+
+    @property
+    def address(self) -> str:
+        """Safe to log."""
+        return urlsplit("//" + self._full_url.partition("://")[2].rpartition("@")[2]).netloc or "its socket"
+
+    @property
+    def _full_url(self) -> str:
+        return self.url if "://" in self.url else f"redis://{self.url}"
+
+    def result_name(self, uri: bytes) -> bytes:
+        return f"{RESULT_PREFIX}{self.name}:".encode() + uri
+
+    def trim_through(self, entry_id: str) -> None:
+        milliseconds, sequence = entry_id.split("-")
+        self.client.xtrim(self.name, minid=f"{milliseconds}-{int(sequence) + 1}", approximate=False)
+
+    def passing_errors(self) -> tuple[type[Exception], ...]:
+        errors = require("redis", "redis").exceptions
+        return errors.ConnectionError, errors.TimeoutError, errors.OutOfMemoryError, errors.ExecAbortError
+
+    def check_offset(self, offset: dict[str, Any], known_format: int) -> None:
+        if offset.get("format") != known_format:
+            raise ConfigError(
+                f"the checkpoint's Redis offset has format {offset.get('format')!r}; this release reads "
+                f"format {known_format}"
+            )
+        if offset["queue"] != self.name:
+            raise ConfigError(
+                f"the checkpoint belongs to the Redis stream {offset['queue']!r}, not {self.name!r}; use a new one"
+            )
+
+    def trouble(self) -> str | None:
+        redis = require("redis", "redis")
+        try:
+            version, kind = self.client.info("server")["redis_version"], self.client.type(self.name).decode()
+        except ValueError:  # Its text may quote the password.
+            return "the Redis address must be HOST:PORT, or a redis:// or rediss:// URL with its password URL-encoded"
+        except redis.RedisError as error:
+            return f"cannot use Redis at {self.address}: {error}"
+        if tuple(map(int, str(version).split(".")[:2])) < _OLDEST_REDIS:
+            return f"Redis at {self.address} is version {version}; trimming a stream by id needs 6.2 or later"
+        if kind not in ("stream", "none"):
+            return f"the Redis key {self.name!r} is a {kind}, not a stream of requests"
+        return None
+
+
+@lru_cache(maxsize=8)
+def _client(url: str) -> Any:
+    return require("redis", "redis").Redis.from_url(
+        url, socket_connect_timeout=_TIMEOUT_SECONDS, socket_timeout=6 * _TIMEOUT_SECONDS
+    )

@@ -1,0 +1,122 @@
+"""The source and the sink that Zoo's ``InputQueue`` and ``OutputQueue`` talk to."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from pyspark.sql import functions as F
+
+from ...errors import ConfigError
+from ..base import Messages, Output, Sink, SinkSetup, Source, reply_format
+from .client import Queue
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame, SparkSession
+    from pyspark.sql.streaming import DataStreamWriter
+
+
+DEFAULT_NAME = "serving_stream"
+
+
+@dataclass(frozen=True)
+class RedisSource(Source):
+    """Takes requests from the Redis stream ``name``, and removes them once their batch has committed."""
+
+    url: str = field(repr=False)
+    name: str = DEFAULT_NAME
+
+    chosen_by = "redis"
+    can_catch_up = False
+    default_max_batch = 1_000
+
+    @classmethod
+    def from_job(cls, job: Mapping[str, Any]) -> RedisSource:
+        return cls(job["redis"], job["redis_name"])
+
+    def open(self, spark: SparkSession, max_batch: int) -> Messages:
+        kind = _prepare(spark, Queue(self.url, self.name))
+        frame = (
+            spark.readStream.format(kind).options(url=self.url, queue=self.name, max_batch=max_batch).load()
+        )
+        # A batch arrives as one partition, which would leave every core but one idle.
+        if (cores := spark.sparkContext.defaultParallelism) > 1:
+            frame = frame.repartition(cores, "key")
+        origin = {"stream": F.lit(self.name), "id": F.col("id")}
+        return Messages(frame, "value", F.col("key"), origin)
+
+    def batch_committed(self, progress: dict[str, Any]) -> int | None:
+        """Spark tells the reader only when the next batch comes, and Zoo's clients stop when Redis fills."""
+        queue = Queue(self.url, self.name)
+        try:
+            queue.trim_through(progress["endOffset"]["id"])
+            return queue.client.xlen(self.name)
+        except queue.passing_errors():
+            return None
+
+    def trouble(self, spark: SparkSession) -> str | None:
+        return Queue(self.url, self.name).trouble()
+
+
+@dataclass(frozen=True)
+class RedisSink(Sink):
+    """Stores each answer as the field ``value`` of the hash ``cluster-serving_<name>:<key>``."""
+
+    url: str = field(repr=False)
+    name: str = DEFAULT_NAME
+    _: KW_ONLY
+    reply: Any = "zoo-result"
+    expire_seconds: int | None = None
+
+    chosen_by = "redis"
+
+    @classmethod
+    def from_job(cls, job: Mapping[str, Any]) -> RedisSink:
+        return cls(
+            job["redis"],
+            job["redis_name"],
+            reply=job["reply"] or cls.reply,
+            expire_seconds=job["redis_expire"],
+        )
+
+    def open(self, setup: SinkSetup) -> Output:
+        if self.expire_seconds is not None and self.expire_seconds < 1:
+            raise ConfigError(f"expire_seconds must be 1 or more, got {self.expire_seconds!r}")
+        kind = _prepare(setup.spark, Queue(self.url, self.name))
+        options = {"url": self.url, "queue": self.name, "expire_seconds": int(self.expire_seconds or 0)}
+        return _RedisOutput(reply_format(self.reply), setup.messages, kind, options)
+
+    def trouble(self, spark: SparkSession) -> str | None:
+        return Queue(self.url, self.name).trouble()
+
+
+def _prepare(spark: SparkSession, queue: Queue) -> str:
+    """Returns the data source's name."""
+    if not hasattr(spark, "dataSource"):
+        raise ConfigError(
+            f"serving Redis needs the Python data sources of Spark 4; this is Spark {spark.version}"
+        )
+    if trouble := queue.trouble():
+        raise ConfigError(trouble)
+    from .data_source import ZooRedis
+
+    spark.dataSource.register(ZooRedis)
+    return ZooRedis.name()
+
+
+class _RedisOutput(Output):
+    def __init__(self, reply: Any, messages: Messages, kind: str, options: dict[str, Any]) -> None:
+        self.reply, self._kind, self._options = reply, kind, options
+        self._columns = [
+            F.coalesce(messages.key, F.concat_ws("/", *messages.origin.values()).cast("binary")).alias("key"),
+            F.coalesce(F.col("reply"), F.lit(b"NaN")).alias("value"),
+            F.concat(F.col("error.stage"), F.lit(": "), F.col("error.message")).alias("error"),
+            F.col("model_version"),
+        ]
+
+    def stream(self, scored: DataFrame) -> DataStreamWriter:
+        return scored.select(*self._columns).writeStream.format(self._kind).options(**self._options)
+
+    def write_batch(self, scored: DataFrame, batch_id: int) -> None:
+        scored.select(*self._columns).write.format(self._kind).options(**self._options).mode("append").save()

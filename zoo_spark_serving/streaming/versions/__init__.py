@@ -1,0 +1,1 @@
+"""Taking up new model versions while a stream runs."""

@@ -1,0 +1,94 @@
+"""Whether a model version may take over from another."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ...composition.member import opener
+from ...errors import ConfigError
+from ...models.opening import with_steps
+from ...runtime.plan import Steps
+from ...runtime.planning.planner import Job
+from ...runtime.reading.columns import ONE_COLUMN
+from ...scorer import Scorer, planner_of
+from ...tensors import show_specs
+
+
+@dataclasses.dataclass(frozen=True)
+class Vetted:
+    name: str
+    scorer: Scorer
+    job: Job
+
+
+def vet(path: Path, options: Mapping[str, Any], before: Vetted | None) -> Vetted:
+    """Raises unless the version loads, keeps the signature, and scores the sample that ``before`` did."""
+    name = path.name if path.is_dir() else path.stem
+    package = dataclasses.replace(opener(options.get("trust", False)).open(path), version=name)
+    # The stream's steps are the same for every version. As the package's own, they leave its name as it is.
+    steps = {key: options[key] for key in ("format", "preprocess", "postprocess") if key in options}
+    scorer = Scorer(with_steps(package, **steps), **{k: v for k, v in options.items() if k not in steps})
+    # An engine's export or a pickle that fails must do so here, and not in the version's first batch.
+    new = Vetted(name, scorer, planner_of(scorer).plan(ONE_COLUMN))
+    new.job.pickled()
+    if before is not None:
+        _check_signature(new, before)
+        _check_sample(new, before)
+    return new
+
+
+def _check_signature(new: Vetted, before: Vetted) -> None:
+    now, then = new.job.plan.signature, before.job.plan.signature
+    # Requests without names meet the inputs by order, so the order is part of the signature.
+    if list(now.inputs.items()) != list(then.inputs.items()):
+        raise ConfigError(
+            f"it takes {show_specs(now.inputs)}, but {before.name} takes {show_specs(then.inputs)}"
+        )
+    if now.prediction != then.prediction:
+        raise ConfigError(f"it gives {now.prediction}, but {before.name} gives {then.prediction}")
+    keys, earlier_keys = (version.job.plan.info.key_columns for version in (new, before))
+    if not set(keys) <= set(earlier_keys):
+        raise ConfigError(f"it routes on the columns {list(keys)}, but {before.name} on {list(earlier_keys)}")
+
+
+def _check_sample(new: Vetted, before: Vetted) -> None:
+    (now, raw_now), (then, raw_then) = (_outputs(version.job, before.job) for version in (new, before))
+    # After postprocess, a length may rightly depend on the scores.
+    if raw_now is now and raw_then is then and _shape(now) != _shape(then):
+        raise ConfigError(f"it gives the shape {_shape(now)}, but {before.name} gives {_shape(then)}")
+    if _has_nan(raw_now) and not _has_nan(raw_then):
+        raise ConfigError(f"it gives NaN for a sample for which {before.name} gives numbers")
+
+
+def _outputs(job: Job, sample: Job) -> tuple[Any, Any]:
+    """The prediction, and the model's own output, since a step such as argmax hides NaN."""
+    run = job.dry_run
+    arguments = sample.plan.signature.inputs, sample.instance, job.plan.signature.min_batch
+    prediction = run.score(*arguments)[0].as_py()
+    if run.steps.postprocess is None:
+        return prediction, prediction
+    try:
+        return prediction, [
+            dataclasses.replace(run, steps=Steps(run.steps.preprocess)).score(*arguments)[0].as_py()
+        ]
+    except Exception:  # Some outputs fit no column until postprocess has had them.
+        return prediction, [prediction]
+
+
+def _shape(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _shape(item) for name, item in value.items()}
+    if not isinstance(value, list):
+        return []
+    inner = _shape(value[0]) if value else []
+    return [len(value), *(inner if isinstance(inner, list) else [inner])]
+
+
+def _has_nan(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_has_nan, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, float) and math.isnan(value)
