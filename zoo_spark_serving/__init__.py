@@ -17,26 +17,10 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
-    "BadRowsError",
-    "ConfigError",
-    "DecodeError",
-    "Ensemble",
-    "InputError",
-    "Limits",
-    "ModelError",
-    "PerKey",
-    "Scorer",
-    "ScoringError",
-    "Shadow",
-    "Split",
-    "TensorSpec",
-    "decode",
-    "encode",
-    "ml",
-    "predict_batch_udf",
-    "processing",
-    "streaming",
-]
+    "BadRowsError", "ConfigError", "DecodeError", "Ensemble", "InputError", "Limits", "ModelError", "PerKey",
+    "Scorer", "ScoringError", "Shadow", "Split", "TensorSpec", "decode", "encode", "ml", "predict_batch_udf",
+    "processing", "streaming",
+]  # fmt: skip
 
 # Imported on first use: the command's --help and Spark's worker daemon must not wait for pyarrow.
 _HOMES = {

@@ -6,6 +6,7 @@ import contextlib
 import importlib
 from collections.abc import Iterable, Iterator
 from types import ModuleType
+from typing import Any
 
 MAX_MESSAGE_CHARS = 600
 
@@ -68,6 +69,17 @@ def concerning(subject: str) -> Iterator[None]:
     except ConfigError as error:
         error.args = (f"{subject}: {', '.join(map(str, error.args))}",)
         raise
+
+
+@contextlib.contextmanager
+def reraised(kind: type[ScoringError], what: str, unless: Any = ()) -> Iterator[None]:
+    """Any failure in the block, ``unless`` of these classes, as our error: ``what``, and then its own words."""
+    try:
+        yield
+    except unless:
+        raise
+    except Exception as error:
+        raise kind(f"{what}: {describe(error)}") from error
 
 
 def require_trust(trust: bool, reason: str, alternative: str = "") -> None:

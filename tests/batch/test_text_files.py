@@ -123,9 +123,9 @@ def keyed(*records):
     ],
     ids=range(8),
 )
-def test_a_pattern_has_the_order_of_the_records_with_all_its_columns(capsys, format, files, order, note):
+def test_a_pattern_has_the_order_of_the_records_with_all_its_columns(caplog, format, files, order, note):
     assert laid_out(format, *files, columns=["f*"])[0].input == order.split()
-    said = capsys.readouterr().err
+    said = caplog.text
     assert note in said if note else not said
 
 

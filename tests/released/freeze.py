@@ -46,6 +46,9 @@ def difference(x, y):
 def largest_of(outputs):
     return np.maximum(*outputs)
 
+def cascade(first):
+    return lambda x: np.array(first.predict(x)["prediction"].to_pylist()) + OFFSET
+
 class Clip:
     limit = 2.0
     def __call__(self, x):
@@ -121,6 +124,7 @@ def scorers(folder):
         "exported": {"model": net(0)},
         "onnx": {"model": onnx},
         "function": {"model": cell["shifted_sum"]},
+        "cascade": {"model": cell["cascade"](zs.Scorer(net(3), postprocess=steps.Softmax()))},
         "pickled-module": {"model": cell["Branching"](4, 2)},
         "own-recipe": {"model": cell["Negating"]()},
         "own-step": {"model": onnx, "preprocess": cell["Clip"](), "postprocess": cell["shifted_sum"]},

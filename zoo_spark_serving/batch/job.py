@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from .selection import Wanted
@@ -23,8 +22,6 @@ class FileJob:
     encoding: str = "utf-8"
     delimiter: str | None = None
     decimal: str | None = None
-    on_note: Callable[[str], None] = print
-    """Is told of what was skipped without being a row."""
 
     def result_column(self, name: str) -> str:
         return name if self.output_column == "prediction" else f"{self.output_column}_{name}"

@@ -42,13 +42,7 @@ def scored_rows(
 
 
 def _options(job: FileJob, keep: list[str] | None) -> dict[str, Any]:
-    return {
-        "output": job.output_column,
-        "keep": keep,
-        "many": job.many,
-        "reply": job.reply,
-        "timings": True,
-    }
+    return {"output": job.output_column, "keep": keep, "many": job.many, "reply": job.reply, "timings": True}
 
 
 def _keep(job: FileJob, columns: list[str]) -> list[str] | None:
@@ -76,12 +70,7 @@ def _score_text(
     wanted = job.column or []
     options = TextOptions(source, patterns_of(wanted), job.encoding, job.delimiter, job.decimal)
     strict = planner.setup.settings.on_error == "fail"
-    how: dict[str, Any] = {
-        "takes_text": _takes_text(planner),
-        "verbatim": verbatim,
-        "strict": strict,
-        "on_note": job.on_note,
-    }
+    how = {"takes_text": _takes_text(planner), "verbatim": verbatim, "strict": strict}
     with text_table(spark, literal(job.input), wanted, options, **how) as (rows, table):
         keep = _keep(job, rows.drop(PROBLEM).columns)
         keep = None if keep is None else [*keep, PROBLEM]
@@ -91,10 +80,9 @@ def _score_text(
             scored = transform(planner, rows, table.input, **_options(job, keep))
         # The scorer saw only a null where the file was unreadable.
         problem = F.struct(F.lit("decode").alias("stage"), F.col(PROBLEM).alias("message"))
-        error = F.when(F.col(PROBLEM).isNotNull(), problem).otherwise(
-            column_named(job.result_column("error"))
-        )
-        yield scored.withColumn(job.result_column("error"), error).drop(PROBLEM)
+        name = job.result_column("error")
+        error = F.when(F.col(PROBLEM).isNotNull(), problem).otherwise(column_named(name))
+        yield scored.withColumn(name, error).drop(PROBLEM)
 
 
 def _takes_text(planner: Planner) -> bool:

@@ -5,16 +5,15 @@ from __future__ import annotations
 import argparse
 import time
 from pathlib import Path
-from typing import Any
 
 from ..errors import ConfigError
 from ..spark.java import find_java
 from .process import log_to_stderr, stop_requests
 
+HELP = "run a single-node Apache Kafka on loopback, for development"
 
-def add_parser(subparsers: Any) -> None:
-    summary = "run a single-node Apache Kafka on loopback, for development"
-    parser = subparsers.add_parser("dev-broker", help=summary, description=summary)
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--port", type=int, default=9092, help="the port on 127.0.0.1 (default: 9092)")
     parser.add_argument(
         "--dir", type=Path, required=True, help="where the topics and the broker's log are kept"
@@ -22,7 +21,6 @@ def add_parser(subparsers: Any) -> None:
     parser.add_argument(
         "--topics", default="", metavar="A,B", help="topics to create if missing (the kafka extra)"
     )
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -14,7 +14,10 @@ from ..errors import ConfigError, DecodeError, ScoringError, describe, printable
 if TYPE_CHECKING:
     from ..models.base import Package
     from ..runtime.planning.planner import Planner
-    from ..tensors import Specs, Tensor
+    from ..tensors import Specs, Tensor, Tensors
+
+HELP = "show a model's signature, or a payload's format and tensors"
+DESCRIPTION = "Show a model's signature, processing and an example payload, or what a payload holds."
 
 _MAX_INSTANCES = 5
 _MAX_VALUES = 6
@@ -23,18 +26,12 @@ _SPEC_SUFFIXES = (".yaml", ".yml")
 _MODEL_SETTINGS = ("zoo-model.json", "serving.properties")
 
 
-def add_parser(subparsers: Any) -> None:
-    parser = subparsers.add_parser(
-        "inspect",
-        help="show a model's signature, or a payload's format and tensors",
-        description="Show a model's signature, processing and an example payload, or what a payload holds.",
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("target", help="a model file, folder or URI; a payload file; or - for standard input")
     parser.add_argument("--as", dest="kind", choices=("model", "payload"), help="where the name misleads")
     parser.add_argument("--format", default="auto", help="the payload's format, or the example's")
     parser.add_argument("--example", metavar="FILE", help="write the model's whole example payload here")
     parser.add_argument("--trust", action="store_true", help="let the model run its code and pickles")
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -126,8 +123,13 @@ def _example_lines(args: argparse.Namespace, package: Package, specs: Specs) -> 
         yield "example", f"({codec.name}){start} {len(payload):,} bytes; --example FILE writes it"
 
 
-def _rounded(instance: Any) -> Any:
-    return {name: (t * 2).round() / 2 + 0 if t.dtype.kind == "f" else t for name, t in instance.items()}
+def _rounded(instance: Tensors) -> Tensors:
+    import numpy as np
+
+    return {
+        name: np.round(np.asarray(t) * 2) / 2 + 0 if t.dtype.kind == "f" else t
+        for name, t in instance.items()
+    }
 
 
 def _natural_format(specs: Specs) -> str:

@@ -12,18 +12,20 @@ from ..spark.failures import explain
 from . import demo, dev_broker, inspect, score, stream
 
 PROGRAM = "zoo-spark-serving"
-COMMANDS = (demo, score, stream, inspect, dev_broker)
+COMMANDS = {"demo": demo, "score": score, "stream": stream, "inspect": inspect, "dev-broker": dev_broker}
+"""Each has a ``HELP`` line, ``add_arguments`` and ``run``, and may have a longer ``DESCRIPTION``."""
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=PROGRAM, description="Run a model on Spark tables and streams.")
     parser.add_argument("--version", action="version", version=f"{PROGRAM} {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in COMMANDS:
-        module.add_parser(subparsers)
-    for command in subparsers.choices.values():
+    for name, module in COMMANDS.items():
+        description = getattr(module, "DESCRIPTION", module.HELP)
         # An abbreviation that works today would break when a later version adds a flag.
-        command.allow_abbrev = False
+        command = subparsers.add_parser(name, help=module.HELP, description=description, allow_abbrev=False)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
         command.add_argument("--verbose", action="store_true", help="show Spark's log and whole tracebacks")
     return parser
 

@@ -1,4 +1,4 @@
-"""What a command that runs until it is stopped needs: a log, and signals."""
+"""What a command needs of its process: a log, and signals."""
 
 from __future__ import annotations
 
@@ -35,9 +35,11 @@ def stop_requests() -> Iterator[Stop]:
 
 
 @contextlib.contextmanager
-def log_to_stderr() -> Iterator[None]:
-    logger, handler = logging.getLogger("zoo_spark_serving"), logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+def log_to_stderr(
+    name: str = "zoo_spark_serving", format: str = "%(asctime)s %(levelname)s %(message)s"
+) -> Iterator[None]:
+    logger, handler = logging.getLogger(name), logging.StreamHandler()
+    handler.setFormatter(logging.Formatter(format, "%Y-%m-%d %H:%M:%S"))
     level = logger.level
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)

@@ -3,7 +3,6 @@
 import argparse
 import codecs
 import os
-import sys
 from dataclasses import dataclass, fields
 from typing import Annotated, Any, Literal
 
@@ -22,7 +21,11 @@ from .options import (
     pairs,
     text,
 )
+from .process import log_to_stderr
 from .session import SparkOptions, spark_session
+
+HELP = "score Parquet, JSON Lines or CSV files"
+DESCRIPTION = "Write each input row with its prediction, or with the reason why it has none."
 
 
 def _columns(value: Any) -> list[str] | dict[str, str]:
@@ -84,14 +87,8 @@ class ScoreOptions(SparkOptions, ModelOptions, _FileOptions):
     pass
 
 
-def add_parser(subparsers: Any) -> None:
-    parser = subparsers.add_parser(
-        "score",
-        help="score Parquet, JSON Lines or CSV files",
-        description="Write each input row with its prediction, or with the reason why it has none.",
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_options(parser, ScoreOptions)
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -99,15 +96,10 @@ def run(args: argparse.Namespace) -> int:
     from ..batch.job import FileJob
     from ..batch.scoring import score_files
 
-    files = FileJob(
-        **{field.name: getattr(job, field.name) for field in fields(_FileOptions)}, on_note=_print_note
-    )
+    files = FileJob(**{field.name: getattr(job, field.name) for field in fields(_FileOptions)})
     is_local_model = isinstance(job.model, str) and os.path.exists(job.model)
     also_read = [f"file:{os.path.abspath(job.model)}"] if is_local_model else []
-    with spark_session("zoo-spark-serving score", job.spark_settings(), verbose=args.verbose) as spark:
+    session = spark_session("zoo-spark-serving score", job.spark_settings(), verbose=args.verbose)
+    with log_to_stderr("zoo_spark_serving.batch", "note: %(message)s"), session as spark:
         print(f"{score_files(spark, files, lambda: build_scorer(job), also_read)}\nWrote {job.output}")
     return 0
-
-
-def _print_note(note: str) -> None:
-    print(f"note: {note}", file=sys.stderr)

@@ -10,7 +10,7 @@ import numpy as np
 from ..errors import ConfigError, InputError
 from ..tensors import Limits, SparseTensor, Specs, Tensor
 from .base import Codec, DecodeOptions
-from .dispatch import read, reply_target
+from .detection import read, reply_target
 from .formats import FORMATS, codec_for
 from .reading import Budget, label
 from .wire.explain import UnknownFormatError

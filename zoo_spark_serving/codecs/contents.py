@@ -83,11 +83,8 @@ def _images(array: np.ndarray, what: str, budget: Budget, batched: bool) -> Any:
 def _split(columns: dict[str, Any]) -> list[Tensors]:
     count = next(len(column) for column in columns.values() if isinstance(column, list))
     for name, column in columns.items():
-        if (
-            not isinstance(column, list | np.ndarray)
-            or getattr(column, "ndim", 1) < 1
-            or len(column) != count
-        ):
+        has_entries = isinstance(column, list | np.ndarray) and getattr(column, "ndim", 1) > 0
+        if not has_entries or len(column) != count:
             raise DecodeError(f"{label(name)} needs one dense entry for each of the {count} images")
     return [
         {name: each[row] if isinstance(each, list) else each[row, ...] for name, each in columns.items()}

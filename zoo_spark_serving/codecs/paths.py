@@ -17,8 +17,8 @@ import numpy as np
 from ..errors import ConfigError, DecodeError, InputError
 from ..tensors import Limits
 from .base import Answer, Codec, DecodeOptions, Request
-from .dispatch import read
-from .formats.plain_json import json_reply
+from .detection import read
+from .formats.base import json_reply
 from .reading import without_bom
 from .wire.explain import looks_like
 

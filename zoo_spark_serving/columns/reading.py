@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -31,15 +31,26 @@ def is_binary(type: pa.DataType) -> bool:
     return any(check(type) for check in checks) or type == pa.binary_view()
 
 
+def is_plain_number(type: pa.DataType) -> bool:
+    """One that NumPy holds as it is."""
+    return pa.types.is_integer(type) or pa.types.is_floating(type) or pa.types.is_boolean(type)
+
+
 def is_number(type: pa.DataType) -> bool:
-    checks = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_decimal)
-    return any(check(type) for check in checks)
+    return is_plain_number(type) or pa.types.is_decimal(type)
+
+
+def leaf_type(type: pa.DataType) -> pa.DataType:
+    """Of the values inside any depth of lists."""
+    return leaf_type(type.value_type) if is_list(type) else type
 
 
 def is_nested_tensor(type: pa.DataType) -> bool:
-    while is_list(type):
-        type = type.value_type
-    return is_number(type) or is_text(type) or is_binary(type) or pa.types.is_null(type)
+    return any(check(leaf_type(type)) for check in (is_number, is_text, is_binary, pa.types.is_null))
+
+
+def in_one_piece(array: Any) -> Any:
+    return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
 
 
 def null_mask(array: pa.Array) -> np.ndarray:
@@ -59,9 +70,8 @@ def leaf_values(array: pa.Array) -> np.ndarray:
     elif pa.types.is_null(array.type):
         array = array.cast(pa.float64())
     elif is_text(array.type) and not _is_valid(array):
-        array = array.cast(
-            pa.large_binary()
-        )  # Spark's strings need not be UTF-8; the cast back finds the row
+        # Spark's strings need not be UTF-8; the cast back finds the row.
+        array = array.cast(pa.large_binary())
     if array.null_count and is_number(array.type):
         array = array.fill_null(pa.scalar(np.zeros(1, array.type.to_pandas_dtype())[0], array.type))
     return array.to_numpy(zero_copy_only=False)

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from ..errors import ContractError
 from ..tensors import show_shape
-from .reading import is_binary, is_list, is_text
+from .reading import in_one_piece, is_binary, is_list, is_text
 
 # Spark has no half floats and no unsigned integers.
 _WIDER = {
@@ -42,8 +42,7 @@ def to_arrow(output: Any, count: int, name: str = "the output") -> pa.Array:
 
 def as_batch(output: Any, count: int, name: str) -> Any:
     """One output as an ndarray, a list or an Arrow array, with ``count`` entries."""
-    if isinstance(output, pa.ChunkedArray):
-        output = output.combine_chunks()
+    output = in_one_piece(output)
     if not isinstance(output, pa.Array | list | np.ma.MaskedArray):
         output = np.asarray(output)
     check_batch_axis(output, count, name)

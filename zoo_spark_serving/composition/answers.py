@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -44,8 +44,7 @@ def gather(parts: Sequence[Part], is_dry_run: bool = False) -> Versioned:
     if answers[0].versions is not None:
         versions = np.concatenate([answer.versions for answer in answers])  # type: ignore[arg-type, misc]
     if any(answer.shadow is not None for answer in answers):
-        shadow = ShadowAnswers.join(
-            [answer.shadow or ShadowAnswers.absent(len(at)) for _, at, answer in parts]
-        )
+        shadows = [answer.shadow or ShadowAnswers.absent(len(at)) for _, at, answer in parts]
+        shadow = ShadowAnswers.join(cast(list[ShadowAnswers], shadows))
     joined = Versioned(outputs.concatenate([answer.outputs for answer in answers]), versions, shadow)
     return take(joined, np.argsort(np.concatenate([positions for _, positions, _ in parts])))

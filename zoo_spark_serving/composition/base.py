@@ -25,7 +25,7 @@ from .signature import shared_name_orders
 class Composed(abc.ABC):
     """A recipe made of members. ``known`` are those that the driver has opened and that must succeed."""
 
-    _name_orders: tuple[Order, ...] = ()  # set only where there are some, since the pickle gives the version
+    _name_orders: tuple[Order, ...] = ()  # An empty one stays out of the pickle, whose digest is the version.
 
     def __init__(self, info: ModelInfo, known: Sequence[Member]) -> None:
         packages = [member.package for member in known]

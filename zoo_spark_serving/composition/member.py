@@ -55,7 +55,7 @@ class Member:
 
 def opener(trust: bool = False) -> Opener:
     """It knows every kind of model, composed ones too."""
-    from .files.kind import ComposedKind  # The one loop among our imports: a member may itself be composed.
+    from .files.kind import ComposedKind
 
     return Opener((ComposedKind(), *KINDS), trust)
 

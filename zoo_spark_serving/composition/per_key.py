@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import ConfigError, InputError, ModelError, concerning, describe
+from ..errors import ConfigError, InputError, ModelError, concerning, describe, reraised
 from ..models.base import Placement, Versioned
 from ..models.files import MANIFEST
 from ..models.loaded import Batch, LoadedModel
@@ -87,14 +87,10 @@ class PerKey(Composed):
         return {"key": self._key, "max_loaded": self._max_loaded}
 
     def _open(self, key: str) -> Member:
-        try:
+        with reraised(ModelError, f"the model for {self._key} {key!r} could not be opened here"):
             member = self._members[key].open()
             check_name_orders(member, dict.fromkeys(self._name_orders, "another member"))
             return member
-        except Exception as error:
-            raise ModelError(
-                f"the model for {self._key} {key!r} could not be opened here: {describe(error)}"
-            ) from error
 
     def _predict(self, member_for: Callable[[str], LoadedMember], batch: Batch) -> Versioned:
         if batch.is_dry_run:  # Each key may have its own number of classes.

@@ -85,7 +85,7 @@ class LoadedMember:
         block = _fitted(tensors, specs)
         if self._package.preprocess is not None:
             return preprocessed(self._package.preprocess, block, specs, self._info)
-        if self._info.inputs and self._info.inputs != specs:  # a folder's signature, then its file's
+        if self._info.inputs and self._info.inputs != specs:  # A saved signature may differ from its file's.
             return [_fitted(block.tensors, self._info.inputs)]
         return [block]
 

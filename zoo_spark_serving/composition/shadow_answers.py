@@ -40,7 +40,7 @@ class ShadowAnswers:
         return cls(np.full(count, None, object), np.zeros(count, np.int64))
 
     @classmethod
-    def join(cls, parts: Sequence[Any]) -> ShadowAnswers:
+    def join(cls, parts: Sequence[ShadowAnswers]) -> ShadowAnswers:
         return cls(np.concatenate([p.sources for p in parts]), np.concatenate([p.places for p in parts]))
 
     @classmethod

@@ -57,7 +57,7 @@ def _orders_of(member: Member) -> list[Order]:
 
 
 def with_routing(info: ModelInfo, members: Sequence[Member], key: str | None = None) -> ModelInfo:
-    """Rows are sorted by the first key column where there is a model per key, so such columns lead."""
+    """Adds all routing keys. A ``PerKey``'s comes first, since the worker sorts rows by the first."""
     infos = [member.info for member in members]
     own = [] if key is None else [key]
     leading = own * info.model_per_key + [each.key_columns[0] for each in infos if each.model_per_key]

@@ -19,7 +19,7 @@ TOLERANCE = 1e-4
 """The largest difference from eager torch that counts as agreeing, as a share of the row's largest output."""
 
 _NEAR_ZERO = 0.1
-"""A row whose terms cancel still carries their rounding. So it counts as this share of a typical row."""
+"""An output near 0 still has the rounding error of its terms. So sizes count as at least this share of usual."""
 
 _ENOUGH_ROWS = 3
 """Fewer of a job's rows do not show what a typical output is."""

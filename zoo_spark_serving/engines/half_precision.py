@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..models.base import ModelInfo, Placement, Predict, Recipe
-from ..tensors import Tensors
+from ..tensors import Tensor, Tensors
 from .base import Trials, Verified, copied
 from .comparing import EnginePair, is_finite, measure
 
@@ -61,7 +61,7 @@ class Autocast:
         return predict
 
 
-def _fits(tensor: Any, largest: float) -> bool:
+def _fits(tensor: Tensor, largest: float) -> bool:
     if not isinstance(tensor, np.ndarray) or tensor.dtype.kind not in "fiu":
         return True
     return -largest <= tensor.min(initial=0).item() and tensor.max(initial=0).item() <= largest

@@ -1,4 +1,4 @@
-"""Matching named tensors to a model's inputs."""
+"""A model's inputs: reading them off its parameters or its file, and matching named tensors to them."""
 
 from __future__ import annotations
 
@@ -8,7 +8,9 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from ..errors import ConfigError
 from ..names import match_names, same_names
+from ..tensors import Specs, TensorSpec, show_specs
 from .base import ModelInfo
 
 
@@ -76,3 +78,25 @@ def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
         return list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError):  # builtins, ufuncs and compiled methods
         return []
+
+
+def info_from_batched(batched: Specs, min_batch: int = 1, max_batch: int | None = None) -> ModelInfo:
+    """From the batched shapes in a model file. A fixed first axis overrides the range: we then pad and split."""
+    fixed = {spec.shape[0] for spec in batched.values() if spec.shape and spec.shape[0] is not None}
+    if not batched or len(fixed) > 1 or not all(spec.shape for spec in batched.values()):
+        raise ConfigError(
+            f"every input of a model must have the batch as its first axis, but this one takes "
+            f"{show_specs(batched) or 'no tensors'}; export it again with batched inputs"
+        )
+    if fixed:
+        min_batch = max_batch = fixed.pop()
+    inputs = {name: TensorSpec(spec.dtype, spec.shape[1:]) for name, spec in batched.items()}
+    floats = [spec.dtype for spec in inputs.values() if spec.dtype.startswith("float")]
+    return ModelInfo(
+        inputs=inputs,
+        input_names=tuple(inputs),
+        required_inputs=len(inputs),
+        float_dtype=floats[0] if floats else None,
+        min_batch=min_batch,
+        max_batch=max_batch,
+    )

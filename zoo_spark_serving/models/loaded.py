@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..columns.writing import to_arrow
-from ..errors import ModelError, describe
+from ..errors import ModelError, reraised
 from ..tensors import Tensors
 from .base import KEY_PREFIX, Placement, Predict, Recipe, Versioned
 
@@ -100,13 +100,9 @@ def load_model(recipe: Recipe, placement: Placement) -> LoadedModel:
 @contextlib.contextmanager
 def failing_the_job(what: str) -> Iterator[None]:
     """No row is to blame for what goes wrong while ``what`` is unpickled or loaded."""
-    try:
-        yield
-    except ModelError:
-        raise
-    except ModuleNotFoundError as error:
-        raise ModelError(
-            f"{what} needs the Python package {error.name!r}, which is not installed here"
-        ) from None
-    except Exception as error:
-        raise ModelError(f"{what} could not be loaded: {describe(error)}") from error
+    with reraised(ModelError, f"{what} could not be loaded", unless=ModelError):
+        try:
+            yield
+        except ModuleNotFoundError as error:
+            missing = f"the Python package {error.name!r}, which is not installed here"
+            raise ModelError(f"{what} needs {missing}") from None

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import unquote, urlsplit
 
+from ..codecs.base import Codec
 from ..errors import ConfigError, concerning, did_you_mean
 from ..processing import chain
 from ..storage.remote import explained, location_of, scheme_of, without_secrets
@@ -151,7 +152,7 @@ def _no_model(model: Any) -> ConfigError:
 
 
 def with_steps(
-    package: Package, format: Any = "auto", preprocess: Any = None, postprocess: Any = None
+    package: Package, format: str | Codec = "auto", preprocess: Any = None, postprocess: Any = None
 ) -> Package:
     """With those of a Scorer's arguments that were given."""
     changes: dict[str, Any] = {} if format == "auto" else {"format": format}

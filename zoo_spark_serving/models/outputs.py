@@ -67,7 +67,7 @@ class ListReader:
             return output
         if len(output) != count:
             return tuple(output)
-        if count == 1:  # either way, the values are this instance's own
+        if count == 1:  # One output or one instance: both readings give the same values.
             return output
         if self._holds_outputs is None:
             self._holds_outputs = _keeps_its_length(again, count)

@@ -183,7 +183,7 @@ def run_in_pieces(steps: Sequence[Any], images: Any) -> np.ndarray:
     return np.concatenate([_run(steps, piece) for piece in pieces])
 
 
-def is_image_step(step: Any) -> bool:
+def is_image_step(step: object) -> bool:
     """A subclass is not: it may give other sizes."""
     return type(step) in (Resize, CenterCrop, PadToSquare, Normalize)
 

@@ -18,7 +18,7 @@ STEPS: dict[str, Any] = {
 }
 
 
-def is_built_in(step: Any) -> bool:
+def is_built_in(step: Step) -> bool:
     """A subclass is not: it brings code of its own."""
     return type(step) in STEPS.values()
 

@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from ..columns.writing import nest
 from ..errors import ContractError, InputError
 from . import arguments
+from .steps import by_name
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Select:
             arguments.check_integer(self, "output", lowest=0)
 
     def __call__(self, outputs: Any) -> Any:
-        named = _named(outputs)
+        named = by_name(outputs)
         if isinstance(self.output, int) and self.output < len(named):
             return list(named.values())[self.output]
         if self.output not in named:
@@ -86,26 +88,14 @@ class TopK:
         indices = pa.array(best.ravel(), pa.int64())
         labels = indices if self.labels is None else pa.array(self.labels, pa.string()).take(indices)
         picked = pa.array(np.take_along_axis(values, best, axis=-1).ravel())
-        result = pa.StructArray.from_arrays([labels, picked], ["label", "score"])
-        for axis in range(best.ndim - 1, 0, -1):
-            offsets = np.arange(np.prod(best.shape[:axis]) + 1) * best.shape[axis]
-            result = pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), result)
-        return result
+        return nest(pa.StructArray.from_arrays([labels, picked], ["label", "score"]), best.shape)
 
     def __repr__(self) -> str:
         return f"TopK(k={self.k}, {_show_labels(self.labels)})"
 
 
-def _named(outputs: Any) -> Mapping[Any, Any]:
-    if isinstance(outputs, Mapping):
-        return outputs
-    return {
-        str(index): part for index, part in enumerate(outputs if isinstance(outputs, tuple) else [outputs])
-    }
-
-
 def _only_output(step: Any, outputs: Any) -> np.ndarray:
-    named = _named(outputs)
+    named = by_name(outputs)
     if len(named) != 1:
         raise ContractError(
             f"{type(step).__name__} takes one output, but the model gives {list(named)}; put "

@@ -111,26 +111,26 @@ def _stack(instances: list[Any]) -> Any:
 
 
 def _unstack(batch: Any) -> list[Any]:
-    if isinstance(batch, tuple):
-        batch = {str(index): part for index, part in enumerate(batch)}
-    if isinstance(batch, Mapping):
+    if isinstance(batch, tuple | Mapping):
+        batch = by_name(batch)
         return [dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True)]
     return batch.to_pylist() if hasattr(batch, "to_pylist") else list(batch)
 
 
 def run_preprocess(step: Step, tensors: Tensors) -> Tensors | list[Tensors]:
-    """What the step makes of a batch: a batch, or one entry per instance. Unnamed tensors are "0", "1", ..."""
+    """What the step makes of a batch: a batch, or one entry per instance."""
     result = step(next(iter(tensors.values())) if len(tensors) == 1 else tensors)
     return list(map(_as_tensors, result)) if isinstance(result, list) else _as_tensors(result)
 
 
+def by_name(result: Any) -> Mapping[Any, Any]:
+    """What a step or a model returned. Unnamed parts are "0", "1", ..."""
+    parts = result if isinstance(result, tuple) else [result]
+    return result if isinstance(result, Mapping) else {str(index): part for index, part in enumerate(parts)}
+
+
 def _as_tensors(result: Any) -> Tensors:
-    parts = (
-        result
-        if isinstance(result, Mapping)
-        else dict(enumerate(result if isinstance(result, tuple) else [result]))
-    )
-    return {str(name): _as_tensor(part) for name, part in parts.items()}
+    return {str(name): _as_tensor(part) for name, part in by_name(result).items()}
 
 
 def _as_tensor(value: Any) -> Tensor:

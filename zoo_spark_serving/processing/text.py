@@ -13,7 +13,7 @@ from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
-from ..errors import ConfigError, InputError, describe, require
+from ..errors import ConfigError, InputError, require, reraised
 from ..tensors import STRING, Specs, TensorSpec
 from . import arguments
 from .long_texts import is_long, shortened
@@ -132,15 +132,13 @@ def _backend(source: Any) -> Any:
     source = getattr(source, "backend_tokenizer", source)
     if not isinstance(source, str | os.PathLike | library.Tokenizer):
         raise ConfigError(f"Tokenize needs a fast tokenizer or a tokenizer.json, got {type(source).__name__}")
-    try:
+    with reraised(ConfigError, "Tokenize cannot read the tokenizer"):
         if isinstance(source, library.Tokenizer):
             source = source.to_str()
         elif not str(source).lstrip().startswith("{"):
             path = Path(source)
             source = (path / "tokenizer.json" if path.is_dir() else path).read_text("utf-8-sig")
         return library.Tokenizer.from_str(source)
-    except Exception as error:
-        raise ConfigError(f"Tokenize cannot read the tokenizer: {describe(error)}") from error
 
 
 def _splits_special_tokens(source: Any) -> bool:

@@ -57,13 +57,8 @@ class Block:
     def kind(self) -> Any:
         """Equal for blocks that can be joined."""
         return tuple(
-            (
-                name,
-                type(tensor),
-                tensor.dtype if tensor.dtype != object else dtype_of(tensor),
-                tensor.shape[1:],
-            )
-            for name, tensor in self.tensors.items()
+            (name, type(t), t.dtype if t.dtype != object else dtype_of(t), t.shape[1:])
+            for name, t in self.tensors.items()
         )
 
 

@@ -9,12 +9,13 @@ import numpy as np
 import pyarrow as pa
 
 from ..codecs.base import Codec
-from ..columns.reading import is_number
+from ..columns.reading import in_one_piece, is_number
 from ..columns.writing import nest
 from ..errors import ConfigError
 from .hosting.placement import place
 from .planning.first_rows import Cost, FirstRows, spread
-from .planning.planner import Planner, Setup
+from .planning.job import Setup
+from .planning.planner import Planner
 from .reading.columns import Column, InputColumns
 from .scoring.pipeline import Pipeline
 
@@ -71,7 +72,7 @@ def _source_of(inputs: dict[str, Column], is_table: bool, setup: Setup) -> Input
 
 def _column(values: Any) -> Column:
     if isinstance(values, pa.Array | pa.ChunkedArray):
-        return values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
+        return in_one_piece(values)
     if hasattr(values, "detach"):  # a torch tensor
         values = values.detach().cpu().numpy()
     if hasattr(values, "iloc"):  # a Series, where NaN is a number unless its dtype has a mark for missing
@@ -81,20 +82,13 @@ def _column(values: Any) -> Column:
         return list(values)  # row by row, so that only those with a masked element fail
     if isinstance(values, np.ndarray) and values.ndim and values.dtype.kind in "biuf":
         return nest(pa.array(np.asarray(values, values.dtype.newbyteorder("=")).ravel()), values.shape)
-    if (
-        isinstance(values, str | bytes)
-        or not isinstance(values, Sequence | np.ndarray)
-        or not _has_rows(values)
-    ):
+    is_sequence = isinstance(values, Sequence | np.ndarray) and not isinstance(values, str | bytes)
+    if not is_sequence or getattr(values, "ndim", 1) == 0:
         raise ConfigError(
             f"predict takes a list, ndarray, Series or Arrow array with one entry per row, got "
             f"{type(values).__name__}; wrap a single row in a list"
         )
     return _as_arrow_if_payloads(list(values))
-
-
-def _has_rows(values: Any) -> bool:
-    return getattr(values, "ndim", 1) > 0
 
 
 def _as_arrow_if_payloads(values: list[Any]) -> Column:

@@ -21,7 +21,7 @@ from pyspark.sql import SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.types import DataType
 
-from ..columns.reading import is_list
+from ..columns.reading import is_list, leaf_type
 from ..columns.structs import fields_of
 from ..columns.writing import to_arrow
 from ..errors import ConfigError, InputError, ModelError, describe
@@ -227,9 +227,7 @@ def _is_plain(output: Any, declared: pa.DataType) -> bool:
     """Numbers for a column of numbers, without the NaN that pandas makes null."""
     if pa.types.is_struct(declared):
         return isinstance(output, dict) and all(_is_plain(output.get(f.name), f.type) for f in declared)
-    while is_list(declared):
-        declared = declared.value_type
-    if type(output) is not np.ndarray or not _is_numeric(declared):
+    if type(output) is not np.ndarray or not _is_numeric(leaf_type(declared)):
         return False
     return output.dtype.kind in "iu" or (output.dtype.kind == "f" and not np.isnan(output).any())
 

@@ -45,7 +45,7 @@ def with_expressions_named(df: DataFrame, input: Any) -> tuple[DataFrame, Any, l
     added: dict[str, Column] = {}
 
     def named(item: Any) -> Any:
-        if type(item).__name__ != "Column":  # Spark Connect has a class of its own
+        if not hasattr(type(item), "alias"):  # Before Spark 4, Connect's columns are of another class.
             return item
         added[name := f"expression {len(added) + 1} ({uuid.uuid4().hex[:6]})"] = item
         return name

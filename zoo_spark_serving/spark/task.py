@@ -20,7 +20,8 @@ from ..models.pickling.pickled import Pickled
 from ..runtime.hosting.cache import Cache
 from ..runtime.hosting.placement import place
 from ..runtime.plan import Plan, Steps
-from ..runtime.planning.planner import Job, Planner
+from ..runtime.planning.job import Job
+from ..runtime.planning.planner import Planner
 from ..runtime.reading.columns import Column, InputColumns
 from ..runtime.scoring.pipeline import Learnt, Pipeline
 from .session import is_local

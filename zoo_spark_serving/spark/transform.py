@@ -16,7 +16,8 @@ from pyspark.sql import types as T
 from ..codecs.base import Codec
 from ..errors import ConfigError
 from ..names import Order, settled_positions
-from ..runtime.planning.planner import Job, Planner
+from ..runtime.planning.job import Job
+from ..runtime.planning.planner import Planner
 from ..runtime.reading.columns import InputColumns
 from .bindings.arrow import arrow_udf, has_arrow_udf, map_in_arrow
 from .bindings.own_columns import knowing_own_columns

@@ -13,15 +13,8 @@ if TYPE_CHECKING:
     from .versions.following import ModelVersions
 
 __all__ = [
-    "FileSource",
-    "KafkaSink",
-    "KafkaSource",
-    "ModelVersions",
-    "ParquetSink",
-    "RedisSink",
-    "RedisSource",
-    "serve",
-]
+    "FileSource", "KafkaSink", "KafkaSource", "ModelVersions", "ParquetSink", "RedisSink", "RedisSource", "serve",
+]  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:

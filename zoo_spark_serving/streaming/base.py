@@ -5,18 +5,16 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
+import pyarrow as pa
+from pyspark.sql import Column, DataFrame, SparkSession
+from pyspark.sql.streaming import DataStreamWriter
+
+from ..codecs.base import Codec
 from ..codecs.formats.zoo.result import ZooResultCodec
 from ..runtime.plan import Reply
-
-if TYPE_CHECKING:
-    import pyarrow as pa
-    from pyspark.sql import Column, DataFrame, SparkSession
-    from pyspark.sql.streaming import DataStreamWriter
-
-    from ..codecs.base import Codec
-    from .checkpoint import Checkpoint
+from .checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,11 @@ from __future__ import annotations
 import json
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
+
+from pyspark.sql import SparkSession
 
 from ..errors import ConfigError
 from ..storage.hadoop import HadoopLocation
-
-if TYPE_CHECKING:
-    from pyspark.sql import SparkSession
 
 FOLDER = "model-versions"
 FORMAT = 1

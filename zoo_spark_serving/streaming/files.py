@@ -5,19 +5,16 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
+from pyspark.sql.streaming import DataStreamWriter
 
 from ..errors import ConfigError
 from ..spark.schema import column_named
 from ..storage.hadoop import HadoopLocation
 from .base import Messages, Output, Sink, SinkSetup, Source
-
-if TYPE_CHECKING:
-    from pyspark.sql import Column, DataFrame, SparkSession
-    from pyspark.sql.streaming import DataStreamWriter
-
 
 FILE_KINDS = ("lines", "whole", "parquet")
 _BINARY_FILE_SCHEMA = "path string, modificationTime timestamp, length long, content binary"

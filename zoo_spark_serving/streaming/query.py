@@ -8,20 +8,18 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field
+from typing import Any
 
+from pyspark.sql import SparkSession
 from pyspark.sql.streaming import StreamingQuery
 from pyspark.sql.streaming.listener import StreamingQueryProgress
 
 from ..errors import describe
+from .base import Sink, Source
 from .metrics import NAME, BatchReport
-
-if TYPE_CHECKING:
-    from pyspark.sql import SparkSession
-
-    from .base import Sink, Source
-    from .prometheus import Endpoint
-    from .scoring import Scoring
+from .prometheus import Endpoint
+from .scoring import Scoring
 
 log = logging.getLogger(__name__)
 
@@ -104,26 +102,23 @@ class ServingQuery(StreamingQuery):
         threading.Thread(target=repeat, daemon=True).start()
 
 
+@dataclass
 class Watch:
     """Polls the progress. A listener would need a callback server, and a round trip for every field."""
 
-    def __init__(
-        self, query: ServingQuery, spark: SparkSession, source: Source, sink: Sink, endpoint: Endpoint | None
-    ) -> None:
-        self._query, self._spark, self._source, self._sink, self._endpoint = (
-            query,
-            spark,
-            source,
-            sink,
-            endpoint,
-        )
-        self._last_batch, self._last_news = -1, time.monotonic()
+    _query: ServingQuery
+    _spark: SparkSession
+    _source: Source
+    _sink: Sink
+    _endpoint: Endpoint | None
+    _last_batch: int = -1
+    _last_news: float = field(default_factory=time.monotonic)
 
     def start(self) -> None:
         query = self._query
         query._every(_QUIET_SECONDS, self._explain_silence)
-        for seconds, work in query._scoring.chores():
-            query._every(seconds, work)
+        if follower := query._scoring.follower:
+            query._every(follower.poll_seconds, follower.poll)
         query._reporter = threading.Thread(target=self._report_until_the_end, daemon=True)
         query._reporter.start()
 

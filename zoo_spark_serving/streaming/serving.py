@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from pyspark import SparkContext
 from pyspark.sql import SparkSession
+from pyspark.sql.streaming import StreamingQuery
 
 from ..errors import ConfigError
 from ..scorer import Scorer
@@ -21,13 +23,9 @@ from .kafka.source import KafkaSource
 from .prometheus import Endpoint
 from .query import ServingQuery, Watch
 from .redis.queue import RedisSink, RedisSource
-from .scoring import scoring_for
+from .scoring import Scoring
 from .tuning import tuned_for_streams
 from .versions.following import ModelVersions
-
-if TYPE_CHECKING:
-    from pyspark.sql.streaming import StreamingQuery
-
 
 SOURCES: tuple[type[Source], ...] = (KafkaSource, FileSource, RedisSource)
 SINKS: tuple[type[Sink], ...] = (KafkaSink, ParquetSink, RedisSink)
@@ -59,15 +57,14 @@ def serve(
     spark = _session(spark, source.needs_kafka_connector or sink.needs_kafka_connector)
     with contextlib.ExitStack() as resources:
         messages = source.open(spark, max_batch or source.default_max_batch)
-        setup = SinkSetup(
-            spark, messages, Checkpoint(spark, os.fspath(checkpoint)), isinstance(model, ModelVersions)
-        )
-        scoring = scoring_for(model, setup, sink.open(setup), resources)
+        state = Checkpoint(spark, os.fspath(checkpoint))
+        setup = SinkSetup(spark, messages, state, by_batch=isinstance(model, ModelVersions))
+        scoring = Scoring(model, setup, sink.open(setup), resources)
         writer = scoring.writer().option("checkpointLocation", os.fspath(checkpoint)).trigger(**trigger)
         endpoint = None
         if metrics is not None:
             endpoint = resources.enter_context(contextlib.closing(Endpoint(metrics, scoring.refusals)))
-        with tuned_for_streams(spark, setup.checkpoint.root.is_local):
+        with tuned_for_streams(spark, state.root.is_local):
             query = ServingQuery(writer.start(), scoring, resources.pop_all())
     Watch(query, spark, source, sink, endpoint).start()
     return query
@@ -89,11 +86,8 @@ def _trigger(interval: float, until_caught_up: bool) -> dict[str, Any]:
         raise ConfigError(f"interval must be 0 or more seconds, got {interval!r}")
     if until_caught_up and interval:
         raise ConfigError("until_caught_up runs batches back to back, so it takes no interval")
-    return (
-        {"availableNow": True}
-        if until_caught_up
-        else {"processingTime": f"{round(interval * 1000)} milliseconds"}
-    )
+    every = f"{round(interval * 1000)} milliseconds"
+    return {"availableNow": True} if until_caught_up else {"processingTime": every}
 
 
 def _session(spark: SparkSession | None, needs_connector: bool) -> SparkSession:
@@ -107,8 +101,6 @@ def _session(spark: SparkSession | None, needs_connector: bool) -> SparkSession:
 
 
 def _new_session(needs_connector: bool) -> SparkSession:
-    from pyspark import SparkContext
-
     if SparkContext._active_spark_context is not None or "SPARK_REMOTE" in os.environ:
         return SparkSession.builder.getOrCreate()
     jvm_is_up = SparkContext._gateway is not None or under_spark_submit()

@@ -5,16 +5,14 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tenacity
 from py4j.protocol import Py4JError, Py4JNetworkError
+from pyspark.sql.streaming import StreamingQuery
 
 from ..errors import BadRowsError, ConfigError, ModelError, describe
 from ..spark.failures import errors_from_workers, explain
-
-if TYPE_CHECKING:
-    from pyspark.sql.streaming import StreamingQuery
 
 log = logging.getLogger(__name__)
 
@@ -71,11 +69,8 @@ def _may_pass(error: BaseException) -> bool:
 
 def _log_restart(state: Any) -> None:
     error = state.outcome.exception()
-    log.error(
-        "the stream failed and starts again in %d s: %s",
-        state.next_action.sleep,
-        explain(error) or describe(error),
-    )
+    reason = explain(error) or describe(error)
+    log.error("the stream failed and starts again in %d s: %s", state.next_action.sleep, reason)
 
 
 def _sleep(seconds: float, until: Callable[[], bool]) -> None:

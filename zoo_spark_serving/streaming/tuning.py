@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from py4j.protocol import Py4JJavaError
+from pyspark.sql import SparkSession
 
-if TYPE_CHECKING:
-    from pyspark.sql import SparkSession
+from ..spark.session import spark_settings
 
 _ROWS_PER_TRANSFER = "spark.sql.execution.arrow.maxRecordsPerBatch"
 _MANAGER = "spark.sql.streaming.checkpointFileManagerClass"
@@ -19,8 +17,7 @@ _PLAIN_MANAGERS = tuple(
 )
 
 
-@contextlib.contextmanager
-def tuned_for_streams(spark: SparkSession, local_checkpoint: bool) -> Iterator[None]:
+def tuned_for_streams(spark: SparkSession, local_checkpoint: bool) -> contextlib.AbstractContextManager[None]:
     """A query that starts in this block keeps the settings; the session gets its own back."""
     # A task's share of a micro-batch would be one transfer, with Python and the JVM each waiting for the other.
     wanted = {_ROWS_PER_TRANSFER: "1024"}
@@ -30,14 +27,7 @@ def tuned_for_streams(spark: SparkSession, local_checkpoint: bool) -> Iterator[N
             if has_class(spark, name):
                 wanted[_MANAGER] = name
     chosen = spark._jsparkSession.sessionState().newHadoopConf()
-    ours = {key: value for key, value in wanted.items() if chosen.get(key) is None}
-    for key, value in ours.items():
-        spark.conf.set(key, value)
-    try:
-        yield
-    finally:
-        for key in ours:
-            spark.conf.unset(key)
+    return spark_settings(spark, {key: value for key, value in wanted.items() if chosen.get(key) is None})
 
 
 def has_class(spark: SparkSession, name: str) -> bool:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import logging
 import re
-import sys
 from collections.abc import Iterable, Sequence
 
 from ...errors import ConfigError
+
+log = logging.getLogger(__name__)
 
 ColumnOrder = tuple[str, ...]
 _NUMBER = re.compile(r"\d+")
@@ -25,12 +27,12 @@ def settled(pattern: str, names: Sequence[str], orders: Iterable[ColumnOrder]) -
     if len(whole) == 1:
         order = list(whole.pop())
         if numbered and order != numbered:
-            _note(f"--column {pattern!r} follows the file's order, not the numbers'", order)
+            log.warning("--column %r follows the file's order, not the numbers': %s", pattern, _some(order))
         return order
     why = f"the input has no one order for the columns that {pattern!r} matches"
     if not numbered:
         raise ConfigError(f"--column: {why}; list them in the model's order: {_some(names)}")
-    _note(f"{why}, so they go by number", numbered)
+    log.warning("%s, so they go by number: %s", why, _some(numbered))
     return numbered
 
 
@@ -40,10 +42,6 @@ def _by_number(names: Sequence[str]) -> list[str] | None:
     if len(numbers) < len(names) or len({_NUMBER.sub("0", name) for name in names}) > 1:
         return None
     return [numbers[key] for key in sorted(numbers)]
-
-
-def _note(text: str, names: Sequence[str]) -> None:
-    print(f"note: {text}: {_some(names)}", file=sys.stderr)
 
 
 def _some(names: Sequence[str]) -> str:

@@ -8,8 +8,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import logging
 import pickle
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -19,11 +20,14 @@ from pyspark.sql import functions as F
 from pyspark.sql.pandas.types import from_arrow_schema
 
 from ...errors import BadRowsError, ConfigError
+from ...spark.session import spark_settings
 from ...spark.shipping import is_connect
 from ..selection import Wanted
 from .records import TextOptions, text_lines
 from .survey import Survey, survey_file
 from .table import PROBLEM, TextTable, lay_out
+
+log = logging.getLogger(__name__)
 
 SPLIT_JSON_LINES_OVER = 64 * 2**20
 _ORDER = ("_zs_file", "_zs_start", "_zs_row")
@@ -53,7 +57,6 @@ def text_table(
     takes_text: bool,
     verbatim: bool,
     strict: bool,
-    on_note: Callable[[str], None],
 ) -> Iterator[tuple[DataFrame, TextTable]]:
     """The rows in each file's order. ``PROBLEM`` says why a row is unreadable; ``strict`` raises that."""
     if options.format == "csv" and not wanted:
@@ -66,24 +69,12 @@ def text_table(
         found = lines.mapInArrow(functools.partial(_survey, options, numeric), "survey binary").collect()
         surveys: list[Survey] = sorted((pickle.loads(row.survey) for row in found), key=lambda s: s.name)
         for survey in [survey for survey in surveys if survey.titles][:3]:
-            on_note(f"{survey.name}: skipped above the header: {', '.join(survey.titles)}")
+            log.warning("%s: skipped above the header: %s", survey.name, ", ".join(survey.titles))
         table = lay_out(surveys, wanted, options, takes_text=takes_text, verbatim=verbatim)
         folders = [name for name in lines.columns[3:] if name not in table.types]
         schema = _schema(table, folders)
         rows = lines.mapInArrow(functools.partial(_read, table, schema, strict), from_arrow_schema(schema))
         yield _spread(rows, lines, sum(survey.rows for survey in surveys)).drop(*_ORDER), table
-
-
-@contextlib.contextmanager
-def spark_settings(spark: SparkSession, settings: Mapping[str, str]) -> Iterator[None]:
-    before = {key: spark.conf.get(key, None) for key in settings}
-    for key, value in settings.items():
-        spark.conf.set(key, value)
-    try:
-        yield
-    finally:
-        for key, old in before.items():
-            spark.conf.unset(key) if old is None else spark.conf.set(key, old)
 
 
 def _may_be_several(wanted: list[str]) -> bool:

@@ -51,11 +51,8 @@ class TextTable:
         values, wanted = [record.cells.get(name) for record in chunk], self.types[name]
         csv = self.options.format == "csv"
         if name not in self.numeric:
-            return (
-                as_text(values, csv).cast(wanted)
-                if csv or wanted == pa.string()
-                else pa.array(values, wanted)
-            )
+            is_text = csv or wanted == pa.string()
+            return as_text(values, csv).cast(wanted) if is_text else pa.array(values, wanted)
         cells = as_text(values, csv)
         tidied = tidy(cells)
         numbers = notation.plain(tidied)
@@ -113,9 +110,7 @@ def _refuse_empty(surveys: Sequence[Survey], has_columns: bool) -> None:
 
 def _mostly_numbers(name: str, surveys: Sequence[Survey]) -> bool:
     spellings = [survey.spellings[name] for survey in surveys if name in survey.spellings]
-    return 2 * sum(spelling.numbers for spelling in spellings) > sum(
-        spelling.filled for spelling in spellings
-    )
+    return 2 * sum(each.numbers for each in spellings) > sum(each.filled for each in spellings)
 
 
 def _number_type(name: str, surveys: Sequence[Survey], notations: dict[str, Notation]) -> pa.DataType:

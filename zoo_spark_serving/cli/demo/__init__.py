@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import argparse
-from typing import Any
+
+HELP = "train a small model and score payloads on local Spark"
+DESCRIPTION = "Train a digit classifier, then score Arrow and JSON payloads, a few of them broken."
 
 
-def add_parser(subparsers: Any) -> None:
-    parser = subparsers.add_parser(
-        "demo",
-        help="train a small model and score payloads on local Spark",
-        description="Train a digit classifier, then score Arrow and JSON payloads, a few of them broken.",
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--kafka", action="store_true", help="score a stream through a local Kafka broker")
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -18,17 +18,16 @@ from ..session import spark_session
 from . import zoo_config
 from .options import StreamOptions, route_of
 
+HELP = "serve a model on a stream: Kafka, Zoo's Redis queue, or files"
+
 log = logging.getLogger(__name__)
 
 _TASK_ATTEMPTS = 4
 _PASSED_TO_SERVE = ("checkpoint", "max_batch", "interval", "until_caught_up", "metrics")
 
 
-def add_parser(subparsers: Any) -> None:
-    summary = "serve a model on a stream: Kafka, Zoo's Redis queue, or files"
-    parser = subparsers.add_parser("stream", help=summary, description=summary)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_options(parser, StreamOptions)
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -24,14 +24,8 @@ _ADVICE = {
     "redissecuretruststorepath": "add ?ssl_ca_certs=FILE.pem to redisUrl",
 }
 _READ = (
-    "modelpath",
-    "jobname",
-    "redisurl",
-    "kafkaurl",
-    "redissecureenabled",
-    "postprocessing",
-    "imageresize",
-)
+    "modelpath", "jobname", "redisurl", "kafkaurl", "redissecureenabled", "postprocessing", "imageresize",
+)  # fmt: skip
 
 
 def translate(document: dict[str, Any], our_keys: Collection[str]) -> dict[str, Any]:
@@ -45,11 +39,8 @@ def translate(document: dict[str, Any], our_keys: Collection[str]) -> dict[str, 
     understood = {*_READ, *map(str.lower, _REFUSED), *our_keys}
     for key in document:
         if (lower := str(key).lower()) in zoo and lower not in understood:
-            log.warning(
-                "Zoo's %s does not apply here and is ignored%s",
-                key,
-                f"; {_ADVICE[lower]}" if lower in _ADVICE else "",
-            )
+            advice = f"; {_ADVICE[lower]}" if lower in _ADVICE else ""
+            log.warning("Zoo's %s does not apply here and is ignored%s", key, advice)
     name = str(zoo.get("jobname", "serving_stream"))
     job = {
         "model": zoo.get("modelpath"),

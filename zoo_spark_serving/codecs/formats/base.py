@@ -11,6 +11,8 @@ import numpy as np
 from ..base import Answer, Codec, DecodeOptions, Request
 from ..templates import Template
 from ..wire import json_text
+from ..wire.json_tensors import writable
+from ..writing import by_output, instances_of, is_single
 
 
 @dataclass(slots=True)
@@ -42,7 +44,7 @@ class Format:
         raise NotImplementedError
 
     def reply(self, answer: Answer) -> bytes:
-        raise NotImplementedError
+        return json_reply(answer)
 
     def recognise_bytes(self, seen: Sighting) -> Codec | None:
         return None
@@ -75,3 +77,17 @@ class JsonCodec(Format):
     def context(self, payload: bytes, options: DecodeOptions) -> Any:
         """What a reply needs from a request whose tensors cannot be read."""
         return None
+
+
+def json_reply(answer: Answer) -> bytes:
+    """The outputs laid out like a ``json`` request."""
+    if answer.error is not None:
+        return error_reply(answer)
+    instances = instances_of(answer)
+    if not instances:
+        return b"[]"
+    return json_text.dump(writable(instances[0] if is_single(answer) else by_output(instances)))
+
+
+def error_reply(answer: Answer) -> bytes:
+    return json_text.dump({"error": answer.error})

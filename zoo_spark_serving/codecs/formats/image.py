@@ -8,7 +8,7 @@ import numpy as np
 
 from ...errors import DecodeError
 from ...tensors import STRING
-from ..base import Answer, Codec, DecodeOptions, Request
+from ..base import Codec, DecodeOptions, Request
 from ..contents import settle
 from ..reading import Budget, objects
 from ..wire import b64
@@ -16,7 +16,6 @@ from ..wire.explain import looks_like
 from ..wire.pixels import encode_png, image_kind
 from ..writing import only
 from .base import Format, Sighting
-from .plain_json import json_reply
 
 
 class ImageCodec(Format):
@@ -33,6 +32,3 @@ class ImageCodec(Format):
 
     def encode(self, tensors: Mapping[str, np.ndarray]) -> bytes:
         return encode_png(only(tensors, self.name))
-
-    def reply(self, answer: Answer) -> bytes:
-        return json_reply(answer)

@@ -16,8 +16,7 @@ from ..reading import BFLOAT16, Budget, add, checked_shape, label, reshape, show
 from ..wire import b64, json_text
 from ..wire.json_tensors import dense, expect, typed
 from ..writing import holds_bytes, instances_of, is_unnamed, stacked
-from .base import JsonCodec
-from .plain_json import error_reply
+from .base import JsonCodec, error_reply
 
 _DTYPES = {
     "BOOL": "bool", "BYTES": "object", "FP16": "float16", "FP32": "float32", "FP64": "float64",
@@ -82,14 +81,10 @@ class KServeCodec(JsonCodec):
             return error_reply(answer)
         context = answer.context if isinstance(answer.context, _Context) else _Context()
         outputs = _requested(stacked(instances_of(answer)), context.wanted)
-        return json_text.dump(
-            {
-                "model_name": "model",
-                "model_version": answer.model_version,
-                **({} if context.id is None else {"id": json_text.verbatim(context.id)}),
-                "outputs": [_entry(name, each) for name, each in outputs.items()],
-            }
-        )
+        echo = {} if context.id is None else {"id": json_text.verbatim(context.id)}
+        entries = [_entry(name, each) for name, each in outputs.items()]
+        model = {"model_name": "model", "model_version": answer.model_version}
+        return json_text.dump({**model, **echo, "outputs": entries})
 
 
 def _lists_tensors(entries: Any) -> bool:

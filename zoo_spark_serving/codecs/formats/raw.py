@@ -12,8 +12,7 @@ from ..base import Answer, DecodeOptions, Layout, Request
 from ..reading import Budget, bare_request, can_be_raw, only_input, raw_unit_bytes, unpack
 from ..templates.binary import BinaryTemplate
 from ..writing import bare_outputs, little_endian, only
-from .base import Format
-from .plain_json import error_reply
+from .base import Format, error_reply
 
 
 class RawCodec(Format):

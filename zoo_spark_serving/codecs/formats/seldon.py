@@ -20,6 +20,7 @@ from ..wire.json_tensors import dense, expect, flatten, named_tensors, typed, wi
 from ..writing import by_output, fits_float, holds_bytes, instances_of, stacked
 from .base import JsonCodec
 
+_ITS_KEYS = re.compile(rb'"(tensor|ndarray|tftensor|binData|strData|jsonData|puid)"\s*:')
 DATA_KINDS = ("tensor", "ndarray", "tftensor")
 OTHER_PAYLOADS = ("binData", "strData", "jsonData")
 _ECHOED_META = ("puid", "tags", "routing", "requestPath")
@@ -51,11 +52,7 @@ class SeldonCodec(JsonCodec):
         )
 
     def recognise_broken(self, text: bytes) -> Codec | None:
-        return (
-            self
-            if re.search(rb'"(tensor|ndarray|tftensor|binData|strData|jsonData|puid)"\s*:', text)
-            else None
-        )
+        return self if _ITS_KEYS.search(text) else None
 
     def read(self, document: Any, options: DecodeOptions) -> Request:
         message, budget = _present(expect(document, dict, "a Seldon message")), Budget(options.limits)

@@ -8,11 +8,10 @@ import numpy as np
 
 from ...errors import InputError
 from ...tensors import BYTES, show_shape
-from ..base import Answer, DecodeOptions, Request
+from ..base import DecodeOptions, Request
 from ..reading import objects, only_input, utf8, without_bom
 from ..writing import only
 from .base import Format
-from .plain_json import json_reply
 
 
 class TextCodec(Format):
@@ -28,6 +27,3 @@ class TextCodec(Format):
         if tensor.size != 1 or not isinstance(tensor.flat[0], str):
             raise InputError(f"text holds one string, got {tensor.dtype}{show_shape(tensor.shape)}")
         return str(tensor.flat[0])
-
-    def reply(self, answer: Answer) -> bytes:
-        return json_reply(answer)

@@ -16,8 +16,7 @@ from ..templates.json import JsonTemplate
 from ..wire import json_text
 from ..wire.json_tensors import expect, named_tensors, widened, writable
 from ..writing import by_output, instances_of
-from .base import JsonCodec
-from .plain_json import error_reply
+from .base import JsonCodec, error_reply
 
 _ROWS = ("instances", "predictions")
 _BY_COLUMN = "columns"

@@ -7,15 +7,12 @@ import math
 import numpy as np
 import pyarrow as pa
 
+from ...columns.reading import is_list, is_plain_number
 from ...errors import DecodeError
 from ..reading import Budget, objects
 from ..writing import holds_bytes
 
 _TEXT_TYPES = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
-
-
-def is_list(kind: pa.DataType) -> bool:
-    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
 
 
 def to_tensor(array: pa.Array, what: str, budget: Budget) -> np.ndarray:
@@ -54,7 +51,7 @@ def _list_length(array: pa.Array, what: str) -> int:
 def _values(array: pa.Array, what: str, budget: Budget) -> np.ndarray:
     kind = array.type
     _refuse_nulls(array, what)
-    if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
+    if is_plain_number(kind):
         return np.array(array.to_numpy(zero_copy_only=False))
     if pa.types.is_dictionary(kind):
         return _values(array.dictionary, what, budget)[array.indices.to_numpy()]

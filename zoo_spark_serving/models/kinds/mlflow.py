@@ -12,17 +12,16 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import ConfigError, ModelError, ScoringError, describe, require, require_trust
+from ...errors import ConfigError, ModelError, ScoringError, require, require_trust, reraised
 from ...tensors import BYTES, STRING, Specs, Tensors, TensorSpec
 from ..base import ModelInfo, Package, Placement, Predict, Recipe
-from ..binding import fitted_columns
+from ..binding import fitted_columns, info_from_batched
 from ..files import inside
 from ..loaded import LoadedModel
 from ..opening import ModelKind, Opener
 from ..pickling import with_own_code
 from ..pickling.bundled import BundledCode
 from ..pickling.classes import own_classes
-from ..signatures import info_from_batched
 
 _COLUMN_DTYPES = {
     "boolean": "bool", "integer": "int32", "long": "int64", "float": "float32", "double": "float64",
@@ -44,7 +43,7 @@ class MlflowKind(ModelKind):
 def _open(uri: str, opener: Opener) -> Package:
     """``uri`` is ``models:/...``, ``runs:/...`` or a local folder. Only the driver talks to MLflow's servers."""
     models = require("mlflow.models", "mlflow")
-    try:
+    with reraised(ConfigError, "MLflow could not read it", unless=ScoringError):
         folder = Path(uri) if Path(uri).is_dir() else _download(uri)
         model = models.Model.load(str(folder / "MLmodel"))
         schema = model.get_input_schema()
@@ -62,10 +61,6 @@ def _open(uri: str, opener: Opener) -> Package:
         if (schema is None or schema.is_tensor_spec()) and _ESTIMATORS & model.flavors.keys():
             info = replace(info, column_names=_fitted_columns(folder))
         return Package(PyfuncModel(_files_of(folder), info), version=version)
-    except ScoringError:
-        raise
-    except Exception as error:
-        raise ConfigError(f"MLflow could not read it: {describe(error)}") from error
 
 
 @dataclass(frozen=True)

@@ -10,17 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import ConfigError, ModelError, describe, require
+from ...errors import ConfigError, ModelError, require, reraised
 from ...names import match_names
 from ...tensors import STRING, SparseTensor, Tensors, TensorSpec
 from ..base import ModelInfo, Package, Placement, Predict
+from ..binding import info_from_batched
 from ..files import inside
 from ..opening import ModelKind
 from ..saved.parts import write_model_file
-from ..signatures import info_from_batched
 
 CPU_PROVIDER, CUDA_PROVIDER = "CPUExecutionProvider", "CUDAExecutionProvider"
-_OUT_OF_MEMORY = ("Failed to allocate memory", "bad_alloc", "out of memory")
 
 
 class OnnxKind(ModelKind):
@@ -67,7 +66,7 @@ class OnnxModel:
         output_names = [output.name for output in session.get_outputs()]
 
         def predict(batch: Tensors) -> Any:
-            outputs = [_as_array(output) for output in _run(session, self._feed(batch))]
+            outputs = [_as_array(output) for output in session.run(None, self._feed(batch))]
             return outputs[0] if len(outputs) == 1 else dict(zip(output_names, outputs, strict=True))
 
         return predict
@@ -85,15 +84,13 @@ class OnnxModel:
         # Spinning threads would take the cores that decoding and the JVM need between batches.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         providers = _providers(runtime, placement)
-        try:
+        with reraised(ModelError, "ONNX Runtime cannot load the model"):
             if self.external:
                 with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
                     self.write(path := Path(folder, "zoo-graph.onnx"))
                     session = runtime.InferenceSession(str(path), options, providers)
             else:
                 session = runtime.InferenceSession(self.graph.tobytes(), options, providers)
-        except Exception as error:
-            raise ModelError(f"ONNX Runtime cannot load the model: {describe(error)}") from error
         if providers != [CPU_PROVIDER] and CUDA_PROVIDER not in session.get_providers():
             raise ModelError(f"ONNX Runtime could not start on {placement.device}; check CUDA and cuDNN")
         session.disable_fallback()
@@ -116,15 +113,6 @@ def _providers(runtime: Any, placement: Placement) -> list[Any]:
     return [CPU_PROVIDER]
 
 
-def _run(session: Any, feed: dict[str, np.ndarray]) -> list[Any]:
-    try:
-        return session.run(None, feed)
-    except Exception as error:
-        if any(sign in str(error) for sign in _OUT_OF_MEMORY):
-            raise MemoryError(describe(error)) from error
-        raise
-
-
 def _as_array(output: Any) -> np.ndarray:
     if isinstance(output, np.ndarray):
         return output
@@ -136,10 +124,8 @@ def _as_array(output: Any) -> np.ndarray:
 
 def _parse(graph: np.ndarray) -> Any:
     onnx = require("onnx", "onnx")
-    try:
+    with reraised(ConfigError, "this is not a whole ONNX model"):
         model = onnx.load_model_from_string(graph.tobytes())
-    except Exception as error:
-        raise ConfigError(f"this is not a whole ONNX model: {describe(error)}") from error
     if not model.graph.output:
         raise ConfigError("this is not a whole ONNX model: it has no graph with outputs")
     return model

@@ -88,7 +88,7 @@ def with_own_code(value: Any, private: Collection[int] = (), may_import: Collect
 def _by_value(value: Any, buffers: Buffers | None) -> _Pickler:
     with contextlib.suppress(Exception):
         return _Pickler(value, buffers, may_import=())
-    return _Pickler(value, buffers)  # the import that cannot travel may be one that only training reaches
+    return _Pickler(value, buffers)  # Without modules imported inside functions, which only training may use.
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -105,7 +105,7 @@ class _Pickler(cloudpickle.Pickler):
         super().__init__(file, protocol=5, buffer_callback=None if buffers is None else buffers.append)
         if buffers is not None:
             buffers.clear()
-        # A pickle that is stored depends on torch's own format for weights, and not on names here.
+        # Only a pickle for the workers splits weights off. One in a saved folder keeps torch's own format.
         self._splits_weights, self._own_code, self._may_import = buffers is not None, own_code, may_import
         self.holds_code = False
         self.functions: list[types.FunctionType] = []
@@ -142,19 +142,13 @@ class _Pickler(cloudpickle.Pickler):
 
     def _is_sent_by_value(self, function: Any) -> bool:
         module = sys.modules.get(function.__module__)
-        return (
-            module is None
-            or module.__name__ == "__main__"
-            or (self._own_code and reducers.is_users_own(module))
-        )
+        is_own = self._own_code and reducers.is_users_own(module)
+        return module is None or module.__name__ == "__main__" or is_own
 
     def _register_own_module(self, name: str | None) -> None:
         module = sys.modules.get(name or "")
-        if (
-            self._own_code
-            and reducers.is_users_own(module)
-            and name not in cloudpickle.list_registry_pickle_by_value()
-        ):
+        is_own = self._own_code and reducers.is_users_own(module)
+        if is_own and name not in cloudpickle.list_registry_pickle_by_value():
             cloudpickle.register_pickle_by_value(module)
             self._cleanup.callback(cloudpickle.unregister_pickle_by_value, module)
 

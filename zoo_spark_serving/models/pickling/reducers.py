@@ -33,11 +33,8 @@ def _is_own_file(name: str, file: str | None) -> bool:
     path = Path(file).resolve()
     installed = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
     in_packages = {"site-packages", "dist-packages"} & set(path.parts)
-    return (
-        path.exists()
-        and not in_packages
-        and not any(path.is_relative_to(Path(p).resolve()) for p in installed)
-    )
+    is_installed = in_packages or any(path.is_relative_to(Path(p).resolve()) for p in installed)
+    return path.exists() and not is_installed
 
 
 def reduce_module(module: types.ModuleType) -> Any:

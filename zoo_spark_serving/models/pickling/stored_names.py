@@ -10,6 +10,7 @@ import contextlib
 import pickle
 import sys
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
 _MOVED = {
@@ -36,13 +37,18 @@ _MOVED = {
     "models.own_code.reducers": "models.pickling.reducers",
     "models.torch_files": "models.kinds.torch.files",
     "models.torch_module": "models.kinds.torch.module",
+    "runtime.planner": "runtime.planning.planner",  # A saved function may hold a Scorer.
 }
+_WORKED_OUT_AGAIN = ("zoo_spark_serving.runtime.signing", "zoo_spark_serving.runtime.engines.")
+"""What such a Scorer had learnt. ``Planner.__setstate__`` leaves it behind."""
 _TODAY = {f"zoo_spark_serving.{old}": f"zoo_spark_serving.{new}" for old, new in _MOVED.items()}
 _STORED = {new: old for old, new in _TODAY.items()}
 
 
 class Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
+        if module.startswith(_WORKED_OUT_AGAIN):
+            return SimpleNamespace
         return super().find_class(_TODAY.get(module, module), name)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import ConfigError, describe, require_trust
+from ...errors import ConfigError, require_trust, reraised
 from ...processing.saving import is_built_in, spec_of, step_from_spec
 from ...processing.steps import chain, parts_of
 from ...tensors import BYTES, STRING, SparseTensor, Tensor, Tensors, dtype_of
@@ -42,10 +42,8 @@ def read_pickle(folder: Path, entry: dict[str, Any], trust: bool) -> Any:
             f"{entry['file']} was pickled by Python {entry['python']} and this is {_PYTHON}; save the model "
             "again with this one"
         )
-    try:
+    with reraised(ConfigError, f"{entry['file']} cannot be unpickled here"):
         return loads(inside(folder, entry["file"]).read_bytes())
-    except Exception as error:
-        raise ConfigError(f"{entry['file']} cannot be unpickled here: {describe(error)}") from error
 
 
 def write_part(folder: Path, stem: str, value: Any) -> Any:

@@ -17,7 +17,7 @@ class _Entry:
 
 
 class Cache:
-    """Drops the least recently used past either bound, and whatever a newcomer's ``slot`` held before.
+    """Drops the least recently used past either bound. A new entry also replaces any in the same ``slot``.
 
     ``on_drop`` gets each value that goes.
     """

@@ -1,15 +1,20 @@
-"""What the types of the input columns say about a signature."""
+"""What the input columns say before any row is decoded: a likely signature, or that they hold bare numbers."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
 
+from ... import codecs
+from ...codecs.base import DecodeOptions
 from ...columns import reading, structs
-from ...tensors import Specs, Tensors, TensorSpec
-from ..reading.columns import InputColumns
+from ...errors import DecodeError
+from ...tensors import BYTES, STRING, Specs, Tensors, TensorSpec
+from ..reading.columns import InputColumns, payloads_of
+from .first_rows import FirstRows
 
 _USUAL_WIDTHS = (*range(2, 65), 100, 128, 256, 300, 384, 512, 768, 784, 1000, 1024, 1536, 2048)
 
@@ -46,3 +51,30 @@ def _spec_of(type: pa.DataType) -> TensorSpec | None:
 
 def _dtype_of(type: pa.DataType) -> np.dtype:
     return reading.leaf_values(pa.array([], type)).dtype
+
+
+def looks_raw(rows: FirstRows, specs: Specs | None) -> bool:
+    """Whether most first rows are no known format, no text, and exactly the size of the model's one input.
+
+    Decided once for the column: a single packed row can begin like JSON by chance.
+    """
+    if specs is None or len(specs) != 1:
+        return False
+    (spec,) = specs.values()
+    if spec.dtype in (STRING, BYTES) or None in spec.shape:
+        return False
+    size = math.prod(size or 0 for size in spec.shape) * np.dtype(spec.dtype).itemsize
+    for columns in rows.runs():
+        if values := [value for value in payloads_of(columns[0]) if isinstance(value, bytes)][:64]:
+            return sum(len(value) == size and _is_opaque(value) for value in values) > len(values) / 2
+    return False
+
+
+def _is_opaque(value: bytes) -> bool:
+    if "".join(value.decode("ascii", "replace").replace("\ufffd", "\0").split()).isprintable():
+        return False
+    try:
+        codecs.read(value, None, DecodeOptions())
+    except DecodeError:
+        return True
+    return False

@@ -145,7 +145,7 @@ class Contract:
             self._whole_inputs = [name for name in whole if specs[name].dtype == "float64"]
 
     def _with_bigints(self, proven: Proven, given: Given, naming: Naming) -> Proven:
-        """``example=1`` may stand for any number, so a bigint column's own type decides."""
+        """``example=1`` is read as a float. For a bigint column that would round large values, so try int64."""
         if not self._whole_inputs:
             return proven
         specs, columns = proven.signature.inputs, specs_of_columns(given.source, given.types)
@@ -209,7 +209,7 @@ class Contract:
             self.preprocess = self.preprocess.without_padding()  # type: ignore[union-attr]
 
 
-def check_names(names: Sequence[str], match: Any, advice: str = "") -> None:
+def check_names(names: Sequence[str], match: Callable[[list[str]], object], advice: str = "") -> None:
     try:
         match(list(names))
     except InputError as error:

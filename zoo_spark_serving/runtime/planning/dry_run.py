@@ -34,7 +34,7 @@ class DryRun:
         return [block] if step is None else preprocessed(step, block, specs, self.info)
 
     def score(self, specs: Specs, batch: Tensors, min_batch: int = 1) -> pa.Array:
-        """The predictions for the batch's first instance and those that share its call."""
+        """The predictions for the batch's first instance, and for those that ``preprocess`` gives its shape."""
         return self.score_block(specs, self.model_inputs(specs, batch)[0], min_batch)
 
     def score_block(

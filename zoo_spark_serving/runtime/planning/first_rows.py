@@ -40,7 +40,7 @@ class FirstRows:
         self._fetch, self.cost = functools.cache(fetch), functools.cache(cost)
 
     def sample(self) -> Sequence[Column]:
-        """A few rows where the column's type says what all are. Many of payloads, which may each differ."""
+        """A few rows of typed columns, which are all alike. Many rows of payloads, which may each differ."""
         few = self._fetch(FEW)
         parts = (part for column in few for part in unpack(ONE_COLUMN, [column])[1])
         if len(few[0]) < FEW or not any(map(holds_payloads, parts)):

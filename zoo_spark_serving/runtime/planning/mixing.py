@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import math
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -51,7 +50,7 @@ def with_batch_limit(proven: Proven, run: DryRun, recipe: Recipe, known_to_mix: 
             f"{_likely_cause(recipe)}. {outcome}",
             stacklevel=2,
         )
-    return dataclasses.replace(proven, signature=dataclasses.replace(proven.signature, max_batch=1))
+    return proven.with_signature(max_batch=1)
 
 
 @dataclass
@@ -138,7 +137,7 @@ class _Trial:
 
 
 def _row_by_row(raw: list[pa.Array | None], count: int) -> dict[object, pa.Array]:
-    """Names each call's output so that it meets only that of the same member in a like run."""
+    """The raw outputs, keyed so that a member's is compared only with its own from a run with as many calls."""
     return {
         _OUTERMOST if at == len(raw) - 1 else (at, len(raw)): output
         for at, output in enumerate(raw)

@@ -55,7 +55,7 @@ class Naming:
                 self.learnt = (*self.learnt[1 - _MOST_KEPT :], order)
 
     def for_job(self, source: InputColumns, types: Sequence[pa.DataType]) -> Naming:
-        """With the columns' own names. A list's order is the user's choice for that one job."""
+        """Adds the names of the job's columns. The order of a list of columns holds for that job alone."""
         naming = Naming(self._given, self._logged) if source.is_list else self
         names = source.names(types)
         if len(names) > 1 and (source.kind == "features" or not are_numbered(names)):
@@ -66,7 +66,7 @@ class Naming:
         self.declared, self.learnt = self.declared + self.learnt, ()
 
     def foreign(self, inputs: Sequence[str]) -> tuple[Order, ...]:
-        """The orders that say something which the signature's own names do not."""
+        """The orders that hold names other than the ``inputs``, and so are needed to bind rows."""
         in_force = {name_set(order): order for order in reversed(self.orders)}.values()
         return tuple(order for order in reversed(in_force) if len(same_names(order, inputs)) < len(order))
 

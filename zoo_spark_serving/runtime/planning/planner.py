@@ -1,4 +1,4 @@
-"""The driver's side of a Scorer. The layers above get a frozen ``Job`` from ``Planner.plan``, and change nothing."""
+"""The driver's side of a Scorer: from a package and options to a ``Job`` for each DataFrame or stream."""
 
 from __future__ import annotations
 
@@ -6,8 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any, Final
 
 import numpy as np
@@ -17,12 +16,12 @@ from ... import codecs
 from ...codecs.base import Codec
 from ...codecs.formats.raw import RawCodec
 from ...codecs.formats.seldon import may_have_names
+from ...codecs.paths import PathCodec
 from ...columns.reading import is_binary, is_text
 from ...engines.choice import Choice, choose_engine
 from ...errors import ScoringError
-from ...models.base import ModelInfo, Package, Placement, Recipe
+from ...models.base import Package, Placement, Recipe
 from ...models.loaded import LoadedModel, load_model
-from ...models.pickling.pickled import Pickled
 from ...names import same_names, settled_positions
 from ...tensors import Specs, Tensors
 from ..plan import Plan, Reply, Signature, Steps
@@ -30,54 +29,15 @@ from ..reading.binder import Binder, show_names
 from ..reading.columns import InputColumns, payloads_of
 from ..reading.values import field_names
 from ..settings import Settings
+from .column_types import looks_raw
 from .contract import Contract, Given, check_names
-from .dry_run import DryRun
 from .first_rows import Cost, FirstRows
+from .job import Description, Job, Setup
 from .mixing import with_batch_limit
 from .naming import Naming
-from .raw_bytes import looks_raw
 from .search import Proven
 from .trials import trials_for
 from .versions import PickleCache
-
-
-@dataclass(frozen=True)
-class Setup:
-    """What a Scorer was made of."""
-
-    package: Package
-    info: ModelInfo
-    settings: Settings
-    declared_inputs: Specs | None
-    allowed_root: str | None
-
-
-@dataclass(frozen=True)
-class Job:
-    """A plan, with the code that carries it out."""
-
-    plan: Plan
-    steps: Steps
-    recipe: Recipe
-    pickled: Callable[[], Pickled]
-    """The recipe as it is sent to the workers."""
-    load: Callable[[Placement], LoadedModel]
-    """The recipe in this process, loaded once for each placement."""
-    dry_run: DryRun
-    instance: Tensors
-    """A batch of one that ``dry_run`` is known to score."""
-
-
-@dataclass(frozen=True)
-class Description:
-    """What is known without looking at rows, as of the latest job."""
-
-    inputs: Specs | None
-    prediction: pa.DataType | None
-    binding: tuple[str, ...]
-    """How names that the model lacks met it."""
-    engine: str
-    version: str
 
 
 class Planner:
@@ -93,14 +53,10 @@ class Planner:
         """``has_other_steps``: a step of the package was replaced, so its version no longer says it all."""
         self._codec, root = codecs.codec_for(package.format), None
         if allowed_root is not None:
-            from ...codecs.paths import PathCodec
-
             self._codec = paths = PathCodec(allowed_root, self._codec)
             root = paths.root
-        self._contract = Contract(package, settings, inputs, example, self._load_on_cpu)
-        self.setup: Final = Setup(
-            package, self._contract.info, settings, self._contract.declared_inputs, root
-        )
+        self._contract = contract = Contract(package, settings, inputs, example, self._load_on_cpu)
+        self.setup: Final = Setup(package, contract.info, settings, contract.declared_inputs, root)
         self._pickles, self._has_other_steps = PickleCache(), has_other_steps
         self._loaded: dict[tuple[int, Placement], LoadedModel] = {}
         self._proofs: dict[object, list[tuple[Proven, Choice]]] = {}
@@ -110,6 +66,15 @@ class Planner:
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_loaded": {}}  # these belong to one process
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "setup" in state:
+            vars(self).update(state)
+        else:  # as the first release pickled it
+            root = state["_codec"].root if isinstance(state["_codec"], PathCodec) else None
+            Planner.__init__(
+                self, state["package"], state["settings"], state["_inputs"], state["_example"], root
+            )
 
     def plan(
         self,
@@ -122,9 +87,7 @@ class Planner:
         timings: bool = False,
     ) -> Job:
         """``types`` are those of the source's columns, where known."""
-        answer = (
-            reply if reply is None or isinstance(reply, Reply) else codecs.codec_for(reply) or Reply.IN_KIND
-        )
+        answer = reply if isinstance(reply, Reply | None) else codecs.codec_for(reply) or Reply.IN_KIND
         given = Given(source, rows, types, many, self._codec)
         if self._holds_raw_numbers(given):
             given = dataclasses.replace(given, codec=RawCodec())
@@ -155,23 +118,21 @@ class Planner:
 
     def as_package(self, needs_signature: bool) -> Package:
         """With all that was declared or learnt since it was opened."""
-        contract, proven = self._contract, self._contract.proven
+        package, contract, proven = self.setup.package, self._contract, self._contract.proven
         if proven is None and (needs_signature or contract.example is not None):
             proven = self._known()
-        version = self.setup.package.version and self._pickles.version(
-            self.setup.package, self._has_other_steps
-        )
+        version = package.version and self._pickles.version(package, self._has_other_steps)
         if proven is None:
-            return dataclasses.replace(self.setup.package, inputs=contract.own_inputs, version=version)
+            return dataclasses.replace(package, inputs=contract.own_inputs, version=version)
         inputs, sample = proven.signature.inputs, _without_batch_axis(proven.instance)
         proofs = self._proofs.get(_key(proven), [])
         return dataclasses.replace(
-            self.setup.package,
+            package,
             inputs=inputs,
             version=version,
             preprocess=contract.preprocess,
             # Rows of a job are not the model's to keep.
-            samples=[sample] if contract.example is not None and sample else self.setup.package.samples,
+            samples=[sample] if contract.example is not None and sample else package.samples,
             name_orders=contract.naming.foreign(list(inputs)),
             rows=tuple(_without_batch_axis(row) for each, _ in proofs for row in each.rows),
         )
@@ -217,7 +178,11 @@ class Planner:
         return given, naming
 
     def _learn_names(self, given: Given, naming: Naming, specs: Specs) -> None:
-        """Few jobs of one input have names, so once a look has found none, no Spark job is run for more."""
+        """Reads the first payloads for the names in them.
+
+        That costs a Spark job. Payloads for a model with one input seldom have names, so after one sample
+        without any, later jobs skip it.
+        """
         worth = Cost.WORK if len(specs) > 1 else Cost.LITTLE if self._names_may_show else Cost.NOTHING
         with contextlib.suppress(Exception):  # a DataFrame that cannot be read will say so when it runs
             if given.rows and given.rows.cost() <= worth:
@@ -230,7 +195,7 @@ class Planner:
                 self._names_may_show = bool(sample.names_shown or naming.learnt) or not has_rows
 
     def _own_rows(self, proven: Proven, given: Given, naming: Naming) -> tuple[Tensors, ...]:
-        """A job with a declared signature pays for them only where that is cheap, or an engine needs them."""
+        """Rows to check the model on. With a declared signature, only if cheap to fetch or an engine needs them."""
         worth = Cost.LITTLE if self.setup.settings.engine == "torch" else Cost.WORK
         with contextlib.suppress(Exception):
             if given.rows and (not self._contract.is_fixed or given.rows.cost() <= worth):
@@ -266,9 +231,7 @@ class Planner:
             settings, trials = self.setup.settings, functools.partial(trials_for, run, proven)
             engine = choose_engine(self.setup.package.recipe, settings.engine, settings.precision, trials)
             if engine.recipe is not self.setup.package.recipe:  # a graph takes one dtype
-                proven = dataclasses.replace(
-                    proven, signature=dataclasses.replace(proven.signature, wider={})
-                )
+                proven = proven.with_signature(wider={})
             proofs.append((proven, engine))
         return proofs[-1]
 
@@ -278,7 +241,7 @@ def _key(proven: Proven) -> object:
 
 
 def _as_named(source: InputColumns, inputs: Sequence[str]) -> InputColumns:
-    """Expressions and nested fields go by position where their names match only in part."""
+    """One column for each input. If expressions or nested fields match only some inputs' names, order decides."""
     names = source.names(())
     is_partial = 0 < len(same_names(names, inputs)) < len(names)
     if len(set(names)) < len(names) or (is_partial and names != source.columns):

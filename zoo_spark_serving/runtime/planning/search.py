@@ -6,6 +6,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -41,6 +42,9 @@ class Proven:
     """A batch of one that is known to score."""
     rows: tuple[Tensors, ...] = ()
     """Some of the job's own rows, each a batch of one that fits the signature. The model may refuse any."""
+
+    def with_signature(self, **changes: Any) -> Proven:
+        return replace(self, signature=replace(self.signature, **changes))
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "rows": ()}  # a job's rows do not travel with a Scorer
@@ -82,7 +86,7 @@ class SignatureSearch:
         return self._first_working((specs, pick.tensors) for pick in picks)
 
     def own_rows(self, specs: Specs, source: InputColumns, columns: Sequence[Column]) -> tuple[Tensors, ...]:
-        """For ``Proven.rows``."""
+        """A few of the job's rows that fit ``specs``, within a memory budget."""
         rows: list[Tensors] = []
         room = MEMORY_BUDGET // 2
         for block in self._read(specs, source, spread(columns, FEW)):
@@ -123,11 +127,8 @@ class SignatureSearch:
         """Why nothing worked. ``what`` is where the instances came from."""
         for _, error in self._refusals:
             if is_contract_breach(error):
-                return (
-                    error
-                    if isinstance(error, ModelError)
-                    else ModelError(f"the dry run failed: {describe(error)}")
-                )
+                is_ours = isinstance(error, ModelError)
+                return error if is_ours else ModelError(f"the dry run failed: {describe(error)}")
         reasons = [
             f"on {show_specs(specs)} the model raised {describe(error)}"
             for specs, error in self._refusals[:1]
@@ -154,7 +155,7 @@ class SignatureSearch:
         return {"0": TensorSpec(dtype, (None,))}
 
     def _first_working(self, candidates: Iterator[Candidate]) -> Proven | None:
-        """A model that takes no batches is the last resort, since a wrong guess often looks like one."""
+        """Only if no candidate runs in a batch are they tried one by one: a wrong shape often runs alone."""
         retry = []
         for specs, instance in candidates:
             try:

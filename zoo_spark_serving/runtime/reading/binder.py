@@ -26,7 +26,7 @@ _log = logging.getLogger("zoo_spark_serving")
 
 @dataclass
 class Binder:
-    """Goes by the orders that the driver settled. Other names bind in the order in which they first come."""
+    """``orders`` are the lists of names that the driver settled. Other names bind in the order they first come in."""
 
     orders: tuple[Order, ...] = ()
     quiet: bool = False

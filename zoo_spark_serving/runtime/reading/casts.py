@@ -55,13 +55,10 @@ def _overflowing_sums(tensor: SparseTensor, name: str) -> Refusals:
     cells, cell_of = np.unique(tensor.indices[:, finite], axis=1, return_inverse=True)
     sums = np.zeros(cells.shape[1], object)  # Python's integers do not wrap
     np.add.at(sums, cell_of.reshape(-1), values[finite].astype(object))
-    return {
-        int(
-            owner
-        ): f"input {name!r}: expected {dtype}, got sparse entries at one index that add up to {total}"
-        for owner, total in zip(cells[0], sums, strict=True)
-        if not (float(low) <= total <= float(high) if dtype.kind == "f" else low <= total <= high)
-    }
+    fits = (float(low), float(high)) if dtype.kind == "f" else (low, high)
+    message = f"input {name!r}: expected {dtype}, got sparse entries at one index that add up to "
+    totals = zip(cells[0].tolist(), sums, strict=True)
+    return {owner: f"{message}{total}" for owner, total in totals if not fits[0] <= total <= fits[1]}
 
 
 def _cast_text(tensor: Tensor, given: str, dtype: str, name: str) -> tuple[Tensor, Refusals]:

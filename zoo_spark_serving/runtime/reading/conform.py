@@ -29,7 +29,7 @@ class Fitter:
     failures: Failures
     binder: Binder = field(default_factory=Binder)
     wider: Mapping[str, str] = field(default_factory=dict)
-    """As in ``Signature``."""
+    """See ``Signature.wider``."""
 
     def fit(self, block: Block, layout: Layout, flat_ok: bool = False, columns: Order = ()) -> Block | None:
         """``flat_ok`` lets a flat vector fill a fixed shape, for columns that cannot carry one.

@@ -25,7 +25,7 @@ class InputReader:
     ) -> None:
         """Each ``read`` uses a copy of ``fitter`` with that call's failures."""
         self._source, self._specs, self._codec, self._fitter = source, fitter.specs, codec, fitter
-        self._most_instances = most_instances if fitter.many else 2  # two are enough to refuse it
+        self._most_instances = most_instances if fitter.many else 2  # to know that it has several
         self._rows_at_once = sys.maxsize
         self._readers: dict[tuple[str, ...], PayloadReader] = {}
 

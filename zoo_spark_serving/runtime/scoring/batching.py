@@ -19,7 +19,7 @@ OUTPUT_WEIGHT = 4
 
 
 class Growth:
-    """The bytes that one instance turns into in a call, by the bytes that it has."""
+    """Learns how many bytes a call makes of one instance, for each power of two of the instance's own size."""
 
     def __init__(self, given: float, made: float) -> None:
         self._seen: dict[int, tuple[float, float]] = {}
@@ -31,7 +31,7 @@ class Growth:
             self._seen = {**self._seen, like: (max(given, 1), made)}  # another thread may be reading the old
 
     def expected(self, given: float) -> float:
-        """Beyond what has been seen, it may grow with the square, as attention does."""
+        """For a size not yet seen, assume that the output grows with its square, as attention maps do."""
         like = self._seen.get(int(given).bit_length())
         return min(
             made * max(given / seen, 1) ** 2 for seen, made in ([like] if like else self._seen.values())

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...codecs.wire import json_text
-from ...columns.reading import is_list, read_nested
+from ...columns.reading import is_plain_number, leaf_type, read_nested
 from ..blocks import Failures
 from .replies import outputs_by_instance
 from .results import Results
@@ -45,7 +45,7 @@ def with_error_answers(
 def _instance_texts(instances: pa.Array) -> np.ndarray:
     """None for an instance that is ragged or holds a null."""
     texts = np.full(len(instances), None, object)
-    if _is_numeric(instances.type):
+    if is_plain_number(leaf_type(instances.type)):
         for rows, batch in read_nested(instances, lambda rows, reason: None):
             texts[rows] = _numeric_texts(np.asarray(batch))
         return texts
@@ -53,12 +53,6 @@ def _instance_texts(instances: pa.Array) -> np.ndarray:
         if all(tensor is not None for tensor in outputs.values()):
             texts[position] = json_text.dump(outputs["0"] if list(outputs) == ["0"] else outputs)
     return texts
-
-
-def _is_numeric(type: pa.DataType) -> bool:
-    while is_list(type):
-        type = type.value_type
-    return pa.types.is_floating(type) or pa.types.is_integer(type) or pa.types.is_boolean(type)
 
 
 def _numeric_texts(batch: np.ndarray) -> list[bytes]:

@@ -145,7 +145,7 @@ class Pipeline:
             name: column.cast(pa.string()).to_numpy(zero_copy_only=False)
             for name, column in zip(plan.info.key_columns, part.columns[width:], strict=False)
         }
-        if plan.info.model_per_key:  # whose column comes first
+        if plan.info.model_per_key:  # Its key is the first key column. Rows of one key are put together.
             ranks = part.columns[width].cast(pa.string()).dictionary_encode("encode").indices.to_numpy()
         for block in blocks:
             block = block if self._steps.preprocess else shortest_first(block)
@@ -232,13 +232,8 @@ class Pipeline:
                 failures.add([row], "input", needs_many(results.counts[row]))
         failed = failures.mask(count)
         shadows = [shadow_column(scored, failed, type, plan.many)] if plan.info.has_shadow else []
-        return [
-            results.per_row(failed, plan.many),
-            error_column(failures, count),
-            versions,
-            *replies,
-            *shadows,
-        ]
+        predictions = results.per_row(failed, plan.many)
+        return [predictions, error_column(failures, count), versions, *replies, *shadows]
 
     def _replies(self, part: _Slice, results: Results, versions: pa.Array) -> pa.Array:
         if not self._steps.answers_requests:

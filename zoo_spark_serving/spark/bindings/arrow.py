@@ -3,7 +3,6 @@
 # No postponed annotations here: Spark reads a UDF's kind from its type hints.
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
 
 import pyarrow as pa
 from pyspark.sql import Column, DataFrame
@@ -53,7 +52,7 @@ def map_in_arrow(
 
 
 def scored_batches(
-    task: Task, batches: Iterable[Sequence[Any]], width: int, names: list[str]
+    task: Task, batches: Iterable[Sequence[pa.Array]], width: int, names: list[str]
 ) -> Iterator[pa.RecordBatch]:
     """The columns after the first ``width``, followed by the results."""
     for columns, results in task.score(batches):

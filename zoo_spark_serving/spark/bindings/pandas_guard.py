@@ -24,7 +24,7 @@ import xxhash
 from pyspark.sql import Column
 from pyspark.sql import functions as F
 
-from ...columns.reading import is_list, leaf_values, null_mask
+from ...columns.reading import in_one_piece, is_list, leaf_values, lengths_of
 from ...runtime.reading.columns import Column as Values
 from .json_columns import read_json, type_named
 
@@ -52,36 +52,32 @@ def restore(kind: pd.Series, values: Any, data: pd.Series, hashes: pd.Series, or
     name = kind.iloc[0]
     type = type_named(name)
     if re.search(_AS_JSON, name):
-        return _combined(read_json(data.tolist(), originals.tolist(), type))
+        return in_one_piece(read_json(data.tolist(), originals.tolist(), type))
     if name.startswith("string"):
         return pa.array(data, pa.large_binary(), from_pandas=True).view(type)
     if not name.rstrip(">").endswith(("float", "double")):
-        return _combined(pa.array(values, type, from_pandas=True))
-    column = _combined(pa.array(values.to_numpy(), type, from_pandas=False))
+        return in_one_piece(pa.array(values, type, from_pandas=True))
+    column = in_one_piece(pa.array(values.to_numpy(), type, from_pandas=False))
     return _with_nulls_back(column, hashes.to_numpy())
 
 
 def restore_unguarded(values: Any) -> Values:
     """For SQL, which sends the bare column. NaN cannot be told from null, so both are refused."""
     if isinstance(values, pd.DataFrame):
-        return _combined(pa.array(values.to_dict("records"), from_pandas=True))
+        return in_one_piece(pa.array(values.to_dict("records"), from_pandas=True))
     try:
-        column = _combined(pa.array(values, from_pandas=True))
+        column = in_one_piece(pa.array(values, from_pandas=True))
     except pa.ArrowException:  # ML vectors
         return values.tolist()
     # A batch of nothing but nulls has lost its type, and may be one of a vector's numbers.
     return column.cast(pa.float64()) if pa.types.is_null(column.type) else column
 
 
-def _combined(array: Any) -> pa.Array:
-    return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
-
-
 def _with_nulls_back(column: pa.Array, hashes: np.ndarray) -> pa.Array:
     """Where a row's NaN was a null, null again."""
     levels, ends = [column], np.arange(1, len(column) + 1)
     while is_list(levels[-1].type):
-        ends = np.append(0, np.cumsum(levels[-1].value_lengths().fill_null(0).to_numpy()))[ends]
+        ends = np.append(0, np.cumsum(lengths_of(levels[-1])))[ends]
         levels.append(levels[-1].flatten())
     values = leaf_values(levels.pop())
     is_nan = np.isnan(values)
@@ -93,20 +89,15 @@ def _with_nulls_back(column: pa.Array, hashes: np.ndarray) -> pa.Array:
             is_nan[starts[row] : ends[row]] = False
     rebuilt = pa.array(values, mask=is_nan)
     for level in reversed(levels):
-        offsets = np.append(0, np.cumsum(level.value_lengths().fill_null(0).to_numpy()))
-        rebuilt = pa.ListArray.from_arrays(
-            pa.array(offsets, pa.int32()), rebuilt, mask=pa.array(null_mask(level))
-        )
+        offsets = pa.array(np.append(0, np.cumsum(lengths_of(level))), pa.int32())
+        rebuilt = pa.ListArray.from_arrays(offsets, rebuilt, mask=level.is_null())
     return rebuilt
 
 
 def _spark_hash(values: np.ndarray) -> int:
     """``xxhash64`` of these floats: each one's hash seeds the next, with one NaN and one zero."""
-    data, size = (
-        np.where(np.isnan(values), np.nan, values + 0).astype(values.dtype).tobytes(),
-        values.itemsize,
-    )
-    state = _HASH_SEED
+    data = np.where(np.isnan(values), np.nan, values + 0).astype(values.dtype).tobytes()
+    state, size = _HASH_SEED, values.itemsize
     for start in range(0, len(data), size):
         state = xxhash.xxh64_intdigest(data[start : start + size], state)
     return state

@@ -118,11 +118,8 @@ class DevBroker:
 
     def _java(self) -> list[str]:
         # Kafka's artifacts bring no logging backend for their SLF4J 1; Spark's pair serves.
-        logging = [
-            jar
-            for name in ("slf4j-api", "log4j-slf4j2-impl")
-            for jar in spark_jars_folder().glob(f"{name}-*")
-        ]
+        patterns = "slf4j-api-*", "log4j-slf4j2-impl-*"
+        logging = [jar for pattern in patterns for jar in spark_jars_folder().glob(pattern)]
         jars = [jar for jar in fetch_jars(KAFKA) if not jar.name.startswith("slf4j-api")] + logging
         return [
             find_java(),

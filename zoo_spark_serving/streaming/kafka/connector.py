@@ -5,14 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+from pyspark.sql import SparkSession
 
 from ...errors import ConfigError
 from ..tuning import has_class
 from .maven import fetch_jars, spark_jars_folder
-
-if TYPE_CHECKING:
-    from pyspark.sql import SparkSession
 
 ARTIFACT = "spark-sql-kafka-0-10"
 _PROVIDER = "org.apache.spark.sql.kafka010.KafkaSourceProvider"

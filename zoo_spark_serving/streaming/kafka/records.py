@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ...columns.reading import lengths_of
 from ...runtime.plan import ERROR_TYPE
 from ...runtime.scoring.default_answer import with_error_answers
 
@@ -82,7 +83,7 @@ class _Headers:
     def theirs(cls, lists: pa.Array) -> _Headers:
         """A replayed dead letter, or an answer from a job upstream, has headers of our names. Those go."""
         keys, values = lists.flatten().flatten()
-        rows = np.repeat(np.arange(len(lists)), pc.list_value_length(lists).fill_null(0).to_numpy())
+        rows = np.repeat(np.arange(len(lists)), lengths_of(lists))
         headers = cls(rows, keys.cast(pa.string()), values.cast(pa.binary()))
         return headers.where(~_mask(pc.starts_with(headers.keys, PREFIX)))
 
@@ -149,13 +150,8 @@ def records(outcomes: Outcomes, answers: Topic, dead: Topic | None) -> dict[str,
             key, value, notes = _cut(key, value, cut, bare, value_room)
             ours.append(_Headers.ours("truncated", notes))
     topic = pa.array([answers.name, failures.name]).take(failed.astype(np.int8))
-    return {
-        "topic": topic,
-        "key": key,
-        "value": value,
-        "headers": _by_row([theirs, *ours], count),
-        "error": error,
-    }
+    headers = _by_row([theirs, *ours], count)
+    return {"topic": topic, "key": key, "value": value, "headers": headers, "error": error}
 
 
 def _keys(outcomes: Outcomes, required: bool) -> pa.Array:
@@ -168,13 +164,9 @@ def _keys(outcomes: Outcomes, required: bool) -> pa.Array:
 
 def _refuse_oversized(error: pa.Array, size: np.ndarray, to: Topic) -> tuple[pa.Array, np.ndarray]:
     oversized = _mask(error.is_null()) & (size > to.room)
+    limit = f"too many for topic {to.name} (at most {to.max_message_bytes}, less the record's framing)"
     reasons = [
-        (
-            "reply",
-            f"the answer has {total} bytes with its key and headers, too many for topic {to.name} "
-            f"(at most {to.max_message_bytes}, less the record's framing)",
-        )
-        for total in size[oversized]
+        ("reply", f"the answer has {n} bytes with its key and headers, {limit}") for n in size[oversized]
     ]
     if not reasons:
         return error, oversized
@@ -196,11 +188,8 @@ def _cut(
             f"kept {len(values[-1] or b'')} of the value's {len(whole or b'')} bytes{more}; "
             f"the {PREFIX}source headers say where the original is"
         )
-    return (
-        _replaced(key, cut, keys),
-        _replaced(value, cut, values),
-        _replaced(pa.nulls(len(cut), pa.string()), cut, notes),
-    )
+    no_notes = pa.nulls(len(cut), pa.string())
+    return _replaced(key, cut, keys), _replaced(value, cut, values), _replaced(no_notes, cut, notes)
 
 
 def _by_row(parts: Sequence[_Headers], count: int) -> pa.Array:

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
+from pyspark.sql.streaming import DataStreamWriter
 
+from ...codecs.base import Codec
 from ...errors import ConfigError
+from ...runtime.plan import Reply
 from ..base import Messages, Output, Records, Sink, SinkSetup, reply_format
 from .cluster import Cluster
 from .records import MIN_MESSAGE_BYTES, RECORD_SCHEMA, RecordMaker, Topic
-
-if TYPE_CHECKING:
-    from pyspark.sql import DataFrame, SparkSession
-    from pyspark.sql.streaming import DataStreamWriter
-
 
 _OLDER_WRITERS = "spark.sql.sources.useV1SourceList"
 _PRODUCER_BATCH_BYTES = 256 * 1024
@@ -92,7 +91,7 @@ def _records(messages: Messages, answers: Topic, dead: Topic | None) -> Records:
 
 
 class _KafkaOutput(Output):
-    def __init__(self, reply: Any, records: Records, options: dict[str, str]) -> None:
+    def __init__(self, reply: Codec | Reply | str, records: Records, options: dict[str, str]) -> None:
         self.reply, self.records, self.options = reply, records, options
 
     def stream(self, scored: DataFrame) -> DataStreamWriter:

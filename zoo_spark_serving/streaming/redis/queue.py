@@ -4,18 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
+from pyspark.sql.streaming import DataStreamWriter
 
+from ...codecs.base import Codec
 from ...errors import ConfigError
+from ...runtime.plan import Reply
 from ..base import Messages, Output, Sink, SinkSetup, Source, reply_format
 from .client import Queue
-
-if TYPE_CHECKING:
-    from pyspark.sql import DataFrame, SparkSession
-    from pyspark.sql.streaming import DataStreamWriter
-
 
 DEFAULT_NAME = "serving_stream"
 
@@ -73,12 +72,8 @@ class RedisSink(Sink):
 
     @classmethod
     def from_job(cls, job: Mapping[str, Any]) -> RedisSink:
-        return cls(
-            job["redis"],
-            job["redis_name"],
-            reply=job["reply"] or cls.reply,
-            expire_seconds=job["redis_expire"],
-        )
+        reply = job["reply"] or cls.reply
+        return cls(job["redis"], job["redis_name"], reply=reply, expire_seconds=job["redis_expire"])
 
     def open(self, setup: SinkSetup) -> Output:
         if self.expire_seconds is not None and self.expire_seconds < 1:
@@ -106,7 +101,9 @@ def _prepare(spark: SparkSession, queue: Queue) -> str:
 
 
 class _RedisOutput(Output):
-    def __init__(self, reply: Any, messages: Messages, kind: str, options: dict[str, Any]) -> None:
+    def __init__(
+        self, reply: Codec | Reply | str, messages: Messages, kind: str, options: dict[str, Any]
+    ) -> None:
         self.reply, self._kind, self._options = reply, kind, options
         self._columns = [
             F.coalesce(messages.key, F.concat_ws("/", *messages.origin.values()).cast("binary")).alias("key"),

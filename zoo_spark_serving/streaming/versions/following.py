@@ -12,15 +12,14 @@ import threading
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
+
+from pyspark.sql import SparkSession
 
 from ...errors import ConfigError, NoSignatureError, describe
 from ...storage.hadoop import HadoopLocation
 from ..checkpoint import Checkpoint, Pin
 from .vetting import Vetted, vet
-
-if TYPE_CHECKING:
-    from pyspark.sql import SparkSession
 
 log = logging.getLogger(__name__)
 
@@ -169,11 +168,8 @@ class Follower:
         complaint = "it is missing or empty"
         if POINTER in names:
             wanted = (self._folder / POINTER).read_text().strip()
-            entries = [entry for entry in entries if entry == wanted] or [
-                entry
-                for entry in entries
-                if Path(entry).stem == wanted and not (self._folder / entry).is_folder()
-            ]
+            files = (e for e in entries if Path(e).stem == wanted and not (self._folder / e).is_folder())
+            entries = [wanted] if wanted in entries else list(files)
             complaint = f"{POINTER} names {wanted[:100]!r}, which is not there"
         self._complain(None if entries else complaint)
         return sorted(entries, key=natural_order, reverse=True)

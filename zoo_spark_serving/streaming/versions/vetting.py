@@ -12,7 +12,7 @@ from ...composition.member import opener
 from ...errors import ConfigError
 from ...models.opening import with_steps
 from ...runtime.plan import Steps
-from ...runtime.planning.planner import Job
+from ...runtime.planning.job import Job
 from ...runtime.reading.columns import ONE_COLUMN
 from ...scorer import Scorer, planner_of
 from ...tensors import show_specs

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from ....columns.reading import is_list
 from ....errors import DecodeError, InputError
 from ....tensors import Tensor, Tensors, TensorSpec
 from ...base import Answer, Codec, DecodeOptions, Request
@@ -17,7 +18,7 @@ from ...reading import Budget, add, checked_shape, declared, label, objects, res
 from ...templates.binary import BinaryTemplate
 from ...wire import b64
 from ...wire.arrow_ipc import Stream, arrow_errors, is_arrow, write_stream
-from ...wire.arrow_values import is_list, to_tensor
+from ...wire.arrow_values import to_tensor
 from ...writing import as_float32, fits_float
 from ..arrow import LAYOUT_KEY
 from ..base import Format, Sighting

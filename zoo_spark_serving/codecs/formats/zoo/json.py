@@ -17,8 +17,7 @@ from ...templates.json import JsonTemplate
 from ...wire import json_text
 from ...wire.json_tensors import expect, is_b64, is_sparse, widened
 from ...writing import instances_of
-from ..base import JsonCodec
-from ..plain_json import error_reply
+from ..base import JsonCodec, error_reply
 from ..tf_serving import read_rows, rows_reply
 from .result import result_text
 

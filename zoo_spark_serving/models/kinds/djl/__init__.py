@@ -7,11 +7,7 @@ from pathlib import Path
 
 from ....errors import ConfigError
 from ...base import Package
-from ...files import (
-    folder_marked_by,
-    inside,
-    only_model_file,
-)
+from ...files import folder_marked_by, inside, only_model_file
 from ...opening import ModelKind, Opener
 from ..onnx import OnnxKind
 from ..torch import TorchKind
@@ -28,13 +24,9 @@ _IMAGE_CLASSIFICATION = "ai.djl.modality.cv.translator.ImageClassificationTransl
 _NO_TRANSLATOR = ("ai.djl.translate.NoopServingTranslatorFactory", "ai.djl.translate.NoopTranslator")
 _DETECTING_FACTORY = "ai.djl.translate.ServingTranslatorFactory"
 _TEXT_APPLICATIONS = (
-    "fill_mask",
-    "question_answer",
-    "question_answering",
-    "text_classification",
-    "text_embedding",
+    "fill_mask", "question_answer", "question_answering", "text_classification", "text_embedding",
     "token_classification",
-)
+)  # fmt: skip
 _JAVA_ADVICE = (
     "Java cannot run here. Write it in Python and name it with translator=file.py:Class, or pass the model "
     "file itself with preprocess= and postprocess="

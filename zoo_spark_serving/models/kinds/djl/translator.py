@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ....errors import ConfigError, describe, require_trust
+from ....errors import ConfigError, require_trust, reraised
 from ....processing import chain
 from ...files import inside
 from ...pickling import with_own_code
@@ -28,14 +28,11 @@ def python_translator(
     if file is None and not _is_installed(source):
         return None
     require_trust(trust, f"its translator {name} is Python code")
-    try:
-        translator = (
-            _from_file(file, attribute, arguments)
-            if file
-            else _made(importlib.import_module(source), attribute, arguments)
-        )
-    except Exception as error:
-        raise ConfigError(f"its translator {name} cannot be loaded: {describe(error)}") from error
+    with reraised(ConfigError, f"its translator {name} cannot be loaded"):
+        if file:
+            translator = _from_file(file, attribute, arguments)
+        else:
+            translator = _made(importlib.import_module(source), attribute, arguments)
     steps = {stage: chain(translator.get(stage)) for stage in ("preprocess", "postprocess")}
     if not any(steps.values()):
         raise ConfigError(f"its translator {name} has neither preprocess nor postprocess")

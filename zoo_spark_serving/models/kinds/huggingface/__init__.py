@@ -38,11 +38,8 @@ class HuggingFaceKind(ModelKind):
 
         if type(package.recipe) is not TorchModule or not isinstance(package.recipe.module, HeadedModel):
             return None
-        return {
-            "kind": "huggingface",
-            "folder": WEIGHTS,
-            "head": package.recipe.module.write(folder / WEIGHTS),
-        }
+        head = package.recipe.module.write(folder / WEIGHTS)
+        return {"kind": "huggingface", "folder": WEIGHTS, "head": head}
 
     def read(self, entry: dict[str, Any], folder: Path, opener: Opener) -> Recipe | None:
         if entry["kind"] != "huggingface":

@@ -65,7 +65,7 @@ def image_steps(folder: Path, trust: bool) -> Any:
         except (ConfigError, AttributeError, KeyError, TypeError):
             return original
         # Each class of processor has quirks of its own, so the translation is checked, not trusted.
-        return ours if _agree(ours, original) else original
+        return ours if ours and _agree(ours, original) else original
 
 
 def _resizing(processor: Any) -> list[Step]:
@@ -100,7 +100,7 @@ def _normalising(processor: Any) -> Step:
     )
 
 
-def _agree(ours: Any, original: Step) -> bool:
+def _agree(ours: Step, original: Step) -> bool:
     random = np.random.default_rng(0)
     for height, width in _TRIAL_SIZES:
         images = random.integers(256, size=(1, height, width, 3), dtype=np.uint8)

@@ -11,7 +11,7 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from ....errors import ConfigError, ScoringError, describe, require, require_trust
+from ....errors import ConfigError, ScoringError, require, require_trust, reraised
 from ...files import read_json
 from ..torch.module import TorchModule
 from .versions import check_version, renamed_settings, write_trial
@@ -92,11 +92,8 @@ def quiet_transformers() -> Iterator[Any]:
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
-        yield library
-    except ScoringError:
-        raise
-    except Exception as error:
-        raise ConfigError(f"transformers failed: {describe(error)}") from error
+        with reraised(ConfigError, "transformers failed", unless=ScoringError):
+            yield library
     finally:
         logging.set_verbosity(verbosity)
         if bars:

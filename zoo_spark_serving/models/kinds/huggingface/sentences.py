@@ -21,20 +21,9 @@ _ENCODER_FILES = [
     f"sentence_{name}_config.json"
     for name in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 ]
+_LEGACY_NAMES = "cls_token max_tokens mean_tokens mean_sqrt_len_tokens weightedmean_tokens lasttoken"
 _LEGACY_POOLINGS = {
-    f"pooling_mode_{name}": mode
-    for name, mode in zip(
-        (
-            "cls_token",
-            "max_tokens",
-            "mean_tokens",
-            "mean_sqrt_len_tokens",
-            "weightedmean_tokens",
-            "lasttoken",
-        ),
-        POOLINGS,
-        strict=True,
-    )
+    f"pooling_mode_{name}": mode for name, mode in zip(_LEGACY_NAMES.split(), POOLINGS, strict=True)
 }
 _GENERAL: _Table = dict.fromkeys(
     ["__version__", "prompts", "default_prompt_name", "similarity_fn_name"], _ANY

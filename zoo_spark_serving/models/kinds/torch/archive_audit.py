@@ -32,16 +32,8 @@ _NAME = re.compile(r"[\w .:/+-]*")
 _NAME_KEY = re.compile(r".*(name|names|fqn)")
 _CALLS = re.compile(r"[A-Z]\w*|max|min|abs|int|float|round|floor|ceiling")
 _ATTRIBUTES = {
-    "size",
-    "stride",
-    "storage_offset",
-    "floor",
-    "ceil",
-    "trunc",
-    "sym_float",
-    "sym_max",
-    "sym_min",
-}
+    "size", "stride", "storage_offset", "floor", "ceil", "trunc", "sym_float", "sym_max", "sym_min",
+}  # fmt: skip
 _ARITHMETIC = (
     *(ast.Expression, ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.IfExp, ast.Subscript, ast.Tuple),
     *(ast.keyword, ast.operator, ast.unaryop, ast.boolop, ast.cmpop, ast.Load),

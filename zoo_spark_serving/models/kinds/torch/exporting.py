@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from torch.utils import _pytree
 from ....errors import ConfigError
 from ....processing.saving import is_built_in
 from ....processing.steps import parts_of
-from ....tensors import BYTES, STRING, Specs, Tensors, show_shape
+from ....tensors import BYTES, STRING, SparseTensor, Specs, Tensor, Tensors, show_shape
 from ...base import ModelInfo, Package, Placement, Predict
 from ...binding import caller, input_names_for
 from ...samples import USUAL_SIZE, made_up, preprocessed, row_specs
@@ -97,9 +97,9 @@ def _exportable_specs(package: Package) -> Specs:
     return specs
 
 
-def _probes(specs: Specs, sizes: Any) -> Iterator[Tensors]:
+def _probes(specs: Specs, sizes: Sequence[int]) -> Iterator[Tensors]:
     varies = any(None in spec.shape or spec.dtype == STRING for spec in specs.values())
-    for size in sizes if varies else list(sizes)[:2]:
+    for size in sizes if varies else sizes[:2]:
         elements = (
             np.prod([size if n is None else 1 for n in spec.shape], dtype=float) for spec in specs.values()
         )
@@ -161,8 +161,8 @@ def _answer(predict: Predict, batch: _Batch) -> Any:
         return _REFUSED
 
 
-def _as_batch(tensor: Any, count: int, info: ModelInfo) -> np.ndarray:
-    dense = tensor.to_dense() if hasattr(tensor, "to_dense") else tensor
+def _as_batch(tensor: Tensor, count: int, info: ModelInfo) -> np.ndarray:
+    dense = tensor.to_dense() if isinstance(tensor, SparseTensor) else tensor
     batch = np.stack([dense] * count)
     return batch.astype(info.float_dtype) if info.float_dtype and batch.dtype.kind == "f" else batch
 

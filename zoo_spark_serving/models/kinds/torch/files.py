@@ -19,7 +19,7 @@ import torch
 from torch.jit._serialization import load as load_script
 from torch.jit._serialization import save as save_script
 
-from ....errors import ConfigError, ModelError, describe, require_trust
+from ....errors import ConfigError, ModelError, describe, require_trust, reraised
 from ...base import ModelInfo, Placement, Predict, Recipe
 from . import archive_audit
 from .module import TorchModule, torch_predict
@@ -47,11 +47,9 @@ class ExportedModel:
     def load(self, placement: Placement) -> Predict:
         from torch.export.passes import move_to_device_pass
 
-        try:
+        with reraised(ModelError, "the exported program cannot load"):
             # Devices are also written into the graph's operators, which Module.to leaves alone.
             module = FlatProgram(move_to_device_pass(self.program(), placement.device))
-        except Exception as error:
-            raise ModelError(f"the exported program cannot load: {describe(error)}") from error
         return torch_predict(module, placement, self.info)
 
 
@@ -67,16 +65,10 @@ class ScriptModel:
     def describe(self) -> ModelInfo:
         return self.info
 
-    def module(self, device: str = "cpu") -> Any:
-        """A fresh copy of the module, in eval mode."""
-        return _load_script(self.archive, device)
-
     def load(self, placement: Placement) -> Predict:
 
-        try:
-            module = self.module(placement.device)
-        except Exception as error:
-            raise ModelError(f"the TorchScript module cannot load: {describe(error)}") from error
+        with reraised(ModelError, "the TorchScript module cannot load"):
+            module = _load_script(self.archive, placement.device)
         return torch_predict(module, placement, self.info)
 
 
@@ -84,7 +76,7 @@ def open_torch_file(path: Path, trust: bool) -> Recipe:
     """The content decides what a file is: ``.pt`` is used for all four kinds."""
     if path.suffix.lower() == ".safetensors":
         raise _weights_only_error()
-    try:
+    with reraised(ConfigError, f"torch {torch.__version__} cannot load it", unless=ConfigError):
         kind = _audited_kind(path, trust)
         if kind == "pickle":
             return _open_pickle(path, trust)
@@ -92,10 +84,6 @@ def open_torch_file(path: Path, trust: bool) -> Recipe:
         if kind == "exported":
             return ExportedModel(_load_program(archive), archive)
         return ScriptModel(_load_script(archive, "cpu"), archive)
-    except ConfigError:
-        raise
-    except Exception as error:
-        raise ConfigError(f"torch {torch.__version__} cannot load it: {describe(error)}") from error
 
 
 def _audited_kind(path: Path, trust: bool) -> str:
@@ -124,9 +112,8 @@ def _audited_kind(path: Path, trust: bool) -> str:
 
 def _damaged_member(archive: zipfile.ZipFile) -> str | None:
     """torch does not check the sums, so a flipped bit would become a wrong weight. It can also omit them."""
-    return (
-        archive.testzip() if all(entry.CRC or not entry.file_size for entry in archive.infolist()) else None
-    )
+    has_sums = all(entry.CRC or not entry.file_size for entry in archive.infolist())
+    return archive.testzip() if has_sums else None
 
 
 def _open_pickle(path: Path, trust: bool) -> Recipe:
@@ -174,11 +161,8 @@ def quiet_torch() -> Iterator[None]:
 
 def _serialised(save: Any, model: Any) -> np.ndarray:
     buffer = io.BytesIO()
-    try:
-        with quiet_torch():
-            save(model, buffer)
-    except Exception as error:
-        raise ConfigError(f"the model cannot be serialised for the workers: {describe(error)}") from error
+    with reraised(ConfigError, "the model cannot be serialised for the workers"), quiet_torch():
+        save(model, buffer)
     return np.frombuffer(buffer.getvalue(), np.uint8)
 
 

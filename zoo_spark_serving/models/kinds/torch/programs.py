@@ -14,7 +14,7 @@ from torch.utils import _pytree
 from ....errors import ConfigError
 from ....tensors import TensorSpec
 from ...base import ModelInfo
-from ...signatures import info_from_batched
+from ...binding import info_from_batched
 
 _SWEPT_SIZES = 2048
 _INDEX_LIMIT = 2**30

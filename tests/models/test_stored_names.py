@@ -1,0 +1,55 @@
+"""Pickles call our classes by their released names, wherever those now live."""
+
+import pickle
+import re
+import sys
+
+import cloudpickle
+import pytest
+
+import zoo_spark_serving as zs
+from zoo_spark_serving.codecs.formats import BUILT_IN
+from zoo_spark_serving.models import pickling
+from zoo_spark_serving.models.kinds.function import FunctionModel
+from zoo_spark_serving.models.pickling import stored_names
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the versions were recorded under Python 3.11")
+@pytest.mark.parametrize(
+    ("make", "released"),
+    [
+        (lambda: abs, "dba3f22033fe"),
+        (lambda: zs.Ensemble([abs, abs]), "5ba49c9b8971"),
+        (lambda: zs.Split([abs, abs], key="k"), "171269bd83b2"),
+        (lambda: zs.Shadow(abs, abs), "c84b4f2c30dc"),
+        (lambda: zs.PerKey({"a": abs}, key="k"), "0e292d000806"),
+    ],
+)
+def test_a_model_in_memory_has_the_version_that_the_first_release_gave_it(make, released):
+    assert f"version='{released}'" in repr(zs.Scorer(make()))
+
+
+def test_formats_are_written_under_their_old_names_and_come_back():
+    pickled = pickling.dumps(BUILT_IN, "the formats")
+    assert b"zoo_spark_serving.codecs.plain_json" in pickled and b".formats." not in pickled
+    assert list(map(type, pickling.loads(pickled))) == list(map(type, BUILT_IN))
+
+
+def test_every_new_name_exists():
+    for name in stored_names._STORED:
+        assert __import__(name, fromlist=["*"]).__name__ == name
+
+
+def test_no_trace_is_left_after_a_pickle_that_fails():
+    with pytest.raises(zs.ConfigError, match="cannot be pickled"):
+        pickling.dumps([FunctionModel(abs), (part for part in "ab")], "the model")
+    assert re.search(rb"models\.kinds\.function", pickle.dumps(FunctionModel(abs)))
+    assert not set(stored_names._TODAY) & set(sys.modules)
+
+
+def test_a_scorer_survives_any_pickler_with_what_it_has_learnt():
+    scorer = zs.Scorer(lambda x: x * 2)
+    scorer.predict([[1.0, 2.0]])
+    for copy in pickle.loads(cloudpickle.dumps(scorer)), pickling.loads(pickling.dumps(scorer, "it")):
+        assert "inputs='x: float64[?]'" in repr(copy)
+        assert copy.predict([[3.0]])["prediction"].to_pylist() == [[6]]

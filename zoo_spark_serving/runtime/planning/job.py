@@ -1,0 +1,55 @@
+"""What the planner gives the layers above it. All of it is frozen."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from ...models.base import ModelInfo, Package, Placement, Recipe
+from ...models.loaded import LoadedModel
+from ...models.pickling.pickled import Pickled
+from ...tensors import Specs, Tensors
+from ..plan import Plan, Steps
+from ..settings import Settings
+from .dry_run import DryRun
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a Scorer was made of."""
+
+    package: Package
+    info: ModelInfo
+    settings: Settings
+    declared_inputs: Specs | None
+    allowed_root: str | None
+
+
+@dataclass(frozen=True)
+class Job:
+    """A plan, with the code that carries it out."""
+
+    plan: Plan
+    steps: Steps
+    recipe: Recipe
+    pickled: Callable[[], Pickled]
+    """The recipe as it is sent to the workers."""
+    load: Callable[[Placement], LoadedModel]
+    """The recipe in this process, loaded once for each placement."""
+    dry_run: DryRun
+    instance: Tensors
+    """A batch of one that ``dry_run`` is known to score."""
+
+
+@dataclass(frozen=True)
+class Description:
+    """What is known without looking at rows, as of the latest job."""
+
+    inputs: Specs | None
+    prediction: pa.DataType | None
+    binding: tuple[str, ...]
+    """How names that the model lacks met it."""
+    engine: str
+    version: str
