@@ -172,7 +172,7 @@ def test_saved_folders_of_one_class_stay_apart_and_leave_the_notebook_alone(tmp_
     assert live(np.array([0.2])) == 1
     assert unpickle(Pickled(zs.Ensemble(loaded), "").to_bytes()).load(zs.models.base.Placement())(
         {"x": np.array([0.7])}
-    ).outputs == [0.5]
+    ) == [0.5]
 
 
 def test_a_model_and_its_step_still_share_a_class(on_worker):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..errors import DecodeError, describe
@@ -11,7 +12,7 @@ from ..names import name_set
 from ..tensors import BYTES, STRING, TensorSpec
 from .base import Codec, DecodeOptions, Request
 from .formats import BUILT_IN, CODECS
-from .formats.base import JsonCodec, Sighting
+from .formats.base import Format, JsonCodec, Sighting
 from .reading import only_input, without_bom
 from .wire import b64, json_text
 from .wire.explain import unknown_format
@@ -44,8 +45,18 @@ def detect(payload: bytes, options: DecodeOptions) -> Found:
     return found or Found(CODECS["text"])
 
 
-def _first(answers: Iterable[Codec | None]) -> Codec | None:
-    return next(filter(None, answers), None)
+def _ask(question: Callable[..., Codec | None], *about: Any) -> Codec | None:
+    """The first answer to one of ``Format``'s methods."""
+    for recognise in _overrides(question):
+        if codec := recognise(*about):
+            return codec
+    return None
+
+
+@functools.cache
+def _overrides(method: Callable[..., Any]) -> list[Callable[..., Codec | None]]:
+    bound = (getattr(format, method.__name__) for format in BUILT_IN)
+    return [each for each in bound if each.__func__ is not method]
 
 
 def _from_bytes(payload: bytes, options: DecodeOptions, textual: TensorSpec | None) -> Codec | None:
@@ -54,7 +65,7 @@ def _from_bytes(payload: bytes, options: DecodeOptions, textual: TensorSpec | No
     for is_base64 in (False, True):
         head = b64.head(payload) if is_base64 else payload[:128]
         seen = Sighting(payload, head, is_base64, options, textual.dtype if textual else None)
-        if codec := _first(format.recognise_bytes(seen) for format in BUILT_IN):
+        if codec := _ask(Format.recognise_bytes, seen):
             return codec
     return None
 
@@ -62,7 +73,7 @@ def _from_bytes(payload: bytes, options: DecodeOptions, textual: TensorSpec | No
 def _from_other_text(text: bytes, textual: TensorSpec | None) -> Codec | None:
     if textual is not None:  # Only an input of several strings can mean a list.
         return CODECS["json"] if textual.shape and _LIST.match(text) else None
-    codec = _first(format.recognise_text(text, False) for format in BUILT_IN)
+    codec = _ask(Format.recognise_text, text, False)
     return codec or (CODECS["json"] if _LIST.match(text) or _SCALAR.fullmatch(text) else None)
 
 
@@ -72,21 +83,19 @@ def _from_object(text: bytes, options: DecodeOptions, takes_text: bool) -> Found
     except DecodeError:
         codec = _from_unparsed(text, options, takes_text)
         return Found(codec) if codec else None
-    if codec := _first(format.recognise_request(document) for format in BUILT_IN):
+    if codec := _ask(Format.recognise_request, document):
         return Found(codec, document)
     if options.inputs and name_set(document) == name_set(options.inputs):
         return Found(CODECS["json"], document)
     if takes_text:
         return Found(CODECS["json"], document) if is_b64(document) else None
-    return Found(
-        _first(format.recognise_response(document) for format in BUILT_IN) or CODECS["json"], document
-    )
+    return Found(_ask(Format.recognise_response, document) or CODECS["json"], document)
 
 
 def _from_unparsed(text: bytes, options: DecodeOptions, takes_text: bool) -> Codec | None:
     """JSON with something after it, or broken JSON."""
-    codec = _first(format.recognise_text(text, takes_text) for format in BUILT_IN)
-    codec = codec or _first(format.recognise_broken(text) for format in BUILT_IN)
+    codec = _ask(Format.recognise_text, text, takes_text)
+    codec = codec or _ask(Format.recognise_broken, text)
     if codec or not takes_text:
         return codec or CODECS["json"]
     (name,) = options.inputs or {}

@@ -8,6 +8,7 @@ import time
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 from pyspark import TaskContext
@@ -20,12 +21,14 @@ from ..models.pickling.pickled import Pickled
 from ..runtime.hosting.cache import Cache
 from ..runtime.hosting.placement import place
 from ..runtime.plan import Plan, Steps
-from ..runtime.planning.job import Job
-from ..runtime.planning.planner import Planner
 from ..runtime.reading.columns import Column, InputColumns
 from ..runtime.scoring.pipeline import Learnt, Pipeline
 from .session import is_local
 from .shipping import Shipped, is_connect, ship
+
+if TYPE_CHECKING:  # A worker needs none of the planning.
+    from ..runtime.planning.job import Job
+    from ..runtime.planning.planner import Planner
 
 BY_POSITION = InputColumns("column", ())
 """For a UDF, whose columns are not known until it is called."""
