@@ -86,6 +86,8 @@ class ScoringTransformer(Transformer, HasInputCol, HasInputCols, HasOutputCol, M
         if self.isSet(self.inputCol) and self.isSet(self.inputCols):
             raise ConfigError("set inputCol or inputCols, not both")
         input = self.getInputCols() if self.isSet(self.inputCols) else self.getInputCol()
+        names_its_columns = planner_of(self.scorer).setup.table and not self.isSet(self.inputCol)
+        input = None if names_its_columns and input == "features" and input not in dataset.columns else input
         return self.scorer.transform(dataset, input, output=self.getOutputCol())
 
 

@@ -62,7 +62,7 @@ class Scorer:
     def transform(
         self,
         df: DataFrame,
-        input: Input,
+        input: Input | None = None,
         *,
         output: str = "prediction",
         keep: Sequence[str] | None = None,
@@ -72,6 +72,7 @@ class Scorer:
         """``df``, batch or streaming, with the three result columns.
 
         ``input`` is a column, a list of scalar columns that make one vector, or ``{model input: column}``.
+        It may be left out where the model names its columns.
         ``keep`` lists the columns to carry along; naming only a few is faster than the default of all.
         """
         from .spark.transform import transform
@@ -82,7 +83,7 @@ class Scorer:
         self,
         spark: SparkSession,
         path: str | os.PathLike[str],
-        input: Input,
+        input: Input | None = None,
         *,
         output: str = "prediction",
         keep: Sequence[str] | None = None,
@@ -95,13 +96,15 @@ class Scorer:
 
     def udf(self, *, many: bool = False) -> Callable[..., Column]:
         """An iterator pandas UDF that returns ``struct<prediction, error, model_version>``."""
-        from .spark.transform import PANDAS_UDF, make_udf
+        from .spark.transform import PANDAS_UDF
+        from .spark.udfs import make_udf
 
         return make_udf(self._planner, None, PANDAS_UDF, many)
 
     def register(self, spark: SparkSession, name: str, *, many: bool = False) -> None:
         """Make ``name(...)`` in SQL return the same struct as ``udf()``."""
-        from .spark.transform import fastest_udf_binding, make_udf
+        from .spark.transform import fastest_udf_binding
+        from .spark.udfs import make_udf
 
         spark.udf.register(name, make_udf(self._planner, spark, fastest_udf_binding(), many))
 

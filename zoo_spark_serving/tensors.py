@@ -184,6 +184,8 @@ def concatenate(parts: Sequence[Any]) -> Tensor:
         return parts[0]
     if isinstance(parts[0], np.ndarray):
         return np.concatenate(parts)
+    if not isinstance(parts[0], SparseTensor):
+        return parts[0].joined(parts)  # a Table
     lengths = [len(part) for part in parts]
     indices = np.concatenate([part.indices for part in parts], axis=1)
     indices[0] += np.repeat(np.cumsum(lengths) - lengths, [len(part.values) for part in parts])

@@ -20,11 +20,13 @@ from .options import (
 )
 
 if TYPE_CHECKING:
+    from ..models.options import Model
     from ..scorer import Scorer
 
 _Model = Annotated[
     Any, Checked(lambda value: value if isinstance(value, dict) else location(value), is_path=True)
 ]
+_OF_THE_MODEL = ("method", "params", "task", "takes", "output_type")
 _PASSED_AS_GIVEN = (
     "example", "format", "batch_size", "device", "engine", "precision", "on_error", "max_error_rate",
     "allowed_root", "trust",
@@ -34,6 +36,11 @@ _PASSED_AS_GIVEN = (
 @dataclass(frozen=True)
 class ModelOptions(Options):
     model: _Model = option("a model file or folder, or hf://owner/name", required=True)
+    method: Text | None = option("what to call, such as predict_proba or encode")
+    params: Yaml = option("keyword arguments of every call, as in '{max_new_tokens: 20}'")
+    task: Text | None = option("the Hugging Face task, where the model does not show it")
+    takes: Literal["auto", "table"] | None = option("table gives a saved function a pandas DataFrame")
+    output_type: Text | None = option("Spark DDL for one row's prediction", metavar="DDL")
     inputs: Yaml = option("the signature, as in '{x: {dtype: float32, shape: [64]}}'")
     example: Yaml = option("one instance as a row holds it, as in '[0.5, 1.0]'")
     format: Text | None = option("the wire format of the payloads; detected unless given")
@@ -59,7 +66,14 @@ def build_scorer(job: ModelOptions) -> "Scorer":
     from ..scorer import Scorer
 
     model = from_spec(*job.model, job.trust) if isinstance(job.model, InFolder) else job.model
-    return Scorer(model, **scorer_options(job))
+    return Scorer(with_model_options(model, job), **scorer_options(job))
+
+
+def with_model_options(source: Any, job: ModelOptions) -> "Model":
+    from ..models.options import Model
+
+    options = {name: value for name in _OF_THE_MODEL if (value := getattr(job, name)) is not None}
+    return Model(source, **options)
 
 
 def scorer_options(job: ModelOptions) -> dict[str, Any]:

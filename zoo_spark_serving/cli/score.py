@@ -55,7 +55,7 @@ class _FileOptions(Options):
     input: PathOrUri = option("the file, folder or pattern to read", required=True, metavar="PATH")
     column: Annotated[Any, Checked(_columns)] = option(
         "the model's input: a column, number columns (a,b or 'pixel_*'), or INPUT=COLUMN,...; "
-        "without it, each JSON record is a request"
+        "without it, those that a table model names, or else each JSON record is a request"
     )
     output: PathOrUri = option("the file or folder to write", required=True, metavar="PATH")
     overwrite: Switch = option("replace an earlier output, once the new one is whole", False)

@@ -26,6 +26,17 @@ class Layout(enum.Enum):
     """Like ``BARE``, but senders often add a batch axis of size 1: NDList, npy, npz, safetensors."""
 
 
+class Cells(enum.Enum):
+    """What JSON's values become."""
+
+    TENSORS = enum.auto()
+    """Numbers or strings, never mixed and never null."""
+    NULL_IS_NAN = enum.auto()
+    """The same, for a model that takes missing values."""
+    AS_THEY_ARE = enum.auto()
+    """Arrays of Python objects, None included, for a model that takes a table."""
+
+
 @dataclass(frozen=True)
 class DecodeOptions:
     limits: Limits = field(default_factory=Limits)
@@ -35,6 +46,7 @@ class DecodeOptions:
     """Which input each tensor will meet, for names that the signature lacks."""
     most_instances: int | None = None
     """A codec may leave a request's instances past this many unread, and count them in ``left_out``."""
+    cells: Cells = Cells.TENSORS
 
 
 @dataclass

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..errors import DecodeError
 from ..tensors import BYTES, STRING, Tensors, TensorSpec
-from .base import DecodeOptions, Layout, Request
+from .base import Cells, DecodeOptions, Layout, Request
 from .reading import Budget, declared, label, objects, utf8
 from .wire import b64
 from .wire.pixels import decode_image, image_kind
@@ -31,6 +31,8 @@ def settle(
 
     With ``strings_are_text``, a string is taken for an image only by an input that is declared numeric.
     """
+    if options.cells is Cells.AS_THEY_ARE:
+        return request
     batched = request.layout is Layout.BATCHED
     for tensors in request.instances:
         loose = [name for name, tensor in tensors.items() if tensor.dtype == object]

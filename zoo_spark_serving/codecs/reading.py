@@ -13,7 +13,7 @@ import numpy as np
 from ..errors import DecodeError, InputError
 from ..names import match_names
 from ..tensors import BYTES, STRING, Limits, SparseTensor, TensorSpec, show_shape
-from .base import DecodeOptions, Layout, Request
+from .base import Cells, DecodeOptions, Layout, Request
 
 BFLOAT16 = "bfloat16"
 _INT64_MAX = 2**63 - 1
@@ -22,8 +22,8 @@ _INT64_MAX = 2**63 - 1
 class Budget:
     """Applies the limits to the sum over a payload, so that many small tensors cannot get round them."""
 
-    def __init__(self, limits: Limits) -> None:
-        self.limits = limits
+    def __init__(self, limits: Limits, cells: Cells = Cells.TENSORS) -> None:
+        self.limits, self.cells = limits, cells
         self._elements = 0
         self._bytes = 0
 

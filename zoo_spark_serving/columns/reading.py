@@ -69,7 +69,7 @@ def leaf_values(array: pa.Array) -> np.ndarray:
         array = array.cast(pa.int64()) if whole else array.cast(pa.string()).cast(pa.float64())
     elif pa.types.is_null(array.type):
         array = array.cast(pa.float64())
-    elif is_text(array.type) and not _is_valid(array):
+    elif is_text(array.type) and not is_valid(array):
         # Spark's strings need not be UTF-8; the cast back finds the row.
         array = array.cast(pa.large_binary())
     if array.null_count and is_number(array.type):
@@ -77,7 +77,19 @@ def leaf_values(array: pa.Array) -> np.ndarray:
     return array.to_numpy(zero_copy_only=False)
 
 
-def _is_valid(array: pa.Array) -> bool:
+def with_nans(array: pa.Array, also_rows: bool = False) -> pa.Array:
+    """Null numbers inside its lists as NaN, and with ``also_rows`` those of a column of numbers."""
+    if is_list(array.type) and is_number(leaf_type(array.type)):
+        items = array.flatten()
+        if (filled := with_nans(items, also_rows=True)) is not items:
+            offsets = pa.array(np.append(0, np.cumsum(lengths_of(array))))
+            return pa.LargeListArray.from_arrays(offsets, filled, mask=array.is_null())
+    elif also_rows and array.null_count and is_number(array.type):
+        return pa.array(np.where(null_mask(array), np.nan, leaf_values(array)))
+    return array
+
+
+def is_valid(array: pa.Array) -> bool:
     try:
         array.validate(full=True)
     except pa.ArrowInvalid:

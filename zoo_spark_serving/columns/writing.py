@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from ..errors import ContractError
 from ..tensors import show_shape
-from .reading import in_one_piece, is_binary, is_list, is_text
+from .reading import in_one_piece, is_binary, is_list, is_plain_number, is_text
 
 # Spark has no half floats and no unsigned integers.
 _WIDER = {
@@ -25,6 +25,7 @@ _WIDER = {
 
 def to_arrow(output: Any, count: int, name: str = "the output") -> pa.Array:
     """One entry per instance. Arrays are copied, since a model may reuse its buffers."""
+    output = without_pandas(output)
     if isinstance(output, tuple):
         output = dict(zip(getattr(output, "_fields", range(len(output))), output, strict=True))
     if isinstance(output, Mapping):
@@ -36,8 +37,54 @@ def to_arrow(output: Any, count: int, name: str = "the output") -> pa.Array:
     output = as_batch(output, count, name)
     if isinstance(output, np.ndarray):
         return nest(_flat_array(output), output.shape)
-    array = copied(output) if isinstance(output, pa.Array) else pa.array([_plain(entry) for entry in output])
+    array = copied(output) if isinstance(output, pa.Array) else _entries_array(output)
     return array.cast(spark_type(array.type))
+
+
+def without_pandas(output: Any) -> Any:
+    """A DataFrame as a dict of its columns, and a Series as an array."""
+    if not hasattr(output, "iloc"):
+        return output
+    if hasattr(output, "columns"):
+        if len({str(name) for name in output.columns}) < len(output.columns):
+            raise ContractError(f"the output has two columns of one name: {list(output.columns)}")
+        return {str(name): without_pandas(series) for name, series in output.items()}
+    if isinstance(output.dtype, np.dtype) and output.dtype.kind in "biuf":
+        return output.to_numpy()
+    if output.dtype == object:  # where a missing value may be NaN
+        return [
+            None if is_missing else value for value, is_missing in zip(output, output.isna(), strict=True)
+        ]
+    array = in_one_piece(pa.array(output))
+    array = array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
+    return (
+        array.to_numpy(zero_copy_only=False)
+        if is_plain_number(array.type) and not array.null_count
+        else array
+    )
+
+
+def _entries_array(entries: list[Any]) -> pa.Array:
+    """Arrays keep their dtype and rank even where they are empty, as a detector's are for a blank picture."""
+    types = {_array_type(entry) for entry in entries}
+    return pa.array([_plain(entry) for entry in entries], types.pop() if len(types) == 1 else None)
+
+
+def _array_type(entry: Any) -> pa.DataType | None:
+    """For an array of numbers, or a dict of them."""
+    if isinstance(entry, Mapping):
+        fields = [(key, _array_type(part)) for key, part in entry.items()]
+        return (
+            pa.struct(fields)
+            if fields and all(isinstance(k, str) and t is not None for k, t in fields)
+            else None
+        )
+    if type(entry) is not np.ndarray or entry.dtype.kind not in "biuf":
+        return None
+    type_ = pa.from_numpy_dtype(entry.dtype)
+    for _ in range(entry.ndim):
+        type_ = pa.list_(type_)
+    return type_
 
 
 def as_batch(output: Any, count: int, name: str) -> Any:
@@ -76,6 +123,8 @@ def nest(values: pa.Array, shape: tuple[int, ...]) -> pa.Array:
 
 def spark_type(type: pa.DataType) -> pa.DataType:
     """The nearest type that every supported Spark has."""
+    if pa.types.is_timestamp(type):
+        return pa.timestamp("us", type.tz and "UTC")
     if is_list(type):
         return pa.list_(spark_type(type.value_type))
     if pa.types.is_struct(type):
@@ -110,6 +159,8 @@ def _plain(entry: Any) -> Any:
         return entry.tolist()
     if isinstance(entry, np.ndarray) and entry.ndim != 1:
         return [_plain(part) for part in entry] if entry.ndim else entry[()]
+    if isinstance(entry, list) and entry and isinstance(entry[0], Mapping | np.ndarray | list):
+        return list(map(_plain, entry))
     if isinstance(entry, Mapping):
         return {key: _plain(part) for key, part in entry.items()}
     return entry

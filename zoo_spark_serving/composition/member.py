@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from ..columns.table import TableSpec, table_in
 from ..errors import ConfigError, InputError, concerning
 from ..models.base import ModelInfo, Package
 from ..models.kinds import KINDS
 from ..models.opening import Opener
-from ..models.samples import row_specs
+from ..models.samples import row_specs, row_table
 from ..names import match_names
 from ..runtime.planning.planner import Planner
 from ..runtime.settings import Settings
@@ -42,7 +43,12 @@ class Member:
     @property
     def specs(self) -> Specs | None:
         """What it takes, before its own ``preprocess``, if it says."""
-        return row_specs(self.package)
+        specs = row_specs(self.package)
+        return self.info.inputs if table_in(specs) else specs
+
+    @property
+    def table(self) -> TableSpec | None:
+        return row_table(self.package)
 
     @property
     def row_info(self) -> ModelInfo:
@@ -57,7 +63,7 @@ def opener(trust: bool = False) -> Opener:
     """It knows every kind of model, composed ones too."""
     from .files.kind import ComposedKind
 
-    return Opener((ComposedKind(), *KINDS), trust)
+    return Opener((*KINDS, ComposedKind()), trust)
 
 
 def label(name: str) -> str:

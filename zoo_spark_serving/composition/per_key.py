@@ -24,6 +24,7 @@ from .member import Member, by_name, checked_key, is_location, label, opener
 from .running import LoadedMember
 from .signature import check_name_orders, shared_info, with_routing
 
+_TABLE_SUFFIXES = (".joblib", ".pkl", ".skops", ".ubj", ".bst", ".json")
 _NOT_MODELS = (".onnx.data", ".md", ".txt")
 
 
@@ -111,6 +112,10 @@ def _listed(members: Any) -> Any:
         return members
     folder, suffixes = os.fspath(members).rstrip("/"), opener().suffixes
     entries = _entries(folder, suffixes)
+    # Beside other models, a .pkl or .json file is likelier to hold labels.
+    if all(entry.lower().endswith(_TABLE_SUFFIXES) or entry.startswith((".", "_")) for entry in entries):
+        suffixes += _TABLE_SUFFIXES
+        entries = _entries(folder, suffixes)
     if MANIFEST in entries:
         raise ConfigError(
             f"PerKey: {folder} is one saved model; expected a folder that holds one for each key"

@@ -11,6 +11,11 @@ from typing import TypeVar
 import numpy as np
 
 from ..codecs.base import Layout
+from ..columns.ddl import parse_ddl
+from ..columns.declared import as_declared
+from ..columns.frames import frame_for
+from ..columns.table import TABLE, TableSpec, is_table
+from ..columns.writing import to_arrow
 from ..errors import InputError, ModelError, describe
 from ..models.base import ModelInfo, Placement, Versioned
 from ..models.isolation import is_out_of_memory, raise_if_fatal
@@ -53,6 +58,8 @@ class LoadedMember:
         self.name, self._package, self._info = member.name, member.package, member.info
         self._specs, self._row_info = member.specs, member.row_info
         self._min_batch, self._tried_alone = member.info.min_batch, member.info.max_batch == 1
+        self._takes_table = member.table is not None
+        self._type = parse_ddl(self._package.output_type) if self._package.output_type else None
         with blaming(self.name):
             model = load_model(self._package.recipe, placement)
         declared = {} if self._package.preprocess else self._specs or {}
@@ -80,6 +87,11 @@ class LoadedMember:
         return gather(parts, batch.is_dry_run)
 
     def _model_inputs(self, given: Tensors) -> list[Block]:
+        if is_table(given) and self._takes_table:
+            block, step = Block.of_rows(np.arange(len(given[TABLE])), given), self._package.preprocess
+            return [block] if step is None else preprocessed(step, block, {TABLE: TableSpec()}, self._info)
+        if is_table(given):  # a shadow of a table model
+            given = {"0": frame_for(given, TableSpec(is_open=True)).to_numpy(float, na_value=np.nan)}
         tensors = dict(zip(names_in(list(given), self._row_info), given.values(), strict=True))
         specs = self._specs or {name: self._spec_for(tensor) for name, tensor in tensors.items()}
         block = _fitted(tensors, specs)
@@ -112,7 +124,10 @@ class LoadedMember:
 
     def _run(self, batch: Batch, min_batch: int) -> Versioned:
         padded, size = self._call.padded_answer(batch, min_batch)
-        answer = dataclasses.replace(padded, outputs=owned(padded.outputs, size, "the output"))
+        outputs = (
+            padded.outputs if self._type is None else as_declared(to_arrow(padded.outputs, size), self._type)
+        )
+        answer = dataclasses.replace(padded, outputs=owned(outputs, size, "the output"))
         answer = take(answer, np.arange(len(batch))) if size > len(batch) else answer
         if self._package.postprocess is None:  # The call notes only what goes into a step.
             batch.note_raw_output(answer.outputs)

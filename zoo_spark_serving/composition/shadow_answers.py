@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from ..columns.declared import as_declared
 from ..columns.reading import group_equal
 from ..columns.writing import to_arrow
 from ..errors import describe
@@ -16,7 +17,6 @@ from ..models.base import Step
 from ..models.isolation import isolate
 from ..models.outputs import owned, take
 from ..runtime.plan import shadow_type
-from ..runtime.scoring.calls import as_declared
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from ..columns.table import ColumnSpec, TableSpec
 from ..errors import ConfigError, InputError
 from ..models.base import ModelInfo
 from ..names import Order, agree_in_order
@@ -18,6 +19,9 @@ from .member import Member, label, names_in
 
 def shared_info(members: Sequence[Member]) -> ModelInfo:
     """The inputs are named by the first member that needs the most."""
+    tables = [member.table for member in members]
+    if all(tables):
+        return ModelInfo(table=_shared_table(list(filter(None, tables))))
     infos = [member.row_info for member in members]
     leader = max(infos, key=lambda info: info.required_inputs)
     dtypes = [info.float_dtype for info in infos]
@@ -29,11 +33,43 @@ def shared_info(members: Sequence[Member]) -> ModelInfo:
         required_inputs=len(inputs) if inputs else leader.required_inputs,
         float_dtype=widest if all(dtypes) else None,
         likely_inputs=_likely_inputs(infos, leader, widest),
+        takes_missing=all(member.info.takes_missing and not member.package.preprocess for member in members),
+    )
+
+
+def _shared_table(tables: Sequence[TableSpec]) -> TableSpec:
+    """Every member's columns. Each member then takes its own, by name and in its own types."""
+    if len({table.by_position for table in tables}) > 1:
+        raise ConfigError("members must take the same inputs, but only some were fitted on named columns")
+    by_name: dict[str, list[ColumnSpec]] = {}
+    for column in (column for table in tables for column in table.columns):
+        by_name.setdefault(column.name, []).append(column)
+    is_open = any(table.is_open for table in tables)
+    return TableSpec(
+        [_shared_column(each, is_open) for each in by_name.values()], is_open, tables[0].by_position
+    )
+
+
+def _shared_column(columns: list[ColumnSpec], is_open: bool) -> ColumnSpec:
+    """Where members differ, or one takes it as it comes, it is not cast on the way in."""
+    first = next((column for column in columns if column.example is not None), columns[0])
+    types = {column.type for column in columns if not column.optional} or {first.type}
+    known = [type for column in columns for type in (column.type, column.seen) if type is not None]
+    type = types.pop() if len(types) == 1 and not is_open else None
+    optional = all(column.optional for column in columns)
+    return ColumnSpec(
+        first.name,
+        type,
+        optional,
+        seen=next(iter(known), None) if type is None else None,
+        example=first.example,
     )
 
 
 def shared_name_orders(members: Sequence[Member]) -> tuple[Order, ...]:
     """All members get a row's values in one order, so those that know the names must agree on it."""
+    if all(member.table for member in members):
+        return ()
     known: dict[Order, str] = {}
     for member in members:
         check_name_orders(member, known)

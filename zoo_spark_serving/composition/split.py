@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from ..columns.table import Table
 from ..errors import ConfigError, InputError
 from ..models.base import Versioned
 from ..models.loaded import Batch
@@ -81,6 +82,8 @@ def _buckets(keys: Iterable[bytes], salt: str) -> np.ndarray:
 
 
 def _contents(tensor: Tensor) -> Iterator[bytes]:
+    if isinstance(tensor, Table):
+        return (ascii(list(row.values())).encode() for row in tensor.arrow.to_pylist())
     if isinstance(tensor, SparseTensor):
         instances = (tensor[at : at + 1] for at in range(len(tensor)))
         return (instance.indices.tobytes() + instance.values.tobytes() for instance in instances)

@@ -44,7 +44,7 @@ def choose_engine(
     named = [engine for engine in able if engine.name == name]
     if named or precision:
         choice = _as_asked((named or able)[0], recipe, precision, make_trials)
-    elif able and name == "auto":
+    elif able and name == "auto" and own in ("torch", "numpy"):
         choice = max(
             (_if_faster(engine, recipe, make_trials) for engine in able), key=lambda each: each.speed
         )

@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeAlias, runtime_checkable
 import numpy as np
 import pyarrow as pa
 
+from ..columns.table import TableSpec
 from ..tensors import Specs, Tensors
 
 Predict: TypeAlias = Callable[[Tensors], Any]
@@ -70,9 +71,13 @@ class ModelInfo:
     """It has ``**kwargs``, so names beyond ``input_names`` are no mistake."""
     column_names: tuple[str, ...] = ()
     """The table columns that the model was fitted on, in order."""
+    table: TableSpec | None = None
+    """It takes a table, as ``batch[TABLE]``. With ``inputs=``, or beside other members, it may still get tensors."""
+    takes_missing: bool = False
+    """A null among its numbers is a missing value, and reaches it as NaN."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return _state_without_unset(self, "column_names")
+        return _state_without_unset(self, "column_names", "table", "takes_missing")
 
 
 @runtime_checkable
@@ -81,6 +86,7 @@ class Recipe(Protocol):
 
     It may also have ``holds_live_code``, if what it pickles to can change between jobs, and ``runs_on``, the
     engine that ``repr(scorer)`` shows. ``load`` may return a ``LoadedModel``, which can be closed.
+    ``with_options(zs.Model)`` gives a recipe that honours ``method``, ``params`` and ``takes``, or refuses them.
     """
 
     def describe(self) -> ModelInfo: ...
@@ -125,6 +131,10 @@ class Package:
     """Names that rows use and the model does not, each set in the order in which it meets the model."""
     rows: tuple[Tensors, ...] = ()
     """Some of a job's own instances, on which to check an export. They are never stored or shipped."""
+    output_type: str | None = None
+    """Spark DDL for a prediction, where it was declared."""
+    task: str | None = None
+    """The ``task=`` that it was opened for."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return _state_without_unset(replace(self, rows=()), "name_orders", "rows")
+        return _state_without_unset(replace(self, rows=()), "name_orders", "rows", "output_type", "task")

@@ -42,19 +42,19 @@ def fitted_columns(model: Any) -> tuple[str, ...]:
 
 def parameters_of(function: Callable[..., Any]) -> tuple[tuple[str, ...], int]:
     """The names that inputs can bind to and how many are required; none where any name would do."""
-    parameters = _parameters(function)
+    parameters = parameters_in(function)
     named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     required = [p.name for p in named if p.default is p.empty]
     return (*required, *(p.name for p in named if p.name not in required)), len(required)
 
 
 def takes_any_keyword(function: Callable[..., Any]) -> bool:
-    return any(parameter.kind is parameter.VAR_KEYWORD for parameter in _parameters(function))
+    return any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters_in(function))
 
 
 def caller(function: Callable[..., Any], info: ModelInfo) -> Callable[[Any, Mapping[str, Any]], Any]:
     """``call(target, batch)``, which passes a batch in the way that ``function``'s parameters ask."""
-    kinds = {p.kind for p in _parameters(function)}
+    kinds = {p.kind for p in parameters_in(function)}
     keywords_only = bool(kinds) and kinds <= {inspect.Parameter.VAR_KEYWORD, inspect.Parameter.KEYWORD_ONLY}
 
     def call(target: Any, batch: Mapping[str, Any]) -> Any:
@@ -69,11 +69,11 @@ def caller(function: Callable[..., Any], info: ModelInfo) -> Callable[[Any, Mapp
             leading.append(keywords.pop(name))
         return target(*leading, **keywords)
 
-    keyword_only = {p.name for p in _parameters(function) if p.kind is p.KEYWORD_ONLY}
+    keyword_only = {p.name for p in parameters_in(function) if p.kind is p.KEYWORD_ONLY}
     return call
 
 
-def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+def parameters_in(function: Callable[..., Any]) -> list[inspect.Parameter]:
     try:
         return list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError):  # builtins, ufuncs and compiled methods

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import re
 
 UNPICKLABLE = "unpicklable"
@@ -17,3 +18,9 @@ def short_digest(hexdigest: str) -> str:
 
 def is_digest(version: str | None) -> bool:
     return bool(_DIGEST.fullmatch(version or ""))
+
+
+def amended(version: str, change: str) -> str:
+    """The version of a model after a change, of which ``change`` is a digest. A name stays in front."""
+    both = short_digest(hashlib.sha256(f"{version} {change}".encode()).hexdigest())
+    return both if is_digest(version) else f"{version}+{both}"

@@ -21,12 +21,16 @@ _LFS_POINTER = b"version https://git-lfs"
 
 
 def check_content(path: Path) -> None:
-    with path.open("rb") as file:
-        start = file.read(len(_LFS_POINTER))
+    start = first_bytes(path, len(_LFS_POINTER))
     if not start:
         raise ConfigError(f"{path.name} is empty")
     if start == _LFS_POINTER:
         raise ConfigError(f"{path.name} is a Git LFS pointer, not the model; run git lfs pull")
+
+
+def first_bytes(path: Path, count: int) -> bytes:
+    with path.open("rb") as file:
+        return file.read(count)
 
 
 def refuse_foreign(path: Path) -> None:
@@ -34,10 +38,14 @@ def refuse_foreign(path: Path) -> None:
         raise ConfigError(f"{path.name} looks like a {maker} model; convert it to ONNX to score it")
 
 
-def only_model_file(folder: Path, suffixes: tuple[str, ...]) -> Path:
-    # Without Hadoop's checksum files and macOS's resource forks.
-    entries = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
-    found = [path for path in entries if path.is_file() and path.suffix.lower() in suffixes]
+def visible_entries(folder: Path) -> list[Path]:
+    """Without Hadoop's checksum files and macOS's resource forks."""
+    return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+
+
+def only_model_file(folder: Path, suffixes: tuple[str, ...], found: list[Path] | None = None) -> Path:
+    entries = visible_entries(folder)
+    found = found or [path for path in entries if path.is_file() and path.suffix.lower() in suffixes]
     if len(found) == 1:
         return found[0]
     if found:

@@ -7,10 +7,11 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
+from ..columns.table import Table
 from ..errors import ContractError, InputError, ModelError, describe
 from ..tensors import Tensors
 
@@ -54,7 +55,9 @@ def _quotes_a_row(error: Exception, batch: Tensors) -> bool:
     said = [words for words in (*_OUT_OF_MEMORY, _BROKEN_GPU.lower()) if words in str(error).lower()]
     if not said or isinstance(error, MemoryError | ImportError) or type(error).__name__ == "OutOfMemoryError":
         return False
-    texts = (t.flat for t in batch.values() if isinstance(t, np.ndarray) and t.dtype == object)
+    texts: list[Any] = [t.flat for t in batch.values() if isinstance(t, np.ndarray) and t.dtype == object]
+    tensors: list[Any] = list(batch.values())
+    texts += [table.arrow.to_pylist() for table in tensors if isinstance(table, Table)]
     return any(words in str(text).lower() for flat in texts for text in flat for words in said)
 
 

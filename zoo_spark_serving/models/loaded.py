@@ -91,6 +91,11 @@ class LoadedModel:
                 self.close()
 
 
+def refuse_gpu(placement: Placement, why: str) -> None:
+    if placement.device != "cpu" and placement.required:
+        raise ModelError(f"{why}, but device={placement.device!r} was asked for")
+
+
 def load_model(recipe: Recipe, placement: Placement) -> LoadedModel:
     with failing_the_job("the model"):
         predict = recipe.load(placement)

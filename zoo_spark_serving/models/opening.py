@@ -14,13 +14,19 @@ from typing import Any, TypeVar
 from urllib.parse import unquote, urlsplit
 
 from ..codecs.base import Codec
+from ..columns.table import table_in
 from ..errors import ConfigError, concerning, did_you_mean
 from ..processing import chain
 from ..storage.remote import explained, location_of, scheme_of, without_secrets
 from .base import Package, Recipe
-from .files import check_content, only_model_file
+from .digests import amended
+from .files import check_content, only_model_file, visible_entries
+from .options import Model
+from .pickling.pickled import Pickled
 
 T = TypeVar("T")
+
+_NO_OPTIONS = Model(None)
 
 
 class ModelKind:
@@ -30,10 +36,14 @@ class ModelKind:
     """Of its files, so that one can be found in a folder."""
     uri_prefixes: tuple[str, ...] = ()
 
-    def open_object(self, model: Any) -> Recipe | None:
+    def holds_model(self, path: Path) -> bool:
+        """For a file whose name does not say. Asked only in a folder where no file has any kind's ``suffixes``."""
+        return False
+
+    def open_object(self, model: Any, opener: Opener) -> Recipe | Package | None:
         return None
 
-    def open_file(self, path: Path, trust: bool) -> Recipe | None:
+    def open_file(self, path: Path, opener: Opener) -> Recipe | None:
         """A bare model in one file."""
         return None
 
@@ -59,6 +69,8 @@ class Opener:
 
     kinds: tuple[ModelKind, ...]
     trust: bool = False
+    options: Model = _NO_OPTIONS
+    """Those around the model that is being opened. They are applied afterwards, but may decide how to open it."""
 
     @property
     def suffixes(self) -> tuple[str, ...]:
@@ -67,22 +79,30 @@ class Opener:
     def open(self, model: Any) -> Package:
         if isinstance(model, Package):
             return model
+        if isinstance(model, Model):
+            options = replace(model, source=None)
+            return with_options(replace(self, options=options).open(model.source), options)
         if isinstance(model, type):
             raise ConfigError(f"the model is the class {model.__name__}; pass an instance of it")
         if hasattr(model, "_as_package"):  # a Scorer, a composed model or a UDF, which stand above this layer
             return model._as_package()
         if isinstance(model, str | os.PathLike):
             return self._open_location(os.fspath(fetch(model) if self.is_remote(model) else model))
-        recipe = first_answer(kind.open_object(model) for kind in self.kinds)
+        recipe = first_answer(kind.open_object(model, self) for kind in self.kinds)
         if recipe is None:
             raise _no_model(model)
-        return Package(recipe)
+        return recipe if isinstance(recipe, Package) else Package(recipe)
 
     def open_file(self, path: Path) -> Recipe:
         check_content(path)
-        recipe = first_answer(kind.open_file(path, self.trust) for kind in self.kinds)
+        recipe = first_answer(kind.open_file(path, self) for kind in self.kinds)
         assert recipe is not None, "the last kind with files takes any, or says why not"
         return recipe
+
+    def model_files(self, folder: Path) -> list[Path]:
+        files = [path for path in visible_entries(folder) if path.is_file()]
+        by_name = [path for path in files if path.suffix.lower() in self.suffixes]
+        return by_name or [path for path in files if any(kind.holds_model(path) for kind in self.kinds)]
 
     def is_remote(self, location: object) -> bool:
         """Whether it is on a filesystem other than this machine's."""
@@ -102,7 +122,11 @@ class Opener:
     def _open_path(self, path: Path) -> Package:
         if package := first_answer(kind.open_path(path, self) for kind in self.kinds):
             return package
-        return Package(self.open_file(only_model_file(path, self.suffixes) if path.is_dir() else path))
+        return Package(
+            self.open_file(
+                only_model_file(path, self.suffixes, self.model_files(path)) if path.is_dir() else path
+            )
+        )
 
 
 def first_answer(answers: Iterable[T | None]) -> T | None:
@@ -144,11 +168,35 @@ def _no_model(model: Any) -> ConfigError:
             "the model is a state dict: weights without their architecture. Build the module, call "
             "module.load_state_dict(weights), and pass the module"
         )
-    hint = "; to use its method, pass model.predict" if hasattr(model, "predict") else ""
+    hint = (
+        '; to call a method of it, pass zs.Model(model, method="predict")'
+        if hasattr(model, "predict")
+        else ""
+    )
     return ConfigError(
-        "the model must be a torch module, an exported program, a function over NumPy batches or a path, "
+        "the model must be a torch module, a fitted estimator, a function over NumPy batches or a path, "
         f"got {type(model).__name__}{hint}"
     )
+
+
+def with_options(package: Package, options: Model) -> Package:
+    if options.task not in (None, package.task):
+        raise ConfigError(
+            f"task={options.task!r} is for a Hugging Face name or folder, which this model is not"
+        )
+    recipe: Any = package.recipe
+    if (call := replace(options, task=None, output_type=None)).given():
+        if not hasattr(recipe, "with_options"):
+            call.refuse_all_but(f"this kind of model ({type(recipe).__name__})")
+        recipe = recipe.with_options(call)
+    version = package.version
+    if version and options.given():  # The same name must not stand for other answers.
+        version = amended(version, Pickled(options.given(), "the options").digest)
+    package = replace(
+        package, recipe=recipe, version=version, output_type=options.output_type or package.output_type
+    )
+    is_table_now = options.takes == "table" and not table_in(package.inputs)
+    return replace(package, inputs=None, samples=[]) if is_table_now else package
 
 
 def with_steps(

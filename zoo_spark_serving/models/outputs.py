@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ..columns.writing import as_batch, copied, to_arrow
+from ..columns.writing import as_batch, copied, to_arrow, without_pandas
 
 
 def map_leaves(function: Callable[..., Any], first: Any, *others: Any) -> Any:
@@ -47,6 +47,7 @@ def owned(output: Any, count: int, name: str) -> Any:
     """A checked copy, since a model may reuse its buffers."""
 
     def with_text_keys(part: Any) -> Any:
+        part = without_pandas(part)
         return {str(key): each for key, each in part.items()} if isinstance(part, Mapping) else part
 
     batches = map_leaves(lambda leaf: as_batch(leaf, count, name), tidied(output, with_text_keys))
@@ -74,6 +75,19 @@ class ListReader:
         return tuple(output) if self._holds_outputs else output
 
 
+class LengthWatcher:
+    """The same question for a torch module, whose lists of tensors may hold anything."""
+
+    def __init__(self) -> None:
+        self._holds_outputs: bool | None = None
+
+    def holds_outputs(self, output: list[Any], count: int, again: Callable[[int], Any]) -> bool:
+        """Whether the list's length stays the same whatever the batch's. Once seen to, it always counts so."""
+        if self._holds_outputs is None:
+            self._holds_outputs = len(output) != count or _keeps_its_length(again, count)
+        return self._holds_outputs
+
+
 def _are_batches(entries: list[Any], count: int) -> bool:
     def is_batch(entry: Any) -> bool:
         return isinstance(entry, np.ndarray | list | pa.Array) and getattr(entry, "ndim", 1) > 0
@@ -83,7 +97,7 @@ def _are_batches(entries: list[Any], count: int) -> bool:
 
 def _keeps_its_length(again: Callable[[int], Any], count: int) -> bool:
     with contextlib.suppress(Exception):
-        return len(again(1)) == count
+        return len(again(1 if count > 1 else 2)) == count
     return len(again(count + 1)) == count
 
 

@@ -7,6 +7,7 @@ import itertools
 
 import numpy as np
 
+from ..columns.table import TableSpec, table_in
 from ..processing.steps import run_preprocess
 from ..tensors import BYTES, STRING, SparseTensor, Specs, Tensor, Tensors, TensorSpec, as_batch_of_one
 from .base import Package
@@ -35,6 +36,17 @@ def row_specs(package: Package) -> Specs | None:
     if package.inputs or package.preprocess is None:
         return package.inputs or package.recipe.describe().inputs
     return getattr(package.preprocess, "inputs", None)
+
+
+def row_table(package: Package, declared: Specs | None = None) -> TableSpec | None:
+    """The table that a row belongs to, or None where rows hold tensors."""
+    if specs := declared or package.inputs or getattr(package.preprocess, "inputs", None):
+        return table_in(specs)
+    info = package.recipe.describe()
+    if package.preprocess is None or info.table is None:
+        return info.table
+    # Such a step gets a DataFrame. One for an MLflow model gets tensors, as it always has.
+    return None if getattr(package.recipe, "steps_get_tensors", False) else TableSpec(is_open=True)
 
 
 def model_samples(package: Package) -> list[Tensors]:

@@ -6,10 +6,12 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
+from ..columns.frames import frame_for, in_row_order, is_frame, table_of
+from ..columns.table import TABLE, TableSpec, is_table
 from ..errors import ConfigError, ContractError
 from ..tensors import SparseTensor, Specs, Tensor, Tensors
 from .images import is_image_step, run_in_pieces
@@ -117,9 +119,12 @@ def _unstack(batch: Any) -> list[Any]:
     return batch.to_pylist() if hasattr(batch, "to_pylist") else list(batch)
 
 
-def run_preprocess(step: Step, tensors: Tensors) -> Tensors | list[Tensors]:
+def run_preprocess(step: Step, tensors: Tensors, may_give_table: bool = False) -> Tensors | list[Tensors]:
     """What the step makes of a batch: a batch, or one entry per instance."""
-    result = step(next(iter(tensors.values())) if len(tensors) == 1 else tensors)
+    given = next(iter(tensors.values())) if len(tensors) == 1 else tensors
+    result = step(frame_for(tensors, TableSpec(is_open=True)) if is_table(tensors) else given)
+    if may_give_table and is_frame(result):
+        return {TABLE: cast(Tensor, table_of(in_row_order(result)))}
     return list(map(_as_tensors, result)) if isinstance(result, list) else _as_tensors(result)
 
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from ..codecs.base import Codec
+from ..columns.frames import column_of
 from ..columns.reading import in_one_piece, is_number
+from ..columns.table import TableSpec
 from ..columns.writing import nest
 from ..errors import ConfigError
 from .hosting.placement import place
@@ -17,7 +19,10 @@ from .planning.first_rows import Cost, FirstRows, spread
 from .planning.job import Setup
 from .planning.planner import Planner
 from .reading.columns import Column, InputColumns
+from .reading.tables import table_source, type_of
 from .scoring.pipeline import Pipeline
+
+_UNNAMED = "the values"
 
 
 def predict(planner: Planner, values: Any, many: bool, reply: str | Codec | None) -> pa.Table:
@@ -25,26 +30,22 @@ def predict(planner: Planner, values: Any, many: bool, reply: str | Codec | None
     source, columns = _columns_of(values, planner.setup)
     inputs = columns[: len(source.columns)]
     rows = FirstRows(lambda count: spread(inputs, count), lambda: Cost.NOTHING)
-    job = planner.plan(source, rows, _types_of(inputs), many=many, reply=reply)
+    job = planner.plan(source, rows, list(map(type_of, inputs)), many=many, reply=reply)
     pipeline = Pipeline(job.plan, job.steps, job.load(placement), placement)
     schema = job.plan.schema
     batches = [pa.RecordBatch.from_arrays(results, schema=schema) for _, results in pipeline.score([columns])]
     return pa.Table.from_batches(batches, schema)
 
 
-def _types_of(columns: Iterable[Column]) -> list[pa.DataType]:
-    return [pa.null() if isinstance(column, list) else column.type for column in columns]
-
-
 def _columns_of(values: Any, setup: Setup) -> tuple[InputColumns, list[Column]]:
     keys = setup.info.key_columns
-    is_table = hasattr(values, "columns")
+    is_table, read = hasattr(values, "columns"), _column if setup.table is None else _table_column
     if not is_table and not isinstance(values, Mapping):
-        values, is_table = {"value": values}, True
+        values, is_table, read = {_UNNAMED: values}, True, _column
     names = list(getattr(values, "column_names", values))
     if len(set(map(str, names))) < len(names):
         raise ConfigError(f"expected columns with different names, got {names}")
-    columns = {str(name): _column(values[name]) for name in names}
+    columns = {str(name): read(values[name]) for name in names}
     if len({len(column) for column in columns.values()}) != 1:
         lengths = {name: len(column) for name, column in columns.items()}
         raise ConfigError(f"expected one or more columns of the same length, got {lengths}")
@@ -54,13 +55,16 @@ def _columns_of(values: Any, setup: Setup) -> tuple[InputColumns, list[Column]]:
         )
     inputs = {name: column for name, column in columns.items() if name not in keys}
     source = _source_of(inputs, is_table, setup)
-    source.check_types(_types_of(inputs.values()))
+    inputs = {name: inputs[name] for name in source.columns}
+    source.check_types(list(map(type_of, inputs.values())))
     key_columns = (pa.array(columns[key]) if isinstance(columns[key], list) else columns[key] for key in keys)
     return source, [*inputs.values(), *key_columns]
 
 
 def _source_of(inputs: dict[str, Column], is_table: bool, setup: Setup) -> InputColumns:
     names = tuple(inputs)
+    if setup.table is not None:
+        return table_source(_table_input(names, setup.table), setup.table, names)
     if len(names) == 1:
         return InputColumns("column", names)
     expected = setup.declared_inputs or setup.info.input_names
@@ -68,6 +72,26 @@ def _source_of(inputs: dict[str, Column], is_table: bool, setup: Setup) -> Input
     if is_table and all_scalars and not set(names) & set(expected) and len(expected) != len(names):
         return InputColumns("features", names)
     return InputColumns("named", names, names)
+
+
+def _table_input(names: tuple[str, ...], table: TableSpec) -> Any:
+    """One column that is not among the model's holds whole rows."""
+    if names == (_UNNAMED,) or (len(names) == 1 and table.columns and not table.find(names)):
+        return names[0]
+    return list(names) if table.by_position else None
+
+
+def _table_column(values: Any) -> Column:
+    if isinstance(values, pa.Array | pa.ChunkedArray) or getattr(values, "ndim", 1) > 1:
+        return _column(values)
+    try:
+        return (
+            column_of(values)
+            if hasattr(values, "dtype") or isinstance(values, list | tuple)
+            else _column(values)
+        )
+    except (pa.ArrowException, OverflowError, UnicodeError, TypeError):
+        return list(values)  # row by row, so that only the odd ones fail
 
 
 def _column(values: Any) -> Column:

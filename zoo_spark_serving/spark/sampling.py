@@ -22,13 +22,13 @@ class IdleCoresWarning(UserWarning):
     """A job has fewer partitions than the cluster has cores."""
 
 
-def first_rows(df: DataFrame, columns: Sequence[Column]) -> FirstRows:
+def first_rows(df: DataFrame, columns: Sequence[Column], with_nulls: bool = False) -> FirstRows:
     names = [f"c{position}" for position in range(len(columns))]
 
     def fetch(size: int) -> pa.Table:
         chosen = df.select(*(column.alias(name) for column, name in zip(columns, names, strict=True)))
         present = functools.reduce(operator.and_, (F.col(name).isNotNull() for name in names))
-        return _to_arrow(chosen.where(present).limit(size))
+        return _to_arrow((chosen if with_nulls else chosen.where(present)).limit(size))
 
     return FirstRows(lambda size: columns_of(fetch(size)), lambda: _cost_of_a_look(df))
 

@@ -108,7 +108,9 @@ def result_names(output: str, fields: Sequence[str], kept: Sequence[str]) -> lis
 
 def spark_struct(schema: pa.Schema, names: Sequence[str] | None = None) -> T.StructType:
     fields = zip(names or schema.names, schema.types, strict=True)
-    return T.StructType([T.StructField(name, from_arrow_type(type)) for name, type in fields])
+    return T.StructType(
+        [T.StructField(name, from_arrow_type(type, prefer_timestamp_ntz=True)) for name, type in fields]
+    )
 
 
 def checked_keep(keep: Any) -> list[str] | None:

@@ -14,6 +14,7 @@ import pyarrow as pa
 from pyspark import TaskContext
 from pyspark.sql import SparkSession
 
+from ..columns.table import table_in
 from ..errors import ConfigError
 from ..models.base import Placement
 from ..models.loaded import LoadedModel, failing_the_job, load_model
@@ -22,6 +23,7 @@ from ..runtime.hosting.cache import Cache
 from ..runtime.hosting.placement import place
 from ..runtime.plan import Plan, Steps
 from ..runtime.reading.columns import Column, InputColumns
+from ..runtime.reading.tables import type_of
 from ..runtime.scoring.pipeline import Learnt, Pipeline
 from .session import is_local
 from .shipping import Shipped, is_connect, ship
@@ -67,7 +69,7 @@ class Task:
         if first is None:  # an empty partition loads nothing
             return
         started = time.perf_counter()
-        plan = self.plan if self.plan.source != BY_POSITION else _with_source_for(first, self.plan)
+        plan = self.plan if self.plan.source.columns else _with_source_for(first, self.plan)
         placement = _task_placement(plan.settings.device)
         key = (self.model.digest, placement)
         model, steps = _models.get(key, lambda: self._load_model(placement), self.model.nbytes, self.slot)
@@ -96,7 +98,8 @@ def _task_placement(device: str) -> Placement:
 
 
 def _with_source_for(columns: Sequence[Column], plan: Plan) -> Plan:
-    inputs, keys = tuple(plan.signature.inputs), plan.info.key_columns
+    table, keys = table_in(plan.signature.inputs), plan.info.key_columns
+    inputs = tuple(table.names if table else plan.signature.inputs)
     names = tuple(f"argument {position + 1}" for position in range(len(columns) - len(keys)))
     if not names or (len(names) > 1 and len(inputs) not in (1, len(names))):
         raise ConfigError(f"expected one column for each of {[*inputs, *keys]}, got {len(columns)} arguments")
@@ -106,7 +109,6 @@ def _with_source_for(columns: Sequence[Column], plan: Plan) -> Plan:
         source = InputColumns("features", names, ("",) * len(names))
     else:
         source = InputColumns("named", names, inputs)
-    source.check_types(
-        [pa.null() if isinstance(column, list) else column.type for column in columns[: len(names)]]
-    )
+    source = dataclasses.replace(source, for_table=bool(table), local_times=True)
+    source.check_types(list(map(type_of, columns[: len(names)])))
     return dataclasses.replace(plan, source=source)

@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import dataclasses
 import uuid
-import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pyspark.sql import Column, DataFrame, SparkSession
+from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from ..codecs.base import Codec
+from ..columns.table import table_in
 from ..errors import ConfigError
 from ..names import Order, settled_positions
-from ..runtime.planning.job import Job
+from ..runtime.planning.job import Job, Setup
 from ..runtime.planning.planner import Planner
 from ..runtime.reading.columns import InputColumns
+from ..runtime.reading.tables import table_source
 from .bindings.arrow import arrow_udf, has_arrow_udf, map_in_arrow
 from .bindings.own_columns import knowing_own_columns
 from .sampling import first_rows, warn_of_idle_cores
@@ -32,7 +33,7 @@ from .schema import (
     result_names,
     with_expressions_named,
 )
-from .task import BY_POSITION, Task
+from .task import Task
 
 MAP_IN_ARROW, ARROW_UDF, PANDAS_UDF = "mapInArrow", "arrow_udf", "pandas_udf"
 
@@ -60,8 +61,8 @@ def transform(
         )
     given = input
     df, input, added = with_expressions_named(df, input)
-    keep, source = checked_keep(keep), InputColumns.parse(input)
-    if source.kind == "features":
+    keep, source = checked_keep(keep), source_in(df, input, planner.setup)
+    if source.kind == "features" and given is not None:
         source = dataclasses.replace(source, inputs=own_names(df, given))
     kept = None if keep is None else [find_column(df, name, "keep") for name in keep]
     job, inputs = plan_for(planner, df, source, many=many, reply=reply, timings=timings)
@@ -88,6 +89,26 @@ def transform(
     )
 
 
+def source_in(df: DataFrame, input: Any, setup: Setup) -> InputColumns:
+    """Without ``input``, the columns that the model names."""
+    available = [name for name in df.columns if name not in setup.info.key_columns]
+    if setup.table is not None:
+        named = df.columns if setup.table.columns and not setup.table.is_open else available
+        return dataclasses.replace(table_source(input, setup.table, named), local_times=True)
+    if input is not None:
+        return InputColumns.parse(input)
+    names = list(setup.declared_inputs or setup.info.input_names[: setup.info.required_inputs])
+    fitted = () if setup.package.preprocess else setup.info.column_names
+    if fitted or (
+        names and set(names) <= set(available) and (setup.declared_inputs or not setup.package.preprocess)
+    ):
+        return InputColumns.parse(
+            list(fitted) or (names[0] if len(names) == 1 else dict(zip(names, names, strict=True)))
+        )
+    takes = f"takes {names}" if names else "does not name its inputs"
+    raise ConfigError(f"say which columns to score: the model {takes}, and the DataFrame has {df.columns}")
+
+
 def plan_for(
     planner: Planner, df: DataFrame, source: InputColumns, **options: Any
 ) -> tuple[Job, list[Column]]:
@@ -95,10 +116,14 @@ def plan_for(
     columns, types = zip(*(input_column(df, name) for name in source.columns), strict=True)
     source.check_types(types)
     keys = [find_column(df, name, "routing key")[0].cast("string") for name in planner.setup.info.key_columns]
-    rows = None if df.isStreaming else first_rows(df, columns)
+    rows = (
+        None if df.isStreaming else first_rows(df, columns, with_nulls=source.for_table and len(columns) > 1)
+    )
     job = planner.plan(source, rows, types, **options)
     if source.kind == "column":
-        _check_assembled_order(assembled_names(df, source.columns[0]), job.plan.name_orders)
+        table = table_in(job.plan.signature.inputs)
+        orders = [tuple(table.names)] if table else job.plan.name_orders
+        _check_assembled_order(assembled_names(df, source.columns[0]), orders)
     return job, [*columns, *keys]
 
 
@@ -110,20 +135,6 @@ def _check_assembled_order(names: Sequence[str], orders: Sequence[Order]) -> Non
             f"the model takes the columns {expected}, but the vector was assembled from {list(names)}; "
             "assemble it in the model's order, or pass the list of columns"
         )
-
-
-def make_udf(planner: Planner, spark: SparkSession | None, binding: str, many: bool) -> Callable[..., Column]:
-    job = planner.plan(BY_POSITION, None, many=many)
-    inputs = list(job.plan.signature.inputs)
-    own = [name for name in planner.setup.info.input_names if name in inputs]
-    if len(own) == len(inputs) and own != inputs and job.steps.preprocess is None:
-        warnings.warn(
-            f"the UDF takes its arguments in the order {inputs}, as inputs= or example= lists them, although "
-            f"the model's own order is {own}",
-            stacklevel=3,
-        )
-    spark = spark or SparkSession.active()
-    return udf_of(Task.prepare(spark, planner, job), binding)
 
 
 def fastest_udf_binding() -> str:

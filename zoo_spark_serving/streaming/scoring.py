@@ -14,11 +14,10 @@ from pyspark.sql import Column, DataFrame, Observation
 from pyspark.sql.streaming import DataStreamWriter
 
 from ..runtime.plan import TIMINGS_TYPE
-from ..runtime.reading.columns import InputColumns
 from ..scorer import Scorer, planner_of
 from ..spark.schema import result_names, spark_struct
 from ..spark.task import Task
-from ..spark.transform import fastest_udf_binding, plan_for, udf_of
+from ..spark.transform import fastest_udf_binding, plan_for, source_in, udf_of
 from . import metrics
 from .base import Messages, Output, Records, SinkSetup
 from .versions.following import Follower, ModelVersions
@@ -85,7 +84,7 @@ def stage_for(scorer: Scorer, messages: Messages, output: Output, slot: str | No
     """Models that share a ``slot`` replace each other in the workers' memory."""
     planner, frame = planner_of(scorer), messages.frame
     options = {"many": messages.holds_requests, "reply": output.reply, "timings": True}
-    job, inputs = plan_for(planner, frame, InputColumns.parse(messages.input), **options)
+    job, inputs = plan_for(planner, frame, source_in(frame, messages.input, planner.setup), **options)
     task = Task.prepare(frame.sparkSession, planner, job, slot)
     if output.records:
         return Stage(_as_records(task, inputs, output.records), job.plan.version)

@@ -11,7 +11,7 @@ from typing import Any
 
 from ...errors import ConfigError, NoSignatureError
 from ...spark.session import under_spark_submit
-from ..model_options import build_scorer, scorer_options
+from ..model_options import build_scorer, scorer_options, with_model_options
 from ..options import add_options, load_job
 from ..process import log_to_stderr, stop_requests
 from ..session import spark_session
@@ -74,7 +74,9 @@ def _model(job: StreamOptions) -> Any:
 
     if not isinstance(job.model, str):
         raise ConfigError("with --follow, the model is the folder that holds the versions")
-    return ModelVersions(job.model, poll_seconds=job.poll_seconds, **scorer_options(job))
+    return ModelVersions(
+        with_model_options(job.model, job), poll_seconds=job.poll_seconds, **scorer_options(job)
+    )
 
 
 def _spark_settings(job: StreamOptions, needs_connector: bool) -> dict[str, str]:

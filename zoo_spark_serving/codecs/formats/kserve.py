@@ -56,7 +56,7 @@ class KServeCodec(JsonCodec):
     def read(self, document: Any, options: DecodeOptions, binary: bytes = b"") -> Request:
         expect(document, dict, "a KServe request")
         key = "outputs" if "inputs" not in document and "model_name" in document else "inputs"
-        budget, rest = Budget(options.limits), memoryview(binary)
+        budget, rest = Budget(options.limits, options.cells), memoryview(binary)
         tensors: dict[str, Any] = {}
         for entry in expect(document.get(key), list, repr(key)):
             name = expect(expect(entry, dict, f"each of {key!r}").get("name"), str, "an input's name")

@@ -21,7 +21,7 @@ class PlainJsonCodec(JsonCodec):
     template = JsonTemplate
 
     def read(self, document: Any, options: DecodeOptions) -> Request:
-        budget = Budget(options.limits)
+        budget = Budget(options.limits, options.cells)
         request = settle(Request([named_tensors(document, budget)]), options, budget)
         return bare_request(request.instances[0], Layout.BARE, options, untyped=True)
 

@@ -55,7 +55,10 @@ class SeldonCodec(JsonCodec):
         return self if _ITS_KEYS.search(text) else None
 
     def read(self, document: Any, options: DecodeOptions) -> Request:
-        message, budget = _present(expect(document, dict, "a Seldon message")), Budget(options.limits)
+        message, budget = (
+            _present(expect(document, dict, "a Seldon message")),
+            Budget(options.limits, options.cells),
+        )
         kind = _one_of(message, ("data", *OTHER_PAYLOADS), _status_note(message))
         if _has_failed(message):
             raise DecodeError(f"message comes from a step that failed{_status_note(message)}")

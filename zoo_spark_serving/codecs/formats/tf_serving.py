@@ -37,7 +37,10 @@ class TfServingCodec(JsonCodec):
         return self if re.search(rb'"(inputs|signature_name)"\s*:', text) else None
 
     def read(self, document: Any, options: DecodeOptions) -> Request:
-        key, budget = _payload_key(expect(document, dict, "a TF Serving request")), Budget(options.limits)
+        key, budget = (
+            _payload_key(expect(document, dict, "a TF Serving request")),
+            Budget(options.limits, options.cells),
+        )
         if key in _ROWS:
             request = read_rows(document[key], key, budget, options.most_instances)
         else:

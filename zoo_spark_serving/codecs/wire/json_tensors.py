@@ -10,6 +10,7 @@ import numpy as np
 
 from ...errors import DecodeError
 from ...tensors import Tensor, Tensors
+from ..base import Cells
 from ..reading import Budget, checked_shape, label, objects, show, sparse
 from ..writing import is_unnamed
 from . import b64
@@ -51,8 +52,9 @@ def tensor(value: Any, what: str, budget: Budget) -> Tensor:
 
 def dense(value: Any, what: str, budget: Budget) -> np.ndarray:
     """int64 if all numbers are integers, else float64; or bool, strings, or bytes."""
-    items, kinds, shape = flatten(value, what)
-    budget.spend(shape, what)
+    if budget.cells is Cells.AS_THEY_ARE:
+        return _as_they_are(value, what, budget)
+    items, kinds, shape = _flatten_numbers(value, what, budget)
     if kinds <= {int, float}:
         return _numbers(items, kinds, what).reshape(shape)
     if kinds == {bool}:
@@ -66,9 +68,15 @@ def dense(value: Any, what: str, budget: Budget) -> np.ndarray:
 
 def typed(value: Any, dtype: str, what: str, budget: Budget) -> np.ndarray:
     """Numbers or booleans as the dtype that the message declares, provided that it holds them."""
-    items, kinds, shape = flatten(value, what)
-    budget.spend(shape, what)
+    items, kinds, shape = _flatten_numbers(value, what, budget)
     kind = np.dtype(dtype).kind
+    if (
+        kind != "f"
+        and budget.cells is Cells.AS_THEY_ARE
+        and float in kinds
+        and None in flatten(value, what)[0]
+    ):
+        return _as_they_are(value, what, budget)
     if kind == "f" and kinds <= {int, float}:
         return _narrowed(_floats(items, kinds, what), dtype, what).reshape(shape)
     if kinds <= ({bool, int} if kind == "b" else {int, float}):
@@ -92,6 +100,25 @@ def flatten(value: Any, what: str) -> tuple[list[Any], set[type], list[int]]:
         shape.append(len(items[0]))
         items = items[0] if len(items) == 1 else list(chain.from_iterable(items))
     return items, kinds, shape
+
+
+def _flatten_numbers(value: Any, what: str, budget: Budget) -> tuple[list[Any], set[type], list[int]]:
+    items, kinds, shape = flatten(value, what)
+    budget.spend(shape, what)
+    if budget.cells is not Cells.TENSORS and type(None) in kinds and kinds <= {int, float, type(None)}:
+        return [np.nan if item is None else item for item in items], kinds - {type(None)} | {float}, shape
+    return items, kinds, shape
+
+
+def _as_they_are(value: Any, what: str, budget: Budget) -> np.ndarray:
+    """What is ragged, such as a row with a list in one cell, is opened by one level only."""
+    try:
+        items, _, shape = flatten(value, what)
+    except DecodeError:
+        items, shape = value, [len(value)]
+    budget.spend(shape, what)
+    cells = (_bytes(item, what) if is_b64(item) else item for item in items)
+    return np.fromiter(cells, object, len(items)).reshape(shape)
 
 
 def writable(tensors: Mapping[str, Any]) -> Any:

@@ -6,9 +6,9 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+from ...columns.table import table_in
 from ...errors import ConfigError, InputError, concerning
 from ...models.base import Package, Recipe
-from ...models.files import MANIFEST
 from ...models.opening import ModelKind, Opener
 from ...models.samples import made_up, model_samples, preprocessed, row_specs
 from ...models.saved.folder import open_folder, write_folder
@@ -25,7 +25,7 @@ from ..running import in_order
 
 class ComposedKind(ModelKind):
     def open_path(self, path: Path, opener: Opener) -> Package | None:
-        if path.suffix.lower() not in (".yaml", ".yml", ".json") or path.name == MANIFEST or path.is_dir():
+        if path.suffix.lower() not in (".yaml", ".yml", ".json") or path.is_dir():
             return None
         from .spec import open_spec_file
 
@@ -92,6 +92,8 @@ def _spec_of(tensors: list[Any]) -> TensorSpec:
 
 
 def _with_signature(member: Member, whole: Package, specs: Specs | None, samples: list[Tensors]) -> Package:
+    if table_in(specs) or member.table:  # It keeps its own columns.
+        return member.package
     if member.specs or specs is None:
         return member.package
     info, shared = member.row_info, whole.recipe.describe()

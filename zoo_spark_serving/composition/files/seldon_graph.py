@@ -17,10 +17,10 @@ def is_seldon(document: Any) -> bool:
     return isinstance(document, dict) and bool(markers & set(document))
 
 
-def from_seldon(document: Any, key: str | None, open_uri: Callable[[str, str], Any]) -> Any:
-    """``key`` is the column that A/B nodes split on; ``open_uri`` takes a node's name and ``modelUri``."""
-    graph = _Graph(key, open_uri)
+def from_seldon(document: Any, key: str | None, open_uri: Callable[[str, str, str | None], Any]) -> Any:
+    """``key`` is the column that A/B nodes split on; ``open_uri`` takes a node's name, ``modelUri`` and method."""
     spec = _mapping(_mapping(document, "the graph").get("spec", document), "spec")
+    graph = _Graph(key, open_uri, is_mlserver=spec.get("protocol") in ("v2", "kfserving"))
     if "predictors" in spec:
         return graph.deployment(_named(spec["predictors"], "predictors"))
     return graph.node(_mapping(spec.get("graph", spec), "graph"))
@@ -29,7 +29,8 @@ def from_seldon(document: Any, key: str | None, open_uri: Callable[[str, str], A
 @dataclass(frozen=True)
 class _Graph:
     key: str | None
-    open_uri: Callable[[str, str], Any]
+    open_uri: Callable[[str, str, str | None], Any]
+    is_mlserver: bool
 
     def deployment(self, predictors: dict[str, dict[str, Any]]) -> Any:
         models = {
@@ -61,9 +62,17 @@ class _Graph:
             share = _ratio(name, parameters, len(children))
             members = {child: self.node(each) for child, each in children.items()}
             return Split(members, [share, 1 - share], key=self.key, salt=name)
+        method = self._method_of(implementation, parameters)
         if refusal := _why_not_a_model(node, children, parameters):
             raise ConfigError(f"Seldon node {name!r} {refusal}; what loads here is {_SUPPORTED}")
-        return self.open_uri(name, node["modelUri"])
+        return self.open_uri(name, node["modelUri"], method)
+
+    def _method_of(self, implementation: Any, parameters: dict[str, Any]) -> str | None:
+        """What Seldon's own server calls. Its ``method`` is taken out of ``parameters``."""
+        if implementation == "SKLEARN_SERVER":
+            return parameters.pop("method", "predict" if self.is_mlserver else "predict_proba")
+        # It loads any file as a Booster, which gives probabilities where a classifier gives labels.
+        return "inplace_predict" if implementation == "XGBOOST_SERVER" and not self.is_mlserver else None
 
 
 def _why_not_a_model(

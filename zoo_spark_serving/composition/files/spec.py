@@ -12,6 +12,7 @@ from typing import Any
 from ...config import check_arguments, read_yaml, take_version
 from ...errors import ConfigError, did_you_mean
 from ...models.base import Package
+from ...models.options import Model
 from ...processing.saving import steps_from_spec
 from .. import COMPOSITIONS
 from ..member import Member, opener
@@ -38,7 +39,7 @@ def open_spec_file(path: Path, trust: bool) -> Package:
 def from_spec(spec: Any, base_dir: Path, trust: bool) -> Package:
     """``{Ensemble: {members: [...]}}`` and the like, or a Seldon graph. Relative paths start at ``base_dir``."""
     try:
-        return opener().open(_Builder(Path(base_dir), trust).composed(spec))
+        return opener(trust).open(_Builder(Path(base_dir), trust).composed(spec))
     except RecursionError:  # YAML's anchors can do this
         raise ConfigError("the composed model is a member of itself") from None
 
@@ -59,7 +60,7 @@ class _Builder:
         builders: dict[str, Any] = {
             name: functools.partial(kind, trust=self.trust) for name, kind in COMPOSITIONS.items()
         }
-        builders |= {"Scorer": self._with_steps, "Seldon": self._seldon}
+        builders |= {"Model": Model, "Scorer": self._with_steps, "Seldon": self._seldon}
         if not isinstance(spec, dict) or len(spec) != 1:
             got = f"the keys {list(spec)[:8]}" if isinstance(spec, dict) else type(spec).__name__
             raise ConfigError(
@@ -69,7 +70,13 @@ class _Builder:
         if kind not in builders:
             raise ConfigError(f"{kind!r} is no kind of model; {did_you_mean(kind, builders)}")
         check_arguments(builders[kind], given, kind, barred=["trust"])  # A file cannot vouch for itself.
-        readers = {"members": self._members, "main": self.model, "shadow": self.model, "model": self.model}
+        readers = {
+            "source": self.model,
+            "members": self._members,
+            "main": self.model,
+            "shadow": self.model,
+            "model": self.model,
+        }
         return builders[kind](
             **given | {name: read(given[name]) for name, read in readers.items() if name in given}
         )
@@ -95,5 +102,9 @@ class _Builder:
             path = Path(self.model(graph))
             return _Builder(path.parent, self.trust)._seldon(read_yaml(path, _WHAT, exponents=False), key)
         return from_seldon(
-            graph, key, lambda name, uri: Member.open(name, self.model(uri), self.trust).package
+            graph,
+            key,
+            lambda name, uri, method: (
+                Member.open(name, Model(self.model(uri), method=method), self.trust).package
+            ),
         )

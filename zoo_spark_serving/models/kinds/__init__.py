@@ -7,6 +7,7 @@ from .function import FunctionKind
 from .huggingface import HuggingFaceKind
 from .mlflow import MlflowKind
 from .onnx import OnnxKind
+from .tabular import TabularKind
 from .torch import TorchKind
 
 KINDS: tuple[ModelKind, ...] = (
@@ -14,6 +15,7 @@ KINDS: tuple[ModelKind, ...] = (
     DjlKind(),
     MlflowKind(),
     HuggingFaceKind(),
+    TabularKind(),
     OnnxKind(),
     TorchKind(),
     FunctionKind(),

@@ -3,25 +3,35 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
+import json
 import shutil
 import tempfile
 import weakref
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
+import pyarrow as pa
 
-from ...errors import ConfigError, ModelError, ScoringError, require, require_trust, reraised
+from ...columns.ddl import parse_ddl
+from ...columns.frames import Dtypes, frame_for, in_row_order
+from ...columns.table import ColumnSpec, TableSpec
+from ...columns.writing import without_pandas
+from ...errors import ConfigError, ScoringError, did_you_mean, require, require_trust, reraised
 from ...tensors import BYTES, STRING, Specs, Tensors, TensorSpec
 from ..base import ModelInfo, Package, Placement, Predict, Recipe
-from ..binding import fitted_columns, info_from_batched
+from ..binding import info_from_batched
 from ..files import inside
-from ..loaded import LoadedModel
+from ..loaded import LoadedModel, refuse_gpu
 from ..opening import ModelKind, Opener
+from ..options import Model
 from ..pickling import with_own_code
 from ..pickling.bundled import BundledCode
 from ..pickling.classes import own_classes
+from .tabular.estimator import Estimator, describe_estimator, limit_threads
 
 _COLUMN_DTYPES = {
     "boolean": "bool", "integer": "int32", "long": "int64", "float": "float32", "double": "float64",
@@ -57,10 +67,9 @@ def _open(uri: str, opener: Opener) -> Package:
                 f"it has the flavours {list(model.flavors)}; expected pytorch or python_function"
             )
         require_trust(opener.trust, "an MLflow pyfunc model is Python code")
-        info = _info_of(schema)
-        if (schema is None or schema.is_tensor_spec()) and _ESTIMATORS & model.flavors.keys():
-            info = replace(info, column_names=_fitted_columns(folder))
-        return Package(PyfuncModel(_files_of(folder), info), version=version)
+        if opener.options.method not in (None, "predict") and _ESTIMATORS & model.flavors.keys():
+            return Package(Estimator.of(_estimator_in(folder)), version=version)
+        return Package(_pyfunc_recipe(folder, model), version=version)
 
 
 @dataclass(frozen=True)
@@ -70,19 +79,21 @@ class PyfuncModel:
     files: dict[str, np.ndarray]
     info: ModelInfo
 
+    steps_get_tensors: ClassVar[bool] = True
+
+    def with_options(self, options: Model) -> PyfuncModel:
+        return PyfuncCall(self.files, self.info).with_options(options)
+
     def describe(self) -> ModelInfo:
         return self.info
 
     def load(self, placement: Placement) -> Predict:
-        if placement.device != "cpu" and placement.required:
-            raise ModelError(
-                f"a pyfunc model chooses its own device, but device={placement.device!r} was asked for"
-            )
+        refuse_gpu(placement, "a pyfunc model chooses its own device")
         pyfunc, folder = require("mlflow.pyfunc", "mlflow"), Path(tempfile.mkdtemp(prefix="zoo-mlflow-"))
 
         def predict(batch: Tensors) -> Any:
             with code.visible():
-                return _from_pandas(model.predict(_as_expected(batch, schema)))
+                return _from_pandas(in_row_order(self._predict(model, batch)))
 
         remove_files = weakref.finalize(predict, shutil.rmtree, folder, ignore_errors=True)
         for name, content in self.files.items():
@@ -91,14 +102,66 @@ class PyfuncModel:
         code = _code_in(folder)
         with code.visible(), own_classes():
             model = pyfunc.load_model(str(folder))
-        schema = model.metadata.get_input_schema()
+        if placement.threads:
+            with contextlib.suppress(NotImplementedError, AttributeError):
+                limit_threads(model.get_raw_model(), placement.threads)
         return LoadedModel.of(predict, on_close=remove_files)
 
+    def _predict(self, model: Any, batch: Tensors) -> Any:
+        return model.predict(_as_expected(batch, model.metadata.get_input_schema()))
 
-def _fitted_columns(folder: Path) -> tuple[str, ...]:
-    """Without a signature, only the estimator itself knows its columns."""
-    with _code_in(folder).visible(), own_classes():
-        return fitted_columns(require("mlflow.pyfunc", "mlflow").load_model(str(folder)))
+
+@dataclass(frozen=True)
+class PyfuncCall(PyfuncModel):
+    """One that takes a table, or has ``params``."""
+
+    dtypes: Dtypes = field(default_factory=dict)
+    fills_absent: bool = False
+    """An estimator needs every column. Any other model is told of an absent one by its absence."""
+    params: Mapping[str, Any] | None = None
+
+    def with_options(self, options: Model) -> PyfuncCall:
+        options = options.over(None, self.params)
+        if options.method not in (None, "predict"):
+            raise ConfigError(f"an MLflow pyfunc model has only predict, and no method {options.method!r}")
+        import yaml
+
+        signature = yaml.safe_load(self.files["MLmodel"].tobytes()).get("signature") or {}
+        known = [param["name"] for param in json.loads(signature.get("params") or "[]")]
+        for key in (options.params or {}).keys() - set(known):  # MLflow would only warn.
+            raise ConfigError(
+                f"params: the model's signature has no parameter {key!r}; {did_you_mean(key, known)}"
+            )
+        is_table_now = options.takes == "table" and not self.info.table
+        info = ModelInfo(table=TableSpec(is_open=True)) if is_table_now else self.info
+        return replace(self, info=info, params=options.params)
+
+    def _predict(self, model: Any, batch: Tensors) -> Any:
+        if self.info.table is None:
+            data = _as_expected(batch, model.metadata.get_input_schema())
+        else:
+            data = frame_for(batch, self.info.table, self.dtypes, self.fills_absent)
+        return model.predict(data, **({"params": self.params} if self.params else {}))
+
+
+def _pyfunc_recipe(folder: Path, model: Any) -> PyfuncModel:
+    schema, is_estimator = model.get_input_schema(), bool(_ESTIMATORS & model.flavors.keys())
+    # Without a signature, only the estimator itself knows its columns.
+    own, dtypes = describe_estimator(_estimator_in(folder)) if is_estimator else (ModelInfo(), {})
+    if schema is not None and not schema.is_tensor_spec():
+        return PyfuncCall(_files_of(folder), _table_info(schema, own.table), dtypes, is_estimator)
+    if schema is None and own.table:
+        return PyfuncCall(_files_of(folder), own, dtypes, fills_absent=True)
+    info = replace(_info_of(schema), column_names=own.column_names, takes_missing=own.takes_missing)
+    return PyfuncModel(_files_of(folder), info)
+
+
+def _estimator_in(folder: Path) -> Any:
+    code = _code_in(folder)
+    with code.visible():
+        with own_classes():
+            estimator = require("mlflow.pyfunc", "mlflow").load_model(str(folder)).get_raw_model()
+        return with_own_code(estimator, may_import=code.names)
 
 
 def _code_in(folder: Path) -> BundledCode:
@@ -139,6 +202,31 @@ def _info_of(schema: Any) -> ModelInfo:
     return info_from_batched(batched)
 
 
+def _table_info(schema: Any, own: TableSpec | None) -> ModelInfo:
+    """For a signature of columns. ``own`` is what the estimator inside says of them."""
+    examples = {column.name: column.example for column in own.columns} if own else {}
+    columns = []
+    for position, column in enumerate(schema.inputs):
+        name, type = str(position if column.name is None else column.name), _arrow_type(column.type)
+        # MLflow refuses a null in a required column whose NumPy type has no mark for it.
+        is_nullable = (
+            not column.required or type is None or not (pa.types.is_integer(type) or type == pa.bool_())
+        )
+        columns.append(ColumnSpec(name, type, not column.required, is_nullable, example=examples.get(name)))
+    info = ModelInfo()
+    with contextlib.suppress(ConfigError):  # Beside members that take no table, each column is a tensor.
+        info = _info_of(schema)
+    return replace(info, table=TableSpec(columns, by_position=not schema.has_input_names()))
+
+
+def _arrow_type(type: Any) -> pa.DataType | None:
+    """None for objects and maps, which MLflow checks itself."""
+    if hasattr(type, "dtype"):  # an Array
+        return None if (element := _arrow_type(type.dtype)) is None else pa.list_(element)
+    name = getattr(type, "name", None)
+    return pa.timestamp("us") if name == "datetime" else parse_ddl(name) if name in _COLUMN_DTYPES else None
+
+
 def _tensor_spec(tensor: Any) -> TensorSpec:
     return TensorSpec({"U": STRING, "O": STRING, "S": BYTES}.get(tensor.type.kind, tensor.type), tensor.shape)
 
@@ -166,6 +254,8 @@ def _as_expected(batch: Tensors, schema: Any) -> Any:
 
 
 def _from_pandas(output: Any) -> Any:
+    """As arrays, so that a step gets what it would get of any model."""
     if hasattr(output, "columns"):
         return {str(name): _from_pandas(output[name]) for name in output.columns}
-    return output.to_numpy() if hasattr(output, "iloc") else output
+    is_plain = hasattr(output, "iloc") and isinstance(output.dtype, np.dtype) and not output.hasnans
+    return output.to_numpy() if is_plain and output.dtype.kind != "M" else without_pandas(output)

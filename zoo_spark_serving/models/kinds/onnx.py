@@ -16,7 +16,7 @@ from ...tensors import STRING, SparseTensor, Tensors, TensorSpec
 from ..base import ModelInfo, Package, Placement, Predict
 from ..binding import info_from_batched
 from ..files import inside
-from ..opening import ModelKind
+from ..opening import ModelKind, Opener
 from ..saved.parts import write_model_file
 
 CPU_PROVIDER, CUDA_PROVIDER = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -25,7 +25,7 @@ CPU_PROVIDER, CUDA_PROVIDER = "CPUExecutionProvider", "CUDAExecutionProvider"
 class OnnxKind(ModelKind):
     suffixes = (".onnx",)
 
-    def open_file(self, path: Path, trust: bool) -> OnnxModel | None:
+    def open_file(self, path: Path, opener: Opener) -> OnnxModel | None:
         return OnnxModel.from_file(path) if path.suffix.lower() in self.suffixes else None
 
     def save(self, package: Package, folder: Path) -> dict[str, Any] | None:

@@ -12,11 +12,11 @@ from ...errors import ConfigError, describe
 from ...storage.base import Location, hidden_beside, publish
 from ...storage.local import LocalLocation
 from ...storage.remote import explained, location_of, without_secrets
-from ...tensors import TensorSpec
 from ..base import Package, Recipe
 from ..digests import is_digest
 from ..files import MANIFEST, folder_marked_by, inside
-from ..opening import ModelKind, Opener, first_answer
+from ..opening import ModelKind, Opener, first_answer, with_options
+from ..options import Model
 from . import parts
 from .manifest import content_digest, read_manifest, write_manifest
 
@@ -35,10 +35,12 @@ def open_folder(folder: Path, opener: Opener) -> Package:
             postprocess=parts.read_steps(folder, manifest["postprocess"], opener.trust),
             format=parts.read_part(folder, manifest["format"], opener.trust),
             recipe=_read_model(folder, manifest["model"], opener),
-            inputs={name: TensorSpec(**spec) for name, spec in (manifest["inputs"] or {}).items()} or None,
+            inputs={name: parts.spec_from_json(spec) for name, spec in (manifest["inputs"] or {}).items()}
+            or None,
             version=str(manifest["version"] or content_digest(manifest)),
             samples=parts.read_samples(folder, manifest["samples"]),
             name_orders=tuple(tuple(map(str, order)) for order in manifest.get("name_orders", ())),
+            output_type=manifest.get("output_type"),
         )
     except (KeyError, TypeError, AttributeError) as error:
         raise ConfigError(f"{MANIFEST} is damaged: {describe(error)}") from error
@@ -46,7 +48,8 @@ def open_folder(folder: Path, opener: Opener) -> Package:
 
 def _read_model(folder: Path, entry: dict[str, Any], opener: Opener) -> Recipe:
     if entry["kind"] == "file":
-        return opener.open_file(inside(folder, entry["file"]))
+        options = Model(None, **entry.get("options", {}))
+        return with_options(Package(opener.open_file(inside(folder, entry["file"]))), options).recipe
     if entry["kind"] == "pickle":
         return parts.read_pickle(folder, entry, opener.trust)
     if (recipe := first_answer(kind.read(entry, folder, opener) for kind in opener.kinds)) is None:
@@ -62,7 +65,7 @@ def write_folder(package: Package, folder: Path, kinds: Sequence[ModelKind]) -> 
     content: dict[str, Any] = {
         # A digest is not carried over like a name: it would outlive a change to what it stands for.
         "version": None if is_digest(package.version) else package.version,
-        "inputs": {name: vars(spec) for name, spec in (package.inputs or {}).items()} or None,
+        "inputs": {name: parts.spec_to_json(spec) for name, spec in (package.inputs or {}).items()} or None,
         "format": parts.write_part(folder, "format", package.format),
         "preprocess": parts.write_steps(folder, "preprocess", package.preprocess),
         "postprocess": parts.write_steps(folder, "postprocess", package.postprocess),
@@ -70,6 +73,7 @@ def write_folder(package: Package, folder: Path, kinds: Sequence[ModelKind]) -> 
         or parts.write_pickle(folder, "model", package.recipe, "the model is Python code"),
         "samples": parts.write_samples(folder, package.samples),
         **({"name_orders": package.name_orders} if package.name_orders else {}),
+        **({"output_type": package.output_type} if package.output_type else {}),
     }
     write_manifest(folder, content)
     entries = [content["model"], content["format"], *content["preprocess"], *content["postprocess"]]

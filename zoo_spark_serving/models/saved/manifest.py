@@ -11,16 +11,24 @@ from ...errors import ConfigError
 from ..digests import short_digest
 from ..files import MANIFEST, inside, read_json
 
-FORMAT_VERSION = 2
-"""2 adds ``name_orders``. A folder without them is written as 1, which older releases read too."""
+FORMAT_VERSION = 3
+"""2 adds ``name_orders``; 3 adds tables, ``output_type`` and options. A folder gets the lowest that holds it."""
 
 
 def write_manifest(folder: Path, content: dict[str, Any]) -> None:
     """Call this last: it vouches for the files that are there."""
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     digests = {path.relative_to(folder).as_posix(): _sha256(path) for path in files}
-    manifest = {"format_version": 2 if "name_orders" in content else 1, **content, "files": digests}
+    manifest = {"format_version": _format_of(content), **content, "files": digests}
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", "utf-8")
+
+
+def _format_of(content: dict[str, Any]) -> int:
+    """An older release must refuse what it would read in part."""
+    has_table = any("columns" in spec for spec in (content["inputs"] or {}).values())
+    if has_table or "output_type" in content or "options" in content["model"]:
+        return 3
+    return 2 if "name_orders" in content else 1
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
@@ -34,7 +42,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
             f"it was saved in folder format {version}, and this release reads up to {FORMAT_VERSION}; "
             "upgrade zoo-spark-serving"
         )
-    if version not in (1, 2) or not isinstance(manifest.get("files"), dict):
+    if version not in (1, 2, 3) or not isinstance(manifest.get("files"), dict):
         raise ConfigError(f"{MANIFEST} is damaged: it lacks format_version or files")
     for name, digest in manifest["files"].items():
         if not inside(folder, name).is_file():

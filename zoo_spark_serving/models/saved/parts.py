@@ -11,23 +11,34 @@ from typing import Any
 
 import numpy as np
 
+from ...columns.ddl import ddl_of, parse_ddl
+from ...columns.table import ColumnSpec, TableSpec
 from ...errors import ConfigError, require_trust, reraised
 from ...processing.saving import is_built_in, spec_of, step_from_spec
 from ...processing.steps import chain, parts_of
-from ...tensors import BYTES, STRING, SparseTensor, Tensor, Tensors, dtype_of
+from ...tensors import BYTES, STRING, SparseTensor, Tensor, Tensors, TensorSpec, dtype_of
 from ..base import Step
 from ..files import WEIGHTS, inside, read_json
+from ..options import Model
 from ..pickling import dumps, loads
 
 MAX_SAMPLES = 2
+_TYPES = ("type", "seen")
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 
-def write_model_file(folder: Path, name: str, write: Callable[[Path], Any]) -> dict[str, Any]:
-    """The manifest's entry for a model that is one file, which its kind will open like any other."""
+def write_model_file(
+    folder: Path, name: str, write: Callable[[Path], Any], options: Model | None = None
+) -> dict[str, Any] | None:
+    """The manifest's entry for a model that is one file, which its kind will open like any other.
+
+    None where the ``options`` are more than plain data, so that the model is pickled with them.
+    """
+    if (plain := options.as_json() if options else {}) is None:
+        return None
     (folder / WEIGHTS).mkdir()
     write(folder / WEIGHTS / name)
-    return {"kind": "file", "file": f"{WEIGHTS}/{name}"}
+    return {"kind": "file", "file": f"{WEIGHTS}/{name}", **({"options": plain} if plain else {})}
 
 
 def write_pickle(folder: Path, stem: str, value: Any, reason: str) -> dict[str, Any]:
@@ -44,6 +55,29 @@ def read_pickle(folder: Path, entry: dict[str, Any], trust: bool) -> Any:
         )
     with reraised(ConfigError, f"{entry['file']} cannot be unpickled here"):
         return loads(inside(folder, entry["file"]).read_bytes())
+
+
+def spec_to_json(spec: TensorSpec) -> dict[str, Any]:
+    if not isinstance(spec, TableSpec):
+        return vars(spec)
+    columns = [
+        {**vars(each), **{k: ddl_of(t) for k in _TYPES if (t := getattr(each, k)) is not None}}
+        for each in spec.columns
+    ]
+    for column in columns:  # A date or a decimal is read back from its text.
+        column["example"] = (
+            value if isinstance(value := column["example"], bool | int | float | None) else str(value)
+        )
+    return {"columns": columns, "is_open": spec.is_open, "by_position": spec.by_position}
+
+
+def spec_from_json(plain: dict[str, Any]) -> TensorSpec:
+    if "columns" not in plain:
+        return TensorSpec(**plain)
+    columns = (
+        ColumnSpec(**each | {k: each[k] and parse_ddl(each[k]) for k in _TYPES}) for each in plain["columns"]
+    )
+    return TableSpec(columns, plain["is_open"], plain["by_position"])
 
 
 def write_part(folder: Path, stem: str, value: Any) -> Any:

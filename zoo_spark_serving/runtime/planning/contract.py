@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from ...codecs.base import Codec
+from ...columns.ddl import parse_ddl
 from ...errors import ConfigError, InputError, ModelError
 from ...models.base import Package
 from ...models.binding import input_names_for
@@ -73,7 +74,8 @@ class Contract:
 
     def dry_run(self) -> DryRun:
         steps = Steps(self.preprocess, self._package.postprocess)
-        return DryRun(self._load(), self.info, steps, self._settings.fixed_batch_size)
+        declared = parse_ddl(self._package.output_type) if self._package.output_type else None
+        return DryRun(self._load(), self.info, steps, self._settings.fixed_batch_size, declared)
 
     def search(self, given: Given, naming: Naming) -> SignatureSearch:
         return SignatureSearch(

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from ...columns.declared import as_declared
 from ...errors import InputError, ModelError
 from ...models.base import ModelInfo
 from ...models.isolation import is_out_of_memory
@@ -27,6 +28,7 @@ class DryRun:
     info: ModelInfo
     steps: Steps
     batch_size: int | None
+    output_type: pa.DataType | None = None
 
     def model_inputs(self, specs: Specs, batch: Tensors) -> list[Block]:
         block = Block.of_rows(np.arange(len(next(iter(batch.values())))), batch)
@@ -44,7 +46,8 @@ class DryRun:
         keys = {column: np.full(len(block), None, object) for column in self.info.key_columns}
         call = ModelCall(self.model, self.steps.postprocess, {} if self.steps.preprocess else specs)
         batch = Batch(block.tensors, keys, is_dry_run=True, raw_outputs=raw_outputs)
-        return call.predictions(batch, max(min_batch, self.info.min_batch)).outputs
+        predictions = call.predictions(batch, max(min_batch, self.info.min_batch)).outputs
+        return predictions if self.output_type is None else as_declared(predictions, self.output_type)
 
     def signature(self, specs: Specs, instance: Tensors, one_at_a_time: bool = False) -> Signature:
         """Raises whatever the model does. Several batch sizes, so that no axis passes for the batch by chance."""
@@ -91,7 +94,10 @@ def is_contract_breach(error: Exception) -> bool:
 
 def _check_type(type: pa.DataType) -> None:
     if pa.types.is_null(type):
-        raise InputError("the output is None or an empty list here, so its type cannot be told")
+        raise InputError(
+            "the output is None or an empty list here, so its type cannot be told; "
+            "declare it with zs.Model(model, output_type=...)"
+        )
     for position in range(type.num_fields):
         _check_type(type.field(position).type)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
+from ...columns.table import TableSpec
 from ...models.base import ModelInfo, Package, Placement, Recipe
 from ...models.loaded import LoadedModel
 from ...models.pickling.pickled import Pickled
@@ -25,6 +26,8 @@ class Setup:
     settings: Settings
     declared_inputs: Specs | None
     allowed_root: str | None
+    table: TableSpec | None
+    """For a model that takes a table."""
 
 
 @dataclass(frozen=True)

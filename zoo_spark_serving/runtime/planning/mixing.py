@@ -7,12 +7,14 @@ import math
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 import pyarrow as pa
 
 from ...columns.reading import is_list
 from ...columns.structs import struct_leaves
+from ...columns.table import TABLE, Table
 from ...errors import ContractError
 from ...models.base import Recipe
 from ...processing.saving import is_built_in
@@ -150,6 +152,8 @@ def _block(row: Tensors) -> Block:
 
 
 def _is_alike_but_other(row: Tensors, other: Tensors) -> bool:
+    if isinstance(table := row.get(TABLE), Table):
+        return table != other[TABLE]
     pairs = ((row[name], other[name]) for name in row)
     is_equal = (isinstance(a, np.ndarray) and np.array_equal(a, np.asarray(b)) for a, b in pairs)
     return _block(row).kind == _block(other).kind and not all(is_equal)
@@ -174,6 +178,8 @@ def _candidates(own: list[Tensors], instance: Tensors, is_quick: bool) -> Iterat
 
 def _varied(tensor: Tensor, scale: float, random: np.random.Generator) -> Tensor:
     """Keeps signs, and whole numbers within their range, so that the model is likely to accept it."""
+    if isinstance(tensor, Table):
+        return cast(Tensor, _varied_table(tensor, scale, random))
     if isinstance(tensor, SparseTensor):
         return SparseTensor(tensor.indices, np.asarray(_varied(tensor.values, scale, random)), tensor.shape)
     if tensor.dtype == object:
@@ -184,6 +190,15 @@ def _varied(tensor: Tensor, scale: float, random: np.random.Generator) -> Tensor
         if tensor.dtype.kind == "f":
             return ((tensor if tensor.any() else 1) * (0.5 + factors) * scale).astype(tensor.dtype)
         return np.round(np.multiply(tensor, factors, out=factors), out=factors).astype(tensor.dtype)
+
+
+def _varied_table(table: Table, scale: float, random: np.random.Generator) -> Table:
+    """Only its fractions, since any other value may be a category."""
+    columns = dict(zip(table.arrow.schema.names, table.arrow.columns, strict=True))
+    floats = {
+        name: c.to_numpy(zero_copy_only=False) for name, c in columns.items() if pa.types.is_floating(c.type)
+    }
+    return Table.of(columns | {name: pa.array(_varied(each, scale, random)) for name, each in floats.items()})
 
 
 def _flat_values(array: pa.Array) -> np.ndarray:

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Final
 
 import numpy as np
@@ -22,6 +22,7 @@ from ...engines.choice import Choice, choose_engine
 from ...errors import ScoringError
 from ...models.base import Package, Placement, Recipe
 from ...models.loaded import LoadedModel, load_model
+from ...models.samples import row_table
 from ...names import same_names, settled_positions
 from ...tensors import Specs, Tensors
 from ..plan import Plan, Reply, Signature, Steps
@@ -36,6 +37,7 @@ from .job import Description, Job, Setup
 from .mixing import with_batch_limit
 from .naming import Naming
 from .search import Proven
+from .tables import TableContract
 from .trials import trials_for
 from .versions import PickleCache
 
@@ -55,8 +57,12 @@ class Planner:
         if allowed_root is not None:
             self._codec = paths = PathCodec(allowed_root, self._codec)
             root = paths.root
-        self._contract = contract = Contract(package, settings, inputs, example, self._load_on_cpu)
-        self.setup: Final = Setup(package, contract.info, settings, contract.declared_inputs, root)
+        arguments = package, settings, inputs, example, self._load_on_cpu
+        table = row_table(package, inputs if isinstance(inputs, Mapping) else None)
+        self._contract = contract = (
+            Contract(*arguments) if table is None else TableContract(table, *arguments)
+        )
+        self.setup: Final = Setup(package, contract.info, settings, contract.declared_inputs, root, table)
         self._pickles, self._has_other_steps = PickleCache(), has_other_steps
         self._loaded: dict[tuple[int, Placement], LoadedModel] = {}
         self._proofs: dict[object, list[tuple[Proven, Choice]]] = {}
@@ -89,11 +95,7 @@ class Planner:
         """``types`` are those of the source's columns, where known."""
         answer = reply if isinstance(reply, Reply | None) else codecs.codec_for(reply) or Reply.IN_KIND
         given = Given(source, rows, types, many, self._codec)
-        if self._holds_raw_numbers(given):
-            given = dataclasses.replace(given, codec=RawCodec())
-        given, naming = self._bound(given)
-        proven = self._contract.for_job(given, naming)
-        self._check_binding(given, naming, list(proven.signature.inputs))
+        given, naming, proven = self._signature_for(given)
         proven, engine = self._proof(proven, given, naming)
         recipe, self._engine = engine.recipe, engine.report
         steps = Steps(self._contract.preprocess, self.setup.package.postprocess, given.codec, answer)
@@ -136,6 +138,17 @@ class Planner:
             name_orders=contract.naming.foreign(list(inputs)),
             rows=tuple(_without_batch_axis(row) for each, _ in proofs for row in each.rows),
         )
+
+    def _signature_for(self, given: Given) -> tuple[Given, Naming, Proven]:
+        if isinstance(contract := self._contract, TableContract):
+            given = dataclasses.replace(given, source=contract.source_for(given))
+            return given, contract.naming, contract.for_job(given, contract.naming)
+        if self._holds_raw_numbers(given):
+            given = dataclasses.replace(given, codec=RawCodec())
+        given, naming = self._bound(given)
+        proven = contract.for_job(given, naming)
+        self._check_binding(given, naming, list(proven.signature.inputs))
+        return given, naming, proven
 
     def _known(self) -> Proven:
         return self._contract.for_job(Given(codec=self._codec), self._contract.naming)

@@ -6,22 +6,24 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from ...codecs.base import Codec, DecodeOptions, Layout
 from ...codecs.formats.raw import RawCodec
+from ...columns.frames import made_up_table
+from ...columns.table import TABLE, table_in
 from ...errors import ConfigError, ModelError, NoSignatureError, describe
 from ...models.base import ModelInfo
 from ...models.samples import made_up
-from ...tensors import Limits, Specs, Tensors, TensorSpec, as_batch_of_one, show_specs
+from ...tensors import Limits, Specs, Tensor, Tensors, TensorSpec, as_batch_of_one, show_specs
 from ..blocks import MEMORY_BUDGET, Block, Failures
 from ..plan import Signature
 from ..reading.binder import Binder
 from ..reading.columns import Column, InputColumns
 from ..reading.conform import Fitter
-from ..reading.inputs import InputReader
+from ..reading.inputs import reader_for
 from .dry_run import DryRun, is_contract_breach
 from .first_rows import FEW, FirstRows, spread
 from .guesses import guesses, wider_dtypes, with_free_axes
@@ -140,9 +142,16 @@ class SignatureSearch:
         )
 
     def _read(self, specs: Specs, source: InputColumns, columns: Sequence[Column]) -> Iterator[Block]:
-        failures = Failures()
-        fitter = Fitter(specs, self.limits, True, failures, Binder(self.naming.orders, quiet=True))
-        yield from InputReader(source, self.codec, fitter, FEW).read(columns[: len(source.columns)], failures)
+        failures, takes_missing = Failures(), self.run.info.takes_missing and not self.run.steps.preprocess
+        fitter = Fitter(
+            specs,
+            self.limits,
+            True,
+            failures,
+            Binder(self.naming.orders, quiet=True),
+            takes_missing=takes_missing,
+        )
+        yield from reader_for(source, self.codec, fitter, FEW).read(columns[: len(source.columns)], failures)
         self._problems += (message for _, message in failures.by_row.values())
 
     def _raw_inputs(self) -> Specs | None:
@@ -190,5 +199,7 @@ def with_float_dtype(specs: Specs, dtype: str | None) -> Specs:
 
 def _plain_batches(specs: Specs) -> Iterator[Tensors]:
     """Ones before zeros, which divide badly; small free axes before those that image models need."""
+    if table := table_in(specs):
+        return iter([{TABLE: cast(Tensor, made_up_table(table))}])
     sizes = (8, 1, 64, 224) if any(None in spec.shape for spec in specs.values()) else (1,)
     return (as_batch_of_one(made_up(specs, size, fill=fill)) for size in sizes for fill in (1, 0))

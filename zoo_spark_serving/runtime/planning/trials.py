@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from ...columns.table import table_in
 from ...engines.base import Trials, copied, resized
 from ...models.samples import made_up
 from ...tensors import BYTES, STRING, Specs, Tensors
@@ -23,6 +24,8 @@ def trials_for(run: DryRun, proven: Proven) -> Trials:
     signature, specs = proven.signature, proven.signature.inputs
     if any(spec.sparse for spec in specs.values()):
         raise ValueError("it takes sparse tensors")
+    if table_in(specs):
+        raise ValueError("it takes a table")
     by_cost = min(_TIMED_SECONDS / signature.seconds, MEMORY_BUDGET / max(signature.nbytes, 1))
     trials = Trials(run.model, run.batch_size or int(min(max(by_cost, 4), 1024)))
     has_free_axis = any(None in spec.shape or spec.dtype == STRING for spec in specs.values())

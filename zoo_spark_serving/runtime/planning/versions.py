@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import hashlib
 from typing import Any
 
 from ...codecs.base import is_built_in
 from ...errors import ConfigError
 from ...models.base import Package, Recipe
-from ...models.digests import UNPICKLABLE, is_digest, short_digest
+from ...models.digests import UNPICKLABLE, amended
 from ...models.pickling.pickled import Pickled
 
 
@@ -34,10 +33,11 @@ class PickleCache:
         steps = (package.preprocess, package.postprocess, codec)
         try:
             model = package.version or self.of(package.recipe).version
+            if package.output_type and not package.version:
+                model = amended(model, package.output_type)
             if all(step is None for step in steps):
                 return model
             digest = Pickled(steps, "preprocess, postprocess or the codec").digest
         except ConfigError:
             return UNPICKLABLE  # predict() can still run it; shipping will raise
-        both = short_digest(hashlib.sha256(f"{model} {digest}".encode()).hexdigest())
-        return both if is_digest(model) else f"{model}+{both}"
+        return amended(model, digest)

@@ -23,6 +23,10 @@ class InputColumns:
     """For ``named``: the model input that each column feeds. For ``features``: other names for the columns."""
     is_list: bool = False
     """The user listed the columns, and so chose their order."""
+    for_table: bool = False
+    """They feed a model that takes a table, and so may be of any type."""
+    local_times: bool = False
+    """Timestamps lose their zone, as they do when Spark makes a pandas DataFrame."""
 
     @classmethod
     def parse(cls, input: Any) -> InputColumns:
@@ -45,6 +49,8 @@ class InputColumns:
         return self.inputs or self.columns
 
     def check_types(self, types: Sequence[pa.DataType]) -> None:
+        if self.for_table:
+            return
         for name, type in zip(self.columns, types, strict=True):
             if self.kind == "features" and not reading.is_number(type):
                 raise ConfigError(

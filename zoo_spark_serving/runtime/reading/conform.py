@@ -30,6 +30,7 @@ class Fitter:
     binder: Binder = field(default_factory=Binder)
     wider: Mapping[str, str] = field(default_factory=dict)
     """See ``Signature.wider``."""
+    takes_missing: bool = False
 
     def fit(self, block: Block, layout: Layout, flat_ok: bool = False, columns: Order = ()) -> Block | None:
         """``flat_ok`` lets a flat vector fill a fixed shape, for columns that cannot carry one.

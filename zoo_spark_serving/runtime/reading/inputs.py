@@ -8,15 +8,17 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ...codecs.base import Codec, DecodeOptions, Layout
+from ...codecs.base import Cells, Codec, DecodeOptions, Layout
 from ...columns.casting import cast_numbers
-from ...columns.reading import group_equal, leaf_values, null_mask
+from ...columns.reading import group_equal, leaf_values, null_mask, with_nans
+from ...columns.table import table_in
 from ...errors import InputError, describe
 from ...tensors import BYTES, STRING
 from ..blocks import MEMORY_BUDGET, Block, Failures
 from .columns import Column, InputColumns, holds_payloads, read_tensors, unpack
 from .conform import Fitter
 from .payloads import Origin, PayloadReader
+from .tables import TableReader
 
 
 class InputReader:
@@ -44,7 +46,10 @@ class InputReader:
         self, column: Column, fitter: Fitter, origins: dict[int, Origin] | None
     ) -> Iterator[Block]:
         if holds_payloads(column):
-            options = DecodeOptions(fitter.limits, fitter.specs, fitter.binder.orders, self._most_instances)
+            cells = Cells.NULL_IS_NAN if fitter.takes_missing else Cells.TENSORS
+            options = DecodeOptions(
+                fitter.limits, fitter.specs, fitter.binder.orders, self._most_instances, cells
+            )
             reader = self._readers.setdefault(tuple(fitter.specs), PayloadReader(self._codec, options))
             yield from reader.read(column, fitter, origins)
             return
@@ -53,7 +58,7 @@ class InputReader:
         def reject(rows: np.ndarray, got: str) -> None:
             fitter.failures.add(rows, "input", f"input {name!r}: expected {spec}, got {got}")
 
-        for rows, tensor in read_tensors(column, reject):
+        for rows, tensor in read_tensors(with_nans(column) if fitter.takes_missing else column, reject):
             block = Block.of_rows(rows, {name: tensor})
             if len(block) and (fitted := fitter.fit(block, Layout.BARE, flat_ok=True)) is not None:
                 yield fitted
@@ -97,6 +102,13 @@ class InputReader:
         return parts
 
 
+def reader_for(
+    source: InputColumns, codec: Codec | None, fitter: Fitter, most_instances: int | None = None
+) -> InputReader | TableReader:
+    kind = InputReader if table_in(fitter.specs) is None else TableReader
+    return kind(source, codec, fitter, most_instances)
+
+
 def _read_features(source: InputColumns, columns: Sequence[Column], fitter: Fitter) -> Iterator[Block]:
     name, spec = next(iter(fitter.specs.items()))
     dtype = np.dtype(np.float64 if spec.dtype in (STRING, BYTES) else spec.dtype)
@@ -104,6 +116,8 @@ def _read_features(source: InputColumns, columns: Sequence[Column], fitter: Fitt
     matrix = np.empty((len(columns), count), dtype)
     # Column by column: a common type for integers and floats could itself change an integer.
     for position, (label, column) in enumerate(zip(source.columns, columns, strict=True)):
+        if fitter.takes_missing and dtype.kind == "f":
+            column = with_nans(column, also_rows=True)
         if column.null_count:
             nulls = np.flatnonzero(null_mask(column))
             fitter.failures.add(nulls, "input", f"column {label!r}: expected a number, got null")

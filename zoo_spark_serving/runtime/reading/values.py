@@ -11,15 +11,29 @@ import numpy as np
 import orjson
 
 from ... import codecs
-from ...codecs.base import Codec, DecodeOptions, Layout, Request, is_built_in
+from ...codecs.base import Cells, Codec, DecodeOptions, Layout, Request, is_built_in
 from ...errors import DecodeError, InputError, describe
 from ...tensors import SparseTensor, Tensor, Tensors
 
-_ENVELOPES = {"instances", "signature_name", "inputs", "binData", "strData", "jsonData"}
+_ENVELOPES = {
+    "dataframe_split",
+    "dataframe_records",
+    "instances",
+    "signature_name",
+    "inputs",
+    "binData",
+    "strData",
+    "jsonData",
+}
 
 
 def is_payload(value: Any) -> bool:
     return isinstance(value, bytes | str)
+
+
+def is_envelope(value: Any) -> bool:
+    """A request that was parsed already."""
+    return isinstance(value, Mapping) and bool(value) and _ENVELOPES.issuperset(value)
 
 
 def read_value(value: Any, codec: Codec | None, options: DecodeOptions) -> tuple[Codec | None, Request]:
@@ -39,7 +53,7 @@ def read_value(value: Any, codec: Codec | None, options: DecodeOptions) -> tuple
 
 
 def _read_object(value: Any, codec: Codec | None, options: DecodeOptions) -> tuple[Codec | None, Request]:
-    if isinstance(value, Mapping) and value and _ENVELOPES.issuperset(value):
+    if is_envelope(value):
         return _read_payload(orjson.dumps(value, default=_jsonable), codec, options)
     parts = value if isinstance(value, Mapping) else {"0": value}
     if len(names := field_names(value)) == len(options.inputs or ()) > 1:
@@ -116,6 +130,8 @@ def _flatten(value: Any, name: str, options: DecodeOptions) -> tuple[list[int], 
     level = [value]
     while True:
         level = [item.tolist() if hasattr(item, "tolist") else item for item in level]
+        if options.cells is Cells.NULL_IS_NAN and shape:
+            level = [np.nan if item is None else item for item in level]
         lengths = {len(item) if isinstance(item, list | tuple) else None for item in level}
         if any(item is None for item in level):
             raise InputError(f"input {name!r}: expected numbers or strings, got a null element")

@@ -7,11 +7,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ...columns.table import table_in
 from ...tensors import SparseTensor
 from ..blocks import MEMORY_BUDGET, Block
 from ..plan import Plan
 
 _SMALLEST, _LARGEST = 4, 4096
+_LARGEST_TABLE = 16_384  # pandas and scikit-learn spend milliseconds on each call, whatever its size.
 _CALL_SECONDS = 0.1  # Past this, a larger batch saves no overhead and only spills out of the CPU's caches.
 
 OUTPUT_WEIGHT = 4
@@ -43,7 +45,8 @@ class BatchSizer:
 
     def __init__(self, plan: Plan, device: str) -> None:
         fixed, signature = plan.settings.fixed_batch_size, plan.signature
-        self._ceiling = min(fixed or signature.max_batch or _LARGEST, plan.info.max_batch or math.inf)
+        largest = _LARGEST_TABLE if table_in(signature.inputs) else _LARGEST
+        self._ceiling = min(fixed or signature.max_batch or largest, plan.info.max_batch or math.inf)
         self._budget = math.inf if fixed else MEMORY_BUDGET * (1 if device == "cpu" else 4)
         self._floor = min(self._ceiling, fixed or max(_SMALLEST, signature.min_batch))
         self._kept_sparse = {name for name, spec in signature.inputs.items() if spec.sparse}

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ...columns.reading import is_list
+from ...columns.table import is_table
 from ...columns.writing import check_batch_axis, to_arrow
 from ...errors import InputError, describe
 from ...models.base import ModelInfo, Step, Versioned
@@ -42,7 +42,7 @@ def preprocessed(step: Step, block: Block, specs: Specs, info: ModelInfo) -> lis
     """The model's inputs, in a block for each shape."""
     tensors = materialise({name: block.tensors[name] for name in specs}, specs)
     with blaming_content(block.tensors):
-        result = run_preprocess(step, tensors)
+        result = run_preprocess(step, tensors, may_give_table=info.table is not None)
     if isinstance(result, list):
         check_batch_axis(result, len(block), "what preprocess returned")
         singles = (
@@ -55,7 +55,11 @@ def preprocessed(step: Step, block: Block, specs: Specs, info: ModelInfo) -> lis
     for part in blocks:
         for name, tensor in part.tensors.items():
             check_batch_axis(tensor, len(part), f"preprocess output {name!r}")
-    return [part.with_tensors(_for_model(part.tensors, info)) for part in blocks]
+    return (
+        blocks
+        if is_table(blocks[0].tensors)
+        else [part.with_tensors(_for_model(part.tensors, info)) for part in blocks]
+    )
 
 
 @dataclass(frozen=True)
@@ -108,32 +112,6 @@ def with_outputs(answer: Versioned, outputs: Any, positions: np.ndarray | slice)
     """``outputs``, which are those at ``positions`` of the answer, with their versions and shadow."""
     versions = None if answer.versions is None else answer.versions[positions]
     return Versioned(outputs, versions, answer.shadow and answer.shadow[positions])
-
-
-def as_declared(predictions: pa.Array, declared: pa.DataType) -> pa.Array:
-    """Python lists, and rows of a wider dtype, give other types. A cast may round a float and no more."""
-    if predictions.type == declared:
-        return predictions
-    try:
-        cast = predictions.cast(declared)
-        if pa.types.is_null(predictions.type) or _same_values(cast, predictions):
-            return cast
-    except pa.ArrowException:
-        pass
-    raise InputError(f"expected a prediction of type {declared}, got {predictions.type}")
-
-
-def _same_values(cast: pa.Array, original: pa.Array) -> bool:
-    if is_list(cast.type) and is_list(original.type):
-        return _same_values(cast.flatten(), original.flatten())
-    if pa.types.is_struct(cast.type) and cast.type.names == getattr(original.type, "names", None):
-        return all(map(_same_values, cast.flatten(), original.flatten()))
-    if pa.types.is_floating(cast.type) and pa.types.is_floating(original.type):
-        return bool(np.array_equal(*(np.isinf(a.to_numpy(zero_copy_only=False)) for a in (cast, original))))
-    if pa.types.is_integer(cast.type) and pa.types.is_integer(original.type):
-        return True  # Arrow's cast has checked the range
-    one, other = cast.to_pylist(), original.to_pylist()
-    return bool(one == other) or repr(one) == repr(other)  # NaN equals nothing, but prints the same
 
 
 def _for_model(tensors: Tensors, info: ModelInfo) -> Tensors:

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from ...codecs.base import DecodeOptions
+from ...columns.declared import as_declared
 from ...errors import describe
 from ...models.base import Placement
 from ...models.isolation import isolate
@@ -21,10 +22,11 @@ from ..plan import TIMINGS_TYPE, Plan, Steps
 from ..reading.binder import Binder
 from ..reading.columns import Column, holds_payloads, payloads_of
 from ..reading.conform import Fitter, needs_many
-from ..reading.inputs import InputReader
+from ..reading.inputs import InputReader, reader_for
 from ..reading.payloads import Origin
+from ..reading.tables import TableReader
 from .batching import OUTPUT_WEIGHT, BatchSizer, shortest_first
-from .calls import ModelCall, PostprocessError, as_declared, preprocessed
+from .calls import ModelCall, PostprocessError, preprocessed
 from .default_answer import default_answers
 from .overlap import map_ahead
 from .policy import ErrorPolicy
@@ -58,7 +60,7 @@ class Learnt:
 
     sizer: BatchSizer
     policy: ErrorPolicy
-    reader: InputReader
+    reader: InputReader | TableReader
     row_bytes: float
     """What a row has lately taken in results."""
 
@@ -66,8 +68,11 @@ class Learnt:
     def start(cls, plan: Plan, steps: Steps, device: str) -> Learnt:
         many = plan.many or steps.answers_requests
         signature, binder = plan.signature, Binder(plan.name_orders)
-        fitter = Fitter(signature.inputs, plan.settings.limits, many, Failures(), binder, signature.wider)
-        reader = InputReader(plan.source, steps.codec, fitter)
+        takes_missing = plan.info.takes_missing and steps.preprocess is None
+        fitter = Fitter(
+            signature.inputs, plan.settings.limits, many, Failures(), binder, signature.wider, takes_missing
+        )
+        reader = reader_for(plan.source, steps.codec, fitter)
         return cls(BatchSizer(plan, device), ErrorPolicy(plan.settings), reader, signature.sizes[2])
 
 

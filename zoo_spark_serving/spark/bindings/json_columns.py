@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import datetime
 import functools
 import json
 import re
@@ -26,11 +27,14 @@ _LEAF_TYPES = {
     "string": pa.large_string(),
     "binary": pa.large_binary(),
     "void": pa.null(),
+    "date": pa.date32(),
+    "timestamp_ntz": pa.timestamp("us"),
+    "timestamp": pa.timestamp("us"),  # pandas and JSON both give it in the session's zone
 }
 _LEAF = rf"(?:({'|'.join(_LEAF_TYPES)})(?: collate [\w.]+)?|decimal\((\d+),(\d+)\))(?=[,>]|$)"
 # Spark does not quote a field's name, so it ends at the first colon that a type follows.
 _FIELD = re.compile(rf"(.*?):(?=array<|struct<|{_LEAF})", re.DOTALL)
-_REFUSED = re.compile(r":(?:array<)*(?:map<|interval |(?:date|time\w*|variant|geo\w+)(?:\(\w+\))?[,>])")
+_REFUSED = re.compile(r":(?:array<)*(?:map<|interval |(?:time|variant|geo\w+)(?:\(\w+\))?[,>])")
 _NOT_ASCII = re.compile(rb"[\x80-\xff]+")
 
 
@@ -89,6 +93,10 @@ def _converter(type: pa.DataType) -> Callable[[Any], Any]:
         convert = lambda items: items if element is _same else list(map(element, items))  # noqa: E731
     elif pa.types.is_floating(type):
         convert = float  # NaN and the infinities are strings
+    elif pa.types.is_date(type):
+        convert = datetime.date.fromisoformat
+    elif pa.types.is_timestamp(type):
+        convert = lambda text: datetime.datetime.fromisoformat(text[:26])  # noqa: E731
     elif is_text(type) or is_binary(type):
         convert = str.encode if is_text(type) else base64.b64decode
     else:

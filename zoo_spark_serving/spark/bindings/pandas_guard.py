@@ -31,13 +31,15 @@ from .json_columns import read_json, type_named
 PARTS = 5
 _AS_JSON = "bigint|struct|<string"
 _HASH_SEED = 42
+_TIME = "yyyy-MM-dd'T'HH:mm:ss.SSSSSS"
+_JSON_OPTIONS = {"ignoreNullFields": "false", "timestampFormat": _TIME, "timestampNTZFormat": _TIME}
 
 
 def guard(column: Column) -> list[Column]:
     kind = F.typeof(column)
     as_json, is_string = kind.rlike(_AS_JSON), kind.startswith("string")
     # Not a struct with an alias inside: Spark fails to name a UDF's result that has one.
-    json, text = F.to_json(F.array(column), {"ignoreNullFields": "false"}), column.cast("string")
+    json, text = F.to_json(F.array(column), _JSON_OPTIONS), column.cast("string")
     return [
         kind,
         F.when(~as_json & ~is_string, column),

@@ -21,7 +21,7 @@ from ..sampling import columns_of, warn_if_fewer
 from ..schema import arrow_type, checked_keep, column_named, result_names, spark_struct
 from ..shipping import is_connect
 from ..task import Task
-from ..transform import transform
+from ..transform import source_in, transform
 from .files import RowGroup, list_row_groups, read_columns, share_out
 from .stores import NeedsSpark, store_of
 
@@ -51,7 +51,12 @@ def score_parquet(
     keep = checked_keep(keep)
     try:
         return _direct(
-            planner, df, InputColumns.parse(input), output, df.columns if keep is None else keep, options
+            planner,
+            df,
+            source_in(df, input, planner.setup),
+            output,
+            df.columns if keep is None else keep,
+            options,
         )
     except NeedsSpark as reason:
         scored = transform(planner, df, input, output=output, keep=keep, **options)
@@ -76,7 +81,7 @@ def _direct(
     if not groups or groups[0].partition.keys() & inputs:
         raise NeedsSpark("an input comes from a folder's name" if groups else "the files hold no rows")
 
-    rows = _first_rows(groups, source.columns, types)
+    rows = _first_rows(groups, source.columns, types, source.for_table and len(source.columns) > 1)
     job = planner.plan(source, rows, [types[name] for name in source.columns], **options)
     results = spark_struct(job.plan.schema, result_names(output, job.plan.schema.names, keep))
     as_text = groups[0].partition
@@ -129,6 +134,8 @@ def _arrow_types(
         if name not in schema.names or "." in name:
             raise NeedsSpark(f"{name!r} is not the plain name of a top-level column")
         type = schema[name].dataType
+        if name in inputs and '"timestamp"' in type.json():
+            raise NeedsSpark(f"the input {name!r} holds timestamps, which Spark gives in its session's zone")
         if name in keys and not isinstance(type, T.StringType | T.IntegralType):
             raise NeedsSpark(f"the routing key {name!r} is neither a string nor an integer")
         try:
@@ -138,11 +145,13 @@ def _arrow_types(
     return types
 
 
-def _first_rows(groups: list[RowGroup], names: Sequence[str], types: Mapping[str, pa.DataType]) -> FirstRows:
+def _first_rows(
+    groups: list[RowGroup], names: Sequence[str], types: Mapping[str, pa.DataType], with_nulls: bool
+) -> FirstRows:
     def fetch(size: int) -> pa.Table:
         labels, tables, count = [f"c{position}" for position in range(len(names))], [], 0
         for columns in itertools.chain.from_iterable(read_columns(group, names, types) for group in groups):
-            tables.append(pa.table(columns, labels).drop_null())
+            tables.append(pa.table(columns, labels) if with_nulls else pa.table(columns, labels).drop_null())
             if (count := count + len(tables[-1])) >= size:
                 break
         return pa.concat_tables(tables).slice(0, size)

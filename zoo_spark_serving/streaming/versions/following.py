@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from pyspark.sql import SparkSession
 
 from ...errors import ConfigError, NoSignatureError, describe
+from ...models.options import Model
 from ...storage.hadoop import HadoopLocation
 from ..checkpoint import Checkpoint, Pin
 from .vetting import Vetted, vet
@@ -31,14 +32,16 @@ class ModelVersions:
     """A folder with a model file or folder for each version. Other keywords are those of ``Scorer``.
 
     The good version with the highest name serves, unless a file ``CURRENT`` there names one.
+    With ``zs.Model(folder, ...)``, every version has those options.
     """
 
     def __init__(
-        self, folder: str | os.PathLike[str], *, poll_seconds: float = 5, **scorer_options: Any
+        self, folder: str | os.PathLike[str] | Model, *, poll_seconds: float = 5, **scorer_options: Any
     ) -> None:
         if not poll_seconds > 0:
             raise ConfigError(f"poll_seconds must be more than 0, got {poll_seconds!r}")
-        self.folder = os.fspath(folder)
+        self.model = folder if isinstance(folder, Model) else Model(folder)
+        self.folder = os.fspath(self.model.source)
         self.poll_seconds = poll_seconds
         self.scorer_options = scorer_options
 
@@ -72,7 +75,7 @@ class Follower:
 
     def __init__(self, spark: SparkSession, versions: ModelVersions, checkpoint: Checkpoint) -> None:
         self._options, self._checkpoint = versions.scorer_options, checkpoint
-        self.poll_seconds = versions.poll_seconds
+        self.poll_seconds, self._model = versions.poll_seconds, versions.model
         self._folder = HadoopLocation(spark, versions.folder)
         self._last_replayable = checkpoint.last_planned_batch()
         self._lock = threading.Lock()
@@ -134,7 +137,7 @@ class Follower:
             return None
         staged = self._stage(copies / pin.copy / pin.entry, pin.entry)
         try:
-            model = vet(Path(staged.name, pin.entry), self._options, None)
+            model = vet(Path(staged.name, pin.entry), self._model, self._options, None)
         except Exception as error:
             raise ConfigError(
                 f"version {pin.entry}, which this checkpoint last served, no longer loads: {describe(error)}. "
@@ -178,7 +181,9 @@ class Follower:
         """False if the version is refused."""
         staged, newest = self._stage(self._folder / entry, entry), self._newest
         try:
-            model = vet(Path(staged.name, entry), self._options, newest.model if newest else None)
+            model = vet(
+                Path(staged.name, entry), self._model, self._options, newest.model if newest else None
+            )
         except Exception as error:
             staged.cleanup()
             reason = describe(error).replace(staged.name, str(self._folder))

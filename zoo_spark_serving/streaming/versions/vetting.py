@@ -11,6 +11,7 @@ from typing import Any
 from ...composition.member import opener
 from ...errors import ConfigError
 from ...models.opening import with_steps
+from ...models.options import Model
 from ...runtime.plan import Steps
 from ...runtime.planning.job import Job
 from ...runtime.reading.columns import ONE_COLUMN
@@ -25,10 +26,12 @@ class Vetted:
     job: Job
 
 
-def vet(path: Path, options: Mapping[str, Any], before: Vetted | None) -> Vetted:
+def vet(path: Path, model: Model, options: Mapping[str, Any], before: Vetted | None) -> Vetted:
     """Raises unless the version loads, keeps the signature, and scores the sample that ``before`` did."""
     name = path.name if path.is_dir() else path.stem
-    package = dataclasses.replace(opener(options.get("trust", False)).open(path), version=name)
+    package = dataclasses.replace(
+        opener(options.get("trust", False)).open(dataclasses.replace(model, source=path)), version=name
+    )
     # The stream's steps are the same for every version. As the package's own, they leave its name as it is.
     steps = {key: options[key] for key in ("format", "preprocess", "postprocess") if key in options}
     scorer = Scorer(with_steps(package, **steps), **{k: v for k, v in options.items() if k not in steps})
@@ -73,7 +76,9 @@ def _outputs(job: Job, sample: Job) -> tuple[Any, Any]:
         return prediction, prediction
     try:
         return prediction, [
-            dataclasses.replace(run, steps=Steps(run.steps.preprocess)).score(*arguments)[0].as_py()
+            dataclasses.replace(run, steps=Steps(run.steps.preprocess), output_type=None)
+            .score(*arguments)[0]
+            .as_py()
         ]
     except Exception:  # Some outputs fit no column until postprocess has had them.
         return prediction, [prediction]

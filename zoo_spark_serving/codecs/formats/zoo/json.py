@@ -42,7 +42,7 @@ class ZooJsonCodec(JsonCodec):
     def read(self, document: Any, options: DecodeOptions) -> Request:
         if "instances" not in expect(document, dict, "a Zoo JSON request"):
             raise DecodeError(f"a Zoo JSON request needs 'instances', found keys {show(list(document))}")
-        budget = Budget(options.limits)
+        budget = Budget(options.limits, options.cells)
         request = read_rows(document["instances"], "instances", budget, options.most_instances)
         request.context = self.guessed and _only_zoo_writes(document["instances"])
         return settle(request, options, budget)

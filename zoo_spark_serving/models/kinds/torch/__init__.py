@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shutil
 import sys
+import warnings
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -11,14 +12,14 @@ from typing import Any
 from ....errors import describe
 from ...base import Package, Recipe
 from ...files import WEIGHTS, refuse_foreign
-from ...opening import ModelKind
+from ...opening import ModelKind, Opener
 from ...saved.parts import write_model_file, write_pickle
 
 
 class TorchKind(ModelKind):
     suffixes = (".pt2", ".pt", ".pth", ".torchscript", ".ts")
 
-    def open_object(self, model: Any) -> Recipe | None:
+    def open_object(self, model: Any, opener: Opener) -> Recipe | None:
         if (torch := sys.modules.get("torch")) is None:  # Whoever holds a torch object has imported torch.
             return None
         from .files import ExportedModel, ScriptModel
@@ -28,15 +29,23 @@ class TorchKind(ModelKind):
             return ExportedModel(model)
         if isinstance(model, torch.jit.ScriptModule):
             return ScriptModel(model)
-        return TorchModule(model) if isinstance(model, torch.nn.Module) else None
+        if not isinstance(model, torch.nn.Module):
+            return None
+        if not opener.options.method and _has_own_predict_step(model):
+            warnings.warn(
+                f"{type(model).__name__} has a predict_step, but forward is what will be called; pass "
+                'zs.Model(model, method="predict_step"), or method="forward" to silence this',
+                stacklevel=2,
+            )
+        return TorchModule(model)
 
-    def open_file(self, path: Path, trust: bool) -> Recipe:
+    def open_file(self, path: Path, opener: Opener) -> Recipe:
         """Whatever its name, since people give torch's files any."""
         if not zipfile.is_zipfile(path):
             refuse_foreign(path)
         from .files import open_torch_file
 
-        return open_torch_file(path, trust)
+        return open_torch_file(path, opener.trust)
 
     def save(self, package: Package, folder: Path) -> dict[str, Any] | None:
         if "torch" not in sys.modules:
@@ -46,11 +55,19 @@ class TorchKind(ModelKind):
 
         recipe = package.recipe
         if type(recipe) is ExportedModel or type(recipe) is ScriptModel:
-            return write_model_file(folder, recipe.file_name, recipe.archive.tofile)
+            return write_model_file(
+                folder, recipe.file_name, recipe.archive.tofile, getattr(recipe, "options", None)
+            )
         return _save_module(package, folder) if type(recipe) is TorchModule else None
 
 
-def _save_module(package: Package, folder: Path) -> dict[str, Any]:
+def _has_own_predict_step(module: Any) -> bool:
+    """Lightning's own only calls ``forward``."""
+    home = getattr(getattr(type(module), "predict_step", None), "__module__", "lightning")
+    return home.partition(".")[0] not in ("lightning", "pytorch_lightning")
+
+
+def _save_module(package: Package, folder: Path) -> dict[str, Any] | None:
     from .exporting import export_verified
 
     try:

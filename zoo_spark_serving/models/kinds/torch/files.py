@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import io
 import logging
 import pickle
 import warnings
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +22,10 @@ from torch.jit._serialization import save as save_script
 
 from ....errors import ConfigError, ModelError, describe, require_trust, reraised
 from ...base import ModelInfo, Placement, Predict, Recipe
+from ...files import first_bytes
+from ...options import Model
 from . import archive_audit
-from .module import TorchModule, torch_predict
+from .module import TorchModule, calling, torch_predict
 from .programs import FlatProgram, describe_program
 
 _EXPORT_ADVICE = "torch.export.save(torch.export.export(model.eval(), (batch,)), 'model.pt2')"
@@ -57,6 +60,7 @@ class ScriptModel:
     """A TorchScript module, held as its archive."""
 
     file_name = "model.pt"
+    options: Model | None = None
 
     def __init__(self, script_module: Any, archive: np.ndarray | None = None) -> None:
         self.archive = _serialised(save_script, script_module) if archive is None else archive
@@ -65,10 +69,18 @@ class ScriptModel:
     def describe(self) -> ModelInfo:
         return self.info
 
+    def with_options(self, options: Model) -> ScriptModel:
+        recipe, module = copy.copy(self), _load_script(self.archive, "cpu")
+        recipe.options = options.over(self.options.method, self.options.params) if self.options else options
+        call = calling(module, recipe.options)
+        recipe.info = _describe_script(module, call.method, call.params)
+        return recipe
+
     def load(self, placement: Placement) -> Predict:
 
         with reraised(ModelError, "the TorchScript module cannot load"):
             module = _load_script(self.archive, placement.device)
+            module = calling(module, self.options) if self.options else module
         return torch_predict(module, placement, self.info)
 
 
@@ -87,8 +99,7 @@ def open_torch_file(path: Path, trust: bool) -> Recipe:
 
 
 def _audited_kind(path: Path, trust: bool) -> str:
-    with path.open("rb") as file:
-        start = file.read(2)
+    start = first_bytes(path, 2)
     if start[:1] == pickle.PROTO:
         return "pickle"
     if start != b"PK":
@@ -176,11 +187,13 @@ def _load_script(archive: np.ndarray, device: str) -> Any:
         return load_script(io.BytesIO(archive.data), map_location=device).eval()
 
 
-def _describe_script(module: Any) -> ModelInfo:
+def _describe_script(module: Any, method: str = "forward", params: Collection[str] = ()) -> ModelInfo:
     if not hasattr(module, "forward"):
         raise ConfigError("the TorchScript module has no forward method")
     _refuse_traced_training(module)
-    arguments = [argument for argument in module.forward.schema.arguments if argument.name != "self"]
+    arguments = [
+        each for each in getattr(module, method).schema.arguments if each.name not in ("self", *params)
+    ]
     floats = [weight.dtype for weight in module.parameters() if weight.is_floating_point()]
     dtype = str(floats[0]).removeprefix("torch.") if floats else None
     return ModelInfo(

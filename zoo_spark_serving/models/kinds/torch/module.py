@@ -15,7 +15,8 @@ from torch.utils import _pytree
 from ....tensors import SparseTensor, Specs, Tensor, Tensors, TensorSpec
 from ...base import ModelInfo, Placement, Predict
 from ...binding import caller, parameters_of, takes_any_keyword
-from ...outputs import map_leaves, tidied
+from ...options import Model, check_call, with_params
+from ...outputs import LengthWatcher, map_leaves, tidied
 from ...pickling import refusal, with_own_code
 
 
@@ -37,9 +38,40 @@ class TorchModule:
             likely_inputs=_first_layer_inputs(self.module, names[0], name) if required == 1 else None,
         )
 
+    def with_options(self, options: Model) -> TorchModule:
+        recipe = copy.copy(self)
+        recipe.module = calling(self.module, options)
+        return recipe
+
     def load(self, placement: Placement) -> Predict:
         module = self.module if placement.device == "cpu" else copy.deepcopy(self.module)
         return torch_predict(module, placement, self.describe())
+
+
+class MethodCall(torch.nn.Module):
+    """A module whose ``forward`` is another module's method, with keyword arguments of its own."""
+
+    def __init__(self, inner: torch.nn.Module, method: str, params: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.inner, self.method, self.params, self.training = inner, method, dict(params), False
+
+    @property
+    def forward(self) -> Callable[..., Any]:
+        method = getattr(self.inner, self.method)
+        names, required = parameters_of(method)
+        # Lightning's steps ask for the batch's number, which means nothing here.
+        numbers = {name: 0 for name in names[:required] if name in ("batch_idx", "dataloader_idx")}
+        # Calling the module itself, and not its forward, runs its hooks.
+        return with_params(method, numbers | self.params, self.inner if self.method == "forward" else None)
+
+
+def calling(module: torch.nn.Module, options: Model) -> MethodCall:
+    options.refuse_all_but("a torch module", "method", "params")
+    if isinstance(module, MethodCall):
+        module, options = module.inner, options.over(module.method, module.params)
+    call = MethodCall(module, options.method or "forward", options.params or {})
+    check_call(module, call.method, call.params)
+    return call
 
 
 def torch_predict(module: Any, placement: Placement, info: ModelInfo) -> Predict:
@@ -52,10 +84,29 @@ def torch_predict(module: Any, placement: Placement, info: ModelInfo) -> Predict
     call = caller(module.forward, info)
     to_bfloat16 = float_dtype_of(module) == torch.bfloat16  # NumPy has no such type to declare
 
-    def predict(batch: Tensors) -> Any:
+    lists = LengthWatcher()
+
+    def run(batch: Tensors) -> Any:
         with torch.inference_mode():
-            inputs = {name: _to_torch(tensor, device, to_bfloat16) for name, tensor in batch.items()}
-            return map_outputs(_to_array, call(module, inputs))
+            return call(
+                module, {name: _to_torch(tensor, device, to_bfloat16) for name, tensor in batch.items()}
+            )
+
+    def predict(batch: Tensors) -> Any:
+        count, output = len(next(iter(batch.values()))), run(batch)
+
+        def again(size: int) -> Any:
+            return run({name: tensor[np.arange(size) % count] for name, tensor in batch.items()})
+
+        if (
+            isinstance(output, list)
+            and _as_nest(output) is not output
+            and not lists.holds_outputs(output, count, again)
+        ):
+            return [
+                _pytree.tree_map_only(torch.Tensor, _to_array, entry) for entry in output
+            ]  # one per instance
+        return map_outputs(_to_array, output)
 
     return predict
 

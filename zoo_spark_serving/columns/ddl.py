@@ -1,0 +1,96 @@
+"""Spark's names for types, such as ``array<struct<label: string, score: float>>``, without Spark."""
+
+from __future__ import annotations
+
+import re
+from collections import deque
+
+import pyarrow as pa
+
+from ..errors import ConfigError, did_you_mean
+from .reading import is_binary, is_list, is_text
+
+_SIMPLE = {
+    "boolean": pa.bool_(), "tinyint": pa.int8(), "smallint": pa.int16(), "int": pa.int32(), "bigint": pa.int64(),
+    "float": pa.float32(), "double": pa.float64(), "string": pa.string(), "binary": pa.binary(),
+    "date": pa.date32(), "timestamp_ntz": pa.timestamp("us"), "timestamp": pa.timestamp("us", "UTC"),
+}  # fmt: skip
+_SYNONYMS = {"byte": "tinyint", "short": "smallint", "integer": "int", "long": "bigint", "real": "float"}
+_TOKEN = re.compile(r"`(?:[^`]|``)*`|\w+|\S")
+
+
+def parse_ddl(text: str) -> pa.DataType:
+    """One type, or the fields of a struct, as in ``label string, score float``."""
+    tokens = deque([*_TOKEN.findall(text), ""])
+    try:
+        is_fields = len(tokens) > 2 and tokens[1] not in ("<", "(")
+        type = _fields(tokens) if is_fields else _type(tokens)
+        _expect(tokens, "")
+    except (ValueError, IndexError) as error:
+        reason = "it ends too soon" if isinstance(error, IndexError) else error
+        raise ConfigError(f"{text!r} is no Spark type: {reason}") from None
+    return type
+
+
+def ddl_of(type: pa.DataType) -> str:
+    if pa.types.is_dictionary(type):
+        return ddl_of(type.value_type)
+    if pa.types.is_map(type):
+        return f"map<{ddl_of(type.key_type)}, {ddl_of(type.item_type)}>"
+    if is_list(type):
+        return f"array<{ddl_of(type.value_type)}>"
+    if pa.types.is_struct(type):
+        return f"struct<{', '.join(f'{_quoted(each.name)}: {ddl_of(each.type)}' for each in type)}>"
+    if pa.types.is_decimal(type):
+        return f"decimal({type.precision}, {type.scale})"
+    if pa.types.is_timestamp(type):
+        return "timestamp" if type.tz else "timestamp_ntz"
+    if is_text(type) or is_binary(type):
+        return "string" if is_text(type) else "binary"
+    wider = "bigint" if pa.types.is_integer(type) else "float" if pa.types.is_floating(type) else str(type)
+    return next((name for name, simple in _SIMPLE.items() if simple == type), wider)
+
+
+def _type(tokens: deque[str]) -> pa.DataType:
+    name = tokens.popleft().lower()
+    if name in ("array", "map", "struct"):
+        _expect(tokens, "<")
+        type = _fields(tokens) if name == "struct" else _type(tokens)
+        if name == "map":
+            _expect(tokens, ",")
+            type = pa.map_(type, _type(tokens))
+        _expect(tokens, ">")
+        return pa.list_(type) if name == "array" else type
+    if name == "decimal":
+        _expect(tokens, "(")
+        precision, _, scale = int(tokens.popleft()), _expect(tokens, ","), int(tokens.popleft())
+        _expect(tokens, ")")
+        return pa.decimal128(precision, scale)
+    if (name := _SYNONYMS.get(name, name)) not in _SIMPLE:
+        raise ValueError(
+            f"got {name!r}; {did_you_mean(name, [*_SIMPLE, 'decimal', 'array', 'map', 'struct'])}"
+        )
+    return _SIMPLE[name]
+
+
+def _fields(tokens: deque[str]) -> pa.DataType:
+    fields: list[tuple[str, pa.DataType]] = []
+    while not fields or _skip(tokens, ","):
+        name = tokens.popleft()
+        _skip(tokens, ":")
+        fields.append((name[1:-1].replace("``", "`") if name.startswith("`") else name, _type(tokens)))
+    return pa.struct(fields)
+
+
+def _skip(tokens: deque[str], token: str) -> bool:
+    return tokens[0] == token and tokens.popleft() == token
+
+
+def _expect(tokens: deque[str], token: str) -> str:
+    if not _skip(tokens, token):
+        raise ValueError(f"expected {repr(token) if token else 'no more'}, got {tokens[0] or 'the end'!r}")
+    return token
+
+
+def _quoted(name: str) -> str:
+    return name if re.fullmatch(r"\w+", name) else "`" + name.replace("`", "``") + "`"

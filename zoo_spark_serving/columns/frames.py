@@ -1,0 +1,222 @@
+"""A table's columns in the types that its model was fitted on, and as a pandas DataFrame.
+
+A column's dtype follows from its Arrow type alone, never from the values in a batch.
+"""
+
+from __future__ import annotations
+
+import datetime
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ..errors import InputError
+from ..tensors import SparseTensor, Tensors
+from .ddl import ddl_of
+from .reading import is_binary, is_list, is_number, is_text
+from .table import TABLE, ColumnSpec, Table, TableSpec
+from .writing import nest
+
+
+@dataclass(frozen=True)
+class AsObjects:
+    """Python values, with the mark for a missing one that the model saw when it was fitted."""
+
+    missing: Any = np.nan
+
+
+@dataclass(frozen=True)
+class AsCategory:
+    """A pandas category with exactly the model's categories, so that the codes are the same in every batch."""
+
+    categories: pa.Array
+    unknown_is_missing: bool
+
+
+Dtypes = Mapping[str, AsObjects | AsCategory]
+
+
+def can_feed(given: pa.DataType, wanted: pa.DataType) -> bool:
+    """Numbers and text never stand for each other: an encoder would take 10115 for a postcode it has not seen."""
+    given = given.value_type if pa.types.is_dictionary(given) else given
+    if pa.types.is_null(given):
+        return True
+    if pa.types.is_boolean(wanted):
+        return is_number(given) or is_text(given)
+    if pa.types.is_temporal(wanted):
+        return pa.types.is_temporal(given) or is_text(given)
+    if is_binary(wanted):
+        return is_binary(given) or is_text(given)
+    return all(kind(given) == kind(wanted) for kind in (is_number, is_text, is_list, pa.types.is_struct))
+
+
+def mismatch(name: str, given: pa.DataType, wanted: pa.DataType) -> str:
+    expected = "a number" if wanted == pa.float64() else ddl_of(wanted)
+    return f"column {name!r}: expected {expected}, as the model was fitted on, got {ddl_of(given)}"
+
+
+def conformed(array: pa.Array, column: ColumnSpec, wanted: pa.DataType | None) -> pa.Array:
+    """As ``wanted``, where that is known. Raises if any value would change, other than by a float's rounding."""
+    if array.null_count and not column.nullable:
+        raise InputError(f"column {column.name!r}: expected a value, got null")
+    if wanted is None or array.type == wanted:
+        return array
+    if not can_feed(array.type, wanted):
+        raise InputError(mismatch(column.name, array.type, wanted))
+    try:
+        return _cast(array.dictionary_decode() if pa.types.is_dictionary(array.type) else array, wanted)
+    except (pa.ArrowException, ValueError):
+        got = f"{array[0].as_py()!r:.60}" if len(array) == 1 else "other values"
+        raise InputError(f"column {column.name!r}: expected {ddl_of(wanted)}, got {got}") from None
+
+
+def _cast(array: pa.Array, wanted: pa.DataType) -> pa.Array:
+    if pa.types.is_floating(wanted):  # Arrow rounds a decimal correctly only by way of text.
+        return (array.cast(pa.string()) if pa.types.is_decimal(array.type) else array).cast(
+            wanted, safe=False
+        )
+    if pa.types.is_decimal(wanted) or (pa.types.is_boolean(wanted) and is_number(array.type)):
+        array = array.cast(pa.string())  # so that 2 is no truth value, and 0.1 is the decimal that was typed
+    cast = array.cast(wanted)
+    if (
+        pa.types.is_date(wanted)
+        and pa.types.is_timestamp(array.type)
+        and not cast.cast(array.type).equals(array)
+    ):
+        raise ValueError("the time of day would be lost")
+    return cast
+
+
+def made_up_table(spec: TableSpec) -> Table:
+    """One row."""
+    return Table.of({column.name: _made_up(column) for column in spec.columns})
+
+
+def _made_up(column: ColumnSpec) -> pa.Array:
+    type = column.likely_type
+    if column.example is not None:
+        return conformed(pa.array([column.example]), column, type)
+    return _one_of(type.value_type if pa.types.is_dictionary(type) else type)
+
+
+def _one_of(type: pa.DataType) -> pa.Array:
+    if is_list(type):
+        return nest(_one_of(type.value_type), (1, 1))
+    if pa.types.is_struct(type):
+        return pa.StructArray.from_arrays([_one_of(each.type) for each in type], [each.name for each in type])
+    if pa.types.is_date(type) or pa.types.is_timestamp(type):
+        return pa.array([datetime.datetime(2020, 1, 1)]).cast(type)
+    is_plain = is_number(type) or is_text(type) or is_binary(type)
+    return pa.array(["0" if pa.types.is_decimal(type) else "1"]).cast(type) if is_plain else pa.nulls(1, type)
+
+
+def frame_for(
+    batch: Tensors, spec: TableSpec, dtypes: Dtypes | None = None, fill_absent: bool = False
+) -> Any:
+    """The model's own columns in its own order. An open table gets all that came."""
+    arrow = _as_arrow(batch, spec)
+    if spec.is_open:
+        return to_frame(dict(zip(arrow.schema.names, arrow.columns, strict=True)))
+    found, arrays = spec.positions(arrow.schema.names), {}
+    for column in spec.columns:
+        if column.name in found:
+            arrays[column.name] = conformed(arrow.column(found[column.name]), column, column.type)
+        elif fill_absent:
+            arrays[column.name] = pa.nulls(arrow.num_rows, column.likely_type)
+    return to_frame(arrays, dtypes, {column.name for column in spec.columns if not column.nullable})
+
+
+def _as_arrow(batch: Tensors, spec: TableSpec) -> pa.RecordBatch:
+    """Tensors come here beside members that take no table, after ``preprocess``, or with ``inputs=``."""
+    if isinstance(table := batch.get(TABLE), Table):
+        return table.arrow
+    dense = {name: t.to_dense() if isinstance(t, SparseTensor) else t for name, t in batch.items()}
+    first = next(iter(dense.values()))
+    if len(dense) == 1 and first.ndim == 2 and not spec.is_open and not is_list(spec.columns[0].likely_type):
+        dense = {name: first[:, position] for name, position in spec.in_order(first.shape[1]).items()}
+    elif not spec.is_open:
+        tensors = list(dense.values())
+        dense = {name: tensors[position] for name, position in spec.positions(list(dense), True).items()}
+    return Table.of({name: nest(pa.array(t.ravel()), t.shape) for name, t in dense.items()}).arrow
+
+
+def to_frame(arrays: Mapping[str, pa.Array], dtypes: Dtypes | None = None, never_null: Any = ()) -> Any:
+    import pandas as pd
+
+    columns = {}
+    for name, array in arrays.items():
+        if (how := (dtypes or {}).get(name)) is None:
+            columns[name] = _values(array, name in never_null)
+        else:
+            columns[name] = (
+                _objects(array, how.missing) if isinstance(how, AsObjects) else _category(array, how, name)
+            )
+    return pd.DataFrame(columns, copy=False)
+
+
+def _values(array: pa.Array, is_never_null: bool) -> Any:
+    """Integers and booleans get pandas' nullable dtypes, since one null would otherwise change the whole column."""
+    import pandas as pd
+
+    type = array.type
+    if pa.types.is_floating(type) or (is_never_null and is_number(type)):
+        return array.to_numpy(zero_copy_only=False, writable=True)
+    if pa.types.is_integer(type) or pa.types.is_boolean(type):
+        name = "boolean" if pa.types.is_boolean(type) else str(type).capitalize().replace("Ui", "UI")
+        return pd.api.types.pandas_dtype(name).__from_arrow__(array).copy()
+    if is_text(type) or pa.types.is_null(type):
+        return _objects(array, np.nan)
+    return (array.cast(pa.timestamp("us")) if pa.types.is_date(type) else array).to_pandas().copy()
+
+
+def _objects(array: pa.Array, missing: Any) -> Any:
+    import pandas as pd
+
+    if pa.types.is_nested(array.type) or pa.types.is_null(array.type):
+        return pd.Series([missing if value is None else value for value in array.to_pylist()], dtype=object)
+    coded = array.dictionary_encode()  # One Python object for each distinct value, not for each cell.
+    values = np.array([*coded.dictionary.to_pylist(), missing], object)
+    return pd.Series(
+        values[coded.indices.cast(pa.int64()).fill_null(-1).to_numpy()], dtype=object, copy=False
+    )
+
+
+def _category(array: pa.Array, how: AsCategory, name: str) -> Any:
+    import pandas as pd
+
+    codes = pc.index_in(array, how.categories.cast(array.type))
+    if not how.unknown_is_missing and codes.null_count > array.null_count:
+        unknown = array.filter(codes.is_null()).drop_null()[0].as_py()
+        raise InputError(f"column {name!r}: the model was not fitted on the category {unknown!r:.60}")
+    return pd.Categorical.from_codes(codes.fill_null(-1).to_numpy(), how.categories.to_pandas())
+
+
+def is_frame(value: Any) -> bool:
+    return hasattr(value, "iloc") and hasattr(value, "columns")
+
+
+def table_of(frame: Any) -> Table:
+    return Table.of({str(name): column_of(series) for name, series in frame.items()})
+
+
+def column_of(values: Sequence[Any]) -> pa.Array:
+    """NaN is null here, as it is to pandas."""
+    array = pa.array(values, from_pandas=True)
+    return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+
+
+def in_row_order(output: Any) -> Any:
+    """A function may sort the frame that it got. The index of what it returns still says which row is which."""
+    if (
+        hasattr(output, "iloc")
+        and not output.index.is_monotonic_increasing
+        and output.index.dtype.kind in "iu"
+    ):
+        return (
+            output.sort_index() if np.array_equal(np.sort(output.index), np.arange(len(output))) else output
+        )
+    return output

@@ -1,0 +1,110 @@
+"""XGBoost and LightGBM: their files, their columns and their threads. Neither is imported unless it is in use."""
+
+from __future__ import annotations
+
+import json
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from ....errors import ConfigError, require, reraised
+from .fitted import NUMBER, UNKNOWN, Fitted, as_category
+
+_OWN_CATEGORIES = (
+    'Pass zs.Model(function, takes="table"), with a function that gives those columns the CategoricalDtype that '
+    "they were fitted with, and calls the model"
+)
+
+
+def is_of(model: Any, library: str, *classes: str) -> bool:
+    """Whoever holds such an object has imported its library."""
+    module = sys.modules.get(library)
+    return module is not None and isinstance(model, tuple(getattr(module, name) for name in classes))
+
+
+def is_booster(model: Any) -> bool:
+    return is_of(model, "xgboost", "Booster") or is_of(model, "lightgbm", "Booster")
+
+
+def booster_of(model: Any) -> Any:
+    """The library's own model, also from inside its scikit-learn class. None for any other model."""
+    if is_of(model, "xgboost", "XGBModel"):
+        return model.get_booster()
+    return model.booster_ if is_of(model, "lightgbm", "LGBMModel") else model if is_booster(model) else None
+
+
+def column_names(booster: Any) -> list[str]:
+    """Empty for a model that was fitted on an array."""
+    if is_of(booster, "xgboost", "Booster"):
+        return list(booster.feature_names or ())
+    names = booster.feature_name()
+    return [] if names == [f"Column_{position}" for position in range(len(names))] else names
+
+
+def fitted_columns(booster: Any) -> list[Fitted]:
+    return _of_xgboost(booster) if is_of(booster, "xgboost", "Booster") else _of_lightgbm(booster)
+
+
+def _of_xgboost(booster: Any) -> list[Fitted]:
+    kinds = booster.feature_types or ["float"] * booster.num_features()
+    if "c" not in kinds or not booster.feature_names:  # An array holds the codes themselves.
+        return [NUMBER] * len(kinds)
+    stored = booster.get_categories(export_to_arrow=True) if hasattr(booster, "get_categories") else None
+    if stored is None or stored.empty():
+        names = [name for name, kind in zip(booster.feature_names, kinds, strict=True) if kind == "c"]
+        raise ConfigError(
+            f"the model has the category columns {names}, but XGBoost stores categories only since 3.1, and "
+            f"guessed codes would give wrong answers. {_OWN_CATEGORIES}"
+        )
+    return [NUMBER if values is None else as_category(values, False) for _, values in stored.to_arrow()]
+
+
+def _of_lightgbm(booster: Any) -> list[Fitted]:
+    """LightGBM keeps the categories in the columns' order, but not which columns they belong to."""
+    count, categories = booster.num_feature(), booster.pandas_categorical or []
+    listed = re.search(
+        r"^\[categorical_feature: ([\d,]*)\]", booster.model_to_string(num_iteration=1), re.MULTILINE
+    )
+    positions = sorted(map(int, filter(None, listed[1].split(",")))) if listed else []
+    if categories and len(positions) != len(categories):
+        if all(isinstance(value, str) for values in categories for value in values):
+            return [UNKNOWN] * count  # They are the columns that come as strings.
+        raise ConfigError(
+            f"the model does not say which of its columns are pandas categories. {_OWN_CATEGORIES}"
+        )
+    found = {
+        at: as_category(pa.array(values), True) for at, values in zip(positions, categories, strict=False)
+    }
+    return [found.get(position, NUMBER) for position in range(count)]
+
+
+def read_xgboost(path: Path) -> Any:
+    """As the class that saved it, so that a classifier's ``predict`` still gives labels."""
+    xgboost = require("xgboost", "xgboost")
+    with reraised(ConfigError, "XGBoost cannot read it"):
+        model = xgboost.Booster(model_file=(content := bytearray(path.read_bytes())))
+        kind = json.loads(model.attr("scikit_learn") or "{}").get("_estimator_type")
+        if name := {"classifier": "XGBClassifier", "regressor": "XGBRegressor"}.get(kind):
+            (model := getattr(xgboost, name)()).load_model(content)
+    return model
+
+
+def read_lightgbm(path: Path) -> Any:
+    lightgbm, text = require("lightgbm", "lightgbm"), path.read_text("utf-8")
+    if "end of parameters" not in text:  # LightGBM would end the process, or load only some of the trees.
+        raise ConfigError("the LightGBM file is cut short; copy it again")
+    with reraised(ConfigError, "LightGBM cannot read it"):
+        return lightgbm.Booster(model_str=text)
+
+
+def native_file_name(model: Any) -> str | None:
+    """None where the library's own file would leave something out: labels, a subclass's code, ``missing=``."""
+    if type(model).__module__.partition(".")[0] not in ("xgboost", "lightgbm"):
+        return None
+    if is_of(model, "xgboost", "XGBClassifier", "XGBRegressor"):
+        is_plain = model.missing != model.missing and not callable(model.objective)
+        return "model.ubj" if is_plain else None
+    return "model.ubj" if is_of(model, "xgboost", "Booster") else "model.txt" if is_booster(model) else None

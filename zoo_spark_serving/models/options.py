@@ -1,0 +1,117 @@
+"""``zs.Model``: any model, with options for how it is called."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, fields, replace
+from typing import Any
+
+from ..columns.ddl import parse_ddl
+from ..errors import ConfigError, concerning, did_you_mean
+from .binding import parameters_in, takes_any_keyword
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """``source`` is anything that ``Scorer`` takes. docs/models.md says which options each kind of model has.
+
+    ``method`` names what to call, and ``params`` are keyword arguments of every call. ``task`` is a Hugging Face
+    task. ``takes="table"`` gives a function a pandas DataFrame. ``output_type`` is Spark DDL for one prediction.
+    """
+
+    source: Any
+    _: KW_ONLY
+    method: str | None = None
+    params: Mapping[str, Any] | None = None
+    task: str | None = None
+    takes: str = "auto"
+    output_type: str | None = None
+
+    def __post_init__(self) -> None:
+        if hasattr(self.output_type, "simpleString"):  # one of Spark's own types
+            object.__setattr__(self, "output_type", self.output_type.simpleString())  # type: ignore[union-attr]
+        for name in ("method", "task", "output_type"):
+            value = getattr(self, name)
+            self._require(name, value is None or (isinstance(value, str) and bool(value)), "a string")
+        self._require("takes", self.takes in ("auto", "table"), "'auto' or 'table'")
+        is_keywords = isinstance(self.params, Mapping) and all(isinstance(key, str) for key in self.params)
+        self._require("params", self.params is None or is_keywords, "a dict of keyword arguments")
+        object.__setattr__(self, "params", dict(self.params) if self.params else None)
+        if self.output_type:
+            with concerning("Model: output_type"):
+                parse_ddl(self.output_type)
+
+    def given(self) -> dict[str, Any]:
+        """The options that are not at their defaults."""
+        return {
+            each.name: value
+            for each in fields(self)[1:]
+            if (value := getattr(self, each.name)) != each.default
+        }
+
+    def as_json(self) -> dict[str, Any] | None:
+        """None where ``params`` hold more than plain data."""
+        with contextlib.suppress(TypeError, ValueError):
+            return self.given() if json.loads(json.dumps(self.given())) == self.given() else None
+        return None
+
+    def over(self, method: str | None, params: Mapping[str, Any] | None) -> Model:
+        """On top of the options that a model already has. Another method does not inherit their ``params``."""
+        inherited = params if self.method in (None, method) else None
+        return replace(
+            self, method=self.method or method, params={**(inherited or {}), **(self.params or {})}
+        )
+
+    def refuse_all_but(self, what: str, *honoured: str) -> None:
+        for name in self.given().keys() - set(honoured):
+            raise ConfigError(f"{what} has no use for {name}={getattr(self, name)!r}; leave it out")
+
+    def _require(self, name: str, holds: bool, expected: str) -> None:
+        if not holds:
+            raise ConfigError(f"Model: {name} must be {expected}, got {getattr(self, name)!r}")
+
+
+def check_call(owner: Any, method: str, params: Mapping[str, Any]) -> None:
+    """That the method exists and takes these keywords, so that a mistake is not blamed on every row."""
+    name = getattr(owner, "__name__", type(owner).__name__)
+    if method.startswith("_") or not callable(getattr(owner, method, None)):
+        known = (each for each in dir(type(owner)) if not each.startswith("_") and _has_method(owner, each))
+        raise ConfigError(
+            f"the {name} has no method {method!r}; {did_you_mean(method, known, 'check method=')}"
+        )
+    check_params(getattr(owner, method), params, f"{name}.{method}")
+
+
+def check_params(function: Callable[..., Any], params: Mapping[str, Any], name: str) -> None:
+    known = [parameter.name for parameter in parameters_in(function)]
+    for key in params.keys() - set(known) if known and not takes_any_keyword(function) else ():
+        raise ConfigError(f"params: {name} has no parameter {key!r}; {did_you_mean(key, known)}")
+
+
+def with_params(
+    function: Callable[..., Any], params: Mapping[str, Any], call: Any = None
+) -> Callable[..., Any]:
+    """Its signature shows only the parameters that are left for the inputs. ``call`` is run in its place."""
+
+    def bound(*args: Any, **kwargs: Any) -> Any:
+        # By name, since a parameter that ``params`` fills may stand before an input.
+        named = dict(zip(left, args, strict=False)) if skips_one else {}
+        return (function if call is None else call)(*args[len(named) :], **named, **kwargs, **params)
+
+    parameters = parameters_in(function)
+    kept = [parameter for parameter in parameters if parameter.name not in params]
+    left = [parameter.name for parameter in kept if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
+    skips_one = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD][
+        : len(left)
+    ] != left
+    if parameters:
+        bound.__signature__ = inspect.Signature(kept)  # type: ignore[attr-defined]
+    return bound
+
+
+def _has_method(owner: Any, name: str) -> bool:
+    """Without running any property."""
+    return not isinstance(inspect.getattr_static(owner, name, None), property) and hasattr(owner, name)
