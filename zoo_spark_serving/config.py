@@ -49,6 +49,8 @@ def parse_yaml(source: str | bytes, where: str, exponents: bool = True) -> Any:
         # PyYAML's own message quotes the line, or an alias or tag in it, and that may be a password.
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = re.sub(r"\b(alias|tag|handle) ['\"].*", r"\1", str(error.problem))
+        if problem == "but found another document":
+            problem = "expected one document, got a second after ---"
         raise ConfigError(f"{where}{line}: not valid YAML: {problem}") from None
     except yaml.YAMLError:
         raise ConfigError(f"{where}: not YAML text; save it as UTF-8") from None

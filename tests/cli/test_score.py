@@ -20,6 +20,7 @@ from zoo_spark_serving import Scorer, TensorSpec
 from zoo_spark_serving.batch.text import source as text_source
 from zoo_spark_serving.cli import score as score_command
 from zoo_spark_serving.cli.main import main
+from zoo_spark_serving.storage.hadoop import HadoopLocation
 
 BIG = 2**53 + 1
 
@@ -192,3 +193,15 @@ def test_overwrite_replaces_an_earlier_output(score, tmp_path, earlier):
     (part,) = (tmp_path / "old").glob("part-*")
     assert [row["prediction"] for row in csv.DictReader(io.StringIO(part.read_text()))] == ["9.0", ""]
     assert not list(tmp_path.glob(".*"))
+
+
+@pytest.mark.parametrize("output", ["Reports [2024]/s{a*.csv", "scored-10:30 [1].parquet"])
+def test_an_output_name_is_no_pattern_and_no_scheme(spark, model, tmp_path, capsys, output):
+    (tmp_path / "in.csv").write_text("x,y\n1,2\nn/a,2\n")
+    (tmp_path / "run-10:30").mkdir()
+    paths = ["--input", str(tmp_path / "in.csv"), "--output", str(tmp_path / output)]
+
+    assert main(["score", "--model", model, *paths, "--column", "x,y"]) == 0, capsys.readouterr()
+
+    assert (tmp_path / output).exists() and "which is not a number" in capsys.readouterr().out
+    assert HadoopLocation(spark, output).name == Path(output).name

@@ -22,7 +22,11 @@ def format_by_name(path: str) -> str | None:
 
 def literal(path: str) -> str:
     """Spark reads every path as a pattern, so it would not find ``scores [1].csv``."""
-    return re.sub(r"([\[\]{}*?])", r"\\\1", path) if os.path.exists(path) else path
+    return escaped(path) if os.path.exists(path) else path
+
+
+def escaped(path: str) -> str:
+    return re.sub(r"([\[\]{}*?\\])", r"\\\1", path)
 
 
 def input_format(spark: SparkSession, path: str) -> str:

@@ -26,7 +26,7 @@ class StagedOutput:
         self._final = HadoopLocation(spark, output).resolved()
         if not self._final.name:
             raise ConfigError(f"the output must be a file or folder under {output}, not the root itself")
-        self.scratch = hidden_beside(self._final)
+        self.scratch = hidden_beside(self._final.beside("scoring"))  # Spark cannot read back every name.
         self.staging = str(self.scratch / "rows")
 
     def is_one_file(self, format: str) -> bool:

@@ -11,7 +11,7 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from ..spark.schema import column_named
-from .formats import literal
+from .formats import escaped
 
 _CSV_OPTIONS = {"escape": '"', "ignoreLeadingWhiteSpace": "false", "ignoreTrailingWhiteSpace": "false"}
 
@@ -51,9 +51,9 @@ class Writer:
             reader = reader.options(
                 **_CSV_OPTIONS, sep=self.delimiter, header=not self.one_file, multiLine=True
             )
-            return reader.csv(literal(path)).select(F.col(f"c{names.index(self.error)}").alias("error"))
+            return reader.csv(escaped(path)).select(F.col(f"c{names.index(self.error)}").alias("error"))
         reader = reader.schema(T.StructType([self.rows.schema[self.error]]))
-        written = reader.format("json" if self.format == "jsonl" else "parquet").load(literal(path))
+        written = reader.format("json" if self.format == "jsonl" else "parquet").load(escaped(path))
         return written.select(_one_text(column_named(self.error)).alias("error"))
 
     def _cell(self, field: T.StructField) -> Column:

@@ -97,9 +97,13 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def _place_in_help(field: dataclasses.Field[Any]) -> tuple[bool, bool]:
+    return field.name != "model", not field.metadata["required"]
+
+
 def add_options(parser: argparse.ArgumentParser, kind: type[Options]) -> None:
     parser.add_argument("job", nargs="?", metavar="JOB.yaml", help="a job file; flags override its keys")
-    for field in sorted(dataclasses.fields(kind), key=lambda field: not field.metadata["required"]):
+    for field in sorted(dataclasses.fields(kind), key=_place_in_help):
         type = _type_of(field)
         how: dict[str, Any] = {"choices": get_args(type)} if get_origin(type) is Literal else {}
         if type is Switch:

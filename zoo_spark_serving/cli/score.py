@@ -40,7 +40,7 @@ def _encoding(value: Any) -> str:
         b"\n\0\0\0".decode(text(value), "replace")
     except LookupError:
         raise ValueError("expected a text encoding, such as utf-8 or cp1252") from None
-    return codecs.lookup(value).name
+    return codecs.lookup(text(value)).name
 
 
 def _delimiter(value: Any) -> str:

@@ -132,6 +132,8 @@ def _existing_path(location: str) -> Path:
         path = path if path.exists() else Path(unquote(str(path)))
     if path.exists():
         return path
+    if path.is_symlink():
+        raise ConfigError(f"it is a link to {path.readlink()}, which does not exist")
     is_hub_name = re.fullmatch(r"[\w-]+/[\w-]+(\.\d[\w.-]*)?", location)
     on_the_hub = f"for a model on the Hugging Face Hub, write hf://{location}" if is_hub_name else ""
     advice = did_you_mean(path.name, os.listdir(path.parent) if path.parent.is_dir() else (), on_the_hub)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,9 @@ class HadoopLocation(RemoteLocation):
         """``path`` is text or a Java URI. Without a scheme it is on the cluster's default filesystem."""
         self._spark, self._hadoop = spark, spark._jvm.org.apache.hadoop
         self._conf = spark._jsparkSession.sessionState().newHadoopConf()
-        self.path = self._hadoop.fs.Path(path)
+        # Hadoop would take the start of a name such as run-10:30 for a scheme.
+        has_colon = isinstance(path, str) and re.match(r"(?!file:)[^/:]*:[^/]", path)
+        self.path = self._hadoop.fs.Path(f"./{path}" if has_colon else path)
         filesystem = self.path.getFileSystem(self._conf)
         self.is_local = filesystem.getUri().getScheme() == "file"
         # The local filesystem would leave .crc files about, and then reject a file that a user edits.
