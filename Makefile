@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # The oldest versions that setup.cfg allows. They shadow .venv's, so both share one torch.
 OLD := $(abspath .venv-old)
 OLD_TESTS ?= $(addprefix tests/,runtime/test_bad_rows.py runtime/test_parts.py runtime/test_predict.py \
-	contract/test_names.py contract/test_signature.py spark/test_bindings.py spark/test_transform.py batch/test_text_files.py cli/test_score.py)
+	contract/test_names.py contract/test_signature.py spark/test_bindings.py spark/test_transform.py spark/test_tables.py batch/test_text_files.py cli/test_score.py)
 
 .PHONY: zip demo test test-all test-old lint bench bench-peers install java clean
 

@@ -16,6 +16,13 @@ EXPECTED = {
         assert [answer["prediction"] for answer in answers] == [labels[1200], labels[1200], None, None]
         """,
     ),
+    "score-a-table": (
+        0,
+        """
+        assert list(failed.id) == [7] and (good.prediction == pipeline.predict(new.drop(index=7))).all()
+        assert likeliest.risk.iloc[0] == trees.predict_proba(with_categories(new.drop(index=7)))[:, 1].max()
+        """,
+    ),
     "images-to-labels": (
         1,
         """

@@ -20,7 +20,8 @@ def test_the_readme(spark, tmp_path, monkeypatch, capsys):
     names = {}
     for code in blocks("README.md", "python"):
         exec(code, names)
-    assert blocks("README.md", "text")[0] in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert all(shown in printed for shown in blocks("README.md", "text"))
 
     names["df"].write.parquet(str(tmp_path / "rows.parquet"))
     (command,) = re.findall(r"zoo-spark-serving (score .*)", "".join(blocks("README.md", "sh")))

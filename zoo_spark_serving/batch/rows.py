@@ -10,7 +10,9 @@ from typing import Any
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
+from ..columns.table import table_in
 from ..errors import ConfigError
+from ..runtime.planning.job import Setup
 from ..runtime.planning.planner import Planner
 from ..spark.parquet.scoring import score_parquet
 from ..spark.sampling import IdleCoresWarning
@@ -19,10 +21,12 @@ from ..spark.transform import transform
 from ..tensors import STRING
 from .formats import literal
 from .job import FileJob
-from .selection import patterns_of, select, select_input
+from .selection import Input, columns_of, patterns_of, select, select_input
 from .text.records import TextOptions
 from .text.source import text_table
-from .text.table import PROBLEM
+from .text.table import PROBLEM, Needs, TextTable
+
+_WHOLE_ROW = "_zs_input"
 
 
 @contextlib.contextmanager
@@ -59,7 +63,7 @@ def _keep(job: FileJob, columns: list[str]) -> list[str] | None:
 
 def _score_parquet(spark: SparkSession, planner: Planner, job: FileJob, path: str) -> DataFrame:
     columns = spark.read.parquet(path).columns
-    input = select_input(job.column or [], columns)
+    input = select_input(job.column or [], columns) if job.column or not _own_columns(planner)[0] else None
     return score_parquet(planner, spark, path, input, **_options(job, _keep(job, columns)))
 
 
@@ -68,24 +72,50 @@ def _score_text(
     spark: SparkSession, planner: Planner, job: FileJob, source: str, verbatim: bool
 ) -> Iterator[DataFrame]:
     wanted = job.column or []
-    options = TextOptions(source, patterns_of(wanted), job.encoding, job.delimiter, job.decimal)
-    strict = planner.setup.settings.on_error == "fail"
-    how = {"takes_text": _takes_text(planner), "verbatim": verbatim, "strict": strict}
-    with text_table(spark, literal(job.input), wanted, options, **how) as (rows, table):
+    are_requests = source == "jsonl" and (job.many or job.reply or planner.setup.package.format != "auto")
+    required, optional = (patterns_of(wanted), ()) if wanted or are_requests else _own_columns(planner)
+    options = TextOptions(source, required, job.encoding, job.delimiter, job.decimal, optional)
+    how = {"verbatim": verbatim, "strict": planner.setup.settings.on_error == "fail"}
+    with text_table(spark, literal(job.input), wanted, options, _needs(planner), **how) as (rows, table):
         keep = _keep(job, rows.drop(PROBLEM).columns)
         keep = None if keep is None else [*keep, PROBLEM]
+        rows, input = _null_where_unreadable(rows, table, planner.setup)
         with warnings.catch_warnings():
             # The rows have been spread over as many cores as they are worth.
             warnings.simplefilter("ignore", IdleCoresWarning)
-            scored = transform(planner, rows, table.input, **_options(job, keep))
+            scored = transform(planner, rows, input, **_options(job, keep))
         # The scorer saw only a null where the file was unreadable.
         problem = F.struct(F.lit("decode").alias("stage"), F.col(PROBLEM).alias("message"))
         name = job.result_column("error")
         error = F.when(F.col(PROBLEM).isNotNull(), problem).otherwise(column_named(name))
-        yield scored.withColumn(name, error).drop(PROBLEM)
+        yield scored.withColumn(name, error).drop(PROBLEM, _WHOLE_ROW)
 
 
-def _takes_text(planner: Planner) -> bool:
-    """To a text model, a CSV column of numbers is still text."""
+def _own_columns(planner: Planner) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The required and the optional ones, of a model that names them."""
+    table = table_in(planner.describe().inputs) or planner.setup.table
+    columns = table.columns if table and not table.by_position else ()
+    required = tuple(each.name for each in columns if not each.optional)
+    return required, tuple(each.name for each in columns if each.optional)
+
+
+def _null_where_unreadable(rows: DataFrame, table: TextTable, setup: Setup) -> tuple[DataFrame, Input]:
+    """A model that takes missing values would answer for a row whose unreadable cells are null."""
+    input = table.input
+    cells = [column_named(name) for name in columns_of(input)]
+    if setup.table and (not isinstance(input, str) or setup.table.find([input])):
+        names = list(input) if isinstance(input, dict) else columns_of(input)
+        if isinstance(input, list) and not setup.table.is_open and not setup.table.find(names):
+            names = setup.table.names
+        whole = F.struct(*(cell.alias(name) for cell, name in zip(cells, names, strict=True)))
+    elif setup.info.takes_missing and not isinstance(input, dict) and table.numeric:
+        whole = F.array(*cells)
+    else:
+        return rows, input
+    return rows.withColumn(_WHOLE_ROW, F.when(F.col(PROBLEM).isNull(), whole)), _WHOLE_ROW
+
+
+def _needs(planner: Planner) -> Needs:
     specs = planner.describe().inputs or {}
-    return planner.setup.package.format == "text" or any(spec.dtype == STRING for spec in specs.values())
+    text = planner.setup.package.format == "text" or any(spec.dtype == STRING for spec in specs.values())
+    return Needs(text, table_in(specs) or planner.setup.table)

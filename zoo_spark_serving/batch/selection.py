@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
+import re
 from collections.abc import Sequence
 
 from ..errors import ConfigError, did_you_mean
@@ -52,4 +53,5 @@ def matching(pattern: str, columns: Sequence[str]) -> list[str]:
     if pattern in columns:
         return [pattern]
     same = [name for name in columns if name.casefold() == pattern.casefold()]
+    same = same or [name for name in columns if re.sub(r"\s", "_", name) == pattern]  # as LightGBM writes it
     return same if len(same) == 1 else [name for name in columns if fnmatch.fnmatchcase(name, pattern)]

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from ..errors import ConfigError, DecodeError, ScoringError, describe, printable
 
 if TYPE_CHECKING:
+    from ..columns.table import TableSpec
     from ..models.base import Package
     from ..runtime.planning.planner import Planner
     from ..tensors import Specs, Tensor, Tensors
@@ -51,7 +52,7 @@ def _names_a_model(target: str) -> bool:
     named_like_one = (
         path.suffix.lower() in (*opener().suffixes, *_SPEC_SUFFIXES) or path.name in _MODEL_SETTINGS
     )
-    return named_like_one or not path.is_file()
+    return named_like_one or not path.is_file() or any(kind.holds_model(path) for kind in opener().kinds)
 
 
 def _model_lines(args: argparse.Namespace) -> Iterator[tuple[str, str]]:
@@ -67,6 +68,8 @@ def _model_lines(args: argparse.Namespace) -> Iterator[tuple[str, str]]:
         scorer = Scorer(args.target, trust=args.trust)
     planner = planner_of(scorer)
     info, package, specs = planner.setup.info, planner.setup.package, planner.setup.declared_inputs
+    if planner.setup.table and not planner.setup.table.columns:
+        specs = None
     yield "model", args.target
     yield "version", planner.describe().version
     names = ", ".join(info.input_names) or "unnamed"
@@ -99,19 +102,13 @@ def _prediction_type(planner: Planner) -> str:
 
 
 def _example_lines(args: argparse.Namespace, package: Package, specs: Specs) -> Iterator[tuple[str, str]]:
-    from ..codecs import codec_for, encode
-    from ..models.samples import made_up
-    from ..tensors import as_batch_of_one
+    from ..codecs import codec_for
+    from ..columns.table import table_in
 
-    instance = package.samples[0] if package.samples else _rounded(made_up(specs, size=8))
-    format = next((f for f in (args.format, package.format) if f != "auto"), None) or _natural_format(specs)
-    codec: Any = codec_for(format)
-    if getattr(codec, "encodes_a_batch", False):
-        instance = as_batch_of_one(instance)
-    try:
-        payload = encode(instance, codec)
-    except ScoringError as error:
-        raise ConfigError(f"cannot write an example as {codec.name}: {describe(error)}") from None
+    format = next((f for f in (args.format, package.format) if f != "auto"), None)
+    table = table_in(specs)
+    codec: Any = codec_for(format or ("json" if table else _natural_format(specs)))
+    payload = _example_record(table, codec) if table else _example_tensors(package, specs, codec)
     if args.example:
         with open(args.example, "xb") as file:
             file.write(payload.encode() if isinstance(payload, str) else payload)
@@ -121,6 +118,31 @@ def _example_lines(args: argparse.Namespace, package: Package, specs: Specs) -> 
     else:
         start = f" {payload[: _MAX_EXAMPLE_CHARS // 2]} ..." if isinstance(payload, str) else ""
         yield "example", f"({codec.name}){start} {len(payload):,} bytes; --example FILE writes it"
+
+
+def _example_record(table: TableSpec, codec: Any) -> str:
+    import json
+
+    from ..columns.frames import made_up_table
+
+    if codec.name != "json":
+        raise ConfigError(f"cannot write an example as {codec.name}: a table model's example is plain JSON")
+    record = made_up_table(table).arrow.to_pylist()[0]
+    return json.dumps(list(record.values()) if table.by_position else record, default=str, ensure_ascii=False)
+
+
+def _example_tensors(package: Package, specs: Specs, codec: Any) -> str | bytes:
+    from ..codecs import encode
+    from ..models.samples import made_up
+    from ..tensors import as_batch_of_one
+
+    instance = package.samples[0] if package.samples else _rounded(made_up(specs, size=8))
+    if getattr(codec, "encodes_a_batch", False):
+        instance = as_batch_of_one(instance)
+    try:
+        return encode(instance, codec)
+    except ScoringError as error:
+        raise ConfigError(f"cannot write an example as {codec.name}: {describe(error)}") from None
 
 
 def _rounded(instance: Tensors) -> Tensors:

@@ -59,6 +59,8 @@ class Spelling:
 
     filled: int = 0
     numbers: int = 0
+    padded: int = 0
+    """Cells such as 007, which are codes unless the model asks for a number."""
     point_only: int = 0
     comma_only: int = 0
     ambiguous: tuple[int, str] | None = None
@@ -72,6 +74,7 @@ class Spelling:
         point, comma = plain["."].is_valid(), plain[","].is_valid()
         self.filled += len(cells) - cells.null_count
         self.numbers += pc.or_(point, comma).true_count
+        self.padded += pc.match_substring_regex(cells, r"^0\d").true_count
         self.point_only += pc.and_not(point, comma).true_count
         self.comma_only += pc.and_not(comma, point).true_count
         self.fractional_under |= {mark for mark, numbers in plain.items() if not are_int64(numbers)}

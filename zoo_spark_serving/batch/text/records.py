@@ -32,6 +32,8 @@ class TextOptions:
     encoding: str = "utf-8"
     delimiter: str | None = None
     decimal: str | None = None
+    optional: tuple[str, ...] = ()
+    """Further input columns, which a file may lack."""
 
 
 class Record(NamedTuple):

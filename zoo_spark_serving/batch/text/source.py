@@ -6,6 +6,7 @@ Spark's own parsers lose rows in silence: all that follows a stray quote, or a s
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import logging
@@ -22,10 +23,10 @@ from pyspark.sql.pandas.types import from_arrow_schema
 from ...errors import BadRowsError, ConfigError
 from ...spark.session import spark_settings
 from ...spark.shipping import is_connect
-from ..selection import Wanted
+from ..selection import Wanted, matching
 from .records import TextOptions, text_lines
 from .survey import Survey, survey_file
-from .table import PROBLEM, TextTable, lay_out
+from .table import PROBLEM, Needs, TextTable, lay_out
 
 log = logging.getLogger(__name__)
 
@@ -53,28 +54,40 @@ def text_table(
     path: str,
     wanted: Wanted,
     options: TextOptions,
+    needs: Needs,
     *,
-    takes_text: bool,
     verbatim: bool,
     strict: bool,
 ) -> Iterator[tuple[DataFrame, TextTable]]:
     """The rows in each file's order. ``PROBLEM`` says why a row is unreadable; ``strict`` raises that."""
-    if options.format == "csv" and not wanted:
+    if options.format == "csv" and not options.columns:
         raise ConfigError(
             "give --column, the model's input: a column, or number columns such as a,b or 'pixel_*'"
         )
     with spark_settings(spark, _reading_settings(spark, path, options)):
         lines = _lines(spark, path)
-        numeric = options.format == "csv" or (isinstance(wanted, list) and _may_be_several(wanted))
-        found = lines.mapInArrow(functools.partial(_survey, options, numeric), "survey binary").collect()
-        surveys: list[Survey] = sorted((pickle.loads(row.survey) for row in found), key=lambda s: s.name)
+        is_several = needs.table is not None or (isinstance(wanted, list) and _may_be_several(wanted))
+        surveys = _surveys(lines, options, numeric=options.format == "csv" or is_several)
+        if not wanted and options.format == "jsonl" and options.columns and _hold_requests(surveys, options):
+            options = dataclasses.replace(options, columns=(), optional=())
+            surveys = _surveys(lines, options, numeric=False)
         for survey in [survey for survey in surveys if survey.titles][:3]:
             log.warning("%s: skipped above the header: %s", survey.name, ", ".join(survey.titles))
-        table = lay_out(surveys, wanted, options, takes_text=takes_text, verbatim=verbatim)
+        table = lay_out(surveys, wanted, options, needs, verbatim)
         folders = [name for name in lines.columns[3:] if name not in table.types]
         schema = _schema(table, folders)
         rows = lines.mapInArrow(functools.partial(_read, table, schema, strict), from_arrow_schema(schema))
         yield _spread(rows, lines, sum(survey.rows for survey in surveys)).drop(*_ORDER), table
+
+
+def _surveys(lines: DataFrame, options: TextOptions, numeric: bool) -> list[Survey]:
+    found = lines.mapInArrow(functools.partial(_survey, options, numeric), "survey binary").collect()
+    return sorted((pickle.loads(row.survey) for row in found), key=lambda survey: survey.name)
+
+
+def _hold_requests(surveys: list[Survey], options: TextOptions) -> bool:
+    """No record has any of the model's columns at its top."""
+    return not any(matching(name, list(survey.kinds)) for survey in surveys for name in options.columns)
 
 
 def _may_be_several(wanted: list[str]) -> bool:

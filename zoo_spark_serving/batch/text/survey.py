@@ -98,7 +98,7 @@ def survey_file(name: str, lines: Iterable[str], options: TextOptions, numeric: 
         problems = (f"line {record.line}: {record.problem}" for record in chunk if record.problem)
         survey.first_problem = survey.first_problem or next(problems, None)
         _add_kinds(survey, chunk)
-        for pattern in options.columns if numeric else ():
+        for pattern in (*options.columns, *options.optional) if numeric else ():
             columns = matching(pattern, list(survey.kinds))
             _add_orders(survey, pattern, columns, chunk)
             for column in columns:

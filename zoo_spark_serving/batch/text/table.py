@@ -9,8 +9,10 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ...errors import ConfigError
-from ..selection import Input, Wanted, columns_of, select, select_input
+from ...columns.reading import is_number
+from ...columns.table import TableSpec
+from ...errors import ConfigError, reraised
+from ..selection import Input, Wanted, columns_of, matching, select, select_input
 from . import kinds
 from .json_file import PAYLOAD
 from .numbers import Notation, tidy
@@ -62,8 +64,17 @@ class TextTable:
         return numbers.cast(wanted)
 
 
+@dataclass(frozen=True)
+class Needs:
+    """What the model says about its input."""
+
+    text: bool
+    """To a text model, a CSV column of numbers is still text."""
+    table: TableSpec | None = None
+
+
 def lay_out(
-    surveys: Sequence[Survey], wanted: Wanted, options: TextOptions, *, takes_text: bool, verbatim: bool
+    surveys: Sequence[Survey], wanted: Wanted, options: TextOptions, needs: Needs, verbatim: bool
 ) -> TextTable:
     """``verbatim`` keeps the CSV columns that the model does not read as text."""
     merged: dict[str, kinds.ValueKind] = {}
@@ -71,25 +82,55 @@ def lay_out(
         for name, kind in survey.kinds.items():
             merged[name] = kinds.merge(merged.get(name), kind)
     _refuse_empty(surveys, bool(merged))
-    input = select_input(wanted or [PAYLOAD], list(merged))
-    if isinstance(input, list):
-        input = [name for pattern in wanted for name in _in_order(pattern, list(merged), surveys)]
-    csv = options.format == "csv"
+    input, csv = _input(wanted, options, list(merged), surveys), options.format == "csv"
+    cells = _model_types(input, needs.table)
     types = {
         name: pa.string() if csv and verbatim else kinds.arrow_type(kind) for name, kind in merged.items()
     }
     numeric = [
         name
         for name in columns_of(input)
-        if isinstance(input, list) or (csv and not takes_text and _mostly_numbers(name, surveys))
+        if (
+            _is_a_number_cell(cells[name], name, surveys, csv)
+            if name in cells
+            else isinstance(input, list) or (csv and not needs.text and _mostly_numbers(name, surveys))
+        )
     ]
     notations = {survey.name: survey.notation(numeric, options.decimal) for survey in surveys}
     for name in columns_of(input):
         if name in numeric:
             types[name] = _number_type(name, surveys, notations)
-        elif csv or kinds.holds_objects(merged[name]):
+        elif csv or (kinds.holds_objects(merged[name]) and name not in cells):
             types[name] = pa.string()
     return TextTable(options, input, types, frozenset(numeric), notations)
+
+
+def _input(wanted: Wanted, options: TextOptions, columns: list[str], surveys: Sequence[Survey]) -> Input:
+    if not wanted and options.columns:  # the model's own
+        present = [name for name in options.optional if matching(name, columns)]
+        return {name: select([name], columns, "the model")[0] for name in (*options.columns, *present)}
+    input = select_input(wanted or [PAYLOAD], columns)
+    if isinstance(input, list):
+        return [name for pattern in wanted for name in _in_order(pattern, columns, surveys)]
+    return input
+
+
+def _model_types(input: Input, table: TableSpec | None) -> dict[str, pa.DataType | None]:
+    """For each of the file's columns that is a table model's: the type that the model asks for, if it says."""
+    if table is None or (isinstance(input, str) and not table.find([input])):
+        return {}
+    columns, types = columns_of(input), {each.name: each.type or each.seen for each in table.columns}
+    names = list(input) if isinstance(input, dict) else columns
+    with reraised(ConfigError, "--column"):
+        found = table.find(names) if table.is_open else table.positions(names, isinstance(input, list))
+    return dict.fromkeys(columns) | {columns[position]: types[name] for name, position in found.items()}
+
+
+def _is_a_number_cell(type: pa.DataType | None, name: str, surveys: Sequence[Survey], csv: bool) -> bool:
+    if type is not None:
+        return is_number(type)
+    is_padded = any(survey.spellings[name].padded for survey in surveys if name in survey.spellings)
+    return csv and not is_padded and _mostly_numbers(name, surveys)
 
 
 def _in_order(pattern: str, columns: list[str], surveys: Sequence[Survey]) -> list[str]:

@@ -153,7 +153,8 @@ def _block(row: Tensors) -> Block:
 
 def _is_alike_but_other(row: Tensors, other: Tensors) -> bool:
     if isinstance(table := row.get(TABLE), Table):
-        return table != other[TABLE]
+        theirs = cast(Table, other[TABLE])  # A made-up row may have optional columns that the job lacks.
+        return table != theirs and table.arrow.schema == theirs.arrow.schema
     pairs = ((row[name], other[name]) for name in row)
     is_equal = (isinstance(a, np.ndarray) and np.array_equal(a, np.asarray(b)) for a, b in pairs)
     return _block(row).kind == _block(other).kind and not all(is_equal)
