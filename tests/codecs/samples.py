@@ -9,6 +9,7 @@ import pyarrow as pa
 import safetensors.numpy
 from PIL import Image
 
+from tests.codecs.protos import infer_request, seldon_message
 from zoo_spark_serving.codecs import encode
 
 
@@ -55,9 +56,12 @@ def requests_for(vector):
         "tf-serving": {"inputs": [values]},
         "seldon": {"meta": {"puid": "p1"}, "data": {"tensor": {"shape": [1, size], "values": values}}},
         "kserve-v2": {"id": "k1", "inputs": [kserve]},
+        "mlflow": {"dataframe_records": [{"x": values}]},
     }
     return {
         **{name: json.dumps(document).encode() for name, document in documents.items()},
+        "seldon-protobuf": seldon_message(documents["seldon"]),
+        "kserve-protobuf": infer_request({"x": vector[np.newaxis]}, id="k1"),
         "zoo-arrow": encode({"x": vector}, "zoo-arrow").encode(),
         "ndlist": encode({"0": vector}, "ndlist"),
         "npy": saved(np.save, vector),

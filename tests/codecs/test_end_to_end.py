@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import zoo_spark_serving as zs
+from tests.codecs.protos import infer_outputs
 from tests.codecs.samples import b64, image_file, ipc, noise, requests_for
 
 VECTOR = np.array([1, 2.5, -3], np.float32)
@@ -98,8 +99,9 @@ def test_spark_answers_each_row_in_its_own_protocol(spark):
     good = dict(zip(REQUESTS, (bytes(row.reply) for row in rows), strict=False))
     bad = dict(zip(wrong, rows[len(REQUESTS) :], strict=False))
 
+    assert infer_outputs(good.pop("kserve-protobuf")) == {"output0": [[2, 5, -6]]}
     for format, reply in good.items():
-        (tensor,) = zs.decode(reply, "auto" if format.startswith("zoo") else format)[0].values()
+        (tensor,) = zs.decode(reply, "auto" if format.startswith(("zoo", "mlflow")) else format)[0].values()
         assert tensor.ravel().tolist() == [2, 5, -6], format
     assert json.loads(good["seldon"])["meta"] == {"puid": "p1"}
     assert json.loads(good["kserve-v2"])["id"] == "k1"

@@ -10,15 +10,21 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from tests.codecs.protos import infer_request, seldon_message
 from tests.codecs.samples import b64, image_file, ipc, noise, requests_for, tensor_message
 from zoo_spark_serving import DecodeError, Limits, TensorSpec, encode
 from zoo_spark_serving.codecs import codec_for, reply_target
-from zoo_spark_serving.codecs.base import Answer, DecodeOptions
+from zoo_spark_serving.codecs.base import Answer, Cells, DecodeOptions
 from zoo_spark_serving.codecs.detection import detect
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "150"))
 LIMITS = Limits(max_payload_bytes=2**20, max_elements=2**18)
-SIGNATURES = [None, {"x": TensorSpec("float32", (None,))}, {"x": TensorSpec("string")}]
+SIGNATURES = [
+    None,
+    {"x": TensorSpec("float32", (None,))},
+    {"x": TensorSpec("string")},
+    {"a": TensorSpec("float64"), "b": TensorSpec("bytes")},
+]
 ODD_BYTES = [b"\0", b"\xff", b"\x80", b"\xff\xff\xff\x7f", b"\xff" * 8, b"\0" * 8, b"\1", b'"', b"[", b"}"]
 ODD_VALUES = [
     None, True, -1, 0, 2**31, 2**63, 10**400, 0.5, float("nan"), "", "x", "1", [], [[]], [None], ["a"], [0, 2**62],
@@ -32,6 +38,7 @@ def seeds():
     proto = {"dtype": "DT_INT64", "tensorShape": {"dim": [{"size": "2"}]}, "int64Val": ["1"]}
     encoded = {"name": "x", "shape": [1], "datatype": "BYTES", "parameters": {"content_type": "base64"}}
     binary = {**encoded, "parameters": {"binary_data_size": 5}}
+    top = {"name": "y", "parameters": {"classification": {"int64Param": "2"}}}
     documents = [
         ("zoo-json", {"instances": [{"s": {"shape": [2, 2], "data": [1], "indices": [[0, 1]]}, "b": {"b64": "AA"}}]}),
         ("tf-serving", {"inputs": {"i": [{"b64": b64(image_file(noise(n, n)))} for n in (1, 2)], "n": [1, 2]}}),
@@ -39,6 +46,13 @@ def seeds():
         ("seldon", {"data": {"names": ["a", "b"], "ndarray": [[1, "x"]]}}),
         ("seldon", {"jsonData": {"x": [1]}}),
         ("kserve-v2", {"inputs": [{**encoded, "data": ["AA"]}], "outputs": [{"name": "y"}]}),
+        ("kserve-v2", {"inputs": [{**encoded, "shape": [-1], "contents": {"bytes_contents": ["QUE="]}}]}),
+        ("kserve-v2", {"inputs": [{"name": "x", "shape": 2, "datatype": "INT8", "data": [1, None]}], "outputs": [top]}),
+        ("kserve-v2", {"inputs": [{"name": "x", "shape": [1, 2], "datatype": "BYTES", "data": ["ab"]}]}),
+        ("tf-serving", {"inputs": [{"a": [1, 2], "b": {"0": "x", "1": "y"}}, {"a": [1], "b": ["x"]}]}),
+        ("tf-serving", {"signature_name": "", "instances": [[3, "male"]]}),
+        ("mlflow", {"dataframe_split": {"columns": ["a", "b"], "index": [0], "data": [[1, "AA=="]]}}),
+        ("mlflow", {"dataframe_records": [{"a": 1, "b": 2}, {"a": None}], "params": {}}),
         ("zoo-result", {"predictions": ["{value=[[1,0.5][2,0.1]]}", '{"value": "NaN"}']}),
         ("zoo-result", {"data": [1.5], "shape": [1]}),
     ]  # fmt: skip
@@ -55,6 +69,13 @@ def seeds():
         *((format, encode(mixed, format)) for format in ("ndlist", "npz", "arrow")),
         *(("image", image_file(noise(), kind)) for kind in ("JPEG", "PNG", "WEBP", "BMP")),
         ("kserve-v2", json.dumps({"inputs": [binary]}).encode() + b"\1\0\0\0a"),
+        *(
+            ("seldon-protobuf", seldon_message(document))
+            for format, document in documents
+            if format == "seldon"
+        ),
+        ("kserve-protobuf", infer_request({**mixed, "n": np.array([-1, 300])}, raw=False, classes={"y": 2})),
+        ("kserve-protobuf", infer_request(mixed)),
         ("zoo-arrow", base64.b64decode(encode(mixed, "zoo-arrow"))),
         ("zoo-result", base64.b64decode(encode({"0": vector}, "zoo-result"))),
         ("arrow", ipc(table, compression="zstd")),
@@ -106,7 +127,7 @@ def survives(payload, codec, options):
 def fuzz(format, payload):
     rng = random.Random(len(payload))
     for mutant in mutants(payload, rng):
-        options = DecodeOptions(LIMITS, rng.choice(SIGNATURES))
+        options = DecodeOptions(LIMITS, rng.choice(SIGNATURES), cells=rng.choice([Cells.TENSORS, *Cells]))
         assert survives(mutant, rng.choice([codec_for(format), None]), options), mutant
 
 

@@ -37,13 +37,13 @@ def check(tensors, format, keeps_dtype):
             assert [each.dtype for each in actual.values()] == [each.dtype for each in tensors.values()]
 
 
-@pytest.mark.parametrize("format", ["ndlist", "npz", "safetensors", "arrow", "kserve-v2"])
+@pytest.mark.parametrize("format", ["ndlist", "npz", "safetensors", "arrow", "kserve-v2", "kserve-protobuf"])
 @given(named(numbers()))
 def test_typed_formats_keep_everything(format, tensors):
     check(tensors, format, keeps_dtype=True)
 
 
-@pytest.mark.parametrize("format", ["npy", "seldon"])
+@pytest.mark.parametrize("format", ["npy", "seldon", "seldon-protobuf"])
 @given(numbers())
 def test_formats_of_one_tensor(format, tensor):
     check({"0": tensor}, format, keeps_dtype=True)
@@ -55,11 +55,17 @@ def test_untyped_json_keeps_values(format, tensors):
     check(tensors, format, keeps_dtype=False)
 
 
-@pytest.mark.parametrize("format", ["ndlist", "arrow", "kserve-v2"])
+@pytest.mark.parametrize("format", ["ndlist", "arrow", "kserve-v2", "kserve-protobuf"])
 @settings(max_examples=25)
 @given(named(STRINGS))
 def test_strings(format, tensors):
     check(tensors, format, keeps_dtype=True)
+
+
+@settings(max_examples=25)
+@given(named(numbers([each for each in DTYPES if each != "uint64"], min_side=1).filter(np.ndim) | STRINGS))
+def test_mlflow(tensors):
+    check(tensors, "mlflow", keeps_dtype=False)
 
 
 @given(named(numbers(["float32"])))
@@ -84,7 +90,21 @@ def test_image_and_text():
     assert decode(encode({"0": "ça [va]"}, "text"), "text")[0]["0"] == "ça [va]"
 
 
-@pytest.mark.parametrize("format", ["json", "zoo-json", "tf-serving", "seldon", "kserve-v2", "arrow", "npz"])
+@pytest.mark.parametrize(
+    "format",
+    [
+        "json",
+        "zoo-json",
+        "tf-serving",
+        "seldon",
+        "kserve-v2",
+        "arrow",
+        "npz",
+        "mlflow",
+        "kserve-protobuf",
+        "seldon-protobuf",
+    ],
+)
 def test_bytes(format):
     check({"0": np.array([b"\xff\x00a", b"b"], object)}, format, keeps_dtype=True)
 

@@ -22,9 +22,12 @@ from zoo_spark_serving.runtime.reading.payloads import PayloadReader
 CASES = [
     *(
         (format, {"x": (3,)})
-        for format in ("json", "zoo-json", "zoo-arrow", "arrow", "raw", "npy", "safetensors")
+        for format in ("json", "zoo-json", "zoo-arrow", "arrow", "raw", "npy", "safetensors", "mlflow")
     ),
-    *((format, {"x": (2, 2), "y": (), "z": (1,)}) for format in ("json", "zoo-json", "zoo-arrow", "ndlist")),
+    *(
+        (format, {"x": (2, 2), "y": (), "z": (1,)})
+        for format in ("json", "zoo-json", "zoo-arrow", "ndlist", "mlflow")
+    ),
 ]
 SPLICES = [b"", b"[", b"]", b",", b"],[", b" ", b"null", b"true", b"NaN", b'"1"', b"-", b"0", b".5", b"e400"]
 SPLICES += [b"16777217", b"9007199254740993", b"1" * 30, b"=", b"\n", b"\x00", b"{}"]

@@ -69,7 +69,10 @@ class Answer:
     """The outcome for one request: ``outputs`` or ``error``."""
 
     outputs: list[dict[str, np.ndarray]] | None
-    """One entry per instance, without a batch axis. Unnamed outputs are called "0", "1", ..."""
+    """One entry per instance, without a batch axis. Unnamed outputs are called "0", "1", ...
+
+    Only the built-in formats get outputs with nulls, as masked arrays.
+    """
     error: str | None
     model_version: str
     context: Any = None

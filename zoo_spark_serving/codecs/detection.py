@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from ..errors import DecodeError, describe
 from ..names import name_set
 from ..tensors import BYTES, STRING, TensorSpec
-from .base import Codec, DecodeOptions, Request
+from .base import Cells, Codec, DecodeOptions, Request
 from .formats import BUILT_IN, CODECS
 from .formats.base import Format, JsonCodec, Sighting
+from .formats.seldon.protobuf import FIRST_BYTES
 from .reading import only_input, without_bom
 from .wire import b64, json_text
 from .wire.explain import unknown_format
@@ -22,6 +23,9 @@ from .wire.json_tensors import is_b64
 _OBJECT = re.compile(rb"""\s*\{(?![^\0]{0,7}\0)\s*(["'}\w]|$)""")
 _LIST = re.compile(rb"""\s*\[(?![^\0]{0,7}\0)\s*([-+.\d\[\]{"'tfnNI]|$)""")
 _SCALAR = re.compile(rb'\s*(-?\d[-+\d.eE]*|true|false|-?Infinity|"[^"]*")\s*')
+_NAMES_COLUMNS = re.compile(
+    rb'"(names|dataframe_split|dataframe_records)"|"inputs"\s*:\s*\[\s*\{(?![^}]{0,999}"datatype")'
+)
 
 
 class Found(NamedTuple):
@@ -37,12 +41,35 @@ def detect(payload: bytes, options: DecodeOptions) -> Found:
     found: Found | None
     if _OBJECT.match(text):
         found = _from_object(text, options, takes_text=textual is not None)
+        found = None if found and found.codec.name == "mlflow" and _parses_for_itself(options) else found
     else:
         codec = _from_bytes(payload, options, textual) or _from_other_text(text, textual)
         found = Found(codec) if codec else None
     if found is None and textual is None:
         raise unknown_format(payload, options)
     return found or Found(CODECS["text"])
+
+
+def may_have_names(value: Any) -> bool:
+    """Whether a request may name the columns of its vector. Far quicker than reading it."""
+    if not isinstance(value, str | bytes):
+        return isinstance(value, Mapping) and not {
+            "dataframe_split",
+            "dataframe_records",
+            "inputs",
+        }.isdisjoint(value)
+    data = value.encode(errors="replace") if isinstance(value, str) else value
+    return (
+        data.startswith(FIRST_BYTES)
+        or b64.head(data).startswith(FIRST_BYTES)
+        or bool(_NAMES_COLUMNS.search(data))
+    )
+
+
+def _parses_for_itself(options: DecodeOptions) -> bool:
+    """Saved models rely on a bytes input getting MLflow's requests as they are."""
+    spec = only_input(options)
+    return spec is not None and spec.dtype == BYTES and options.cells is not Cells.AS_THEY_ARE
 
 
 def _ask(question: Callable[..., Codec | None], *about: Any) -> Codec | None:
@@ -126,7 +153,7 @@ def reply_target(
     try:
         data = _as_bytes(payload, options)
         codec = codec or detect(data, options).codec
-        return codec, codec.context(data, options) if isinstance(codec, JsonCodec) else None
+        return codec, codec.context(data, options) if isinstance(codec, Format) else None
     except Exception:
         return codec or CODECS["json"], None
 

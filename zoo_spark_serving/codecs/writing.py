@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,7 +31,8 @@ def is_unnamed(tensors: Mapping[str, Any]) -> bool:
 
 
 def holds_bytes(array: np.ndarray) -> bool:
-    return array.dtype == object and array.size > 0 and isinstance(array.flat[0], bytes)
+    items = np.ma.compressed(array) if isinstance(array, np.ma.MaskedArray) else array
+    return array.dtype == object and items.size > 0 and isinstance(items.flat[0], bytes)
 
 
 def only(tensors: Arrays, format_name: str) -> np.ndarray:
@@ -57,8 +58,36 @@ def as_float32(array: np.ndarray) -> np.ndarray:
         return array.astype(np.float32)
 
 
-def instances_of(answer: Answer) -> list[dict[str, np.ndarray]]:
-    return [{name: as_array(value) for name, value in each.items()} for each in answer.outputs or []]
+def instances_of(answer: Answer, holds_nulls: bool = False) -> list[dict[str, np.ndarray]]:
+    """For a format that ``holds_nulls``, an output with any is a masked array."""
+    return [
+        {name: _output(name, value, holds_nulls) for name, value in each.items()}
+        for each in answer.outputs or []
+    ]
+
+
+def _output(name: str, value: Any, holds_nulls: bool) -> np.ndarray:
+    if not isinstance(value, np.ma.MaskedArray):
+        return as_array(_times_as_text(np.asarray(value)) if isinstance(value, np.ndarray) else value)
+    if holds_nulls:
+        return np.ma.array(_times_as_text(value.data), mask=value.mask)
+    if value.dtype.kind != "f":
+        raise InputError(f"output {name!r} holds a null, which this format has no way to write")
+    return value.filled(np.nan)
+
+
+def _times_as_text(array: np.ndarray) -> np.ndarray:
+    return np.asarray(np.datetime_as_string(array)).astype(object) if array.dtype.kind == "M" else array
+
+
+def map_objects(array: np.ndarray, convert: Callable[[Any], Any]) -> np.ndarray:
+    """Strings or bytes are converted one by one. Numbers and nulls stay as they are."""
+    if array.dtype != object:
+        return array
+    converted = array.copy()
+    items = np.ma.getdata(converted).reshape(-1)
+    items[:] = [item if item is None else convert(item) for item in items]
+    return converted
 
 
 def by_output(instances: Sequence[Arrays]) -> dict[str, list[np.ndarray]]:
@@ -74,7 +103,11 @@ def stacked(instances: Sequence[Arrays]) -> dict[str, np.ndarray]:
                 f"output {name!r} has shapes {show_shape(parts[0].shape)} and {show_shape(other)} in one "
                 "request, but this format needs one shape; use reply='tf-serving'"
             )
-    return {name: np.stack(parts) for name, parts in columns.items()}
+    return {name: stack(parts) for name, parts in columns.items()}
+
+
+def stack(parts: list[np.ndarray]) -> np.ndarray:
+    return np.ma.stack(parts) if np.ma.MaskedArray in map(type, parts) else np.stack(parts)
 
 
 def is_single(answer: Answer) -> bool:

@@ -9,13 +9,16 @@ from ..base import Codec
 from .arrow import ArrowCodec
 from .base import Format
 from .image import ImageCodec
-from .kserve import KServeCodec
+from .kserve.json import KServeCodec
+from .kserve.protobuf import KServeProtobufCodec
+from .mlflow import MlflowCodec
 from .ndlist import NDListCodec
 from .npy import NpyCodec, NpzCodec
 from .plain_json import PlainJsonCodec
 from .raw import RawCodec
 from .safetensors import SafetensorsCodec
-from .seldon import SeldonCodec
+from .seldon.json import SeldonCodec
+from .seldon.protobuf import SeldonProtobufCodec
 from .text import TextCodec
 from .tf_serving import TfServingCodec
 from .zoo.arrow import ZooArrowCodec
@@ -24,8 +27,8 @@ from .zoo.result import ZooResultCodec
 
 BUILT_IN: tuple[Format, ...] = (
     ImageCodec(), ZooJsonCodec(), ZooArrowCodec(), ZooResultCodec(), SeldonCodec(), KServeCodec(),
-    TfServingCodec(), ArrowCodec(), NDListCodec(), NpyCodec(), NpzCodec(), SafetensorsCodec(),
-    PlainJsonCodec(), RawCodec(), TextCodec(),
+    TfServingCodec(), MlflowCodec(), ArrowCodec(), NDListCodec(), NpyCodec(), NpzCodec(), SafetensorsCodec(),
+    KServeProtobufCodec(), SeldonProtobufCodec(), PlainJsonCodec(), RawCodec(), TextCodec(),
 )  # fmt: skip
 """The first that recognises a payload gets it, so a format stands before those that it is a special case of."""
 

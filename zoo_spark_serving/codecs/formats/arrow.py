@@ -15,7 +15,7 @@ from ..reading import Budget, add, bare_request, label
 from ..templates.binary import BinaryTemplate
 from ..wire.arrow_ipc import Message, Stream, arrow_errors, is_arrow, write_stream
 from ..wire.arrow_values import from_tensor, to_tensor
-from ..writing import by_output, instances_of
+from ..writing import by_output, instances_of, stack
 from .base import Format, Sighting
 
 LAYOUT_KEY = b"zoo_spark_serving.layout"
@@ -32,7 +32,7 @@ class ArrowCodec(Format):
         return self if is_arrow(seen.head) else None
 
     def decode(self, payload: bytes, options: DecodeOptions) -> Request:
-        budget = Budget(options.limits)
+        budget = Budget(options.limits, options.cells)
         stream = Stream(payload, budget)
         if not stream.is_tensor:
             tensors = settle(Request([{**_columns(stream, budget)}]), options, budget).instances[0]
@@ -53,9 +53,8 @@ class ArrowCodec(Format):
         """A row per instance, or one row with a column ``error``."""
         if answer.error is not None:
             return _write({"error": pa.array([answer.error])}, _ROWS)
-        return _write(
-            {name: _column(parts) for name, parts in by_output(instances_of(answer)).items()}, _ROWS
-        )
+        columns = by_output(instances_of(answer, holds_nulls=True))
+        return _write({name: _column(parts) for name, parts in columns.items()}, _ROWS)
 
 
 def _write(columns: dict[str, pa.Array], layout: bytes) -> bytes:
@@ -65,8 +64,8 @@ def _write(columns: dict[str, pa.Array], layout: bytes) -> bytes:
 
 def _column(parts: list[np.ndarray]) -> pa.Array:
     if len({part.shape for part in parts}) == 1:
-        return from_tensor(np.stack(parts))
-    kind = from_tensor(np.concatenate([part.reshape(-1) for part in parts])).type
+        return from_tensor(stack(parts))
+    kind = from_tensor(np.ma.concatenate([part.reshape(-1) for part in parts])).type
     for _ in range(parts[0].ndim):
         kind = pa.list_(kind)
     return pa.array([part.tolist() for part in parts], kind)

@@ -8,9 +8,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from ...errors import DecodeError
 from ..base import Answer, Codec, DecodeOptions, Request
 from ..templates import Template
-from ..wire import json_text
+from ..wire import b64, json_text
 from ..wire.json_tensors import writable
 from ..writing import by_output, instances_of, is_single
 
@@ -26,6 +27,13 @@ class Sighting:
     options: DecodeOptions
     takes: str | None
     """``STRING`` or ``BYTES``, where that is the model's one input, and any payload may be meant as it is."""
+
+    def whole(self) -> bytes:
+        """The bytes that ``head`` starts, or none where the rest is not base64."""
+        try:
+            return b64.decode(self.payload) if self.is_base64 else self.payload
+        except DecodeError:
+            return b""
 
 
 class Format:
@@ -45,6 +53,10 @@ class Format:
 
     def reply(self, answer: Answer) -> bytes:
         return json_reply(answer)
+
+    def context(self, payload: bytes, options: DecodeOptions) -> Any:
+        """What a reply needs from a request whose tensors cannot be read."""
+        return None
 
     def recognise_bytes(self, seen: Sighting) -> Codec | None:
         return None
@@ -74,16 +86,12 @@ class JsonCodec(Format):
     def read(self, document: Any, options: DecodeOptions) -> Request:
         raise NotImplementedError
 
-    def context(self, payload: bytes, options: DecodeOptions) -> Any:
-        """What a reply needs from a request whose tensors cannot be read."""
-        return None
-
 
 def json_reply(answer: Answer) -> bytes:
     """The outputs laid out like a ``json`` request."""
     if answer.error is not None:
         return error_reply(answer)
-    instances = instances_of(answer)
+    instances = instances_of(answer, holds_nulls=True)
     if not instances:
         return b"[]"
     return json_text.dump(writable(instances[0] if is_single(answer) else by_output(instances)))

@@ -11,15 +11,18 @@ import numpy as np
 from ...errors import DecodeError
 from ..base import Answer, Codec, DecodeOptions, Layout, Request
 from ..contents import settle
-from ..reading import Budget, objects, show
+from ..reading import Budget, show
 from ..templates.json import JsonTemplate
 from ..wire import json_text
+from ..wire.json_tables import lists_records, read_table, records_of_frames, rows_of_records, unnamed_row
 from ..wire.json_tensors import expect, named_tensors, widened, writable
-from ..writing import by_output, instances_of
+from ..writing import by_output, holds_bytes, instances_of, map_objects
 from .base import JsonCodec, error_reply
+from .mlflow import check_no_params
 
 _ROWS = ("instances", "predictions")
 _BY_COLUMN = "columns"
+_DEFAULT_SIGNATURE = "serving_default"
 
 
 class TfServingCodec(JsonCodec):
@@ -37,12 +40,15 @@ class TfServingCodec(JsonCodec):
         return self if re.search(rb'"(inputs|signature_name)"\s*:', text) else None
 
     def read(self, document: Any, options: DecodeOptions) -> Request:
-        key, budget = (
-            _payload_key(expect(document, dict, "a TF Serving request")),
-            Budget(options.limits, options.cells),
-        )
+        key = _payload_key(expect(document, dict, "a TF Serving request"))
+        budget = Budget(options.limits, options.cells)
+        check_signature_name(document)
         if key in _ROWS:
-            request = read_rows(document[key], key, budget, options.most_instances)
+            request = read_rows(document[key], key, options, budget)
+        elif key == "inputs" and lists_records(document[key]):  # KServe's V1 protocol, and MLflow
+            check_no_params(document)
+            records = records_of_frames(document[key], repr(key), options)
+            request = read_table(*rows_of_records(records, repr(key), options), options, budget)
         else:
             tensors = named_tensors(document[key], budget)
             # {"inputs": "some text"} has no axis to hold a batch.
@@ -58,15 +64,24 @@ class TfServingCodec(JsonCodec):
             return error_reply(answer)
         if answer.context != _BY_COLUMN:
             return rows_reply(answer)
-        columns = by_output([_with_bytes(each) for each in instances_of(answer)])
+        columns = by_output([_with_bytes(each) for each in instances_of(answer, holds_nulls=True)])
         return json_text.dump({"outputs": _value_or_object(columns) if columns else []})
 
 
-def read_rows(rows: Any, key: str, budget: Budget, most: int | None) -> Request:
+def check_signature_name(document: dict[str, Any]) -> None:
+    """Another signature is another function, so the default's answer would be the wrong one."""
+    if (name := document.get("signature_name")) not in (None, "", _DEFAULT_SIGNATURE):
+        raise DecodeError(
+            f"signature_name: expected {_DEFAULT_SIGNATURE!r}, got {show(name)}. A Scorer calls one method "
+            "for all rows; choose it with zs.Model(..., method=...), and leave the name out"
+        )
+
+
+def read_rows(rows: Any, key: str, options: DecodeOptions, budget: Budget) -> Request:
     instances = []
-    for position, row in enumerate(expect(rows, list, repr(key))[:most]):
+    for position, row in enumerate(expect(rows, list, repr(key))[: options.most_instances]):
         try:
-            instances.append(named_tensors(row, budget))
+            instances.append(unnamed_row(row, options, budget))
         except DecodeError as error:
             raise DecodeError(f"instance {position}: {error}" if len(rows) > 1 else str(error)) from None
     return Request(instances, untyped=True, left_out=len(rows) - len(instances))
@@ -74,7 +89,11 @@ def read_rows(rows: Any, key: str, budget: Budget, most: int | None) -> Request:
 
 def rows_reply(answer: Answer) -> bytes:
     return json_text.dump(
-        {"predictions": [_value_or_object(_with_bytes(each)) for each in instances_of(answer)]}
+        {
+            "predictions": [
+                _value_or_object(_with_bytes(each)) for each in instances_of(answer, holds_nulls=True)
+            ]
+        }
     )
 
 
@@ -98,8 +117,6 @@ def _value_or_object(outputs: Mapping[str, Any]) -> Any:
 def _with_bytes(outputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Strings in an output named ``*_bytes`` are written as base64."""
     return {
-        name: objects([item.encode() if isinstance(item, str) else item for item in each.flat], each.shape)
-        if name.endswith("_bytes") and each.dtype == object
-        else each
+        name: map_objects(each, str.encode) if name.endswith("_bytes") and not holds_bytes(each) else each
         for name, each in outputs.items()
     }

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from ...columns.reading import is_list, is_plain_number
 from ...errors import DecodeError
+from ..base import Cells
 from ..reading import Budget, objects
 from ..writing import holds_bytes
 
@@ -32,7 +33,10 @@ def to_tensor(array: pa.Array, what: str, budget: Budget) -> np.ndarray:
 def from_tensor(tensor: np.ndarray) -> pa.Array:
     """The inverse of ``to_tensor``."""
     kind = (pa.binary() if holds_bytes(tensor) else pa.string()) if tensor.dtype == object else None
-    array = pa.array(tensor.reshape(-1), kind)
+    flat = tensor.reshape(-1)
+    array = pa.array(
+        np.ma.getdata(flat), kind, mask=np.ma.getmaskarray(flat) if np.ma.is_masked(flat) else None
+    )
     for axis in range(tensor.ndim - 1, 0, -1):
         rows, size = math.prod(tensor.shape[:axis]), tensor.shape[axis]
         array = pa.Array.from_buffers(pa.list_(array.type, size), rows, [None], children=[array])
@@ -50,6 +54,8 @@ def _list_length(array: pa.Array, what: str) -> int:
 
 def _values(array: pa.Array, what: str, budget: Budget) -> np.ndarray:
     kind = array.type
+    if budget.cells is Cells.AS_THEY_ARE and _is_no_tensor(array):
+        return _cells(array, what, budget)
     _refuse_nulls(array, what)
     if is_plain_number(kind):
         return np.array(array.to_numpy(zero_copy_only=False))
@@ -62,6 +68,23 @@ def _values(array: pa.Array, what: str, budget: Budget) -> np.ndarray:
     elif kind not in _TEXT_TYPES and not pa.types.is_fixed_size_binary(kind):
         raise DecodeError(f"{what} has Arrow type {kind}; expected numbers, strings or lists of them")
     return objects(array.to_pylist())
+
+
+def _is_no_tensor(array: pa.Array) -> bool:
+    return bool(array.null_count) or pa.types.is_temporal(array.type) or pa.types.is_decimal(array.type)
+
+
+def _cells(array: pa.Array, what: str, budget: Budget) -> np.ndarray:
+    """A table's column, with None for null."""
+    budget.expand(8 * len(array), what)
+    if not array.null_count:
+        return objects(array.to_pylist())
+    cells = np.full(len(array), None, object)
+    if array.null_count < len(array):
+        if str(array.type).endswith("_view"):  # pyarrow cannot filter these.
+            _refuse_nulls(array, what)
+        cells[array.is_valid().to_numpy(zero_copy_only=False)] = _values(array.drop_null(), what, budget)
+    return cells
 
 
 def _fixed_shape_tensor(array: pa.Array, what: str, budget: Budget) -> np.ndarray:

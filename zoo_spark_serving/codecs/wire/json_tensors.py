@@ -54,6 +54,10 @@ def dense(value: Any, what: str, budget: Budget) -> np.ndarray:
     """int64 if all numbers are integers, else float64; or bool, strings, or bytes."""
     if budget.cells is Cells.AS_THEY_ARE:
         return _as_they_are(value, what, budget)
+    return _of_one_type(value, what, budget)
+
+
+def _of_one_type(value: Any, what: str, budget: Budget) -> np.ndarray:
     items, kinds, shape = _flatten_numbers(value, what, budget)
     if kinds <= {int, float}:
         return _numbers(items, kinds, what).reshape(shape)
@@ -68,15 +72,10 @@ def dense(value: Any, what: str, budget: Budget) -> np.ndarray:
 
 def typed(value: Any, dtype: str, what: str, budget: Budget) -> np.ndarray:
     """Numbers or booleans as the dtype that the message declares, provided that it holds them."""
-    items, kinds, shape = _flatten_numbers(value, what, budget)
     kind = np.dtype(dtype).kind
-    if (
-        kind != "f"
-        and budget.cells is Cells.AS_THEY_ARE
-        and float in kinds
-        and None in flatten(value, what)[0]
-    ):
-        return _as_they_are(value, what, budget)
+    if kind != "f" and budget.cells is Cells.AS_THEY_ARE and type(None) in flatten(value, what)[1]:
+        return _typed_with_nulls(value, dtype, what, budget)
+    items, kinds, shape = _flatten_numbers(value, what, budget)
     if kind == "f" and kinds <= {int, float}:
         return _narrowed(_floats(items, kinds, what), dtype, what).reshape(shape)
     if kinds <= ({bool, int} if kind == "b" else {int, float}):
@@ -84,6 +83,13 @@ def typed(value: Any, dtype: str, what: str, budget: Budget) -> np.ndarray:
     allowed = (bool,) if kind == "b" else (int, float)
     wrong = next(item for item in items if type(item) not in allowed)
     raise DecodeError(f"{what} is declared {dtype} but holds {'null' if wrong is None else show(wrong)}")
+
+
+def _typed_with_nulls(value: Any, dtype: str, what: str, budget: Budget) -> np.ndarray:
+    values = _as_they_are(value, what, budget)
+    present = np.array([item is not None for item in values.flat]).reshape(values.shape)
+    values[present] = typed(values[present].tolist(), dtype, what, Budget(budget.limits)).tolist()
+    return values
 
 
 def flatten(value: Any, what: str) -> tuple[list[Any], set[type], list[int]]:
@@ -115,10 +121,28 @@ def _as_they_are(value: Any, what: str, budget: Budget) -> np.ndarray:
     try:
         items, _, shape = flatten(value, what)
     except DecodeError:
-        items, shape = value, [len(value)]
-    budget.spend(shape, what)
-    cells = (_bytes(item, what) if is_b64(item) else item for item in items)
-    return np.fromiter(cells, object, len(items)).reshape(shape)
+        return cells(value, what, budget)
+    budget.limits.check_shape(shape, what)
+    return cells(items, what, budget).reshape(shape)
+
+
+def cells(items: list[Any], what: str, budget: Budget) -> np.ndarray:
+    """A vector of Python objects, which may be lists or dicts themselves."""
+    if {list, dict}.isdisjoint(map(type, items)):
+        budget.spend([len(items)], what)
+        return objects(items)
+    budget.spend([_count_values(items)], what)
+    return np.fromiter((_bytes(item, what) if is_b64(item) else item for item in items), object, len(items))
+
+
+def _count_values(level: list[Any]) -> int:
+    count = 0
+    while level:
+        nested = [
+            item.values() if type(item) is dict else item for item in level if type(item) in (list, dict)
+        ]
+        count, level = count + len(level) - len(nested), list(chain.from_iterable(nested))
+    return count
 
 
 def writable(tensors: Mapping[str, Any]) -> Any:
@@ -195,8 +219,8 @@ def _wrong_items(items: list[Any], kinds: set[type], what: str) -> str:
 
 def _sparse(value: dict[str, Any], what: str, budget: Budget) -> Tensor:
     shape = checked_shape(value["shape"], f"sparse {what}")
-    values = dense(value["data"], f"data of {what}", budget)
-    indices = dense(value["indices"], f"indices of {what}", budget)
+    values = _of_one_type(value["data"], f"data of {what}", budget)
+    indices = _of_one_type(value["indices"], f"indices of {what}", budget)
     wanted = (values.size, len(shape))
     # With one axis or no entries, a flat list can mean only one thing.
     if indices.shape != wanted and not (indices.ndim == 1 and indices.size == values.size == np.prod(wanted)):

@@ -151,9 +151,20 @@ def array_text(array: np.ndarray, quote_non_finite: bool = False) -> bytes:
     return pattern % tuple(word.encode() for word in words)
 
 
+def _with_nulls(array: np.ma.MaskedArray) -> Any:
+    """Each number stays a NumPy scalar, so that it is spelt as in any other array."""
+    items = (
+        None if is_null else item
+        for item, is_null in zip(array.data.flat, np.ma.getmaskarray(array).flat, strict=True)
+    )
+    return np.fromiter(items, object, array.size).reshape(array.shape).tolist()
+
+
 def _dumpable(value: Any) -> Any:
     if isinstance(value, bytes):
         return {"b64": b64.encode(value)}
+    if isinstance(value, np.ma.MaskedArray):
+        return _with_nulls(value)
     if isinstance(value, np.ndarray | np.generic):
         return orjson.Fragment(array_text(np.asarray(value)))
     raise TypeError(f"{type(value).__name__} cannot be written as JSON")

@@ -1,4 +1,4 @@
-"""TensorFlow's ``TensorProto`` in protobuf's JSON, as Seldon's ``tftensor`` carries it."""
+"""TensorFlow's ``TensorProto`` in protobuf's JSON and binary, as Seldon's ``tftensor`` carries it."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from ..reading import BFLOAT16, Budget, checked_shape, reshape, show, text_if_po
 from ..writing import little_endian
 from . import b64
 from .json_tensors import expect, typed
+from .protobuf import ProtoField, Schema
 
 _TYPES = {
     "DT_FLOAT": ("float32", "floatVal"), "DT_DOUBLE": ("float64", "doubleVal"),
@@ -23,6 +24,22 @@ _TYPES = {
     "DT_BOOL": ("bool", "boolVal"), "DT_STRING": ("object", "stringVal"),
 }  # fmt: skip
 _TYPE_NAMES = {dtype: name for name, (dtype, _) in _TYPES.items()}
+_TYPE_CODES = {
+    1: "DT_FLOAT", 2: "DT_DOUBLE", 3: "DT_INT32", 4: "DT_UINT8", 5: "DT_INT16", 6: "DT_INT8", 7: "DT_STRING",
+    9: "DT_INT64", 10: "DT_BOOL", 14: "DT_BFLOAT16", 17: "DT_UINT16", 19: "DT_HALF", 22: "DT_UINT32",
+    23: "DT_UINT64",
+}  # fmt: skip
+_VALUE_FIELDS = {
+    5: ("floatVal", "float"), 6: ("doubleVal", "double"), 7: ("intVal", "int32"), 8: ("stringVal", "bytes"),
+    10: ("int64Val", "int64"), 11: ("boolVal", "bool"), 13: ("halfVal", "int32"), 16: ("uint32Val", "uint32"),
+    17: ("uint64Val", "uint64"),
+}  # fmt: skip
+SCHEMA: Schema = {
+    1: ProtoField("dtype", "int32", enum=_TYPE_CODES),
+    2: ProtoField("tensorShape", {2: ProtoField("dim", {1: ProtoField("size", "int64")}, repeated=True)}),
+    4: ProtoField("tensorContent", "bytes"),
+    **{number: ProtoField(name, kind, repeated=True) for number, (name, kind) in _VALUE_FIELDS.items()},
+}
 _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _INTEGER = re.compile(r"-?[0-9]{1,20}")
 
@@ -42,7 +59,7 @@ def read(value: Any, what: str, budget: Budget) -> np.ndarray:
         content = b64.decode(expect(proto["tensorContent"], str, "tensorContent"), "tensorContent")
         return unpack(content, dtype, shape, what, budget)
     budget.spend(shape, what)
-    values = _listed(
+    values = listed(
         expect(proto.get(field, []), list, field), dtype, f"{what}.{field}", Budget(budget.limits)
     )
     # One value stands for a constant tensor. Any other short list is more likely cut than compact.
@@ -71,17 +88,18 @@ def with_non_finite(items: list[Any]) -> list[Any]:
     return [_NON_FINITE.get(item, item) if type(item) is str else item for item in items]
 
 
-def _integer(item: Any) -> Any:
+def integer(item: Any) -> Any:
     """Protobuf writes 64-bit integers as strings."""
     return int(item) if type(item) is str and _INTEGER.fullmatch(item) else item
 
 
 def _shape(proto: dict[str, Any], what: str) -> tuple[int, ...]:
     axes = expect(expect(proto.get("tensorShape", {}), dict, "tensorShape").get("dim", []), list, "dim")
-    return checked_shape([_integer(expect(axis, dict, "each dim").get("size", 0)) for axis in axes], what)
+    return checked_shape([integer(expect(axis, dict, "each dim").get("size", 0)) for axis in axes], what)
 
 
-def _listed(items: list[Any], dtype: str, what: str, budget: Budget) -> np.ndarray:
+def listed(items: list[Any], dtype: str, what: str, budget: Budget) -> np.ndarray:
+    """A repeated field of values."""
     if dtype == "object":
         return text_if_possible([b64.decode(expect(item, str, f"each of {what}"), what) for item in items])
     if dtype in ("float16", BFLOAT16):  # Given as bit patterns.
@@ -89,4 +107,4 @@ def _listed(items: list[Any], dtype: str, what: str, budget: Budget) -> np.ndarr
         return unpack(little_endian(bits), dtype, [bits.size], what, Budget(budget.limits))
     if dtype.startswith("float"):
         return typed(with_non_finite(items), dtype, what, budget)
-    return typed([_integer(item) for item in items], dtype, what, budget)
+    return typed([integer(item) for item in items], dtype, what, budget)

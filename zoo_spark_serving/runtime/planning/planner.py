@@ -14,8 +14,8 @@ import pyarrow as pa
 
 from ... import codecs
 from ...codecs.base import Codec
+from ...codecs.detection import may_have_names
 from ...codecs.formats.raw import RawCodec
-from ...codecs.formats.seldon import may_have_names
 from ...codecs.paths import PathCodec
 from ...columns.reading import is_binary, is_text
 from ...engines.choice import Choice, choose_engine

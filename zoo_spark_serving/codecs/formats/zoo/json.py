@@ -18,7 +18,7 @@ from ...wire import json_text
 from ...wire.json_tensors import expect, is_b64, is_sparse, widened
 from ...writing import instances_of
 from ..base import JsonCodec, error_reply
-from ..tf_serving import read_rows, rows_reply
+from ..tf_serving import check_signature_name, read_rows, rows_reply
 from .result import result_text
 
 
@@ -43,7 +43,8 @@ class ZooJsonCodec(JsonCodec):
         if "instances" not in expect(document, dict, "a Zoo JSON request"):
             raise DecodeError(f"a Zoo JSON request needs 'instances', found keys {show(list(document))}")
         budget = Budget(options.limits, options.cells)
-        request = read_rows(document["instances"], "instances", budget, options.most_instances)
+        check_signature_name(document)
+        request = read_rows(document["instances"], "instances", options, budget)
         request.context = self.guessed and _only_zoo_writes(document["instances"])
         return settle(request, options, budget)
 

@@ -10,15 +10,16 @@ from typing import Any
 import numpy as np
 import orjson
 
-from ...errors import DecodeError
-from ..base import Answer, Codec, DecodeOptions, Layout, Request
-from ..contents import settle
-from ..reading import Budget, add, bare_request, checked_shape, label, objects, reshape, show
-from ..templates.json import JsonTemplate
-from ..wire import b64, json_text, tensor_proto
-from ..wire.json_tensors import dense, expect, flatten, named_tensors, typed, widened, writable
-from ..writing import by_output, fits_float, holds_bytes, instances_of, stacked
-from .base import JsonCodec
+from ....errors import DecodeError
+from ...base import Answer, Cells, Codec, DecodeOptions, Layout, Request
+from ...contents import settle
+from ...reading import Budget, add, bare_request, checked_shape, label, objects, reshape, show
+from ...templates.json import JsonTemplate
+from ...wire import b64, json_text, tensor_proto
+from ...wire.json_tables import is_mixed, read_table
+from ...wire.json_tensors import dense, expect, flatten, named_tensors, typed, widened, writable
+from ...writing import by_output, fits_float, holds_bytes, instances_of, stacked
+from ..base import JsonCodec
 
 _ITS_KEYS = re.compile(rb'"(tensor|ndarray|tftensor|binData|strData|jsonData|puid)"\s*:')
 DATA_KINDS = ("tensor", "ndarray", "tftensor")
@@ -55,10 +56,8 @@ class SeldonCodec(JsonCodec):
         return self if _ITS_KEYS.search(text) else None
 
     def read(self, document: Any, options: DecodeOptions) -> Request:
-        message, budget = (
-            _present(expect(document, dict, "a Seldon message")),
-            Budget(options.limits, options.cells),
-        )
+        message = _present(expect(document, dict, "a Seldon message"))
+        budget = Budget(options.limits, options.cells)
         kind = _one_of(message, ("data", *OTHER_PAYLOADS), _status_note(message))
         if _has_failed(message):
             raise DecodeError(f"message comes from a step that failed{_status_note(message)}")
@@ -79,7 +78,7 @@ class SeldonCodec(JsonCodec):
         return request
 
     def context(self, payload: bytes, options: DecodeOptions) -> Any:
-        return _Context(_meta(json_text.parse(payload, options.limits)))
+        return context_of(json_text.parse(payload, options.limits))
 
     def encode(self, tensors: Mapping[str, np.ndarray]) -> str:
         tensor = next(iter(tensors.values()))
@@ -105,12 +104,12 @@ class SeldonCodec(JsonCodec):
             }
             return json_text.dump({"meta": meta, "status": failure})
         status = json_text.verbatim(context.status or {"code": 200, "status": "SUCCESS"})
-        return json_text.dump({"meta": meta, "status": status, **_outputs(instances_of(answer), context)})
+        outputs = _outputs(instances_of(answer, holds_nulls=True), context)
+        return json_text.dump({"meta": meta, "status": status, **outputs})
 
 
-def may_have_names(value: Any) -> bool:
-    """Far quicker than reading the message."""
-    return '"names"' in value if isinstance(value, str) else isinstance(value, bytes) and b'"names"' in value
+def context_of(message: Any) -> Any:
+    return _Context(_meta(message))
 
 
 def _present(members: dict[str, Any]) -> dict[str, Any]:
@@ -148,18 +147,39 @@ def _data(data: dict[str, Any], kind: str, options: DecodeOptions, budget: Budge
     names = expect(data.get("names", []), list, "'names'")
     for name in names:
         expect(name, str, "each of 'names'")
+    if options.cells is Cells.AS_THEY_ARE:
+        return _table(data[kind], kind, names, options, budget)
     # Names label columns. A model with one input per column gets the columns as named tensors.
     by_name = len(set(names)) == len(names) == len(options.inputs or ()) > 1
     if kind == "ndarray" and (by_name or _has_mixed_columns(data[kind])):
         return Request([_columns(data[kind], names, budget)], Layout.BATCHED, untyped=True)
-    read = {"tensor": _tensor, "ndarray": dense, "tftensor": tensor_proto.read}[kind]
-    tensor = read(data[kind], f"data.{kind}", budget)
+    tensor = _read(data[kind], kind, budget)
     tensors: dict[str, Any] = {"0": tensor}
     columns = tuple(names) if len(names) > 1 and tensor.shape[1:] == (len(names),) else ()
     if by_name and columns:
         tensors, columns = {name: tensor[:, column].copy() for column, name in enumerate(names)}, ()
     layout = Layout.BATCHED if tensor.ndim else Layout.INSTANCES
     return Request([tensors], layout, untyped=kind == "ndarray", columns=columns)
+
+
+def _table(value: Any, kind: str, names: list[str], options: DecodeOptions, budget: Budget) -> Request:
+    """For a model that goes by the names, so they must fit."""
+    if kind == "ndarray" and len(names) > 1:
+        return read_table(names, expect(value, list, "data.ndarray"), options, budget)
+    tensor = _read(value, kind, budget)
+    layout = Layout.BATCHED if tensor.ndim else Layout.INSTANCES
+    if len(names) < 2:
+        return Request([{names[0] if names else "0": tensor}], layout)
+    if tensor.shape[1:2] != (len(names),):
+        raise DecodeError(
+            f"data.{kind} has shape {list(tensor.shape)}, but there are {len(names)} column names"
+        )
+    return Request([{"0": tensor}], layout, columns=tuple(names))
+
+
+def _read(value: Any, kind: str, budget: Budget) -> np.ndarray:
+    read = {"tensor": _tensor, "ndarray": dense, "tftensor": tensor_proto.read}[kind]
+    return read(value, f"data.{kind}", budget)
 
 
 def _tensor(value: Any, what: str, budget: Budget) -> np.ndarray:
@@ -172,10 +192,11 @@ def _tensor(value: Any, what: str, budget: Budget) -> np.ndarray:
 
 
 def _has_mixed_columns(rows: Any) -> bool:
-    if type(rows) is not list or not rows or type(rows[0]) is not list:
-        return False
-    kinds = {float if kind is int else kind for kind in set(map(type, rows[0]))}
-    return len(kinds) > 1 and kinds <= {float, bool, str}
+    return _lists_rows(rows) and is_mixed(rows[0])
+
+
+def _lists_rows(rows: Any) -> bool:
+    return type(rows) is list and bool(rows) and type(rows[0]) is list
 
 
 def _columns(rows: Any, names: list[str], budget: Budget) -> dict[str, Any]:
@@ -200,7 +221,9 @@ def _outputs(instances: list[dict[str, np.ndarray]], context: _Context) -> dict[
     (tensor,) = stacked(instances).values()
     names = [f"t:{column}" for column in range(tensor.shape[1])] if tensor.ndim > 1 else []
     kind = context.kind if context.kind in DATA_KINDS else "tensor"
-    if tensor.dtype == object:
+    if np.ma.is_masked(tensor):
+        kind = "ndarray"
+    elif tensor.dtype == object:
         kind = "tftensor" if holds_bytes(tensor) else "ndarray"
     elif kind == "tensor" and (tensor.dtype == bool or not fits_float(tensor, np.float64)):
         kind = "ndarray"

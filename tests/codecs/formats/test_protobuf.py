@@ -1,0 +1,157 @@
+"""Seldon's and KServe's binary messages, against the protobuf library."""
+
+import json
+import math
+
+import numpy as np
+import pytest
+from google.protobuf import json_format
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tritonclient.grpc import service_pb2
+
+import zoo_spark_serving as zs
+from tests.codecs.protos import infer_outputs, infer_request, infer_response, seldon_document, seldon_message
+from tests.codecs.samples import assert_tensors, b64
+from tests.codecs.test_round_trips import DTYPES, STRINGS, named, numbers
+from zoo_spark_serving.codecs import UnknownFormatError, codec_for, read
+from zoo_spark_serving.codecs.base import Answer, DecodeOptions
+
+X = np.array([[1, 2.5]], np.float32)
+DOUBLER = zs.Scorer(lambda x: x * 2, inputs={"x": zs.TensorSpec("float32", (2,))})
+JSON_VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers(-(2**53), 2**53) | st.floats(-1e300, 1e300) | st.text(max_size=3),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=2), inner, max_size=3),
+    max_leaves=8,
+)
+
+
+def replies(scorer, payloads, **options):
+    return scorer.predict(payloads, reply="auto", **options)["reply"].to_pylist()
+
+
+@settings(max_examples=40)
+@given(named(numbers([each for each in DTYPES if each != "float16"]) | STRINGS), st.booleans())
+def test_kserve_both_ways(tensors, raw):
+    payload = infer_request(tensors, raw)
+    as_json = json_format.MessageToDict(service_pb2.ModelInferRequest.FromString(payload))
+    as_json["inputs"] = [{"shape": [], **each} for each in as_json["inputs"]]
+    for sent in (json.dumps(as_json), payload):
+        codec, request = read(sent, None, DecodeOptions())
+        assert_tensors(request.instances[0], tensors)
+        assert [each.dtype for each in request.instances[0].values()] == [
+            each.dtype for each in tensors.values()
+        ]
+    written = infer_outputs(codec.reply(Answer([tensors], None, "v", request.context)))
+    for name, tensor in tensors.items():
+        expected = np.vectorize(str.encode, [object])(tensor) if tensor.dtype == object else tensor
+        np.testing.assert_equal(written[name], [expected.tolist()])
+
+
+@pytest.mark.parametrize("raw", [True, False])
+def test_kserve_is_answered_in_kind(raw):
+    payloads = [infer_request({"x": each}, raw, id="k") for each in (X, X[:, :1])]
+    good, wrong, cut = map(infer_response, replies(DOUBLER, [*payloads, payloads[0][:-1]]))
+    assert (good.model_name, good.id, bool(good.raw_output_contents)) == ("m", "k", raw)
+    assert infer_outputs(good.SerializeToString()) == {"output0": [[2, 5]]}
+    assert (
+        wrong.id == "k"
+        and not wrong.outputs
+        and "expected shape [2]" in wrong.parameters["error"].string_param
+    )
+    assert "cut short" in cut.parameters["error"].string_param
+
+
+def test_kserve_inputs_come_one_way():
+    request = service_pb2.ModelInferRequest.FromString(infer_request({"x": X}, raw=False))
+    request.raw_input_contents.append(X.tobytes())
+    with pytest.raises(zs.DecodeError, match="got both"):
+        zs.decode(request.SerializeToString())
+    request.raw_input_contents.append(b"")
+    with pytest.raises(zs.DecodeError, match="each of the 1 inputs, got 2"):
+        zs.decode(request.SerializeToString())
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        {"data": {"names": ["a", "b"], "tensor": {"shape": [1, 2], "values": [1, "-Infinity"]}}},
+        {"data": {"ndarray": [[1, 2.5]]}},
+        {
+            "data": {
+                "tftensor": {
+                    "dtype": "DT_FLOAT",
+                    "tensorShape": {"dim": [{"size": 1}, {"size": 2}]},
+                    "floatVal": [3],
+                }
+            }
+        },
+        {"jsonData": {"x": [1, 2]}},
+        {"data": {"ndarray": [[1, None]]}},
+        {"strData": "text"},
+        {"binData": b64(b"\xff")},
+        {"status": {"code": 500, "info": "down", "status": "FAILURE"}, "data": {"ndarray": []}},
+    ],
+)
+def test_seldon_answers_as_in_json(message):
+    message = {"meta": {"puid": "p", "tags": {"t": [1, None]}, "routing": {"a": -1, "b": 0}}, **message}
+    as_json, binary = replies(DOUBLER, [json.dumps(message).encode(), seldon_message(message)])
+    assert seldon_document(binary) == seldon_document(seldon_message(json.loads(as_json)))
+    assert seldon_document(binary)["meta"] == message["meta"]
+
+
+@settings(max_examples=40)
+@given(JSON_VALUES)
+def test_any_json_value_comes_back(value):
+    message = {"meta": {"tags": {"t": value}}, "data": {"ndarray": [[1, 2]]}}
+    codec, request = read(seldon_message(message), None, DecodeOptions())
+    assert seldon_document(codec.reply(Answer([], None, "v", request.context)))["meta"] == message["meta"]
+
+
+def test_an_integer_that_a_double_would_change_is_refused():
+    with pytest.raises(zs.errors.InputError, match="would change the integer"):
+        codec_for("seldon-protobuf").reply(Answer([{"0": np.array(2**53 + 1)}], None, "v"))
+
+
+def test_two_messages_in_a_row_are_refused():
+    for payload, format in [
+        (infer_request({"x": X}), "kserve-protobuf"),
+        (zs.encode({"0": X}, "seldon-protobuf"), "seldon-protobuf"),
+    ]:
+        with pytest.raises(zs.DecodeError, match="appears twice"):
+            zs.decode(payload * 2, format)
+
+
+def test_what_could_be_text_or_bytes_needs_its_format_named():
+    text = "x" * 32
+    bare = seldon_message({"strData": text})
+    assert bare == f"* {text}".encode()
+    with pytest.raises(UnknownFormatError):
+        zs.decode(bare)
+    assert zs.decode(bare, inputs={"t": zs.TensorSpec("string")})[0]["0"] == f"* {text}"
+    assert zs.decode(bare, "seldon-protobuf")[0]["0"] == text
+    for payload in (infer_request({"x": X}), seldon_message({"data": {"ndarray": [1]}})):
+        assert zs.decode(payload, inputs={"b": zs.TensorSpec("bytes")})[0]["0"] == payload
+
+
+def test_packed_numbers_are_never_taken_for_a_message():
+    rng = np.random.default_rng(0)
+    for first in b"\n\x12\x1a\x22\x2a":
+        for size in rng.integers(1, 40, 300).tolist():
+            with pytest.raises(UnknownFormatError):
+                zs.decode(bytes([first, size]) + rng.bytes(size))
+
+
+def test_limits():
+    ones = np.ones((2, 5), np.int64)
+    for payload in (
+        infer_request({"a": ones[:1], "b": ones[:1]}),
+        infer_request({"x": ones}, raw=False),
+        seldon_message({"data": {"ndarray": ones.tolist()}}),
+        seldon_message({"data": {"tensor": {"shape": [10], "values": [math.pi] * 10}}}),
+    ):
+        assert zs.decode(payload, limits=zs.Limits(max_elements=10))
+        with pytest.raises(zs.DecodeError, match="max_elements"):
+            zs.decode(payload, limits=zs.Limits(max_elements=9))
+    with pytest.raises(zs.DecodeError, match="nested more than 3"):
+        zs.decode(seldon_message({"data": {"ndarray": [[[[1]]]]}}), limits=zs.Limits(max_nesting=3))

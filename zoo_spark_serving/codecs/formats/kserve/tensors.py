@@ -1,0 +1,158 @@
+"""One of a request's inputs as a tensor: from ``data``, from ``contents``, or from bytes."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ....errors import DecodeError
+from ...reading import BFLOAT16, Budget, checked_shape, reshape, show, text_if_possible, unpack
+from ...wire import b64, tensor_proto
+from ...wire.json_tensors import dense, expect, typed
+
+DTYPES = {
+    "BOOL": "bool", "BYTES": "object", "FP16": "float16", "FP32": "float32", "FP64": "float64",
+    "BF16": BFLOAT16,
+    **{f"{sign}INT{bits}": f"{sign.lower()}int{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)},
+}  # fmt: skip
+DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
+CONTENTS = {
+    "bool": "bool_contents", "object": "bytes_contents", "float32": "fp32_contents", "float64": "fp64_contents",
+    **{f"{sign}int{bits}": f"{sign}int_contents" for sign in ("", "u") for bits in (8, 16, 32)},
+    "int64": "int64_contents", "uint64": "uint64_contents",
+}  # fmt: skip
+_FREE = -1
+
+
+def parameter(entry: dict[str, Any], name: str, what: str) -> Any:
+    """In protobuf a value is wrapped, as in ``{"int64_param": 2}``."""
+    value = expect(entry.get("parameters") or {}, dict, f"parameters of {what}").get(name)
+    if type(value) is not dict or len(value) != 1:
+        return value
+    ((kind, value),) = value.items()
+    return tensor_proto.integer(value) if "int64" in kind else value
+
+
+def has_only_a_length(entry: dict[str, Any]) -> bool:
+    """Such a shape does not say whether its axis is the batch."""
+    return type(entry.get("shape")) is int or entry.get("shape") == [_FREE]
+
+
+def read_tensor(
+    entry: dict[str, Any], raw: bytes | memoryview | None, what: str, budget: Budget
+) -> np.ndarray:
+    datatype = expect(entry.get("datatype"), str, f"datatype of {what}")
+    if datatype not in DTYPES:
+        raise DecodeError(f"{what} has unknown datatype {datatype[:40]}; known are {', '.join(DTYPES)}")
+    dtype, shape = DTYPES[datatype], _shape(entry.get("shape"), what)
+    budget.limits.check_shape([abs(size) for size in shape], what)
+    if raw is not None:
+        return _from_bytes(raw, dtype, shape, what, budget)
+    is_base64 = parameter(entry, "content_type", what) == "base64"
+    if "data" in entry:
+        values = _listed(entry["data"], dtype, is_base64, what, budget)
+    elif "contents" in entry:
+        values = _contents(entry["contents"], dtype, what, budget)
+        values = _from_base64(values, what) if is_base64 and dtype == "object" else values
+    else:
+        raise DecodeError(f"{what} has no 'data' or 'contents'")
+    return _shaped(values, shape, what)
+
+
+def _shape(given: Any, what: str) -> tuple[int, ...]:
+    sizes = [given] if type(given) is int else given
+    if type(sizes) is list:
+        sizes = list(map(tensor_proto.integer, sizes))
+        if sizes.count(_FREE) == 1 and set(map(type, sizes)) == {int} and min(sizes) == _FREE:
+            checked_shape([size for size in sizes if size != _FREE], what)
+            return tuple(sizes)
+    return checked_shape(sizes, what)
+
+
+def _filled(shape: tuple[int, ...], count: int, what: str) -> tuple[int, ...]:
+    if _FREE not in shape:
+        return shape
+    step = -math.prod(shape)
+    if not step or count % step:
+        raise DecodeError(f"{what}: shape {list(shape)} needs a multiple of {step} values, found {count}")
+    return tuple(count // step if size == _FREE else size for size in shape)
+
+
+def _shaped(values: np.ndarray, shape: tuple[int, ...], what: str) -> np.ndarray:
+    shape = (values.size,) if _counts_characters(values, shape) else _filled(shape, values.size, what)
+    if values.ndim > 1 and values.size and values.shape != shape:
+        raise DecodeError(f"{what} has shape {list(shape)}, but its data is nested as {list(values.shape)}")
+    return reshape(values, shape, what)
+
+
+def _counts_characters(values: np.ndarray, shape: tuple[int, ...]) -> bool:
+    """MLServer's older clients give strings an axis for their length."""
+    if (
+        values.dtype != object
+        or len(shape) not in (1, 2)
+        or _FREE in shape
+        or math.prod(shape) == values.size
+    ):
+        return False
+    if math.prod(shape[:-1]) != values.size or not {str, bytes}.issuperset(map(type, values.flat)):
+        return False
+    encoded = (item.encode() if type(item) is str else item for item in values.flat)
+    lengths = max(map(len, values.flat), default=0), max(map(len, encoded), default=0)
+    return shape[-1] in lengths or not values.ndim  # A bare string cannot be a list that was cut.
+
+
+def _listed(data: Any, dtype: str, is_base64: bool, what: str, budget: Budget) -> np.ndarray:
+    if dtype != "object":
+        return typed(data, "float32" if dtype == BFLOAT16 else dtype, what, budget)
+    values = dense(data, what, budget)
+    if values.size and values.dtype != object:
+        raise DecodeError(f"{what} is declared BYTES but holds {show(values.flat[0].item())}")
+    return _from_base64(values, what) if is_base64 else values.astype(object)
+
+
+def _from_base64(values: np.ndarray, what: str) -> np.ndarray:
+    items = (b64.decode(item, what) if isinstance(item, str | bytes) else item for item in values.flat)
+    return np.fromiter(items, object, values.size).reshape(values.shape)
+
+
+def _contents(contents: Any, dtype: str, what: str, budget: Budget) -> np.ndarray:
+    if dtype not in CONTENTS:
+        raise DecodeError(f"{what} is {dtype}, which 'contents' cannot hold; send it as raw bytes")
+    field, what = CONTENTS[dtype], f"contents of {what}"
+    filled = {
+        key.replace("Contents", "_contents"): each
+        for key, each in expect(contents, dict, what).items()
+        if each != []
+    }
+    if not filled.keys() <= {field}:
+        raise DecodeError(f"{what}: {DATATYPES[dtype]} belongs in {field!r}, found {show(list(filled))}")
+    items = expect(filled.get(field, []), list, what)
+    if dtype == "object":
+        budget.spend([len(items)], what)
+    return tensor_proto.listed(items, dtype, what, budget)
+
+
+def _from_bytes(
+    raw: bytes | memoryview, dtype: str, shape: tuple[int, ...], what: str, budget: Budget
+) -> np.ndarray:
+    if dtype != "object":
+        count = len(raw) // (2 if dtype == BFLOAT16 else np.dtype(dtype).itemsize)
+        return unpack(raw, dtype, _filled(shape, count, what), what, budget)
+    items = _binary_items(raw, what)
+    shape = _filled(shape, items.size, what)
+    budget.spend(shape, what)
+    return reshape(items, shape, what)
+
+
+def _binary_items(data: bytes | memoryview, what: str) -> np.ndarray:
+    items: list[bytes] = []
+    at = 0
+    while at < len(data):
+        start = at + 4
+        at = start + int.from_bytes(data[at:start], "little")
+        if at > len(data):
+            raise DecodeError(f"{what}: item {len(items)} runs past the end of its binary data")
+        items.append(bytes(data[start:at]))
+    return text_if_possible(items)

@@ -1,0 +1,1 @@
+"""Seldon Core's v1 message."""

@@ -1,0 +1,117 @@
+"""Parsed JSON that holds a table, as a request with one instance per row."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+from ...errors import DecodeError
+from ...tensors import Tensors
+from ..base import Cells, DecodeOptions, Request
+from ..reading import Budget, declared, label, only_input, show
+from .json_tensors import cells, dense, expect, is_b64, is_sparse, named_tensors, tensor
+
+
+def read_table(names: Sequence[str], rows: list[Any], options: DecodeOptions, budget: Budget) -> Request:
+    """A row is one vector with the names as its ``columns``, unless the model has an input for each column."""
+    if len(set(names)) < len(names):
+        raise DecodeError(f"expected each column once, got {show(list(names))}")
+    taken, instances = rows[: options.most_instances], []
+    is_vector = bool(taken) and _is_one_vector(names, taken[0], options)
+    for position, row in enumerate(taken):
+        try:
+            instances.append(
+                _named_row(names, row, is_vector, budget) if names else unnamed_row(row, options, budget)
+            )
+        except DecodeError as error:
+            raise DecodeError(f"row {position}: {error}" if len(rows) > 1 else str(error)) from None
+    return Request(instances, untyped=True, columns=tuple(names) * is_vector, left_out=len(rows) - len(taken))
+
+
+def unnamed_row(row: Any, options: DecodeOptions, budget: Budget) -> Tensors:
+    """One tensor, or one for each value where the row has a plain value for each of the model's inputs."""
+    if type(row) is list and len(row) > 1 and options.cells is not Cells.AS_THEY_ARE:
+        is_split = len(row) == len(options.inputs) if options.inputs else is_mixed(row)
+        if is_split and list not in map(type, row):
+            row = {str(position): value for position, value in enumerate(row)}
+    return named_tensors(row, budget)
+
+
+def is_mixed(row: list[Any]) -> bool:
+    kinds = {float if kind is int else kind for kind in set(map(type, row))}
+    return len(kinds) > 1 and kinds <= {float, bool, str}
+
+
+def lists_records(value: Any) -> bool:
+    first = value[0] if type(value) is list and value else None
+    return type(first) is dict and not is_b64(first)
+
+
+def rows_of_records(records: list[Any], what: str, options: DecodeOptions) -> tuple[list[str], list[Any]]:
+    """The names and the rows. As in pandas, a key that only some records have is null in the others."""
+    names = list(
+        dict.fromkeys(chain.from_iterable(expect(each, dict, f"each of {what}") for each in records))
+    )
+    taken = records[: options.most_instances]
+    options.limits.check_shape([len(taken), len(names)], what)
+    if sum(map(len, taken)) < len(taken) * len(names):
+        options.limits.check_bytes(8 * len(taken) * len(names), f"{what}, with a null for each absent key,")
+    if records and not names:
+        raise DecodeError(f"{what} holds only empty objects; expected an entry for each column")
+    return names, [list(map(record.get, names)) for record in taken] + records[len(taken) :]
+
+
+def records_of_frames(frames: list[Any], what: str, options: DecodeOptions) -> list[dict[str, Any]]:
+    """KServe's objects hold some values for each column. MLflow's, under the same key, hold one."""
+    records: list[dict[str, Any]] = []
+    for frame in frames:
+        specs = declared(expect(frame, dict, f"each of {what}"), options)
+        ranks = (len(specs[name].shape) if name in specs else 0 for name in frame)
+        holds_columns = bool(frame) and all(map(_is_deeper, frame.values(), ranks))
+        records += _transposed(frame, what, options) if holds_columns else [frame]
+    return records
+
+
+def _is_deeper(value: Any, rank: int) -> bool:
+    if type(value) is dict:
+        return not (is_b64(value) or is_sparse(value))
+    for _ in range(rank):
+        value = value[0] if type(value) is list and value else None
+    return type(value) is list
+
+
+def _transposed(frame: dict[str, Any], what: str, options: DecodeOptions) -> list[dict[str, Any]]:
+    """A column is a list, or pandas' object from row label to value."""
+    columns = {name: each if type(each) is dict else dict(enumerate(each)) for name, each in frame.items()}
+    first, rows = next(iter(columns.items()))
+    options.limits.check_shape([len(rows), len(columns)], what)
+    for name, column in columns.items():
+        if column.keys() != rows.keys():
+            raise DecodeError(
+                f"{what}: expected the same rows in every column, got {show(frame[first])} for {show(first)} "
+                f"and {show(frame[name])} for {show(name)}"
+            )
+    return [{name: column[row] for name, column in columns.items()} for row in rows]
+
+
+def _is_one_vector(names: Sequence[str], row: Any, options: DecodeOptions) -> bool:
+    if options.cells is Cells.AS_THEY_ARE:
+        return True
+    if len(names) < 2 or type(row) is not list:
+        return False
+    kinds = set(map(type, row))
+    if not options.inputs:
+        return kinds <= {int, float, type(None)}
+    spec = only_input(options)
+    return spec is not None and len(spec.shape) == 1 and list not in kinds
+
+
+def _named_row(names: Sequence[str], row: Any, is_vector: bool, budget: Budget) -> Tensors:
+    if type(row) is not list and len(names) == 1:
+        row = [row]
+    if len(expect(row, list, "a row")) != len(names):
+        raise DecodeError(f"expected a value for each of the {len(names)} columns, got {len(row)}")
+    if not is_vector:
+        return {name: tensor(value, label(name), budget) for name, value in zip(names, row, strict=True)}
+    return {"0": (cells if budget.cells is Cells.AS_THEY_ARE else dense)(row, "the row", budget)}
