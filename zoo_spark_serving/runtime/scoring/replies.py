@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from ... import codecs
-from ...codecs.base import Answer, Codec, DecodeOptions
-from ...columns.reading import read_nested
+from ...codecs.base import Answer, Codec, DecodeOptions, is_built_in
+from ...columns.reading import leaf_type, leaf_values, null_mask, read_nested
 from ...columns.structs import struct_leaves
 from ...errors import describe
 from ..blocks import Failures
@@ -34,7 +34,7 @@ class Replier:
         failures: Failures,
     ) -> pa.Array:
         """An answer that its format cannot hold fails that row."""
-        instances = outputs_by_instance(results.instances())
+        instances = outputs_by_instance(results.instances(), mask_nulls=True)
         spans = zip(results.starts.tolist(), results.counts.tolist(), strict=True)
         replies = []
         for row, ((start, count), version) in enumerate(zip(spans, versions.to_pylist(), strict=True)):
@@ -42,7 +42,9 @@ class Replier:
             if row not in failures.by_row:
                 try:
                     replies.append(
-                        codec.reply(Answer(_whole(instances[start : start + count]), None, version, context))
+                        codec.reply(
+                            Answer(_whole(instances[start : start + count], codec), None, version, context)
+                        )
                     )
                     continue
                 except Exception as error:
@@ -65,16 +67,16 @@ class Replier:
         return wanted, context if wanted.name == codec.name else None
 
 
-def _whole(instances: list[dict[str, Any]]) -> list[dict[str, np.ndarray]]:
+def _whole(instances: list[dict[str, Any]], codec: Codec) -> list[dict[str, np.ndarray]]:
     for instance in instances:
         for name, tensor in instance.items():
-            if tensor is None:
+            if tensor is None or (isinstance(tensor, np.ma.MaskedArray) and not is_built_in(codec)):
                 raise ValueError(f"output {name!r} is ragged or holds a null")
     return instances
 
 
-def outputs_by_instance(predictions: pa.Array) -> list[dict[str, Any]]:
-    """An output is None where it is ragged or holds a null."""
+def outputs_by_instance(predictions: pa.Array, mask_nulls: bool = False) -> list[dict[str, Any]]:
+    """An output is None where it is ragged, or holds a null without ``mask_nulls``."""
     instances: list[dict[str, Any]] = [{} for _ in range(len(predictions))]
     for path, array in struct_leaves(predictions):
         tensors: list[Any] = [None] * len(array)
@@ -82,6 +84,14 @@ def outputs_by_instance(predictions: pa.Array) -> list[dict[str, Any]]:
             assert isinstance(batch, np.ndarray)
             for position, row in enumerate(rows.tolist()):
                 tensors[row] = batch[position, ...]
-        for instance, tensor in zip(instances, tensors, strict=True):
-            instance[".".join(path) or "0"] = tensor
+        for row, (instance, tensor) in enumerate(zip(instances, tensors, strict=True)):
+            instance[".".join(path) or "0"] = _masked(array[row]) if tensor is None and mask_nulls else tensor
     return instances
+
+
+def _masked(value: pa.Scalar) -> np.ndarray | None:
+    cells = np.array(value.as_py(), object)
+    if any(isinstance(cell, list) for cell in cells.flat):
+        return None
+    flat = pa.array(cells.ravel().tolist(), leaf_type(value.type))
+    return np.ma.array(leaf_values(flat), mask=null_mask(flat)).reshape(cells.shape)
