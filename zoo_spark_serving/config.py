@@ -33,18 +33,20 @@ _ExponentLoader.add_implicit_resolver(
 )
 
 
-def read_yaml(path: Path, what: str, exponents: bool = True) -> Any:
+def read_yaml(path: Path, what: str, exponents: bool = True, several: bool = False) -> Any:
     try:
-        return parse_yaml(path.read_bytes(), str(path), exponents)
+        return parse_yaml(path.read_bytes(), str(path), exponents, several)
     except OSError as error:
         raise ConfigError(f"cannot read the {what} {path}: {error.strerror}") from None
 
 
-def parse_yaml(source: str | bytes, where: str, exponents: bool = True) -> Any:
-    """Without ``exponents``, a name such as 12e34 stays text."""
+def parse_yaml(source: str | bytes, where: str, exponents: bool = True, several: bool = False) -> Any:
+    """Without ``exponents``, a name such as 12e34 stays text. With ``several``, gives a list of the documents."""
+    loader = _ExponentLoader if exponents else yaml.SafeLoader
     try:
-        _refuse_repeated_keys(yaml.compose(source, yaml.SafeLoader), set())
-        return yaml.load(source, _ExponentLoader if exponents else yaml.SafeLoader)
+        for node in yaml.compose_all(source, yaml.SafeLoader):
+            _refuse_repeated_keys(node, set())
+        return list(yaml.load_all(source, loader)) if several else yaml.load(source, loader)
     except yaml.MarkedYAMLError as error:
         # PyYAML's own message quotes the line, or an alias or tag in it, and that may be a password.
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""

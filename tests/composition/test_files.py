@@ -141,6 +141,22 @@ def test_a_seldon_deployment(folder):
     assert len(set(versions(by_user.predict({"x": ROWS, "user": ["same"] * 12})))) == 1
 
 
+def test_a_seldon_deployment_among_other_resources(folder):
+    namespace = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "seldon"}}
+    service = {"apiVersion": "v1", "kind": "Service", "spec": {"ports": []}}
+    deployment = {"kind": "SeldonDeployment", "spec": {"predictors": [{"name": "p", "graph": AVERAGE}]}}
+    manifest = yaml.safe_dump_all([namespace, deployment, service, None])
+    assert_close(predictions(scorer_of(folder, manifest, "all.yaml").predict(ROWS)), (A + B) / 2)
+    assert_close(predictions(scorer_of(folder, "Seldon: {graph: all.yaml}").predict(ROWS)), (A + B) / 2)
+    for documents, got in [
+        ([namespace, service], "Namespace, Service"),
+        ([deployment, deployment], "SeldonDeployment, SeldonDeployment"),
+        ([deployment, {"Ensemble": {}}], "SeldonDeployment, one without a kind"),
+    ]:
+        with pytest.raises(zs.ConfigError, match=f"one SeldonDeployment .*; got {got}"):
+            scorer_of(folder, yaml.safe_dump_all(documents))
+
+
 def test_seldon_predictors_share_traffic_and_shadow(folder):
     predictors = [
         {"name": "main", "traffic": 100, "graph": model_node("a")},

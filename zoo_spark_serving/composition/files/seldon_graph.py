@@ -17,6 +17,17 @@ def is_seldon(document: Any) -> bool:
     return isinstance(document, dict) and bool(markers & set(document))
 
 
+def deployment_among(documents: list[Any]) -> Any:
+    """A Kubernetes manifest may have a Namespace, a Secret and so on beside it."""
+    kinds = [each.get("kind") if isinstance(each, dict) else None for each in documents]
+    if kinds.count("SeldonDeployment") != 1 or None in kinds:
+        got = ", ".join(f"{kind or 'one without a kind'!s:.40}" for kind in kinds[:20])
+        raise ConfigError(
+            f"expected one YAML document, or one SeldonDeployment among Kubernetes resources; got {got}"
+        )
+    return documents[kinds.index("SeldonDeployment")]
+
+
 def from_seldon(document: Any, key: str | None, open_uri: Callable[[str, str, str | None], Any]) -> Any:
     """``key`` is the column that A/B nodes split on; ``open_uri`` takes a node's name, ``modelUri`` and method."""
     spec = _mapping(_mapping(document, "the graph").get("spec", document), "spec")

@@ -16,7 +16,7 @@ from ...models.options import Model
 from ...processing.saving import steps_from_spec
 from .. import COMPOSITIONS
 from ..member import Member, opener
-from .seldon_graph import from_seldon, is_seldon
+from .seldon_graph import deployment_among, from_seldon, is_seldon
 
 SPEC_VERSION = 1
 _WHAT = "composed-model file"
@@ -28,12 +28,17 @@ def open_spec_file(path: Path, trust: bool) -> Package:
         raise ConfigError("it is a member of itself")
     token = _OPEN_FILES.set((*_OPEN_FILES.get(), path.resolve()))
     try:
-        document = read_yaml(path, _WHAT, exponents=False)
+        document = _read_document(path)
         if isinstance(document, dict):
             take_version(document, SPEC_VERSION, "it", f"{_WHAT}s")
         return from_spec(document, path.parent, trust)
     finally:
         _OPEN_FILES.reset(token)
+
+
+def _read_document(path: Path) -> Any:
+    documents = [each for each in read_yaml(path, _WHAT, exponents=False, several=True) if each is not None]
+    return deployment_among(documents) if len(documents) > 1 else next(iter(documents), None)
 
 
 def from_spec(spec: Any, base_dir: Path, trust: bool) -> Package:
@@ -100,7 +105,7 @@ class _Builder:
     def _seldon(self, graph: Any, key: Any = None) -> Any:
         if isinstance(graph, str):
             path = Path(self.model(graph))
-            return _Builder(path.parent, self.trust)._seldon(read_yaml(path, _WHAT, exponents=False), key)
+            return _Builder(path.parent, self.trust)._seldon(_read_document(path), key)
         return from_seldon(
             graph,
             key,
