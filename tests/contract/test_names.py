@@ -151,9 +151,7 @@ def test_the_columns_that_an_estimator_was_fitted_on_are_honoured(fitted, spark,
         scorer = zs.Scorer(model, trust=True)
         assert answers(scorer.predict(pd.DataFrame({"pay": [2.0], "age": [1.0]}))) == [pytest.approx(12)]
         assert answers(scorer.predict([seldon(["pay", "age"], [2, 1])])) == [pytest.approx(12)]
-        with pytest.raises(
-            zs.ConfigError, match=r"expected the names \['age', 'pay'\], got \['pay', 'tax'\]"
-        ):
+        with pytest.raises(zs.ConfigError, match=r"'age'.* got \[?'pay', 'tax'"):
             scorer.predict(pd.DataFrame({"pay": [2.0], "tax": [1.0]}))
     assert zs.Scorer(fitted.predict).transform(rows, ["pay", "age"]).first().prediction == pytest.approx(12)
 

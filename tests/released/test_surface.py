@@ -11,6 +11,8 @@ def accepts_the_same_calls(old, new):
         return True
     if new is None:
         return False
+    # A parameter that was required may have gained a default.
+    new = [name if (name := parameter.partition("=")[0]) in old else parameter for parameter in new]
     by_position = old[: old.index("*")] if "*" in old else old
     added = [parameter for parameter in new if parameter not in old]
     is_optional = all("=" in parameter or parameter.startswith("*") for parameter in added)
@@ -21,6 +23,7 @@ def accepts_the_same_calls(old, new):
     ("new", "is_kept"),
     [
         (["a", "b=1", "d=0", "*", "e=0", "c=2"], True),
+        (["a=0", "b=1", "*", "c=2"], True),
         (["a", "b=2", "*", "c=2"], False),
         (["a", "d=0", "b=1", "*", "c=2"], False),
         (["a", "*", "b=1", "c=2"], False),

@@ -37,7 +37,22 @@ class AsCategory:
     unknown_is_missing: bool
 
 
-Dtypes = Mapping[str, AsObjects | AsCategory]
+@dataclass(frozen=True)
+class AsLevels:
+    """Fractions that are categories. A float32 column holds only their roundings."""
+
+    levels: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class AsPlain:
+    """For a column that users' code reads: NumPy's dtypes, as pandas reads a file. See ``null_patterns``."""
+
+    missing_text: Any = np.nan
+
+
+Dtype = AsObjects | AsCategory | AsLevels | AsPlain
+Dtypes = Mapping[str, Dtype]
 
 
 def can_feed(given: pa.DataType, wanted: pa.DataType) -> bool:
@@ -120,7 +135,7 @@ def frame_for(
     """The model's own columns in its own order. An open table gets all that came."""
     arrow = _as_arrow(batch, spec)
     if spec.is_open:
-        return to_frame(dict(zip(arrow.schema.names, arrow.columns, strict=True)))
+        return to_frame(dict(zip(arrow.schema.names, arrow.columns, strict=True)), dtypes)
     found, arrays = spec.positions(arrow.schema.names), {}
     for column in spec.columns:
         if column.name in found:
@@ -152,10 +167,51 @@ def to_frame(arrays: Mapping[str, pa.Array], dtypes: Dtypes | None = None, never
         if (how := (dtypes or {}).get(name)) is None:
             columns[name] = _values(array, name in never_null)
         else:
-            columns[name] = (
-                _objects(array, how.missing) if isinstance(how, AsObjects) else _category(array, how, name)
-            )
+            columns[name] = _as_fitted(array, how, name)
     return pd.DataFrame(columns, copy=False)
+
+
+def _as_fitted(array: pa.Array, how: Dtype, name: str) -> Any:
+    if isinstance(how, AsObjects):
+        return _objects(array, how.missing)
+    if isinstance(how, AsCategory):
+        return _category(array, how, name)
+    return _levels(array, how) if isinstance(how, AsLevels) else _plain(array, how)
+
+
+def _levels(array: pa.Array, how: AsLevels) -> np.ndarray:
+    levels = pa.array(how.levels)
+    known = levels.take(pc.index_in(array, levels))
+    rounded = levels.take(pc.index_in(array, pa.array(np.array(how.levels, np.float32).astype(np.float64))))
+    return pc.coalesce(known, rounded, array).to_numpy(zero_copy_only=False, writable=True)
+
+
+def _plain(array: pa.Array, how: AsPlain) -> Any:
+    import pandas as pd
+
+    if _changes_with_nulls(array):
+        wide = pa.int64() if pa.types.is_signed_integer(array.type) else array.type
+        return np.full(len(array), np.nan) if array.null_count else np.array(array.cast(wide))
+    if pa.types.is_timestamp(array.type) and pd.__version__ < "3":  # the unit that pandas would have chosen
+        array = array.cast(pa.timestamp("ns", array.type.tz))
+    return _objects(array, how.missing_text) if is_text(array.type) else _values(array, False)
+
+
+def _changes_with_nulls(array: pa.Array) -> bool:
+    return pa.types.is_integer(array.type) or pa.types.is_boolean(array.type)
+
+
+def null_patterns(table: Table, names: Sequence[str]) -> list[np.ndarray]:
+    """The rows, grouped by which of these integer or boolean columns are null.
+
+    NumPy has no null for those, so a null is a float NaN. Apart, no row's dtypes depend on its neighbours.
+    """
+    columns = (table.arrow.column(name) for name in names)
+    masks = [np.array(c.is_null()) for c in columns if c.null_count and _changes_with_nulls(c)]
+    if not masks:
+        return [np.arange(len(table))]
+    _, groups = np.unique(np.packbits(np.column_stack(masks), axis=1), axis=0, return_inverse=True)
+    return [np.flatnonzero(groups.ravel() == group) for group in range(groups.max() + 1)]
 
 
 def _values(array: pa.Array, is_never_null: bool) -> Any:

@@ -34,7 +34,11 @@ class ColumnSpec:
 
     @property
     def likely_type(self) -> pa.DataType:
-        return next(type for type in (self.type, self.seen, pa.float64()) if type is not None)
+        return next(
+            type
+            for type in (self.type, self.seen, pa.string() if isinstance(self.example, str) else pa.float64())
+            if type is not None
+        )
 
 
 @dataclass(frozen=True, init=False)
@@ -98,9 +102,20 @@ class TableSpec(TensorSpec):
         for column in (known.get(name) or ColumnSpec(name) for name in names):
             shown = types.get(column.name)
             seen = shown if column.type is None and shown not in (None, pa.null()) else column.seen
-            example = column.example if seen == column.seen else None
+            if column.seen is not None and seen == pa.string() and _is_spelt_as_text(column.seen):
+                column, seen = replace(column, type=column.seen), column.seen
+            example = column.example if seen == column.seen or _fits(column.example, seen) else None
             columns.append(replace(column, seen=seen, example=examples.get(column.name, example)))
         return TableSpec(columns, self.is_open, self.by_position)
+
+
+def _is_spelt_as_text(type: pa.DataType) -> bool:
+    """In CSV and JSON."""
+    return pa.types.is_temporal(type) or pa.types.is_boolean(type)
+
+
+def _fits(example: Any, type: pa.DataType | None) -> bool:
+    return isinstance(example, str) and type in (pa.string(), pa.large_string())
 
 
 def is_table(batch: Mapping[str, Any]) -> bool:

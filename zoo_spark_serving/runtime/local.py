@@ -53,7 +53,8 @@ def _columns_of(values: Any, setup: Setup) -> tuple[InputColumns, list[Column]]:
         raise ConfigError(
             f"this model routes on {missing}; pass a dict or table with the input and those columns"
         )
-    inputs = {name: column for name, column in columns.items() if name not in keys}
+    own = setup.table.names if setup.table else ()  # A key may be one of a table's columns too.
+    inputs = {name: column for name, column in columns.items() if name not in keys or name in own}
     source = _source_of(inputs, is_table, setup)
     inputs = {name: inputs[name] for name in source.columns}
     source.check_types(list(map(type_of, inputs.values())))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -41,7 +42,7 @@ def _binding_by_name(udf: Callable[..., Column], table: TableSpec, keys: int) ->
     @functools.wraps(udf)
     def score(*arguments: Any) -> Column:
         inputs, routing = arguments[: len(arguments) - keys], arguments[len(arguments) - keys :]
-        names = [str(each).removeprefix("Column<'").removesuffix("'>").strip("`") for each in inputs]
+        names = [_name_of(each, table) for each in inputs]
         if len(names) < 2 or table.by_position or not table.find(names):
             return udf(*arguments)
         try:
@@ -50,11 +51,32 @@ def _binding_by_name(udf: Callable[..., Column], table: TableSpec, keys: int) ->
             raise ConfigError(
                 f"{error}; give each expression its column's name inside F.struct(...)"
             ) from None
-        columns = [
-            column_named(name) if isinstance(each, str) else each
-            for name, each in zip(names, inputs, strict=True)
-        ]
+        columns = [_as_column(each, table) for each in inputs]
         return udf(F.struct(*(columns[position].alias(name) for name, position in found.items())), *routing)
 
     score.asNondeterministic = lambda: score  # type: ignore[attr-defined]
     return score
+
+
+def _as_column(argument: Any, table: TableSpec) -> Column:
+    if not isinstance(argument, str):
+        return argument
+    return column_named(argument) if table.find([argument]) else F.col(argument)
+
+
+def _name_of(argument: Any, table: TableSpec) -> str:
+    """Its alias, or the one column of the model's that it mentions, as ``t.age`` or ``coalesce(age, 0)`` does."""
+    text = str(argument).removeprefix("Column<'").removesuffix("'>").replace("`", "")
+    if table.find([text]):
+        return text
+    if alias := re.search(r" AS ([^()]+)$", text):
+        return alias[1]
+    # Not a function's name, a cast's type or a table's alias.
+    mentioned = [
+        name
+        for name in table.names
+        if re.search(rf"(?<!\w)(?<! AS ){re.escape(name)}(?![\w(.])", text, re.IGNORECASE)
+    ]
+    if len(mentioned) > 1:
+        raise ConfigError(f"the argument {text} could be any of {mentioned}; name it with .alias(...)")
+    return mentioned[0] if mentioned else text

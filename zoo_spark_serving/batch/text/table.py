@@ -128,7 +128,7 @@ def _model_types(input: Input, table: TableSpec | None) -> dict[str, pa.DataType
 
 def _is_a_number_cell(type: pa.DataType | None, name: str, surveys: Sequence[Survey], csv: bool) -> bool:
     if type is not None:
-        return is_number(type)
+        return is_number(type) and not (csv and pa.types.is_boolean(type))
     is_padded = any(survey.spellings[name].padded for survey in surveys if name in survey.spellings)
     return csv and not is_padded and _mostly_numbers(name, surveys)
 

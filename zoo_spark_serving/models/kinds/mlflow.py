@@ -17,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 
 from ...columns.ddl import parse_ddl
-from ...columns.frames import Dtypes, frame_for, in_row_order
+from ...columns.frames import AsCategory, AsObjects, Dtypes, frame_for, in_row_order
 from ...columns.table import ColumnSpec, TableSpec
 from ...columns.writing import without_pandas
 from ...errors import ConfigError, ScoringError, did_you_mean, require, require_trust, reraised
@@ -31,7 +31,7 @@ from ..options import Model
 from ..pickling import with_own_code
 from ..pickling.bundled import BundledCode
 from ..pickling.classes import own_classes
-from .tabular.estimator import Estimator, describe_estimator, limit_threads
+from .tabular.estimator import Estimator, by_null_pattern, describe_estimator, limit_threads
 
 _COLUMN_DTYPES = {
     "boolean": "bool", "integer": "int32", "long": "int64", "float": "float32", "double": "float64",
@@ -137,11 +137,14 @@ class PyfuncCall(PyfuncModel):
         return replace(self, info=info, params=options.params)
 
     def _predict(self, model: Any, batch: Tensors) -> Any:
-        if self.info.table is None:
-            data = _as_expected(batch, model.metadata.get_input_schema())
-        else:
-            data = frame_for(batch, self.info.table, self.dtypes, self.fills_absent)
-        return model.predict(data, **({"params": self.params} if self.params else {}))
+        table, params = self.info.table, {"params": self.params} if self.params else {}
+        if table is None:
+            return model.predict(_as_expected(batch, model.metadata.get_input_schema()), **params)
+
+        def predict(rows: Tensors) -> Any:
+            return model.predict(frame_for(rows, table, self.dtypes, self.fills_absent), **params)
+
+        return by_null_pattern(predict, batch, self.dtypes)
 
 
 def _pyfunc_recipe(folder: Path, model: Any) -> PyfuncModel:
@@ -149,7 +152,14 @@ def _pyfunc_recipe(folder: Path, model: Any) -> PyfuncModel:
     # Without a signature, only the estimator itself knows its columns.
     own, dtypes = describe_estimator(_estimator_in(folder)) if is_estimator else (ModelInfo(), {})
     if schema is not None and not schema.is_tensor_spec():
-        return PyfuncCall(_files_of(folder), _table_info(schema, own.table), dtypes, is_estimator)
+        # The signature settles the numbers' types, which MLflow then enforces.
+        texts = {column.name for column in schema.inputs if _arrow_type(column.type) == pa.string()}
+        kept = {
+            name: how
+            for name, how in dtypes.items()
+            if name in texts or isinstance(how, AsObjects | AsCategory)
+        }
+        return PyfuncCall(_files_of(folder), _table_info(schema, own.table), kept, is_estimator)
     if schema is None and own.table:
         return PyfuncCall(_files_of(folder), own, dtypes, fills_absent=True)
     info = replace(_info_of(schema), column_names=own.column_names, takes_missing=own.takes_missing)

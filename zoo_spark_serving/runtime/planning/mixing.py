@@ -224,7 +224,7 @@ def _gap(ones: Sequence[Answer], others: Sequence[Answer]) -> float:
 
 def _difference(one: np.ndarray, other: np.ndarray) -> float:
     if one.dtype.kind != "f" or other.dtype.kind != "f":
-        return 0.0 if np.array_equal(one, other) else 1.0
+        return 0.0 if np.array_equal(one, other, equal_nan=one.dtype.kind in "mM") else 1.0
     finite = np.isfinite(one) & np.isfinite(other)
     if not np.array_equal(one[~finite], other[~finite], equal_nan=True):
         return math.inf

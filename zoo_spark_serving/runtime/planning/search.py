@@ -136,6 +136,11 @@ class SignatureSearch:
             for specs, error in self._refusals[:1]
         ]
         reasons += [message for message, _ in Counter(self._problems).most_common(1)]
+        if self.run.info.table:
+            return ConfigError(
+                f"the model scored none of {what}: {'; '.join(reasons) or 'there are none'}. Check the columns' "
+                "types, or pass a row that it accepts as example={column: value}"
+            )
         return ConfigError(
             f"the model's signature could not be fixed from {what}: {'; '.join(reasons) or 'there are none'}. "
             f"Pass an instance that the model accepts as {_HOW_TO_DECLARE}"

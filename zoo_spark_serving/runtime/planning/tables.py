@@ -10,6 +10,8 @@ from typing import Any
 
 import pyarrow as pa
 
+from ...codecs import read
+from ...codecs.base import Cells, DecodeOptions
 from ...columns.frames import column_of
 from ...columns.reading import is_binary, is_text
 from ...columns.table import TABLE, TableSpec
@@ -101,7 +103,7 @@ class TableContract(Contract):
                 break
         proven = proven or search.declared(specs, (), given.source, None if spec.is_open else given.rows)
         if proven is None:
-            raise search.failure("the first rows" if given.rows else "a made-up row")
+            raise search.failure("the first rows" if given.rows else "the made-up rows")
         return proven
 
 
@@ -112,7 +114,17 @@ def _holds_cells(given: Given) -> bool:
     if not (is_text(given.types[0]) or is_binary(given.types[0])):
         return True
     values = [value for value in values_of(given.rows.sample()[0]) if value] if given.rows else []
-    return 2 * sum(value.lstrip().startswith(b"{") for value in values) < len(values)
+    return 2 * sum(map(_is_a_request, values)) < len(values)
+
+
+def _is_a_request(value: bytes) -> bool:
+    if value.lstrip().startswith(b"{"):
+        return True
+    with contextlib.suppress(DecodeError, InputError):
+        return read(value, None, DecodeOptions(cells=Cells.AS_THEY_ARE))[0].name.endswith(
+            ("protobuf", "arrow")
+        )
+    return False
 
 
 def _plain(type: pa.DataType, source: InputColumns) -> pa.DataType:

@@ -13,7 +13,8 @@ from ..blocks import MEMORY_BUDGET, Block
 from ..plan import Plan
 
 _SMALLEST, _LARGEST = 4, 4096
-_LARGEST_TABLE = 16_384  # pandas and scikit-learn spend milliseconds on each call, whatever its size.
+# pandas and scikit-learn spend so long on each call, whatever its size, that timing would keep batches tiny.
+_SMALLEST_TABLE, _LARGEST_TABLE = 4096, 16_384
 _CALL_SECONDS = 0.1  # Past this, a larger batch saves no overhead and only spills out of the CPU's caches.
 
 OUTPUT_WEIGHT = 4
@@ -45,10 +46,11 @@ class BatchSizer:
 
     def __init__(self, plan: Plan, device: str) -> None:
         fixed, signature = plan.settings.fixed_batch_size, plan.signature
-        largest = _LARGEST_TABLE if table_in(signature.inputs) else _LARGEST
+        is_table = table_in(signature.inputs) or plan.info.takes_missing  # or an estimator of arrays
+        smallest, largest = (_SMALLEST_TABLE, _LARGEST_TABLE) if is_table else (_SMALLEST, _LARGEST)
         self._ceiling = min(fixed or signature.max_batch or largest, plan.info.max_batch or math.inf)
         self._budget = math.inf if fixed else MEMORY_BUDGET * (1 if device == "cpu" else 4)
-        self._floor = min(self._ceiling, fixed or max(_SMALLEST, signature.min_batch))
+        self._floor = min(self._ceiling, fixed or max(smallest, signature.min_batch))
         self._kept_sparse = {name for name, spec in signature.inputs.items() if spec.sparse}
         by_time = 2 ** math.floor(math.log2(_CALL_SECONDS / max(signature.seconds, 1e-9)))
         self.size = int(max(self._floor, min(self._ceiling, by_time)))

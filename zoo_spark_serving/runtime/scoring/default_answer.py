@@ -43,13 +43,14 @@ def with_error_answers(
 
 
 def _instance_texts(instances: pa.Array) -> np.ndarray:
-    """None for an instance that is ragged or holds a null."""
+    """None for an instance that is ragged, or holds a null elsewhere than in a struct's field."""
     texts = np.full(len(instances), None, object)
     if is_plain_number(leaf_type(instances.type)):
         for rows, batch in read_nested(instances, lambda rows, reason: None):
             texts[rows] = _numeric_texts(np.asarray(batch))
         return texts
-    for position, outputs in enumerate(outputs_by_instance(instances)):
+    has_fields = pa.types.is_struct(leaf_type(instances.type))
+    for position, outputs in enumerate(outputs_by_instance(instances, mask_nulls=has_fields)):
         if all(tensor is not None for tensor in outputs.values()):
             texts[position] = json_text.dump(outputs["0"] if list(outputs) == ["0"] else outputs)
     return texts

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from ...codecs.base import DecodeOptions
 from ...columns.declared import as_declared
+from ...columns.table import is_table
 from ...errors import describe
 from ...models.base import Placement
 from ...models.isolation import isolate
@@ -192,7 +193,7 @@ class Pipeline:
                 part.failures.add_instance(batch, position, "postprocess", describe(error))
             else:
                 shapes = ", ".join(f"{name} {show_shape(t.shape[1:])}" for name, t in batch.tensors.items())
-                message = f"the model failed on {shapes}: {describe(error)}"
+                message = f"the model failed on {'this row' if is_table(batch.tensors) else shapes}: {describe(error)}"
                 part.failures.add_instance(batch, position, "model", message)
 
         started = time.perf_counter()

@@ -65,20 +65,40 @@ def _of_xgboost(booster: Any) -> list[Fitted]:
 def _of_lightgbm(booster: Any) -> list[Fitted]:
     """LightGBM keeps the categories in the columns' order, but not which columns they belong to."""
     count, categories = booster.num_feature(), booster.pandas_categorical or []
-    listed = re.search(
-        r"^\[categorical_feature: ([\d,]*)\]", booster.model_to_string(num_iteration=1), re.MULTILINE
-    )
+    text = booster.model_to_string(num_iteration=1)
+    listed = re.search(r"^\[categorical_feature: ([\d,]*)\]", text, re.MULTILINE)
     positions = sorted(map(int, filter(None, listed[1].split(",")))) if listed else []
     if categories and len(positions) != len(categories):
         if all(isinstance(value, str) for values in categories for value in values):
             return [UNKNOWN] * count  # They are the columns that come as strings.
-        raise ConfigError(
-            f"the model does not say which of its columns are pandas categories. {_OWN_CATEGORIES}"
-        )
+        raise _categories_unplaced()
+    ranges = re.search(r"^feature_infos=(.*)", text, re.MULTILINE)[1].split()  # type: ignore[index]
+    if any(
+        _may_be_elsewhere(values, ranges[at], ranges)
+        for at, values in zip(positions, categories, strict=False)
+    ):
+        raise _categories_unplaced()
     found = {
         at: as_category(pa.array(values), True) for at, values in zip(positions, categories, strict=False)
     }
     return [found.get(position, NUMBER) for position in range(count)]
+
+
+def _may_be_elsewhere(categories: list[Any], own_range: str, ranges: list[str]) -> bool:
+    """``categorical_feature=`` may have listed another column, and left these categories' codes as numbers."""
+    if any(int(code) >= len(categories) for code in re.findall(r"\d+", own_range)):
+        return True
+    is_text, are_codes = (
+        isinstance(next(iter(categories), ""), str),
+        categories == list(range(len(categories))),
+    )
+    return not is_text and not are_codes and f"[0:{len(categories) - 1}]" in ranges
+
+
+def _categories_unplaced() -> ConfigError:
+    return ConfigError(
+        f"the model does not say which of its columns are pandas categories. {_OWN_CATEGORIES}"
+    )
 
 
 def read_xgboost(path: Path) -> Any:

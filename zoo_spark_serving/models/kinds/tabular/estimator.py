@@ -7,19 +7,22 @@ import copy
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
-from ....columns.frames import Dtypes, frame_for, in_row_order
-from ....columns.table import ColumnSpec, TableSpec
+import numpy as np
+import pyarrow as pa
+
+from ....columns.frames import AsLevels, AsPlain, Dtypes, frame_for, in_row_order, null_patterns
+from ....columns.table import TABLE, ColumnSpec, Table, TableSpec
 from ....errors import ConfigError
-from ....tensors import STRING, Tensors, TensorSpec
+from ....tensors import STRING, Tensor, Tensors, TensorSpec
 from ...base import ModelInfo, Placement, Predict, Recipe
 from ...loaded import refuse_gpu
 from ...options import Model, check_call
 from ...pickling import refusal, with_own_code
 from . import boosters
 from .fitted import NUMBER, TEXT, UNKNOWN, Fitted
-from .pipelines import fitted_columns
+from .pipelines import column_names, fitted_columns, hints_by_name, names_further_on, real_steps
 
 
 def is_estimator(model: Any) -> bool:
@@ -40,7 +43,7 @@ class Estimator:
     def of(cls, model: Any, method: str | None = None) -> Estimator:
         _check_fitted(model)
         try:
-            snapshot = with_own_code(copy.deepcopy(model))
+            snapshot = with_own_code(_steady_copy(model))
         except Exception as error:
             raise refusal(model, "the model", error) from error
         return cls(snapshot, *describe_estimator(model), Model(None, method=method))
@@ -49,7 +52,7 @@ class Estimator:
     def needs_a_table(model: Any) -> bool:
         with contextlib.suppress(Exception):
             names, fitted = _columns_of(model)
-            return bool(names) and any(each.type not in (None, NUMBER.type) for each in fitted)
+            return bool(names) and any(each.type not in (None, NUMBER.type, pa.float32()) for each in fitted)
         return False
 
     @property
@@ -79,7 +82,7 @@ class Estimator:
             output = in_row_order(call(self._data(batch)))
             return output.toarray() if hasattr(output, "toarray") else output
 
-        return predict
+        return lambda batch: by_null_pattern(predict, batch, self._dtypes_for(batch))
 
     @property
     def _target(self) -> tuple[Any, str]:
@@ -109,11 +112,19 @@ class Estimator:
             return lambda data: call(xgboost.DMatrix(data, enable_categorical=True, nthread=threads))
         return call
 
+    def _dtypes_for(self, batch: Tensors) -> Dtypes:
+        table: Any = batch.get(TABLE)
+        if self.info.table and self.info.table.is_open and isinstance(table, Table):
+            return dict.fromkeys(table.arrow.schema.names, AsPlain()) | dict(self.dtypes)
+        return self.dtypes
+
     def _data(self, batch: Tensors) -> Any:
         spec = self.info.table
         if spec is None:
             return next(iter(batch.values()))
-        frame = frame_for(batch, spec, self.dtypes, fill_absent=True)
+        frame = frame_for(batch, spec, self._dtypes_for(batch), fill_absent=True)
+        if spec.is_open and (order := names_further_on(self.model)):
+            frame = frame[sorted(frame, key=lambda name: order.index(name) if name in order else len(order))]
         if boosters.is_of(self.model, "lightgbm", "Booster", "LGBMModel"):  # It puts in its own categories.
             frame = frame.astype(
                 {name: "category" for name, dtype in frame.dtypes.items() if dtype.name == "object"}
@@ -121,32 +132,80 @@ class Estimator:
         return frame.to_numpy(object) if spec.by_position else frame
 
 
+def by_null_pattern(predict: Callable[[Tensors], Any], batch: Tensors, dtypes: Dtypes) -> Any:
+    """One call for each group of rows whose plain columns have the same dtypes."""
+    table: Any = batch.get(TABLE)
+    plain = [name for name, how in dtypes.items() if isinstance(how, AsPlain)]
+    if not plain or not isinstance(table, Table):
+        return predict(batch)
+    groups = null_patterns(table, [name for name in plain if name in table.arrow.schema.names])
+    if len(groups) == 1:
+        return predict(batch)
+    parts = [predict({TABLE: cast(Tensor, table[rows])}) for rows in groups]
+    return _in_order(parts, np.argsort(np.concatenate(groups)))
+
+
+def _in_order(parts: list[Any], order: np.ndarray) -> Any:
+    import pandas as pd
+
+    if hasattr(parts[0], "iloc"):
+        return pd.concat(parts).iloc[order].reset_index(drop=True)
+    if isinstance(parts[0], tuple):
+        return tuple(_in_order(list(each), order) for each in zip(*parts, strict=True))
+    return np.concatenate(parts)[order]
+
+
+def _steady_copy(model: Any) -> Any:
+    """A tree's nodes end in unused bytes. Whatever a copy leaves there would change ``model_version``."""
+    copies: dict[int, Any] = {}
+    whole = copy.deepcopy(model, copies)
+    for tree in (part for part in copies.values() if boosters.is_of(part, "sklearn.tree._tree", "Tree")):
+        nodes = tree.__getstate__()["nodes"]
+        used = max(offset + dtype.itemsize for dtype, offset in nodes.dtype.fields.values())
+        nodes.view(np.uint8).reshape(-1, nodes.itemsize)[:, used:] = 0
+    return whole
+
+
 def describe_estimator(model: Any) -> tuple[ModelInfo, Dtypes]:
     names, fitted = _columns_of(model)
     one_input = ModelInfo(
         input_names=("x",), required_inputs=1, column_names=tuple(names), takes_missing=True
     )
+    if not names and _starts_with_code(model) and names_further_on(model):  # It was fitted on a DataFrame.
+        hints = hints_by_name(real_steps(getattr(model, "best_estimator_", model)))
+        dtypes = {name: each.dtype for name, each in hints.items() if each.dtype}
+        return replace(one_input, table=TableSpec(is_open=True)), dtypes
     if not fitted:  # It does not count its columns, as a text vectoriser does not.
         takes_text = fitted_columns(model, 1) == [TEXT]
         return replace(one_input, inputs={"x": TensorSpec(STRING)} if takes_text else None), {}
-    if not names and all(each.type in (None, NUMBER.type) and not each.dtype for each in fitted):
-        return replace(
-            one_input, inputs={"x": TensorSpec("float64", [len(fitted)])}, float_dtype="float64"
-        ), {}
+    if not names and all(_is_a_number(each) for each in fitted):
+        dtype = "float32" if fitted[0].type == pa.float32() else "float64"
+        return replace(one_input, inputs={"x": TensorSpec(dtype, [len(fitted)])}, float_dtype=dtype), {}
     by_name = dict(zip(names or map(str, range(len(fitted))), fitted, strict=True))
     columns = (
         ColumnSpec(name, each.type, not each.is_used, example=each.example) for name, each in by_name.items()
     )
-    dtypes = {name: each.dtype for name, each in by_name.items() if each.dtype}
+    dtypes = {
+        name: each.dtype or AsPlain() for name, each in by_name.items() if each.dtype or each.type is None
+    }
     return replace(one_input, table=TableSpec(columns, by_position=not names)), dtypes
+
+
+def _is_a_number(fitted: Fitted) -> bool:
+    return fitted.type in (None, NUMBER.type, pa.float32()) and isinstance(fitted.dtype, AsLevels | None)
+
+
+def _starts_with_code(model: Any) -> bool:
+    steps = real_steps(getattr(model, "best_estimator_", model))
+    return bool(steps) and not type(steps[0]).__module__.startswith("sklearn.")
 
 
 def _columns_of(model: Any) -> tuple[list[str], list[Fitted]]:
     """No names for a model that was fitted on an array."""
     if (booster := boosters.booster_of(model)) is not None:
         return boosters.column_names(booster), boosters.fitted_columns(booster)
-    names = list(map(str, getattr(model, "feature_names_in_", ())))
-    count = len(names) or getattr(model, "n_features_in_", 0)
+    names = column_names(model)
+    count = len(names) or getattr([*real_steps(model), model][0], "n_features_in_", 0)
     try:
         fitted = fitted_columns(model, count) if count else []
     except ConfigError:

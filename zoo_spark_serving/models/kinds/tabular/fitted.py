@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ....columns.frames import AsCategory, AsObjects
+from ....columns.frames import AsCategory, AsLevels, AsObjects, Dtype
 
 
 @dataclass(frozen=True)
 class Fitted:
     type: pa.DataType | None = None
     """None where the model does not say."""
-    dtype: AsObjects | AsCategory | None = None
+    dtype: Dtype | None = None
     """Where the type's usual dtype would not do."""
     example: Any = None
     is_used: bool = True
@@ -39,7 +39,8 @@ def with_values(values: Sequence[Any]) -> Fitted:
         return Fitted(None, objects)
     if kinds == {int} and max(map(abs, present)) > 2**53:  # ids, which a float would round
         return Fitted(pa.int64(), objects, example)
-    return Fitted(pa.float64(), objects if None in values else None, example)
+    levels = AsLevels(tuple(map(float, present))) if any(value % 1 for value in present) else None
+    return Fitted(pa.float64(), objects if None in values else levels, example)
 
 
 def as_category(categories: pa.Array, unknown_is_missing: bool) -> Fitted:
