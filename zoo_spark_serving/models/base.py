@@ -75,9 +75,11 @@ class ModelInfo:
     """It takes a table, as ``batch[TABLE]``. With ``inputs=``, or beside other members, it may still get tensors."""
     takes_missing: bool = False
     """A null among its numbers is a missing value, and reaches it as NaN."""
+    efficient_batch: int = 0
+    """Smaller batches waste time even where a call is slow, as in generating text."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return _state_without_unset(self, "column_names", "table", "takes_missing")
+        return _state_without_unset(self, "column_names", "table", "takes_missing", "efficient_batch")
 
 
 @runtime_checkable

@@ -69,7 +69,7 @@ class Tokenize:
 
     def __call__(self, texts: Any) -> Any:
         # One by one, since encode_batch starts a thread per core of the machine, whatever the task was given.
-        with _panics_as_errors():
+        with panics_as_errors():
             rows = [self._encode(*parts) for parts in _texts_or_pairs(texts)]
         return self._as_batch(rows)
 
@@ -111,7 +111,7 @@ class Tokenize:
 
 
 @contextlib.contextmanager
-def _panics_as_errors() -> Iterator[None]:
+def panics_as_errors() -> Iterator[None]:
     """A panic of the tokenizer's Rust code is no ``Exception``, so one text could end the job."""
     try:
         yield

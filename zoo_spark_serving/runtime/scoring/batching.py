@@ -48,7 +48,9 @@ class BatchSizer:
         largest = _LARGEST_TABLE if table_in(signature.inputs) else _LARGEST
         self._ceiling = min(fixed or signature.max_batch or largest, plan.info.max_batch or math.inf)
         self._budget = math.inf if fixed else MEMORY_BUDGET * (1 if device == "cpu" else 4)
-        self._floor = min(self._ceiling, fixed or max(_SMALLEST, signature.min_batch))
+        self._floor = min(
+            self._ceiling, fixed or max(_SMALLEST, signature.min_batch, plan.info.efficient_batch)
+        )
         self._kept_sparse = {name for name, spec in signature.inputs.items() if spec.sparse}
         by_time = 2 ** math.floor(math.log2(_CALL_SECONDS / max(signature.seconds, 1e-9)))
         self.size = int(max(self._floor, min(self._ceiling, by_time)))
