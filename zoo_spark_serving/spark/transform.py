@@ -17,6 +17,7 @@ from ..columns.table import table_in
 from ..errors import ConfigError
 from ..names import Order, settled_positions
 from ..runtime.planning.job import Job, Setup
+from ..runtime.planning.pairs import takes_pairs
 from ..runtime.planning.planner import Planner
 from ..runtime.reading.columns import InputColumns
 from ..runtime.reading.tables import table_source
@@ -96,7 +97,9 @@ def source_in(df: DataFrame, input: Any, setup: Setup) -> InputColumns:
         named = df.columns if setup.table.columns and not setup.table.is_open else available
         return dataclasses.replace(table_source(input, setup.table, named), local_times=True)
     if input is not None:
-        return InputColumns.parse(input)
+        source = InputColumns.parse(input)
+        is_pair = source.is_list and len(source.columns) == 2 and takes_pairs(setup.package.recipe)
+        return InputColumns("named", source.columns, source.columns) if is_pair else source
     names = list(setup.declared_inputs or setup.info.input_names[: setup.info.required_inputs])
     fitted = () if setup.package.preprocess else setup.info.column_names
     if fitted or (

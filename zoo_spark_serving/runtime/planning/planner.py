@@ -36,6 +36,7 @@ from .first_rows import Cost, FirstRows
 from .job import Description, Job, Setup
 from .mixing import with_batch_limit
 from .naming import Naming
+from .pairs import pair_inputs, takes_pairs
 from .search import Proven
 from .tables import TableContract
 from .trials import trials_for
@@ -68,10 +69,12 @@ class Planner:
         self._proofs: dict[object, list[tuple[Proven, Choice]]] = {}
         """By signature: the proof on made-up rows, if a job needed one, then that on real rows."""
         self._names_may_show = True
+        self._chooses_pairs = inputs is None and example is None and takes_pairs(package.recipe)
+        self._pair_planners: dict[tuple[str, ...], Planner] = {}
         self._naming, self._engine = self._contract.naming, settings.engine
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_loaded": {}}  # these belong to one process
+        return {**vars(self), "_loaded": {}, "_pair_planners": {}}  # these belong to one process
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "setup" in state:
@@ -93,6 +96,8 @@ class Planner:
         timings: bool = False,
     ) -> Job:
         """``types`` are those of the source's columns, where known."""
+        if self._chooses_pairs and (pair := pair_inputs(source.names(types), self.setup.declared_inputs)):
+            return self._planner_for(pair).plan(source, rows, types, many=many, reply=reply, timings=timings)
         answer = reply if isinstance(reply, Reply | None) else codecs.codec_for(reply) or Reply.IN_KIND
         given = Given(source, rows, types, many, self._codec)
         given, naming, proven = self._signature_for(given)
@@ -138,6 +143,14 @@ class Planner:
             name_orders=contract.naming.foreign(list(inputs)),
             rows=tuple(_without_batch_axis(row) for each, _ in proofs for row in each.rows),
         )
+
+    def _planner_for(self, pair: Specs) -> Planner:
+        if (names := tuple(pair)) not in self._pair_planners:
+            package, settings, root = self.setup.package, self.setup.settings, self.setup.allowed_root
+            planner = Planner(package, settings, pair, None, root, self._has_other_steps)
+            planner._pickles, planner._loaded = self._pickles, self._loaded
+            self._pair_planners[names] = planner
+        return self._pair_planners[names]
 
     def _signature_for(self, given: Given) -> tuple[Given, Naming, Proven]:
         if isinstance(contract := self._contract, TableContract):
