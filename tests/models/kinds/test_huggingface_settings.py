@@ -45,6 +45,7 @@ def encode(folder):
         (ENCODER, {"max_seq_length": 10}),
         (ENCODER, {"do_lower_case": True}),
         (GENERAL, {"truncate_dim": 3}),
+        (GENERAL, {"prompts": {"query": "a "}, "default_prompt_name": "query"}),
         (TOKENIZER, {"truncation_side": "left"}),
         (TOKENIZER, {"model_max_length": 12}),
         (DENSE, {"activation_function": "torch.nn.modules.activation.ReLU"}),
@@ -87,7 +88,6 @@ def test_a_setting_that_leaves_the_embedding_alone_is_accepted(file, settings, f
         (ENCODER, {"config_kwargs": {"num_hidden_layers": 0}}, "config_kwargs"),
         (ENCODER, {"modality_config": {"text": {"method_output_name": "pooler_output"}}}, "pooler_output"),
         (ENCODER, {"max_seq_length": "16"}, "positive whole number"),
-        (GENERAL, {"prompts": {"query": "a "}, "default_prompt_name": "query"}, "default prompt"),
         (GENERAL, {"model_type": "SparseEncoder"}, "SparseEncoder"),
         (DENSE, {"use_residual": True}, "use_residual"),
         (DENSE, {"activation_function": "own.Tanh"}, "activation of its own"),
@@ -109,7 +109,7 @@ def test_a_chat_template_is_refused_with_advice_that_works(tmp_path):
     with pytest.raises(zs.ConfigError, match="chat template") as refusal:
         zs.Scorer(folder)
     model = SentenceTransformer(str(folder), device="cpu")
-    scorer = eval(str(refusal.value).rpartition("calls it: ")[2], {"zs": zs, "model": model})
+    scorer = eval(str(refusal.value).rpartition("pass the model: ")[2], {"zs": zs, "model": model})
     np.testing.assert_allclose(predictions(scorer, SAMPLES), model.encode(SAMPLES), atol=1e-5)
 
 

@@ -7,27 +7,25 @@ from pathlib import Path
 
 from ....errors import ConfigError, describe, require
 from ...base import Package
-from ...files import read_json
-from .folder import open_huggingface_folder, task_of
+from ...options import Model
+from .folder import folder_task, open_huggingface_folder
 
-_SETTINGS = ["*.json", "*.txt", "*.model"]
+_SETTINGS = ["*.json", "*.txt", "*.model", "*.jinja", "*.spm"]
 _OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*"]
 
 
-def open_hub_model(name: str, trust: bool) -> Package:
+def open_hub_model(name: str, options: Model, trust: bool) -> Package:
     repository, _, revision = name.strip("/").partition("@")
     folder = _download(repository, revision or None, _SETTINGS + ["*.py"] * trust)
-    if not (folder / "modules.json").is_file():  # Refuse before fetching gigabytes.
-        if not (folder / "config.json").is_file():
-            raise ConfigError("it has no config.json, so it is not a transformers model")
-        task_of(read_json(folder / "config.json"), has_image_processor=False)
+    folder_task(folder, options.task)  # Refuse before fetching gigabytes.
     commit = folder.name  # The branch could move between two calls.
     _download(repository, commit, ["model*.safetensors", "*/model*.safetensors"])
     if not any(folder.rglob("*.safetensors")):
         if not trust:
             raise ConfigError("it has no safetensors weights; pass trust=True to load its pickled ones")
         _download(repository, commit, ["*pytorch_model*.bin"])
-    return dataclasses.replace(open_huggingface_folder(folder, trust), version=f"{repository}@{commit[:12]}")
+    package = open_huggingface_folder(folder, options, trust)
+    return dataclasses.replace(package, version=f"{repository}@{commit[:12]}")
 
 
 def _download(repository: str, revision: str | None, patterns: list[str]) -> Path:

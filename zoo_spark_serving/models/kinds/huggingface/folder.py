@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,51 +12,92 @@ from ....errors import ConfigError
 from ....processing import Sigmoid, Softmax, TopK, chain
 from ...base import Package, Step
 from ...files import inside, read_json
-from ..torch.module import TorchModule
+from ...options import Model
 from . import sentences
+from .choice import EMBEDDING, FEATURES, RANKING, task_in
+from .copies import snapshot
+from .encoders import open_encoder
 from .images import image_steps
 from .modules import build_module
+from .pipelines import open_pipeline
+from .tasks.labels import TOP_K
 from .text import TextSettings, text_step
 
-TOP_K = 5
+_CLASSIFIERS = ("text-classification", "image-classification")
 
 
-def open_huggingface_folder(folder: Path, trust: bool) -> Package:
-    stages = read_json(folder / "modules.json") if (folder / "modules.json").is_file() else []
+def open_huggingface_folder(folder: Path, options: Model, trust: bool) -> Package:
+    """Classifiers and encoders become a module with our own steps, unless the options need their library."""
+    task, is_plain = folder_task(folder, options.task), not (options.params or options.method)
+    has_prompt = sentences.has_default_prompt(folder)
+    if has_prompt and task not in (EMBEDDING, RANKING):
+        raise ConfigError(f'it puts a default prompt before every text; pass zs.Model(..., task="{RANKING}")')
+    is_embedding = task == EMBEDDING and len(_stages(folder)) > 1 and not has_prompt
+    if task == FEATURES or (is_plain and (is_embedding or task in _CLASSIFIERS)):
+        package = _open_module(folder, trust, task)
+    else:
+        package = open_with_library(folder, replace(options, task=task), trust)
+    return replace(package, task=options.task)
+
+
+def open_with_library(folder: Path, options: Model, trust: bool) -> Package:
+    """For a task that the folder is known to have."""
+    task = str(options.task)
+    if task in (EMBEDDING, RANKING):
+        _open_module(folder, trust, task)  # for its checks of trust, weights and settings
+        return open_encoder(folder, task, trust).as_package()
+    if _stages(folder):  # A pipeline would not read its settings.
+        raise ConfigError(f'it is a cross-encoder; to give it options, pass zs.Model(..., task="{RANKING}")')
+    return open_pipeline(folder, task, options, trust).as_package()
+
+
+def folder_task(folder: Path, asked: str | None) -> str:
+    """Needs only the folder's settings, and no weights."""
+    stages = _stages(folder)
+    if len(stages) > 1:
+        if asked not in (None, EMBEDDING, FEATURES):
+            raise ConfigError(f"it makes sentence embeddings, and cannot do {asked}; leave task= out")
+        return EMBEDDING
+    encoder = inside(folder, stages[0].get("path", "")) if stages else folder
+    if not (encoder / "config.json").is_file():
+        raise ConfigError(f"it has no config.json, so it is {_not_transformers(folder)}")
+    return task_in(encoder, asked)
+
+
+def _not_transformers(folder: Path) -> str:
+    if (folder / "adapter_config.json").is_file():
+        return "an adapter alone; merge it into its base model and save that"
+    if (folder / "model_index.json").is_file():
+        return "a diffusers pipeline; load it with diffusers and pass a function that calls it"
+    return "not a transformers or timm model; download its ONNX or torch file and pass that"
+
+
+def _stages(folder: Path) -> list[dict[str, Any]]:
+    return read_json(folder / "modules.json") if (folder / "modules.json").is_file() else []
+
+
+def _open_module(folder: Path, trust: bool, task: str) -> Package:
+    stages = _stages(folder)
     try:
         if not stages:
-            return _open_task_model(folder, trust)
+            return _open_task_model(folder, _head_of(folder, task), trust)
         kinds, paths = _kinds_of(stages), [inside(folder, stage["path"]) for stage in stages]
         if len(stages) == 1:
-            return _open_lone_transformer(folder, paths[0], trust)
+            return _open_lone_transformer(folder, paths[0], _head_of(paths[0], task), trust)
         return _open_sentence_model(folder, kinds, paths, trust)
     except KeyError as error:
         raise ConfigError(f"its configuration lacks {error}") from error
 
 
-def task_of(config: dict[str, Any], has_image_processor: bool) -> str:
-    architecture = (config.get("architectures") or ["Model"])[0]
-    if architecture.endswith(("ForImageClassification", "ForImageClassificationWithTeacher")):
-        return "image-classification"
-    if architecture.endswith("ForSequenceClassification"):
-        return "text-classification"
-    several_parts = config.get("is_encoder_decoder") or "text_config" in config
-    if architecture.endswith("Model") and not architecture.endswith("HeadModel") and not several_parts:
-        return "image-features" if has_image_processor else "text-features"
-    raise ConfigError(
-        f"it is a {architecture}. Image and text classifiers, sentence embeddings and plain encoders open by "
-        "name; load any other with transformers and pass it, with preprocess=processing.Tokenize(tokenizer)"
-    )
-
-
-def _task_in(folder: Path) -> str:
-    return task_of(read_json(folder / "config.json"), (folder / "preprocessor_config.json").is_file())
+def _head_of(folder: Path, task: str) -> str:
+    if task in (FEATURES, EMBEDDING):
+        return "image-features" if (folder / "preprocessor_config.json").is_file() else "text-features"
+    return "text-classification" if task == RANKING else task
 
 
 def _open_task_model(
-    folder: Path, trust: bool, settings: TextSettings | None = None, activation: str | None = None
+    folder: Path, task: str, trust: bool, settings: TextSettings | None = None, activation: str | None = None
 ) -> Package:
-    task = _task_in(folder)
     module = build_module(folder, {"task": task}, trust)
     if task.startswith("image"):
         preprocess = image_steps(folder, trust)
@@ -64,7 +106,7 @@ def _open_task_model(
         padding = task != "text-features"
         preprocess = text_step(folder, module.model, settings or TextSettings(), trust, padding)
     postprocess = _labelling(module.model.config, activation) if task.endswith("classification") else None
-    return Package(TorchModule(module), preprocess.inputs, preprocess, postprocess)
+    return Package(snapshot(module), preprocess.inputs, preprocess, postprocess)
 
 
 def _labelling(config: Any, activation: str | None) -> Step | None:
@@ -89,19 +131,18 @@ def _kinds_of(stages: list[dict[str, Any]]) -> list[str]:
     return kinds
 
 
-def _open_lone_transformer(folder: Path, encoder: Path, trust: bool) -> Package:
+def _open_lone_transformer(folder: Path, encoder: Path, task: str, trust: bool) -> Package:
     """A cross-encoder as sentence-transformers saves it, or an encoder without pooling."""
-    task = _task_in(encoder)
     if task.startswith("image"):
         raise ConfigError(
             "it is a sentence-transformers model for images; load it yourself and pass a function"
         )
     settings = sentences.text_settings(encoder, task)
     if task == "text-classification":
-        return _open_task_model(encoder, trust, settings, sentences.score_activation(folder))
+        return _open_task_model(encoder, task, trust, settings, sentences.score_activation(folder))
     if sentences.embedding_size(folder):
         raise ConfigError("it sets truncate_dim, but has no Pooling module to make an embedding")
-    return _open_task_model(encoder, trust, settings)
+    return _open_task_model(encoder, task, trust, settings)
 
 
 def _open_sentence_model(folder: Path, kinds: list[str], paths: list[Path], trust: bool) -> Package:
@@ -115,4 +156,4 @@ def _open_sentence_model(folder: Path, kinds: list[str], paths: list[Path], trus
             weights = safetensors.torch.load_file(path / "model.safetensors")
             layer[0].load_state_dict({name.removeprefix("linear."): value for name, value in weights.items()})
     tokenize = text_step(encoder, module.model, settings, trust)
-    return Package(TorchModule(module), tokenize.inputs, tokenize)
+    return Package(snapshot(module), tokenize.inputs, tokenize)

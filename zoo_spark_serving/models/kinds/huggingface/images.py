@@ -7,12 +7,15 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
+from PIL import Image
 
 from ....errors import ConfigError, InputError
 from ....processing import CenterCrop, Normalize, Resize, chain
 from ....processing.growth import check_growth
 from ....tensors import Specs
 from ...base import Step
+from ...files import read_json
+from .choice import is_timm
 from .modules import quiet_transformers
 
 _PILLOW_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "area"}
@@ -28,11 +31,16 @@ class ImageProcessor:
     inputs: ClassVar[Specs] = Resize.inputs
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
-        check_growth(images, *self._largest_size(*images.shape[1:3]), len(images))
+        self.check_size(images)
         # One by one, since the library keeps every enlarged image of a batch until the last is done.
         return np.concatenate([self._pixel_values(image) for image in images])
 
+    def check_size(self, images: np.ndarray) -> None:
+        check_growth(images, *self._largest_size(*images.shape[1:3]), len(images))
+
     def _pixel_values(self, image: np.ndarray) -> np.ndarray:
+        if _is_timms(self.processor):
+            return np.asarray(self.processor.preprocess(Image.fromarray(image))["pixel_values"])
         result = self.processor([image], return_tensors="np", input_data_format="channels_last")
         for name in set(result) & set(self.processor.model_input_names) - {"pixel_values"}:
             if name != "pixel_mask" or not result[name].all():
@@ -43,6 +51,8 @@ class ImageProcessor:
     def _largest_size(self, height: int, width: int) -> tuple[int, int]:
         """About the largest that the processor makes an image on the way."""
         size = getattr(self.processor, "size", None) or {}
+        if _is_timms(self.processor):
+            size = {"shortest_edge": _timm_side(self.processor.data_config)}
         if getattr(self.processor, "do_pad", False) and hasattr(self.processor, "pad_to_square"):
             height = width = max(height, width)
         if not size.get("shortest_edge") or size.get("longest_edge"):
@@ -51,21 +61,51 @@ class ImageProcessor:
         return int(height * scale), int(width * scale)
 
 
-def image_steps(folder: Path, trust: bool) -> Any:
-    if not any((folder / name).is_file() for name in ("preprocessor_config.json", "processor_config.json")):
+def load_image_processor(folder: Path, trust: bool, **choices: Any) -> Any:
+    has_file = any(
+        (folder / name).is_file() for name in ("preprocessor_config.json", "processor_config.json")
+    )
+    if not has_file and not (
+        (folder / "config.json").is_file() and is_timm(read_json(folder / "config.json"))
+    ):
         raise ConfigError("it has no image processor; call processor.save_pretrained on the same folder")
     with quiet_transformers() as library:
-        pillow = {"use_fast": False} if library.__version__.startswith("4.") else {"backend": "pil"}
-        processor = library.AutoImageProcessor.from_pretrained(
-            folder, local_files_only=True, trust_remote_code=trust, **pillow
+        return library.AutoImageProcessor.from_pretrained(
+            folder, local_files_only=True, trust_remote_code=trust, **choices
         )
+
+
+def image_steps(folder: Path, trust: bool) -> Any:
+    with quiet_transformers() as library:
+        pillow = {"use_fast": False} if library.__version__.startswith("4.") else {"backend": "pil"}
+        processor = load_image_processor(folder, trust, **pillow)
         original = ImageProcessor(processor)
         try:
-            ours = chain([*_resizing(processor), *_cropping(processor), _normalising(processor)])
+            ours = chain(_translated(processor))
         except (ConfigError, AttributeError, KeyError, TypeError):
             return original
         # Each class of processor has quirks of its own, so the translation is checked, not trusted.
         return ours if ours and _agree(ours, original) else original
+
+
+def _translated(processor: Any) -> list[Step]:
+    if not _is_timms(processor):
+        return [*_resizing(processor), *_cropping(processor), _normalising(processor)]
+    config = processor.data_config
+    side = _timm_side(config)
+    return [
+        Resize((side, side) if config["crop_mode"] == "squash" else side, config["interpolation"]),
+        CenterCrop(tuple(config["input_size"][1:]), rounding="even"),
+        Normalize(mean=config["mean"], std=config["std"], scale=1 / 255),
+    ]
+
+
+def _is_timms(processor: Any) -> bool:
+    return hasattr(processor, "data_config")
+
+
+def _timm_side(config: dict[str, Any]) -> int:
+    return int(max(config["input_size"][1:]) / config["crop_pct"])
 
 
 def _resizing(processor: Any) -> list[Step]:

@@ -14,6 +14,8 @@ import torch
 from ....errors import ConfigError, ScoringError, require, require_trust, reraised
 from ...files import read_json
 from ..torch.module import TorchModule
+from .choice import is_t5, is_timm
+from .copies import snapshot
 from .versions import check_version, renamed_settings, write_trial
 
 AUTO_CLASSES = {
@@ -21,6 +23,12 @@ AUTO_CLASSES = {
     "text-classification": "AutoModelForSequenceClassification",
     "image-features": "AutoModel",
     "text-features": "AutoModel",
+    "token-classification": "AutoModelForTokenClassification",
+    "zero-shot-classification": "AutoModelForSequenceClassification",
+    "object-detection": "AutoModelForObjectDetection",
+    "text-generation": "AutoModelForCausalLM",
+    "text2text-generation": "AutoModelForSeq2SeqLM",
+    "automatic-speech-recognition": "AutoModelForSpeechSeq2Seq",
 }
 POOLINGS = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
 ACTIVATIONS = ("Identity", "Tanh", "ReLU", "GELU", "Sigmoid")
@@ -38,12 +46,7 @@ class HeadedModel(torch.nn.Module):
 
     def write(self, folder: Path) -> dict[str, Any]:
         """Save the weights as safetensors, and return the head."""
-        with quiet_transformers():
-            # Saving changes the configuration, and with it the digest of the model in use.
-            model = copy.copy(self.model)
-            model.config = copy.deepcopy(model.config)
-            model.save_pretrained(folder)
-            write_trial(folder, self.model)
+        write_pretrained(folder, self.model)
         if weights := self.layers.state_dict():
             safetensors.torch.save_file(weights, folder / _LAYERS_FILE)
         return self.head
@@ -55,6 +58,10 @@ class ImageModel(HeadedModel):
 
 
 class TextModel(HeadedModel):
+    @property
+    def takes_pairs(self) -> bool:
+        return bool(self.head["task"] == "text-classification")
+
     def forward(self, input_ids: Any, attention_mask: Any, token_type_ids: Any = None) -> Any:
         types = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
         output = self.model(input_ids=input_ids, attention_mask=attention_mask, return_dict=True, **types)[0]
@@ -72,7 +79,7 @@ class _UnitLength(torch.nn.Module):
 
 def build_module(folder: Path, head: dict[str, Any], trust: bool) -> HeadedModel:
     kind = ImageModel if head["task"].startswith("image") else TextModel
-    return kind(_load_pretrained(folder, head["task"], trust), head)
+    return kind(load_pretrained(folder, head["task"], trust), head)
 
 
 def read_module(folder: Path, head: dict[str, Any], trust: bool) -> TorchModule:
@@ -80,7 +87,7 @@ def read_module(folder: Path, head: dict[str, Any], trust: bool) -> TorchModule:
     module = build_module(folder, head, trust)
     if module.layers.state_dict():
         module.layers.load_state_dict(safetensors.torch.load_file(folder / _LAYERS_FILE))
-    return TorchModule(module)
+    return snapshot(module)
 
 
 @contextlib.contextmanager
@@ -92,7 +99,7 @@ def quiet_transformers() -> Iterator[Any]:
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
-        with reraised(ConfigError, "transformers failed", unless=ScoringError):
+        with reraised(ConfigError, "transformers failed", unless=ScoringError), _naming_timm():
             yield library
     finally:
         logging.set_verbosity(verbosity)
@@ -100,11 +107,34 @@ def quiet_transformers() -> Iterator[Any]:
             logging.enable_progress_bar()
 
 
-def _load_pretrained(folder: Path, task: str, trust: bool) -> Any:
+@contextlib.contextmanager
+def _naming_timm() -> Iterator[None]:
+    """Many image models use it or torchvision for a part, which their config.json does not say."""
+    try:
+        yield
+    except ImportError as error:
+        for name in ("timm", "torchvision"):
+            if name in str(error).lower():
+                require(name, "timm")
+        raise
+
+
+def write_pretrained(folder: Path, model: Any) -> None:
+    with quiet_transformers():
+        # Saving changes the configuration, and with it the digest of the model in use.
+        written = copy.copy(model)
+        written.config = copy.deepcopy(model.config)
+        written.save_pretrained(folder)
+        write_trial(folder, model)
+
+
+def load_pretrained(folder: Path, task: str, trust: bool) -> Any:
     has_safetensors = any(folder.glob("model*.safetensors*"))
     with quiet_transformers() as library:
         _check_trust(folder, has_safetensors, trust)
-        model, report = getattr(library, AUTO_CLASSES[task]).from_pretrained(
+        model, report = getattr(
+            library, _auto_class(read_json(folder / "config.json"), task)
+        ).from_pretrained(
             folder,
             local_files_only=True,
             trust_remote_code=trust,
@@ -112,6 +142,7 @@ def _load_pretrained(folder: Path, task: str, trust: bool) -> Any:
             output_loading_info=True,
             **{"torch_dtype" if library.__version__.startswith("4.") else "dtype": torch.float32},
             **renamed_settings(folder, library),
+            **_timm_settings(read_json(folder / "config.json")),
         )
         check_version(folder, model, library.__version__)
     missing = sorted(report["missing_keys"])
@@ -125,6 +156,22 @@ def _load_pretrained(folder: Path, task: str, trust: bool) -> Any:
         if hasattr(part, "name_or_path"):
             part.name_or_path = part.config.name_or_path = ""
     return model
+
+
+def _auto_class(config: dict[str, Any], task: str) -> str:
+    if task == "text-features" and is_t5(config):
+        return "AutoModelForTextEncoding"
+    is_ctc = (config.get("architectures") or [""])[0].endswith("ForCTC")
+    return "AutoModelForCTC" if is_ctc else AUTO_CLASSES[task]
+
+
+def _timm_settings(config: dict[str, Any]) -> dict[str, Any]:
+    """timm writes a fine-tuned model's number of classes among its arguments, and transformers passes it twice."""
+    arguments = dict(config.get("model_args") or {}) if is_timm(config) else {}
+    if "num_classes" not in arguments:
+        return {}
+    del arguments["num_classes"]
+    return {"model_args": arguments}
 
 
 def _check_trust(folder: Path, has_safetensors: bool, trust: bool) -> None:

@@ -44,7 +44,7 @@ _POOLING: _Table = {
     **dict.fromkeys(
         ["pooling_mode", *_LEGACY_POOLINGS, "embedding_dimension", "word_embedding_dimension"], _ANY
     ),
-    "include_prompt": _ANY,  # There is never a prompt.
+    "include_prompt": _ANY,  # With a prompt, the library runs the model.
 }
 _NORMALIZE: _Table = dict.fromkeys(["module_input_name", "module_output_name"], ("sentence_embedding",))
 _DENSE: _Table = {
@@ -63,6 +63,11 @@ def embedding_size(folder: Path) -> int | None:
     """``truncate_dim``, once the other settings of the whole model are checked."""
     general = _general(folder, {"model_type": ["SentenceTransformer"], "truncate_dim": _ANY})
     return _count(_GENERAL_FILE, "truncate_dim", general.get("truncate_dim"))
+
+
+def has_default_prompt(folder: Path) -> bool:
+    general = _optional_json(folder / _GENERAL_FILE)
+    return bool((general.get("prompts") or {}).get(general.get("default_prompt_name")))
 
 
 def score_activation(folder: Path) -> str | None:
@@ -126,8 +131,6 @@ def layer_spec(kind: str, folder: Path) -> dict[str, Any]:
 def _general(folder: Path, own: _Table) -> dict[str, Any]:
     general = _optional_json(folder / _GENERAL_FILE)
     _check(_GENERAL_FILE, general, {**_GENERAL, **own})
-    if (general.get("prompts") or {}).get(general.get("default_prompt_name")):
-        _refuse("it puts a default prompt before every text")
     return general
 
 
@@ -148,8 +151,8 @@ def _count(where: str, key: str, value: Any) -> int | None:
 
 def _refuse(what: str) -> NoReturn:
     raise ConfigError(
-        f"{what}, which is not supported. Load it with sentence-transformers, and pass a function that calls "
-        "it: zs.Scorer(lambda texts: model.encode(list(texts)), inputs={'text': zs.TensorSpec('string')})"
+        f"{what}, which does not open by name. Load it with sentence-transformers, and pass the model: "
+        "zs.Scorer(model)"
     )
 
 

@@ -29,20 +29,23 @@ class TextSettings:
 def text_step(
     folder: Path, model: Any, settings: TextSettings, trust: bool, padding: bool = True
 ) -> Tokenize:
+    tokenizer = load_tokenizer(folder, trust)
+    with quiet_transformers():
+        if settings.lower_case:
+            _lower_case(tokenizer.backend_tokenizer)
+        types = ["token_type_ids"] if "token_type_ids" in tokenizer.model_input_names else []
+        limit = token_limit(model, tokenizer, settings.max_length)
+        step = Tokenize(tokenizer, limit, outputs=["input_ids", "attention_mask", *types], padding=padding)
+        _check_agreement(step, tokenizer)
+    return step
+
+
+def load_tokenizer(folder: Path, trust: bool) -> Any:
     # Without a vocabulary transformers makes up an empty one, and every word becomes [UNK].
     if not any(any(folder.glob(pattern)) for pattern in _VOCABULARIES):
         raise ConfigError("it has no tokenizer; call tokenizer.save_pretrained on the same folder")
     with quiet_transformers() as library:
-        tokenizer = library.AutoTokenizer.from_pretrained(
-            folder, local_files_only=True, trust_remote_code=trust
-        )
-        if settings.lower_case:
-            _lower_case(tokenizer.backend_tokenizer)
-        types = ["token_type_ids"] if "token_type_ids" in tokenizer.model_input_names else []
-        limit = _limit(model, tokenizer, settings.max_length)
-        step = Tokenize(tokenizer, limit, outputs=["input_ids", "attention_mask", *types], padding=padding)
-        _check_agreement(step, tokenizer)
-    return step
+        return library.AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=trust)
 
 
 def _lower_case(backend: Any) -> None:
@@ -51,7 +54,7 @@ def _lower_case(backend: Any) -> None:
     backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
 
 
-def _limit(model: Any, tokenizer: Any, asked: int | None) -> int | None:
+def token_limit(model: Any, tokenizer: Any, asked: int | None = None) -> int | None:
     positions = getattr(model.config, "max_position_embeddings", None) or -1
     limit = asked or tokenizer.model_max_length
     # A model that computes its positions can go past them, and sentence-transformers does so if asked.

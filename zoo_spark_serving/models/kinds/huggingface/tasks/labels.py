@@ -1,0 +1,157 @@
+"""Tasks that label a text or an image, or parts of one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from .....errors import ConfigError, InputError
+from .....processing import Resize
+from .....tensors import Tensors
+from ..images import ImageProcessor
+from ..text import token_limit
+from .base import Task, in_groups, length_classes, texts_in
+
+TOP_K = 5
+_MOST_SEQUENCES = 64
+
+
+class _TextTask(Task):
+    def prepare(self) -> None:
+        tokenizer = self.pipeline.tokenizer
+        tokenizer.padding_side = "right"  # so that a text's tokens stand where they would alone
+        # The pipeline cuts at the tokenizer's limit, which can be missing or beyond the model's.
+        tokenizer.model_max_length = token_limit(self.pipeline.model, tokenizer) or tokenizer.model_max_length
+
+    def _lengths(self, texts: list[str]) -> list[int]:
+        return [len(ids) for ids in self.pipeline.tokenizer(texts, verbose=False)["input_ids"]]
+
+    def _run(self, rows: list[Any], lengths: list[int], sequences_each: int = 1) -> list[Any]:
+        pad, model = self.pipeline.tokenizer.pad_token_id, self.pipeline.model
+        # A decoder finds a text's last token by the model's own padding token.
+        can_pad = pad is not None and getattr(model.config, "pad_token_id", None) == pad
+
+        def call(some: list[Any]) -> Any:
+            size = min(len(some) * sequences_each, _MOST_SEQUENCES) if can_pad else 1
+            return self.pipeline(some, batch_size=size, **self.params)
+
+        limit = self.pipeline.tokenizer.model_max_length
+        return in_groups(rows, length_classes([min(length, limit) for length in lengths]), call)
+
+
+class Entities(_TextTask):
+    name = "token-classification"
+    known_params = ("aggregation_strategy", "ignore_labels", "stride")
+
+    def check(self) -> None:
+        super().check()
+        if self._has_stride() and not self._is_grouped():
+            raise ConfigError('params: stride needs an aggregation_strategy, such as "simple"')
+
+    def result_type(self) -> str:
+        if self._is_grouped():
+            return "array<struct<entity_group: string, score: float, word: string, start: int, end: int>>"
+        return "array<struct<entity: string, score: float, index: int, word: string, start: int, end: int>>"
+
+    def answers(self, *columns: np.ndarray) -> list[Any]:
+        texts, limit = texts_in(*columns), self.pipeline.tokenizer.model_max_length
+        lengths = self._lengths(texts)
+        if max(lengths) > limit and not self._has_stride():  # The pipeline would drop the rest unseen.
+            raise InputError(
+                f"expected a text of at most {limit} tokens, got {max(lengths)}; to read longer ones in "
+                'pieces, pass params={"aggregation_strategy": "simple", "stride": 64}'
+            )
+        return self._run(texts, lengths)
+
+    def _is_grouped(self) -> bool:
+        strategy = self.settings.get("aggregation_strategy") or "none"
+        return str(getattr(strategy, "value", strategy)).lower() != "none"
+
+    def _has_stride(self) -> bool:
+        return self.settings.get("stride") is not None or "tokenizer_params" in self.settings
+
+
+class ZeroShot(_TextTask):
+    name = "zero-shot-classification"
+    known_params = ("candidate_labels", "hypothesis_template", "multi_label")
+    efficient_batch = 8
+
+    def check(self) -> None:
+        super().check()
+        if not self.settings.get("candidate_labels"):
+            raise ConfigError(
+                'it needs labels: pass zs.Model(..., params={"candidate_labels": ["sport", "politics"]})'
+            )
+        if self.pipeline.entailment_id == -1:  # The pipeline would take the last label for it.
+            raise ConfigError(
+                f"zero-shot needs a model with an 'entailment' label, and this one has "
+                f"{list(self.pipeline.model.config.label2id)[:5]}; name it in label2id in config.json"
+            )
+
+    def answers(self, *columns: np.ndarray) -> list[Any]:
+        texts, labels = texts_in(*columns), self.settings["candidate_labels"]
+        count = len(labels.split(",") if isinstance(labels, str) else labels)
+        return [
+            [{"label": label, "score": score} for label, score in zip(a["labels"], a["scores"], strict=True)]
+            for a in self._run(texts, self._lengths(texts), count)
+        ]
+
+
+class TextLabels(_TextTask):
+    name = "text-classification"
+    known_params = ("top_k", "function_to_apply", "truncation", "max_length")
+    takes_pairs = True
+
+    @classmethod
+    def defaults(cls, model: Any, params: Mapping[str, Any]) -> dict[str, Any]:
+        return {"truncation": True, "top_k": _top_k(model.config)}
+
+    def answers(self, *columns: np.ndarray) -> list[Any]:
+        texts = [texts_in(column) for column in columns]
+        pairs = ({"text": one, "text_pair": other} for one, other in zip(*texts, strict=True))
+        lengths = [sum(each) for each in zip(*map(self._lengths, texts), strict=True)]
+        answers = self._run(texts[0] if len(texts) == 1 else list(pairs), lengths)
+        return [answer if isinstance(answer, list) else [answer] for answer in answers]
+
+
+class _ImageTask(Task):
+    parts = ("image_processor",)
+    inputs = Resize.inputs
+    efficient_batch = 0
+
+    def answers(self, *columns: np.ndarray) -> list[Any]:
+        """The images are of one size, so none is padded. The pipeline would open a string as a file or URL."""
+        (images,) = columns
+        if images.dtype != np.uint8 or images.ndim != 4 or images.shape[3] != 3 or not images.size:
+            raise InputError(f"expected an RGB image, got {images.dtype}{list(images.shape[1:])}")
+        ImageProcessor(self.pipeline.image_processor).check_size(images)
+        pictures = [Image.fromarray(image) for image in images]
+        return list(self.pipeline(pictures, batch_size=len(pictures), **self.params))
+
+
+class ImageLabels(_ImageTask):
+    name = "image-classification"
+    known_params = ("top_k", "function_to_apply")
+
+    @classmethod
+    def defaults(cls, model: Any, params: Mapping[str, Any]) -> dict[str, Any]:
+        return {"top_k": _top_k(model.config) or model.config.num_labels}
+
+
+class Detection(_ImageTask):
+    name = "object-detection"
+    known_params = ("threshold",)
+
+    def samples(self) -> list[Tensors]:
+        return [{"image": np.full((32, 128, 3), 128, np.uint8)}]  # Wide images are enlarged least.
+
+    def result_type(self) -> str:
+        box = "struct<xmin: int, ymin: int, xmax: int, ymax: int>"
+        return f"array<struct<label: string, score: float, box: {box}>>"
+
+
+def _top_k(config: Any) -> int | None:
+    return None if config.problem_type in ("regression", "multi_label_classification") else TOP_K
