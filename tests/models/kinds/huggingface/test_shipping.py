@@ -14,6 +14,8 @@ from tests.conftest import ROOT
 from tests.models.kinds.huggingface import tiny_tasks as tiny
 from tests.models.kinds.huggingface.tiny_tasks import PROMPTS, assert_same
 from tests.models.packaging import encoded, picture, predictions
+from zoo_spark_serving.composition.member import opener
+from zoo_spark_serving.models.pickling.pickled import Pickled, unpickle
 
 VERSIONS = """
 import sys, transformers, sentence_transformers, zoo_spark_serving as zs
@@ -32,6 +34,7 @@ def version(model):
     return zs.Scorer(model).predict(PROMPTS)["model_version"][0].as_py()
 
 
+@pytest.mark.slow
 def test_workers_score_each_task_without_its_files(spark, tmp_path):
     entities, classifier, language, _, detector, speech = (
         make(tmp_path / str(number)) for number, make in enumerate(MAKERS)
@@ -58,6 +61,14 @@ def test_workers_score_each_task_without_its_files(spark, tmp_path):
         values = columns[input] if isinstance(input, str) else {name: columns[name] for name in input}
         assert_same([row["prediction"] for row in good], predictions(scorer, values))
         assert bad["prediction"] is None and bad["error"]
+
+
+@pytest.mark.parametrize("make", [tiny.entities, tiny.t5, tiny.ctc_model])
+def test_a_recipe_answers_the_same_once_shipped(make, tmp_path):
+    package = opener().open(make(tmp_path))
+    rows = [tiny.audio_file(tiny.noise(4000))] if make is tiny.ctc_model else PROMPTS[:1]
+    shipped = unpickle(Pickled(package, "the model").to_bytes())
+    assert predictions(zs.Scorer(shipped), rows) == predictions(zs.Scorer(package), rows)
 
 
 def test_a_live_object_is_saved_as_a_pickle(tmp_path):
