@@ -119,10 +119,13 @@ def test_a_chat_model(check):
 
 
 def test_detection(check):
-    name, (files, images) = "facebook/detr-resnet-50", photos()
-    expected = [pipeline("object-detection", name)(image, threshold=0.3) for image in images[:2]]
-    assert any(expected)
-    check(name, files[:2], expected, params={"threshold": 0.3})
+    from matplotlib.cbook import get_sample_data
+
+    name, portrait = "facebook/detr-resnet-50", np.array(Image.open(get_sample_data("grace_hopper.jpg")))
+    images = [portrait[200:450], portrait[200:450, ::-1], np.zeros((40, 200, 3), np.uint8)]
+    expected = pipeline("object-detection", name)(list(map(Image.fromarray, images)))
+    assert "person" in [found["label"] for found in expected[0]] and expected[2] == []
+    check(name, list(map(encoded, images)), expected)
 
 
 def test_speech(check):

@@ -13,8 +13,6 @@ from ...opening import ModelKind, Opener, with_options
 from ...options import Model
 from .choice import EMBEDDING, RANKING, is_timm
 
-_MARKERS = ("modules.json", "adapter_config.json", "model_index.json")
-
 
 class HuggingFaceKind(ModelKind):
     uri_prefixes = ("hf://",)
@@ -38,10 +36,7 @@ class HuggingFaceKind(ModelKind):
         return open_hub_model(uri.removeprefix("hf://"), opener.options, opener.trust)
 
     def open_path(self, path: Path, opener: Opener) -> Package | None:
-        # config.json is a common name, so look inside.
-        config = read_json(path / "config.json") if (path / "config.json").is_file() else None
-        is_model = isinstance(config, dict) and ("model_type" in config or is_timm(config))
-        if not is_model and not any((path / name).is_file() for name in _MARKERS):
+        if not _is_model_folder(path, opener):
             return None
         from .folder import open_huggingface_folder
 
@@ -73,3 +68,12 @@ class HuggingFaceKind(ModelKind):
             package = open_with_library(inside(folder, entry["folder"]), options, opener.trust)
             return with_options(replace(package, task=options.task), options).recipe
         return read_module(inside(folder, entry["folder"]), entry["head"], opener.trust)
+
+
+def _is_model_folder(path: Path, opener: Opener) -> bool:
+    # config.json is a common name, so look inside.
+    config = read_json(path / "config.json") if (path / "config.json").is_file() else None
+    if (isinstance(config, dict) and "model_type" in config) or (path / "modules.json").is_file():
+        return True
+    is_named_in_refusal = any((path / name).is_file() for name in ("adapter_config.json", "model_index.json"))
+    return (is_timm(config) or is_named_in_refusal) and not opener.model_files(path)  # An export comes first.

@@ -124,6 +124,9 @@ def write_pretrained(folder: Path, model: Any) -> None:
         # Saving changes the configuration, and with it the digest of the model in use.
         written = copy.copy(model)
         written.config = copy.deepcopy(model.config)
+        if generation := copy.deepcopy(vars(model).get("generation_config")):
+            # The library checks a changed one more strictly than many published ones would pass.
+            generation._original_object_hash, written.generation_config = hash(generation), generation
         written.save_pretrained(folder)
         write_trial(folder, model)
 

@@ -54,9 +54,11 @@ class Generating(Task):
 
     def briefly(self) -> Task:
         settings, brief = self.generation_settings(), copy.copy(self)
-        if not any(map(settings.get, ("min_length", "min_new_tokens", "max_length"))):
-            most = min(settings.get("max_new_tokens") or _TRIAL_TOKENS, _TRIAL_TOKENS)
-            brief.params = self.params | {"max_new_tokens": most}
+        if not any(map(settings.get, ("min_length", "min_new_tokens"))):
+            brief.params = {key: value for key, value in self.params.items() if key != "max_length"}
+            brief.params["max_new_tokens"] = min(
+                settings.get("max_new_tokens") or _TRIAL_TOKENS, _TRIAL_TOKENS
+            )
         return brief
 
 
@@ -70,6 +72,10 @@ class _FromPrompts(Generating):
         has_length = {"max_length", "max_new_tokens"} & {*own, *params}
         samples = any(map(params.get, _SAMPLING)) or bool(own.get("do_sample"))
         return {"do_sample": samples} | ({} if has_length else {"max_new_tokens": _NEW_TOKENS})
+
+    def prepare(self) -> None:
+        tokenizer = self.pipeline.tokenizer  # ``truncation`` cuts at its limit, which may be missing.
+        tokenizer.model_max_length = min(tokenizer.model_max_length, self._limit())
 
     def _keys(self, lengths: list[int], limit: int, may_pad: bool) -> Sequence[Hashable]:
         """Which rows may share a call."""
@@ -126,6 +132,7 @@ class TextGeneration(_FromPrompts):
                 raise ConfigError(f"params: {key} has no effect with chat={self._is_chat()}")
 
     def prepare(self) -> None:
+        super().prepare()
         tokenizer = self.pipeline.tokenizer
         tokenizer.padding_side = "left"
         if tokenizer.pad_token is None:
@@ -189,6 +196,7 @@ class TextToText(_FromPrompts):
         return TextToTextPipeline(model, **parts)
 
     def prepare(self) -> None:
+        super().prepare()
         self.pipeline.tokenizer.padding_side = "right"
 
     def answers(self, *columns: np.ndarray) -> list[Any]:

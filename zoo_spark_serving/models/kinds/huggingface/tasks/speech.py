@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import io
 import re
 import wave
@@ -18,6 +19,7 @@ from .generation import Generating
 _MOST_SECONDS = 3600
 _MOST_SAMPLES = 2**28
 _HIGHEST_RATE = 384_000
+_TRIAL_SECONDS = 5
 _MOST_SECONDS_AT_ONCE = (
     120  # for a model that attends to a whole recording, in memory that grows with its square
 )
@@ -36,6 +38,7 @@ class Speech(Generating):
     inputs: ClassVar[Specs] = {"audio": TensorSpec(BYTES)}
     efficient_batch = 0
     known_params = (*_FOR_ANY_MODEL, *_FOR_WHISPER)
+    heard = slice(None)
 
     def __init__(self, pipeline: Any, params: Any) -> None:
         """The library takes ``generate``'s arguments in a dict of their own too."""
@@ -64,7 +67,7 @@ class Speech(Generating):
         (files,) = columns
         rate, in_pieces = self.pipeline.feature_extractor.sampling_rate, self.settings.get("chunk_length_s")
         longest = _MOST_SECONDS if in_pieces or self._is_whisper() else _MOST_SECONDS_AT_ONCE
-        sounds = [decoded(file, rate, longest) for file in files]
+        sounds = [decoded(file, rate, longest)[self.heard] for file in files]
         # Whisper pads every short recording to one length. For any other, a neighbour's length would show.
         may_share = self._is_whisper() and not (in_pieces or self._is_timed())
         keys = [-1 if may_share and not self._is_long(sound) else at for at, sound in enumerate(sounds)]
@@ -72,7 +75,9 @@ class Speech(Generating):
         return answers if self._is_timed() else [answer["text"] for answer in answers]
 
     def briefly(self) -> Task:
-        return super().briefly() if self._generates() else self
+        brief: Any = super().briefly() if self._generates() else copy.copy(self)
+        brief.heard = slice(_TRIAL_SECONDS * self.pipeline.feature_extractor.sampling_rate)
+        return brief
 
     def _transcribed(self, sounds: list[np.ndarray]) -> Any:
         """Given arrays, since the pipeline would open a string as a file or URL, and hand bytes to ffmpeg."""
