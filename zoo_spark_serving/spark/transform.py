@@ -17,9 +17,9 @@ from ..columns.table import table_in
 from ..errors import ConfigError
 from ..names import Order, settled_positions
 from ..runtime.planning.job import Job, Setup
-from ..runtime.planning.pairs import takes_pairs
 from ..runtime.planning.planner import Planner
 from ..runtime.reading.columns import InputColumns
+from ..runtime.reading.pairs import takes_pairs
 from ..runtime.reading.tables import table_source
 from .bindings.arrow import arrow_udf, has_arrow_udf, map_in_arrow
 from .bindings.own_columns import knowing_own_columns

@@ -28,6 +28,7 @@ from ...tensors import Specs, Tensors
 from ..plan import Plan, Reply, Signature, Steps
 from ..reading.binder import Binder, show_names
 from ..reading.columns import InputColumns, payloads_of
+from ..reading.pairs import pair_inputs, takes_pairs
 from ..reading.values import field_names
 from ..settings import Settings
 from .column_types import looks_raw
@@ -36,7 +37,6 @@ from .first_rows import Cost, FirstRows
 from .job import Description, Job, Setup
 from .mixing import with_batch_limit
 from .naming import Naming
-from .pairs import pair_inputs, takes_pairs
 from .search import Proven
 from .tables import TableContract
 from .trials import trials_for
