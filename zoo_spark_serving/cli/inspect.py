@@ -123,7 +123,7 @@ def _example_lines(args: argparse.Namespace, package: Package, specs: Specs) -> 
 def _example_record(table: TableSpec, codec: Any) -> str:
     import json
 
-    from ..columns.frames import made_up_table
+    from ..columns.cells import made_up_table
 
     if codec.name != "json":
         raise ConfigError(f"cannot write an example as {codec.name}: a table model's example is plain JSON")

@@ -31,7 +31,10 @@ from ..options import Model
 from ..pickling import with_own_code
 from ..pickling.bundled import BundledCode
 from ..pickling.classes import own_classes
-from .tabular.estimator import Estimator, by_null_pattern, describe_estimator, limit_threads
+from .tabular.describing import describe_estimator
+from .tabular.estimator import Estimator
+from .tabular.null_groups import by_null_pattern
+from .tabular.threads import limit_threads
 
 _COLUMN_DTYPES = {
     "boolean": "bool", "integer": "int32", "long": "int64", "float": "float32", "double": "float64",

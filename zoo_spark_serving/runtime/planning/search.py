@@ -12,7 +12,7 @@ import numpy as np
 
 from ...codecs.base import Codec, DecodeOptions, Layout
 from ...codecs.formats.raw import RawCodec
-from ...columns.frames import made_up_table
+from ...columns.cells import made_up_table
 from ...columns.table import TABLE, table_in
 from ...errors import ConfigError, ModelError, NoSignatureError, describe
 from ...models.base import ModelInfo

@@ -12,7 +12,8 @@ import pyarrow.compute as pc
 
 from ...codecs.base import Codec
 from ...columns import reading, structs
-from ...columns.frames import can_feed, column_of, conformed, mismatch
+from ...columns.cells import can_feed, conformed, mismatch
+from ...columns.frames import column_of
 from ...columns.table import TABLE, ColumnSpec, Table, TableSpec, table_in
 from ...errors import ConfigError, DecodeError, InputError, describe
 from ...models.isolation import isolate

@@ -9,7 +9,8 @@ from ...base import Package, Recipe
 from ...opening import ModelKind, Opener
 from ...saved.parts import write_model_file
 from . import boosters, files
-from .estimator import Estimator, is_estimator
+from .describing import is_estimator
+from .estimator import Estimator
 
 
 class TabularKind(ModelKind):

@@ -7,28 +7,25 @@ import copy
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from ....columns.frames import AsLevels, AsPlain, Dtypes, frame_for, in_row_order, null_patterns
-from ....columns.table import TABLE, ColumnSpec, Table, TableSpec
+from ....columns.frames import AsPlain, Dtypes, frame_for, in_row_order
+from ....columns.table import TABLE, Table, TableSpec
 from ....errors import ConfigError
-from ....tensors import STRING, Tensor, Tensors, TensorSpec
-from ...base import ModelInfo, Placement, Predict, Recipe
+from ....tensors import Tensors
+from ...base import ModelInfo, Placement, Predict
 from ...loaded import refuse_gpu
 from ...options import Model, check_call
 from ...pickling import refusal, with_own_code
 from . import boosters
-from .fitted import NUMBER, TEXT, UNKNOWN, Fitted
-from .pipelines import column_names, fitted_columns, hints_by_name, names_further_on, real_steps
-
-
-def is_estimator(model: Any) -> bool:
-    if callable(model) or isinstance(model, Recipe):  # Those have a meaning of their own.
-        return False
-    return boosters.is_booster(model) or (hasattr(model, "get_params") and hasattr(model, "fit"))
+from .describing import columns_of, describe_estimator
+from .fitted import NUMBER
+from .null_groups import by_null_pattern
+from .pipelines import names_further_on
+from .threads import limit_threads
 
 
 @dataclass(frozen=True)
@@ -51,7 +48,7 @@ class Estimator:
     @staticmethod
     def needs_a_table(model: Any) -> bool:
         with contextlib.suppress(Exception):
-            names, fitted = _columns_of(model)
+            names, fitted = columns_of(model)
             return bool(names) and any(each.type not in (None, NUMBER.type, pa.float32()) for each in fitted)
         return False
 
@@ -80,6 +77,8 @@ class Estimator:
 
         def predict(batch: Tensors) -> Any:
             output = in_row_order(call(self._data(batch)))
+            if isinstance(output, list) and all(getattr(each, "ndim", 0) == 2 for each in output):
+                return tuple(output)  # one for each target
             return output.toarray() if hasattr(output, "toarray") else output
 
         return lambda batch: by_null_pattern(predict, batch, self._dtypes_for(batch))
@@ -132,29 +131,6 @@ class Estimator:
         return frame.to_numpy(object) if spec.by_position else frame
 
 
-def by_null_pattern(predict: Callable[[Tensors], Any], batch: Tensors, dtypes: Dtypes) -> Any:
-    """One call for each group of rows whose plain columns have the same dtypes."""
-    table: Any = batch.get(TABLE)
-    plain = [name for name, how in dtypes.items() if isinstance(how, AsPlain)]
-    if not plain or not isinstance(table, Table):
-        return predict(batch)
-    groups = null_patterns(table, [name for name in plain if name in table.arrow.schema.names])
-    if len(groups) == 1:
-        return predict(batch)
-    parts = [predict({TABLE: cast(Tensor, table[rows])}) for rows in groups]
-    return _in_order(parts, np.argsort(np.concatenate(groups)))
-
-
-def _in_order(parts: list[Any], order: np.ndarray) -> Any:
-    import pandas as pd
-
-    if hasattr(parts[0], "iloc"):
-        return pd.concat(parts).iloc[order].reset_index(drop=True)
-    if isinstance(parts[0], tuple):
-        return tuple(_in_order(list(each), order) for each in zip(*parts, strict=True))
-    return np.concatenate(parts)[order]
-
-
 def _steady_copy(model: Any) -> Any:
     """A tree's nodes end in unused bytes. Whatever a copy leaves there would change ``model_version``."""
     copies: dict[int, Any] = {}
@@ -164,55 +140,6 @@ def _steady_copy(model: Any) -> Any:
         used = max(offset + dtype.itemsize for dtype, offset in nodes.dtype.fields.values())
         nodes.view(np.uint8).reshape(-1, nodes.itemsize)[:, used:] = 0
     return whole
-
-
-def describe_estimator(model: Any) -> tuple[ModelInfo, Dtypes]:
-    names, fitted = _columns_of(model)
-    one_input = ModelInfo(
-        input_names=("x",), required_inputs=1, column_names=tuple(names), takes_missing=True
-    )
-    if not names and _starts_with_code(model) and names_further_on(model):  # It was fitted on a DataFrame.
-        hints = hints_by_name(real_steps(getattr(model, "best_estimator_", model)))
-        dtypes = {name: each.dtype for name, each in hints.items() if each.dtype}
-        return replace(one_input, table=TableSpec(is_open=True)), dtypes
-    if not fitted:  # It does not count its columns, as a text vectoriser does not.
-        takes_text = fitted_columns(model, 1) == [TEXT]
-        return replace(one_input, inputs={"x": TensorSpec(STRING)} if takes_text else None), {}
-    if not names and all(_is_a_number(each) for each in fitted):
-        dtype = "float32" if fitted[0].type == pa.float32() else "float64"
-        return replace(one_input, inputs={"x": TensorSpec(dtype, [len(fitted)])}, float_dtype=dtype), {}
-    by_name = dict(zip(names or map(str, range(len(fitted))), fitted, strict=True))
-    columns = (
-        ColumnSpec(name, each.type, not each.is_used, example=each.example) for name, each in by_name.items()
-    )
-    dtypes = {
-        name: each.dtype or AsPlain() for name, each in by_name.items() if each.dtype or each.type is None
-    }
-    return replace(one_input, table=TableSpec(columns, by_position=not names)), dtypes
-
-
-def _is_a_number(fitted: Fitted) -> bool:
-    return fitted.type in (None, NUMBER.type, pa.float32()) and isinstance(fitted.dtype, AsLevels | None)
-
-
-def _starts_with_code(model: Any) -> bool:
-    steps = real_steps(getattr(model, "best_estimator_", model))
-    return bool(steps) and not type(steps[0]).__module__.startswith("sklearn.")
-
-
-def _columns_of(model: Any) -> tuple[list[str], list[Fitted]]:
-    """No names for a model that was fitted on an array."""
-    if (booster := boosters.booster_of(model)) is not None:
-        return boosters.column_names(booster), boosters.fitted_columns(booster)
-    names = column_names(model)
-    count = len(names) or getattr([*real_steps(model), model][0], "n_features_in_", 0)
-    try:
-        fitted = fitted_columns(model, count) if count else []
-    except ConfigError:
-        raise
-    except Exception:  # Another version of scikit-learn may keep its insides elsewhere.
-        fitted = []
-    return names, fitted if len(fitted) == count else [UNKNOWN] * count
 
 
 def _check_fitted(model: Any) -> None:
@@ -228,26 +155,3 @@ def _check_fitted(model: Any) -> None:
             )
         except NotFittedError:
             raise ConfigError(f"the {type(model).__name__} is not fitted; call its fit first") from None
-
-
-def limit_threads(model: Any, threads: int) -> None:
-    """A model that was fitted with ``n_jobs=-1`` would start a thread for every core in every task."""
-    import threadpoolctl
-
-    threadpoolctl.threadpool_limits(threads)
-    waiting, seen = [model], set()
-    while waiting:
-        if id(part := waiting.pop()) in seen:
-            continue
-        seen.add(id(part))
-        if boosters.is_of(part, "xgboost", "Booster"):
-            part.set_param({"nthread": threads})
-        elif isinstance(part, list | tuple):
-            waiting += [each for each in part if isinstance(each, tuple) or is_estimator(each)]
-        elif is_estimator(part) and hasattr(part, "__dict__"):
-            if "n_jobs" in vars(part):
-                is_boosted = boosters.is_of(part, "xgboost", "XGBModel") or boosters.is_of(
-                    part, "lightgbm", "LGBMModel"
-                )
-                part.n_jobs = threads if is_boosted or part.n_jobs else None  # Their None means every core.
-            waiting += vars(part).values()
