@@ -146,6 +146,14 @@ def test_prompts_share_calls_and_a_bad_one_costs_itself(tmp_path, monkeypatch):
     assert sizes == [30]
 
 
+def test_a_long_prompt_is_cut_where_that_is_asked_for(tmp_path):
+    folder, prompts = tiny.language_model(tmp_path, model_max_length=64), ["it was ok , " * 30, *PROMPTS]
+    params = {**SHORT, "handle_long_generation": "hole"}
+    assert predictions(zs.Scorer(zs.Model(folder, params=params)), prompts) == alone(
+        folder, prompts, **params
+    )
+
+
 def test_an_encoder_decoder_generates_as_for_the_row_alone(tmp_path):
     folder = tiny.t5(tmp_path / "model")
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder)
@@ -232,6 +240,7 @@ def test_a_long_text_does_not_pad_the_short_ones():
     ("make", "options", "message"),
     [
         (tiny.entities, {"params": {"agregation_strategy": "max"}}, "did you mean 'aggregation_strategy'"),
+        (tiny.entities, {"params": {"aggregation_strategy": "simpel"}}, "did you mean 'simple'"),
         (tiny.entities, {"params": {"stride": 8}}, "stride needs an aggregation_strategy"),
         (tiny.entities, {"params": {"batch_size": 8}}, "pass batch_size to the Scorer"),
         (tiny.entities, {"method": "generate"}, "no use for method"),

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from .....errors import ConfigError, InputError
+from .....errors import ConfigError, InputError, did_you_mean
 from .....processing import Resize
 from .....tensors import Tensors
 from ..images import ImageProcessor
@@ -17,6 +17,7 @@ from .base import Task, in_groups, length_classes, texts_in
 
 TOP_K = 5
 _MOST_SEQUENCES = 64
+_STRATEGIES = ("none", "simple", "first", "average", "max")
 
 
 class _TextTask(Task):
@@ -48,6 +49,10 @@ class Entities(_TextTask):
 
     def check(self) -> None:
         super().check()
+        if (strategy := self._strategy()) not in _STRATEGIES:
+            raise ConfigError(
+                f"params: no aggregation_strategy is {strategy!r}; {did_you_mean(strategy, _STRATEGIES)}"
+            )
         if self._has_stride() and not self._is_grouped():
             raise ConfigError('params: stride needs an aggregation_strategy, such as "simple"')
 
@@ -67,8 +72,11 @@ class Entities(_TextTask):
         return self._run(texts, lengths)
 
     def _is_grouped(self) -> bool:
+        return self._strategy() != "none"
+
+    def _strategy(self) -> str:
         strategy = self.settings.get("aggregation_strategy") or "none"
-        return str(getattr(strategy, "value", strategy)).lower() != "none"
+        return str(getattr(strategy, "value", strategy)).lower()
 
     def _has_stride(self) -> bool:
         return self.settings.get("stride") is not None or "tokenizer_params" in self.settings
@@ -146,11 +154,22 @@ class Detection(_ImageTask):
     known_params = ("threshold",)
 
     def samples(self) -> list[Tensors]:
-        return [{"image": np.full((32, 128, 3), 128, np.uint8)}]  # Wide images are enlarged least.
+        return [{"image": np.full((32, 128, 3), 128, np.uint8)}]
+
+    def briefly(self) -> Task:
+        return _BriefDetection(self.pipeline, self.params)
 
     def result_type(self) -> str:
         box = "struct<xmin: int, ymin: int, xmax: int, ymax: int>"
         return f"array<struct<label: string, score: float, box: {box}>>"
+
+
+class _BriefDetection(Detection):
+    """Sees a wide strip of each image, which a processor enlarges far less than the whole."""
+
+    def answers(self, *columns: np.ndarray) -> list[Any]:
+        (images,) = columns
+        return super().answers(images[:, : max(images.shape[2] // 8, 4)] if images.ndim == 4 else images)
 
 
 def _top_k(config: Any) -> int | None:
