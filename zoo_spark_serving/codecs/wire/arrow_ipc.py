@@ -14,7 +14,7 @@ from ...errors import DecodeError
 from ..reading import Budget, show
 from . import b64
 from .explain import looks_like
-from .flatbuffer import Table, damaged
+from .flatbuffer import FlatTable, damaged
 
 SCHEMA, DICTIONARY, BATCH, TENSOR = 1, 2, 3, 4
 _FILE_MAGIC = b"ARROW1\0\0"
@@ -28,7 +28,7 @@ _CACHED_SCHEMA_BYTES = 8192
 
 class Message(NamedTuple):
     kind: int
-    header: Table
+    header: FlatTable
     metadata: bytes
     body: memoryview
 
@@ -39,7 +39,7 @@ def is_arrow(data: bytes) -> bool:
         return True
     start = 8 if data.startswith(_CONTINUATION) else 4
     try:
-        root = Table(data[start : start + 88])
+        root = FlatTable(data[start : start + 88])
         return root.scalar(0, "h") in (3, 4) and root.scalar(1, "B") in (SCHEMA, TENSOR)
     except DecodeError:
         return False
@@ -137,7 +137,7 @@ def write_stream(schema: pa.Schema, batches: Sequence[pa.RecordBatch]) -> bytes:
 
 def _message(data: bytes, at: int, size: int) -> Message:
     metadata = data[at : at + size]
-    root = Table(metadata)
+    root = FlatTable(metadata)
     header, body_size = root.table(2), root.scalar(3, "q")
     if header is None or body_size < 0:
         raise damaged()
@@ -148,7 +148,7 @@ def _message(data: bytes, at: int, size: int) -> Message:
 
 
 def _schema(metadata: bytes, max_nesting: int) -> pa.Schema:
-    root = Table(metadata)
+    root = FlatTable(metadata)
     header = root.table(2)
     if header is None:
         raise damaged()
@@ -176,7 +176,7 @@ def _schema(metadata: bytes, max_nesting: int) -> pa.Schema:
 _cached_schema = functools.lru_cache(maxsize=64)(_schema)
 
 
-def _after_pairs(pairs: list[Table], room: int) -> int:
+def _after_pairs(pairs: list[FlatTable], room: int) -> int:
     for pair in pairs:
         key, value = pair.string(0), pair.string(1)
         room -= 8 + len(key) + len(value)

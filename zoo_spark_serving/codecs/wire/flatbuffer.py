@@ -8,7 +8,7 @@ from typing import Any
 from ...errors import DecodeError
 
 
-class Table:
+class FlatTable:
     """Fields are asked for by their number in the schema. Every read is checked against the buffer."""
 
     def __init__(self, data: bytes, position: int | None = None) -> None:
@@ -24,13 +24,13 @@ class Table:
         at = self._field(field)
         return self._read(f"<{codes}", at) if at else (0,) * len(codes)
 
-    def table(self, field: int) -> Table | None:
+    def table(self, field: int) -> FlatTable | None:
         at = self._field(field)
-        return Table(self._data, self._follow(at)) if at else None
+        return FlatTable(self._data, self._follow(at)) if at else None
 
-    def tables(self, field: int) -> list[Table]:
+    def tables(self, field: int) -> list[FlatTable]:
         start, count = self._vector(field, 4)
-        return [Table(self._data, self._follow(start + 4 * index)) for index in range(count)]
+        return [FlatTable(self._data, self._follow(start + 4 * index)) for index in range(count)]
 
     def structs(self, field: int, codes: str) -> list[tuple[Any, ...]]:
         size = struct.calcsize(f"<{codes}")

@@ -18,7 +18,7 @@ from ...columns.table import TABLE, TableSpec
 from ...errors import ConfigError, DecodeError, InputError
 from ...tensors import Limits
 from ..reading.columns import ONE_COLUMN, Column, InputColumns
-from ..reading.records import Record, RecordReader
+from ..reading.records import RecordReader, TableRow
 from ..reading.tables import check_types, named_columns, values_of
 from .contract import Contract, Given
 from .naming import Naming
@@ -138,7 +138,7 @@ def _of_lists(found: dict[str, int], types: dict[str, pa.DataType], given: Given
     return {name: _commonest_type(values_of(columns[found[name]])) for name in mixed} if columns else {}
 
 
-def _records_in(column: Column, spec: TableSpec, given: Given, limits: Limits) -> list[Record]:
+def _records_in(column: Column, spec: TableSpec, given: Given, limits: Limits) -> list[TableRow]:
     reader, records = RecordReader(spec, given.codec, limits, _RECORDS_SEEN), []
     for value in values_of(column):
         with contextlib.suppress(DecodeError, InputError):
@@ -146,7 +146,7 @@ def _records_in(column: Column, spec: TableSpec, given: Given, limits: Limits) -
     return records
 
 
-def _having_seen(spec: TableSpec, records: Sequence[Record], keep_values: bool = False) -> TableSpec:
+def _having_seen(spec: TableSpec, records: Sequence[TableRow], keep_values: bool = False) -> TableSpec:
     """An open table takes the commonest set of names."""
     if spec.is_open and not spec.columns:
         names = Counter(record.names for record in records if record.names).most_common(1)

@@ -22,7 +22,7 @@ from .values import field_names, is_envelope, is_payload, read_value
 _BYTES_AN_OBJECT = 64
 
 
-class Record(NamedTuple):
+class TableRow(NamedTuple):
     names: tuple[str, ...]
     """Empty where the values have only an order."""
     values: Sequence[Any]
@@ -47,7 +47,7 @@ class RecordReader:
         self._options = DecodeOptions(self.limits, inputs or None, (), self.most_instances, Cells.AS_THEY_ARE)
         self._lists = {name for name, type in types.items() if is_list(type)}
 
-    def read(self, value: Any) -> tuple[Origin, list[Record], int]:
+    def read(self, value: Any) -> tuple[Origin, list[TableRow], int]:
         """The row's records, and how many more it has that were left unread."""
         if (
             value is None
@@ -60,19 +60,21 @@ class RecordReader:
             return Origin(codec, request.context), records, request.left_out + unread
         return Origin(None, None), [self._of_object(value)], 0
 
-    def _of_object(self, value: Any) -> Record:
+    def _of_object(self, value: Any) -> TableRow:
         if isinstance(value, Mapping):
-            return Record(tuple(map(str, value)), list(value.values()))
+            return TableRow(tuple(map(str, value)), list(value.values()))
         names = field_names(value)
         value = value.toArray() if hasattr(value, "toArray") else value
         value = value.tolist() if hasattr(value, "tolist") else value
-        return Record(names, value if isinstance(value, list | tuple) and not self._is_one_list else [value])
+        return TableRow(
+            names, value if isinstance(value, list | tuple) and not self._is_one_list else [value]
+        )
 
     @property
     def _is_one_list(self) -> bool:
         return len(self.spec.columns) == len(self._lists) == 1
 
-    def _of_request(self, request: Request) -> tuple[list[Record], int]:
+    def _of_request(self, request: Request) -> tuple[list[TableRow], int]:
         records, unread = [], 0
         for tensors in request.instances:
             if not self._has_rows_on_axis_0(tensors, request.layout):
@@ -109,7 +111,7 @@ class RecordReader:
             return False
         return list(tensors) == ["0"] or not (self.spec.is_open or self.spec.find(list(tensors)))
 
-    def _of_instance(self, values: dict[str, Any], columns: tuple[str, ...]) -> Record:
+    def _of_instance(self, values: dict[str, Any], columns: tuple[str, ...]) -> TableRow:
         first = next(iter(values.values()))
         if isinstance(first, list) and (columns or self._is_a_vector(values)):
             return self._named(columns, first)
@@ -123,7 +125,7 @@ class RecordReader:
     def _takes_a_list(self, name: str) -> bool:
         return self._is_one_list or name in self._lists
 
-    def _named(self, names: tuple[str, ...], cells: Sequence[Any]) -> Record:
+    def _named(self, names: tuple[str, ...], cells: Sequence[Any]) -> TableRow:
         """Numbers for names only give an order, unless they are the model's own."""
         if (
             names
@@ -131,8 +133,8 @@ class RecordReader:
             and are_numbered(names)
             and (self.spec.by_position or not self.spec.find(names))
         ):
-            return Record((), [cells[position] for position in np.argsort(list(map(int, names)))])
-        return Record(names, cells)
+            return TableRow((), [cells[position] for position in np.argsort(list(map(int, names)))])
+        return TableRow(names, cells)
 
 
 def _row_count(tensors: Tensors) -> int:

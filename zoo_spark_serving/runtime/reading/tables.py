@@ -21,7 +21,7 @@ from ..blocks import Block, Failures
 from .columns import Column, InputColumns, holds_payloads, payloads_of
 from .conform import Fitter, needs_many
 from .payloads import Origin
-from .records import Record, RecordReader
+from .records import RecordReader, TableRow
 
 
 def table_source(input: Any, spec: TableSpec, available: Sequence[str]) -> InputColumns:
@@ -158,7 +158,7 @@ class TableReader:
         cells = dict(zip(self._spec.names, map(list, zip(*table, strict=True)), strict=False))
         return Block(np.array(rows, np.int64), np.array(slots, np.int64), {}), cells
 
-    def _in_model_order(self, record: Record) -> list[Any]:
+    def _in_model_order(self, record: TableRow) -> list[Any]:
         positions = self._positions(record.names, len(record.values))
         return [None if position is None else record.values[position] for position in positions]
 

@@ -22,7 +22,7 @@ from .choice import ALIASES
 from .copies import fix_parametrized, forget_use, is_parametrized, snapshot, working_copy
 from .images import load_image_processor
 from .modules import load_pretrained, quiet_transformers, write_pretrained
-from .tasks import TASKS, Task
+from .tasks import TASKS, PipelineTask
 from .text import load_tokenizer
 
 
@@ -90,7 +90,7 @@ class PipelineModel:
         write_pretrained(folder, self.pipeline.model)
         return options
 
-    def _task(self, pipeline: Any) -> Task:
+    def _task(self, pipeline: Any) -> PipelineTask:
         kind = TASKS[self.task]
         defaults = {} if self.is_live else kind.defaults(pipeline.model, self.params)
         return kind(pipeline, {**defaults, **self.params})

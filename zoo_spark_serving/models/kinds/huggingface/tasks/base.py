@@ -14,7 +14,7 @@ from .....tensors import STRING, Specs, Tensors, TensorSpec
 LABELS = "array<struct<label: string, score: float>>"
 
 
-class Task:
+class PipelineTask:
     """One pipeline with its ``params``. It may change the pipeline, so it gets a copy to run."""
 
     name: ClassVar[str]
@@ -60,7 +60,7 @@ class Task:
     def answers(self, *columns: np.ndarray) -> list[Any]:
         raise NotImplementedError
 
-    def briefly(self) -> Task:
+    def briefly(self) -> PipelineTask:
         """For the driver's trials, which need only the start of a long answer."""
         return self
 

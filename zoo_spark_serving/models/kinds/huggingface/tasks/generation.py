@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from .....errors import ConfigError, InputError
-from .base import Task, check_known, in_groups, length_classes, texts_in
+from .base import PipelineTask, check_known, in_groups, length_classes, texts_in
 
 _NEW_TOKENS = 256  # as in the library's pipelines
 _TRIAL_TOKENS = 8
@@ -31,7 +31,7 @@ _SEE_THE_PROMPT = {
 }  # fmt: skip
 
 
-class Generating(Task):
+class Generating(PipelineTask):
     """A task that calls the model's ``generate``."""
 
     def check(self) -> None:
@@ -52,7 +52,7 @@ class Generating(Task):
     def result_type(self) -> str:
         return "string"
 
-    def briefly(self) -> Task:
+    def briefly(self) -> PipelineTask:
         settings, brief = self.generation_settings(), copy.copy(self)
         if not any(map(settings.get, ("min_length", "min_new_tokens"))):
             brief.params = {key: value for key, value in self.params.items() if key != "max_length"}

@@ -13,14 +13,14 @@ from .....processing import Resize
 from .....tensors import Tensors
 from ..images import ImageProcessor
 from ..text import token_limit
-from .base import Task, in_groups, length_classes, texts_in
+from .base import PipelineTask, in_groups, length_classes, texts_in
 
 TOP_K = 5
 _MOST_SEQUENCES = 64
 _STRATEGIES = ("none", "simple", "first", "average", "max")
 
 
-class _TextTask(Task):
+class _TextTask(PipelineTask):
     def prepare(self) -> None:
         tokenizer = self.pipeline.tokenizer
         tokenizer.padding_side = "right"  # so that a text's tokens stand where they would alone
@@ -125,7 +125,7 @@ class TextLabels(_TextTask):
         return [answer if isinstance(answer, list) else [answer] for answer in answers]
 
 
-class _ImageTask(Task):
+class _ImageTask(PipelineTask):
     parts = ("image_processor",)
     inputs = Resize.inputs
     efficient_batch = 0
@@ -156,7 +156,7 @@ class Detection(_ImageTask):
     def samples(self) -> list[Tensors]:
         return [{"image": np.full((32, 128, 3), 128, np.uint8)}]
 
-    def briefly(self) -> Task:
+    def briefly(self) -> PipelineTask:
         return _BriefDetection(self.pipeline, self.params)
 
     def result_type(self) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 
 from .....errors import ConfigError, InputError, require
 from .....tensors import BYTES, Specs, Tensors, TensorSpec
-from .base import Task, check_known, in_groups
+from .base import PipelineTask, check_known, in_groups
 from .generation import Generating
 
 # A small file can declare hours of silence, or any rate.
@@ -74,7 +74,7 @@ class Speech(Generating):
         answers = in_groups(sounds, keys, self._transcribed)
         return answers if self._is_timed() else [answer["text"] for answer in answers]
 
-    def briefly(self) -> Task:
+    def briefly(self) -> PipelineTask:
         brief: Any = super().briefly() if self._generates() else copy.copy(self)
         brief.heard = slice(_TRIAL_SECONDS * self.pipeline.feature_extractor.sampling_rate)
         return brief
