@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from zoo_spark_serving.batch.selection import patterns_of
 from zoo_spark_serving.batch.text.records import TextOptions, text_lines
 from zoo_spark_serving.batch.text.survey import survey_file
-from zoo_spark_serving.batch.text.table import PROBLEM, lay_out
+from zoo_spark_serving.batch.text.table import PROBLEM, Needs, lay_out
 from zoo_spark_serving.errors import ConfigError
 
 
@@ -27,7 +27,7 @@ def laid_out(format, *files, columns=("x", "y"), takes_text=False, verbatim=Fals
         return text_lines(contents[name].removesuffix(b"\n").split(b"\n"), options.encoding)
 
     surveys = [survey_file(name, lines(name), options, True) for name in contents]
-    layout = lay_out(surveys, wanted, options, takes_text=takes_text, verbatim=verbatim)
+    layout = lay_out(surveys, wanted, options, needs=Needs(takes_text), verbatim=verbatim)
     return layout, [batch for name in contents for batch in layout.batches(name, lines(name))]
 
 
