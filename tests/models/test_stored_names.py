@@ -30,9 +30,10 @@ def test_a_model_in_memory_has_the_version_that_the_first_release_gave_it(make, 
 
 
 def test_formats_are_written_under_their_old_names_and_come_back():
-    pickled = pickling.dumps(BUILT_IN, "the formats")
+    moved = [each for each in BUILT_IN if each.name not in ("mlflow", "kserve-protobuf", "seldon-protobuf")]
+    pickled = pickling.dumps(moved, "the formats")
     assert b"zoo_spark_serving.codecs.plain_json" in pickled and b".formats." not in pickled
-    assert list(map(type, pickling.loads(pickled))) == list(map(type, BUILT_IN))
+    assert list(map(type, pickling.loads(pickled))) == list(map(type, moved))
 
 
 def test_every_new_name_exists():

@@ -184,7 +184,7 @@ def _no_model(model: Any) -> ConfigError:
 def with_options(package: Package, options: Model) -> Package:
     if options.task not in (None, package.task):
         raise ConfigError(
-            f"task={options.task!r} is for an hf:// name or a folder with config.json; a saved model keeps its task"
+            f"task={options.task!r} is for a Hugging Face name or folder; a saved model keeps its own task"
         )
     recipe: Any = package.recipe
     if (call := replace(options, task=None, output_type=None)).given():
