@@ -138,8 +138,14 @@ def test_field_names_that_look_like_types(spark):
 
 
 @pytest.mark.parametrize(
-    "name", ["date", "array<timestamp>", "struct<a:int,b:map<int,int>>", "struct<a:date>"]
+    "name", ["interval day", "array<variant>", "struct<a:int,b:map<int,int>>", "struct<a:time(6)>"]
 )
 def test_udf_refuses_the_types_that_transform_refuses(name):
     with pytest.raises(zs.ConfigError, match="cannot be a model's input"):
         type_named(name)
+
+
+def test_udf_refuses_dates_for_a_model_of_tensors(spark):
+    udf = zs.Scorer(abs, inputs={"x": zs.TensorSpec("float64")}).udf()
+    with pytest.raises(Exception, match="is date32.*expected numbers"):
+        spark.range(1).coalesce(1).select(udf(F.current_date())).collect()
