@@ -147,5 +147,5 @@ def test_udf_refuses_the_types_that_transform_refuses(name):
 
 def test_udf_refuses_dates_for_a_model_of_tensors(spark):
     udf = zs.Scorer(abs, inputs={"x": zs.TensorSpec("float64")}).udf()
-    with pytest.raises(Exception, match="is date32.*expected numbers"):
+    with pytest.raises(Exception, match=r"is date32.*expected numbers"):
         spark.range(1).coalesce(1).select(udf(F.current_date())).collect()
