@@ -14,7 +14,7 @@ from ....tensors import STRING, TensorSpec
 from ...base import ModelInfo, Recipe
 from . import boosters
 from .fitted import NUMBER, TEXT, UNKNOWN, Fitted
-from .pipelines import column_names, fitted_columns, hints_by_name, names_further_on, real_steps
+from .pipelines import chosen_steps, column_names, fitted_columns, hints_by_name, names_further_on, real_steps
 
 
 def is_estimator(model: Any) -> bool:
@@ -29,7 +29,7 @@ def describe_estimator(model: Any) -> tuple[ModelInfo, Dtypes]:
         input_names=("x",), required_inputs=1, column_names=tuple(names), takes_missing=True
     )
     if not names and _starts_with_code(model) and names_further_on(model):  # It was fitted on a DataFrame.
-        hints = hints_by_name(real_steps(getattr(model, "best_estimator_", model)))
+        hints = hints_by_name(chosen_steps(model))
         dtypes = {name: each.dtype for name, each in hints.items() if each.dtype}
         return replace(one_input, table=TableSpec(is_open=True)), dtypes
     if not fitted:  # It does not count its columns, as a text vectoriser does not.
@@ -53,7 +53,7 @@ def _is_a_number(fitted: Fitted) -> bool:
 
 
 def _starts_with_code(model: Any) -> bool:
-    steps = real_steps(getattr(model, "best_estimator_", model))
+    steps = chosen_steps(model)
     return bool(steps) and not type(steps[0]).__module__.startswith("sklearn.")
 
 

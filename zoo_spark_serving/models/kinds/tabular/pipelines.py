@@ -59,10 +59,14 @@ def real_steps(model: Any) -> list[Any]:
     return [step for _, step in getattr(model, "steps", ()) if not isinstance(step, str | None)]
 
 
+def chosen_steps(model: Any) -> list[Any]:
+    """``real_steps`` of a Pipeline, or of the one that a search chose."""
+    return real_steps(getattr(model, "best_estimator_", model))
+
+
 def names_further_on(model: Any) -> list[str]:
     """Those that a later step of a Pipeline knows."""
-    model = getattr(model, "best_estimator_", model)
-    return next(filter(None, map(column_names, real_steps(model))), [])
+    return next(filter(None, map(column_names, chosen_steps(model))), [])
 
 
 def hints_by_name(later: Sequence[Any]) -> dict[str, Fitted]:
