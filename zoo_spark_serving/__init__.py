@@ -9,7 +9,15 @@ if TYPE_CHECKING:
     from . import ml, processing, streaming
     from .codecs import decode, encode
     from .composition import Ensemble, PerKey, Shadow, Split
-    from .errors import BadRowsError, ConfigError, DecodeError, InputError, ModelError, ScoringError
+    from .errors import (
+        BadRowsError,
+        ConfigError,
+        DecodeError,
+        InputError,
+        ModelError,
+        Retryable,
+        ScoringError,
+    )
     from .models.options import Model
     from .scorer import Scorer
     from .spark.batch_udf import predict_batch_udf
@@ -19,13 +27,14 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BadRowsError", "ConfigError", "DecodeError", "Ensemble", "InputError", "Limits", "Model", "ModelError",
-    "PerKey", "Scorer", "ScoringError", "Shadow", "Split", "TensorSpec", "decode", "encode", "ml",
-    "predict_batch_udf", "processing", "streaming",
+    "PerKey", "Retryable", "Scorer", "ScoringError", "Shadow", "Split", "TensorSpec", "decode", "encode",
+    "ml", "predict_batch_udf", "processing", "streaming",
 ]  # fmt: skip
 
 # Imported on first use: the command's --help and Spark's worker daemon must not wait for pyarrow.
 _HOMES = {
     "Scorer": "scorer",
+    "Retryable": "errors",
     "Model": "models.options",
     "predict_batch_udf": "spark.batch_udf",
     **dict.fromkeys(("Ensemble", "PerKey", "Shadow", "Split"), "composition"),

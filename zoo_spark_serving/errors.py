@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 MAX_MESSAGE_CHARS = 600
+ISOLATE_ADVICE = "With isolate=True (--isolate), a row that does this costs only itself"
 
 
 class ScoringError(Exception):
@@ -51,6 +52,27 @@ class ContractError(ModelError):
 
     In the dry run that fails the job. Later the contract is known to hold, so a row is to blame.
     """
+
+
+class SpoiltProcessError(ModelError):
+    """One row left the process unfit to go on: out of memory, or with a broken GPU.
+
+    That fails the task. A supervised process ends instead, which costs that row alone.
+    """
+
+    def __str__(self) -> str:
+        return f"{self.args[0]}. {ISOLATE_ADVICE}"
+
+
+class Retryable(ScoringError):
+    """Raise it in a model, step or codec for a failure that is no row's fault, such as a service that is down.
+
+    The call is tried again with back-off for about half a minute. Then the job fails, and no row is blamed.
+    """
+
+
+class OutageError(Retryable, ModelError):
+    """A ``Retryable`` failure outlasted every retry."""
 
 
 class BadRowsError(ScoringError, RuntimeError):
@@ -113,7 +135,7 @@ def require(module: str, extra: str) -> ModuleType:
 def describe(error: BaseException) -> str:
     """One bounded, printable line for the ``error`` column or a log."""
     text = str(error) if isinstance(error, ScoringError) else f"{type(error).__name__}: {error}"
-    text = " ".join(text.split())
+    text = " ".join(text.split()) if str(error) else type(error).__name__
     if len(text) > MAX_MESSAGE_CHARS:
         # Tracebacks from TorchScript put the cause last.
         half = MAX_MESSAGE_CHARS // 2

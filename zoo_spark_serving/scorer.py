@@ -18,6 +18,7 @@ from .models.saved.folder import save_folder
 from .runtime import local
 from .runtime.planning.planner import Planner
 from .runtime.settings import Settings
+from .spark.surroundings import surroundings
 from .tensors import Limits, TensorSpec, show_specs
 
 if TYPE_CHECKING:
@@ -51,13 +52,18 @@ class Scorer:
         limits: Limits | None = None,
         allowed_root: str | os.PathLike[str] | None = None,
         trust: bool = False,
+        timeout: float | None = None,
+        isolate: bool | str = "auto",
     ) -> None:
         limits = Limits() if limits is None else limits
-        settings = Settings(batch_size, str(device), engine, precision, on_error, max_error_rate, limits)
+        settings = Settings(
+            batch_size, str(device), engine, precision, on_error, max_error_rate, limits, timeout, isolate
+        )
         package = with_steps(opener(trust).open(model), format, preprocess, postprocess)
         own_codec = None if isinstance(format, str) else format
         has_other_steps = any(step is not None for step in (preprocess, postprocess, own_codec))
         self._planner = Planner(package, settings, inputs, example, allowed_root, has_other_steps)
+        self._planner.surroundings = surroundings
 
     def transform(
         self,
@@ -128,13 +134,15 @@ class Scorer:
         return self._planner.as_package(needs_signature=False)
 
     def _summary(self) -> dict[str, str]:
-        known = self._planner.describe()
+        known, settings = self._planner.describe(), self._planner.setup.settings
         return {
             "inputs": show_specs(known.inputs) if known.inputs else "learnt from the first rows",
             **({"binding": "; ".join(known.binding)} if known.binding else {}),
             "outputs": "not yet known" if known.prediction is None else show_type(known.prediction),
-            "device": self._planner.setup.settings.device,
+            "device": settings.device,
             "engine": known.engine,
+            **({"timeout": f"{settings.timeout:g} s"} if settings.timeout else {}),
+            **({"isolate": str(settings.isolate)} if settings.isolate != "auto" else {}),
             "version": known.version,
         }
 

@@ -23,13 +23,21 @@ if TYPE_CHECKING:
     from ..models.options import Model
     from ..scorer import Scorer
 
+
+def _isolation(value: Any) -> bool | str:
+    choices: dict[str, bool | str] = {"true": True, "false": False, "auto": "auto"}
+    if str(value).lower() not in choices:
+        raise ValueError("expected true, false or auto")
+    return choices[str(value).lower()]
+
+
 _Model = Annotated[
     Any, Checked(lambda value: value if isinstance(value, dict) else location(value), is_path=True)
 ]
 _OF_THE_MODEL = ("method", "params", "task", "takes", "output_type")
 _PASSED_AS_GIVEN = (
     "example", "format", "batch_size", "device", "engine", "precision", "on_error", "max_error_rate",
-    "allowed_root", "trust",
+    "allowed_root", "trust", "timeout", "isolate",
 )  # fmt: skip
 
 
@@ -55,6 +63,13 @@ class ModelOptions(Options):
     )
     max_error_rate: Number | None = option(
         "stop once more than this share of rows has failed", metavar="SHARE"
+    )
+    timeout: Number | None = option("seconds that one row may take", metavar="SECONDS")
+    isolate: Annotated[Any, Checked(_isolation)] = option(
+        "run the model in a supervised process, where a crash costs one row; auto unless given",
+        metavar="true|false|auto",
+        nargs="?",
+        const="true",
     )
     limits: Pairs = option("max_payload_bytes, max_nesting or max_elements of one row")
     allowed_root: PathOrUri | None = option("let rows name files, under this folder only", metavar="DIR")

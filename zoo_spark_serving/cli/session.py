@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from pyspark import SparkConf
     from pyspark.sql import SparkSession
 
+_TASK_ATTEMPTS = 4
 _LOCAL_SETTINGS = {
     "spark.driver.host": "127.0.0.1",
     "spark.driver.bindAddress": "127.0.0.1",
@@ -79,8 +80,16 @@ def _start(name: str, settings: dict[str, str], verbose: bool) -> "SparkSession"
         defaults["spark.log.level"] = "WARN" if under_spark_submit() else "OFF"
     if not under_spark_submit():
         conf.setAppName(settings.get("spark.app.name", name))
+    if is_local(master := conf.get("spark.master", settings.get("spark.master"))):
+        conf.setMaster(_with_retries(master or "local[*]"))
     conf.set("spark.ui.showConsoleProgress", "false")
     return start_session(conf, defaults | settings)
+
+
+def _with_retries(master: str) -> str:
+    """Local mode tries a task once. It takes a second try, which is supervised, to get past a deadly row."""
+    master = "local[1]" if master == "local" else master
+    return master if "," in master else f"{master[:-1]},{_TASK_ATTEMPTS}]"
 
 
 def _launch_jvm(settings: Mapping[str, str], verbose: bool) -> "SparkConf":

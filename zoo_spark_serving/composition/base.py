@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import ConfigError
-from ..models.base import ModelInfo, Package, Placement, Versioned
+from ..models.base import ModelInfo, Package, Placement, Versioned, uses_gpu
 from ..models.loaded import Batch, LoadedModel
 from ..models.outputs import disagreement
 from ..names import Order
@@ -50,6 +50,11 @@ class Composed(abc.ABC):
             or not all(map(is_built_in, steps))
             or any(map(callable, self.settings().values()))
         )
+
+    @property
+    def uses_gpu(self) -> bool:
+        """Members that are opened on the workers are taken to be like those that the driver knows."""
+        return any([uses_gpu(member.package.recipe) for member in self._in_memory()] or [True])
 
     def _in_memory(self) -> Iterable[Member]:
         return self.opened_members()

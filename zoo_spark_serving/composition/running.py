@@ -16,10 +16,11 @@ from ..columns.declared import as_declared
 from ..columns.frames import frame_for
 from ..columns.table import TABLE, TableSpec, is_table
 from ..columns.writing import to_arrow
-from ..errors import InputError, ModelError, describe
+from ..errors import InputError, ModelError, OutageError, SpoiltProcessError, describe
 from ..models.base import ModelInfo, Placement, Versioned
 from ..models.isolation import is_out_of_memory, raise_if_fatal
 from ..models.loaded import Batch, load_model
+from ..models.outages import suppress_refusals
 from ..models.outputs import disagreement, owned
 from ..runtime.blocks import Block, Failures
 from ..runtime.reading.conform import Fitter
@@ -42,7 +43,8 @@ def blaming(name: str, is_dry_run: bool = False) -> Iterator[None]:
         try:
             raise_if_fatal(error, is_dry_run)
         except ModelError as fatal:
-            raise ModelError(f"{label(name)}: {fatal}") from error
+            kind = type(fatal) if isinstance(fatal, OutageError | SpoiltProcessError) else ModelError
+            raise kind(f"{label(name)}: {fatal.args[0] if kind is SpoiltProcessError else fatal}") from error
         if is_out_of_memory(error):
             raise
         raise InputError(f"{label(name)} failed: {describe(error)}") from error
@@ -110,9 +112,9 @@ class LoadedMember:
     def _first_call_alone(self, batch: Batch) -> Versioned:
         """A router can leave a member one row of any batch, and ``squeeze()`` then drops the batch axis."""
         in_pair = alone = None
-        with contextlib.suppress(Exception):
+        with suppress_refusals():
             in_pair = self._run(batch, 2)
-        with contextlib.suppress(Exception) if in_pair else contextlib.nullcontext():
+        with suppress_refusals() if in_pair else contextlib.nullcontext():
             alone = self._run(batch, 1)
         self._tried_alone = True
         if in_pair and (alone is None or disagreement([("", in_pair.outputs), ("", alone.outputs)])):

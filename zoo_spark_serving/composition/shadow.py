@@ -13,6 +13,7 @@ import numpy as np
 from ..errors import ConfigError, ModelError, describe
 from ..models.base import Package, Placement, Versioned
 from ..models.loaded import Batch, LoadedModel
+from ..models.outages import without_waiting
 from .base import Composed, refuse_two_shadows
 from .deferred import Sealed
 from .member import Member
@@ -84,4 +85,5 @@ class Shadow(Composed):
                 raise ModelError(loaded)
             return loaded.answer(batch[positions]).outputs
 
-        return dataclasses.replace(answer, shadow=ShadowAnswers.attempt(call, len(batch)))
+        with without_waiting():  # the shadow's outage must not hold up the main answer
+            return dataclasses.replace(answer, shadow=ShadowAnswers.attempt(call, len(batch)))

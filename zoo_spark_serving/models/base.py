@@ -87,13 +87,18 @@ class Recipe(Protocol):
     """Holds a model in a form that pickles. Tensors and arrays inside it travel without copies.
 
     It may also have ``holds_live_code``, if what it pickles to can change between jobs, and ``runs_on``, the
-    engine that ``repr(scorer)`` shows. ``load`` may return a ``LoadedModel``, which can be closed.
+    engine that ``repr(scorer)`` shows, and ``uses_gpu = False``.
+    ``load`` may return a ``LoadedModel``, which can be closed.
     ``with_options(zs.Model)`` gives a recipe that honours ``method``, ``params`` and ``takes``, or refuses them.
     """
 
     def describe(self) -> ModelInfo: ...
 
     def load(self, placement: Placement) -> Predict: ...
+
+
+def uses_gpu(recipe: Recipe) -> bool:
+    return bool(getattr(recipe, "uses_gpu", True))
 
 
 class SideAnswers(Protocol):

@@ -12,31 +12,47 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ..columns.table import Table
-from ..errors import ContractError, InputError, ModelError, describe
+from ..errors import ContractError, InputError, ModelError, Retryable, SpoiltProcessError, describe
 from ..tensors import Tensors
 
 T = TypeVar("T")
 
-_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "failed to allocate memory", "bad_alloc")
-_BROKEN_GPU = "CUDA error"
+_OUT_OF_MEMORY = (
+    "out of memory", "can't allocate memory", "failed to allocate memory", "bad_alloc", "_status_alloc_failed",
+)  # fmt: skip
+# As torch and ONNX Runtime word them.
+_BROKEN_GPU = (
+    "cuda error",
+    "cuda failure",
+    "cudnn error",
+    "cudnn failure",
+    "cublas failure",
+    "device-side assert",
+)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
         return True
+    return _engine_says(error, _OUT_OF_MEMORY)
+
+
+def _engine_says(error: BaseException, phrases: tuple[str, ...]) -> bool:
     from_engine = isinstance(error, RuntimeError) or type(error).__module__.startswith("onnxruntime")
-    return from_engine and any(words in str(error).lower() for words in _OUT_OF_MEMORY)
+    return from_engine and any(words in str(error).lower() for words in phrases)
 
 
 def raise_if_fatal(error: Exception, is_dry_run: bool = False) -> None:
     """Re-raise what no row is to blame for."""
     if isinstance(error, ModelError) and (is_dry_run or not isinstance(error, ContractError)):
         raise error
+    if isinstance(error, Retryable):
+        raise error
     if isinstance(error, ImportError):
         raise ModelError(f"the model needs a package that is missing here: {describe(error)}") from error
-    if isinstance(error, RuntimeError) and _BROKEN_GPU in str(error) and not is_out_of_memory(error):
+    if _engine_says(error, _BROKEN_GPU) and not is_out_of_memory(error):
         # After this every later call fails too, and good rows would take the blame.
-        raise ModelError(f"the GPU cannot be used any more: {describe(error)}") from error
+        raise SpoiltProcessError(f"the GPU cannot be used any more: {describe(error)}") from error
 
 
 @contextlib.contextmanager
@@ -45,6 +61,8 @@ def blaming_content(batch: Tensors) -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        if isinstance(error, Retryable):
+            raise
         if _quotes_a_row(error, batch) or _exceeds_the_machine(error):
             raise InputError(describe(error)) from error
         raise
@@ -52,7 +70,7 @@ def blaming_content(batch: Tensors) -> Iterator[None]:
 
 def _quotes_a_row(error: Exception, batch: Tensors) -> bool:
     """Engines report a lack of memory in words alone, and a row's text may hold the same words."""
-    said = [words for words in (*_OUT_OF_MEMORY, _BROKEN_GPU.lower()) if words in str(error).lower()]
+    said = [words for words in (*_OUT_OF_MEMORY, *_BROKEN_GPU) if words in str(error).lower()]
     if not said or isinstance(error, MemoryError | ImportError) or type(error).__name__ == "OutOfMemoryError":
         return False
     texts: list[Any] = [t.flat for t in batch.values() if isinstance(t, np.ndarray) and t.dtype == object]
@@ -90,7 +108,7 @@ def isolate(
             raise_if_fatal(error)
             if is_out_of_memory(error):
                 if size == 1:
-                    raise ModelError(f"out of memory at batch size 1: {describe(error)}") from error
+                    raise SpoiltProcessError(f"out of memory at batch size 1: {describe(error)}") from error
                 on_out_of_memory(size)
             if size == 1:
                 on_failure(part.start, error)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +14,9 @@ import pyarrow as pa
 from ..columns.writing import to_arrow
 from ..errors import ModelError, reraised
 from ..tensors import Tensors
+from .activity import UNTIMED, doing
 from .base import KEY_PREFIX, Placement, Predict, Recipe, Versioned
+from .outages import patiently
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,8 @@ class LoadedModel:
     ) -> None:
         self.answer, self._on_close = answer, on_close
         self._users, self._is_closed = 0, False
+        self.stays_on_cpu = False
+        """It was offered a GPU, and cannot use it."""
 
     @classmethod
     def of(cls, predict: Predict, on_close: Callable[[], Any] | None = None) -> LoadedModel:
@@ -98,14 +103,32 @@ def refuse_gpu(placement: Placement, why: str) -> None:
 
 def load_model(recipe: Recipe, placement: Placement) -> LoadedModel:
     with failing_the_job("the model"):
-        predict = recipe.load(placement)
-    return predict if isinstance(predict, LoadedModel) else LoadedModel.of(predict)
+        predict = patiently(lambda: recipe.load(placement))
+    model = predict if isinstance(predict, LoadedModel) else LoadedModel.of(predict)
+    if placement.device.startswith("cuda"):
+        model.answer = _on_gpu(placement.device)(model.answer)
+    return model
+
+
+@contextlib.contextmanager
+def _on_gpu(device: str) -> Iterator[None]:
+    """A bare ``cuda`` then means this GPU. TF32, the default for convolutions, would round float32 unasked."""
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.cuda.is_available():
+        yield
+        return
+    before, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
+    try:
+        with torch.cuda.device(device):
+            yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = before
 
 
 @contextlib.contextmanager
 def failing_the_job(what: str) -> Iterator[None]:
     """No row is to blame for what goes wrong while ``what`` is unpickled or loaded."""
-    with reraised(ModelError, f"{what} could not be loaded", unless=ModelError):
+    with reraised(ModelError, f"{what} could not be loaded", unless=ModelError), doing("loading", UNTIMED):
         try:
             yield
         except ModuleNotFoundError as error:

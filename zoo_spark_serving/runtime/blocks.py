@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -14,6 +14,9 @@ MEMORY_BUDGET = 64 * 2**20
 """Bytes for each thing that a task holds at one time: waiting instances, a batch, a slice's results."""
 
 Tag = TypeVar("Tag", bound=Hashable)
+
+Attempt = Callable[[str, Callable[[], Any]], Any]
+"""Takes a stage and a call, and gives what the call does."""
 
 
 @dataclass(frozen=True)
@@ -65,8 +68,10 @@ class Block:
 class Failures:
     """The first error of each bad row, as ``{row: (stage, message)}``."""
 
-    def __init__(self) -> None:
+    def __init__(self, attempt: Attempt = lambda stage, call: call()) -> None:
+        """A call for one row goes through ``attempt``, which may find that the row is not to blame."""
         self.by_row: dict[int, tuple[str, str]] = {}
+        self.attempt = attempt
 
     def add(self, rows: Iterable[int | np.integer], stage: str, message: str) -> None:
         for row in rows:

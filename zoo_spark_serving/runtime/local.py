@@ -14,27 +14,52 @@ from ..columns.reading import in_one_piece, is_number
 from ..columns.table import TableSpec
 from ..columns.writing import nest
 from ..errors import ConfigError
-from .hosting.placement import place
+from ..models.base import Placement
+from .hosting.placement import device_for, place
+from .hosting.processes.process import Home
 from .planning.first_rows import Cost, FirstRows, spread
-from .planning.job import Setup
+from .planning.job import Job, Setup
 from .planning.planner import Planner
 from .reading.columns import Column, InputColumns
 from .reading.tables import table_source, type_of
+from .scoring.cargo import Cargo
 from .scoring.pipeline import Pipeline
+from .scoring.sample import usable_model
+from .supervised.assignment import Assignment
+from .supervised.supervisor import Lessons, Supervisor
 
 _UNNAMED = "the values"
 
 
 def predict(planner: Planner, values: Any, many: bool, reply: str | Codec | None) -> pa.Table:
-    placement = place(planner.setup.settings.device)
+    placement = place(device_for(planner.setup.package.recipe, planner.setup.settings.device))
     source, columns = _columns_of(values, planner.setup)
     inputs = columns[: len(source.columns)]
     rows = FirstRows(lambda count: spread(inputs, count), lambda: Cost.NOTHING)
     job = planner.plan(source, rows, list(map(type_of, inputs)), many=many, reply=reply)
-    pipeline = Pipeline(job.plan, job.steps, job.load(placement), placement)
+    pipeline = _supervisor(planner, job, placement) or _in_this_process(job, placement)
     schema = job.plan.schema
     batches = [pa.RecordBatch.from_arrays(results, schema=schema) for _, results in pipeline.score([columns])]
     return pa.Table.from_batches(batches, schema)
+
+
+def _in_this_process(job: Job, placement: Placement) -> Pipeline:
+    model = usable_model(job.load, placement, job.plan, job.steps, job.instance)
+    return Pipeline(job.plan, job.steps, model, placement, sample=lambda: job.instance)
+
+
+def _supervisor(planner: Planner, job: Job, placement: Placement) -> Supervisor | None:
+    settings = job.plan.settings
+    if not settings.isolates(on_gpu=placement.device != "cpu"):
+        return None
+    try:
+        cargo = Cargo.pack(job.recipe, job.pickled(), job.steps, job.instance)
+    except ConfigError:  # It cannot be pickled, which predict has never asked for by itself.
+        if settings.always_isolates:
+            raise
+        return None
+    assignment = Assignment(job.plan, cargo, placement, planner.surroundings(), Home.here())
+    return Supervisor(assignment, planner.pool, Lessons.start(job.plan))
 
 
 def _columns_of(values: Any, setup: Setup) -> tuple[InputColumns, list[Column]]:

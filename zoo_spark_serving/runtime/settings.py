@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+import numbers
+import os
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,6 +12,8 @@ from typing import Any
 from ..engines.choice import ENGINES
 from ..errors import ConfigError
 from ..tensors import Limits
+
+CAN_ISOLATE = hasattr(os, "fork")
 
 _CHOICES = {
     "engine": tuple(dict.fromkeys(["torch", *(engine.name for engine in ENGINES), "auto"])),
@@ -26,6 +31,8 @@ class Settings:
     on_error: str = "record"
     max_error_rate: float | None = None
     limits: Limits = field(default_factory=Limits)
+    timeout: float | None = None
+    isolate: bool | str = "auto"
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -39,12 +46,32 @@ class Settings:
         is_share = rate is None or (isinstance(rate, int | float) and 0 <= rate <= 1)
         self._require("max_error_rate", is_share, "a share from 0 to 1")
         self._require("limits", isinstance(self.limits, Limits), "a zs.Limits")
+        self._check_isolation()
         able = dict.fromkeys(["torch", *(e.name for e in ENGINES if self.precision in e.precisions), "auto"])
         self._require("engine", self.engine in able, f"{' or '.join(map(repr, able))} for {self.precision}")
 
     @property
     def fixed_batch_size(self) -> int | None:
         return self.batch_size if isinstance(self.batch_size, int) else None
+
+    @property
+    def always_isolates(self) -> bool:
+        return self.isolate is True or self.timeout is not None
+
+    def isolates(self, on_gpu: bool, is_retry: bool = False) -> bool:
+        return self.always_isolates or (self.isolate == "auto" and CAN_ISOLATE and (on_gpu or is_retry))
+
+    def _check_isolation(self) -> None:
+        seconds = self.timeout
+        is_number = isinstance(seconds, numbers.Real) and not isinstance(seconds, bool)
+        is_duration = seconds is None or (is_number and 0 < seconds < math.inf)
+        self._require("timeout", is_duration, "a number of seconds above 0, or None")
+        is_choice = isinstance(self.isolate, bool) or self.isolate == "auto"
+        self._require("isolate", is_choice, "True, False or 'auto'")
+        if seconds is not None and self.isolate is False:
+            raise ConfigError("timeout needs a supervised process to stop, which isolate=False rules out")
+        if self.always_isolates and not CAN_ISOLATE:
+            raise ConfigError("timeout and isolate=True need Linux or macOS")
 
     def _require(self, name: str, holds: Any, expected: str) -> None:
         if not holds:

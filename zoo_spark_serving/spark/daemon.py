@@ -13,6 +13,8 @@ import os
 import runpy
 import sys
 
+from ..runtime.hosting.seeds import reseed
+
 _THREADS = "/proc/self/task"
 _TORCH_ONLY = "ZOO_SPARK_SERVING_PRELOAD_TORCH_ONLY"
 _ARROW_MODULES = (
@@ -34,14 +36,6 @@ def preload() -> None:
     _import(*_ARROW_MODULES)
     if len(os.listdir(_THREADS)) > threads:  # an import cannot be taken back, so start again without them
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], {**os.environ, _TORCH_ONLY: "1"})
-
-
-def reseed() -> None:
-    """Every worker would otherwise draw the same random numbers as its siblings."""
-    if (random := sys.modules.get("numpy.random")) is not None:
-        random.seed()
-    if (torch := sys.modules.get("torch")) is not None:
-        torch.default_generator.seed()
 
 
 def _import(*modules: str) -> None:

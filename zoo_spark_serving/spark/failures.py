@@ -5,10 +5,11 @@ from __future__ import annotations
 import re
 
 from .. import errors
-from ..errors import MAX_MESSAGE_CHARS, ScoringError
+from ..errors import ISOLATE_ADVICE, MAX_MESSAGE_CHARS, ScoringError
 
 _OURS = re.compile(r"\bzoo_spark_serving\.[\w.]*\.(\w+Error): (.+)$", re.MULTILINE)
 _MISSING_MODULE = re.compile(r"^\s*ModuleNotFoundError: No module named '([^'.]+)", re.MULTILINE)
+_WORKER_DIED = "Python worker exited unexpectedly"
 _PYTHON = re.compile(r"^\s*((?:[a-z_][\w.]*\.)?[A-Z]\w*(?:Error|Exception): .+)$", re.MULTILINE)
 _JAVA_CLASS = re.compile(r"^(?:: |Caused by: )(?:[a-z]\w*\.)+(\w+(?:: .+)?)$", re.MULTILINE)
 
@@ -27,6 +28,8 @@ def explain(error: BaseException) -> str | None:
     text = str(error)
     if ours := errors_from_workers(error):
         return str(ours[-1].args[0])
+    if _WORKER_DIED in text:
+        return f"a Python worker died, perhaps of one row. {ISOLATE_ADVICE} (--verbose shows the whole trace)"
     if missing := _MISSING_MODULE.findall(text):
         return f"the Python on an executor lacks the module {missing[-1]!r}; install it there or ship it"
     return f"Spark failed: {_root_cause(text)[:MAX_MESSAGE_CHARS]} (--verbose shows the whole trace)"

@@ -13,7 +13,7 @@ from typing import Any
 
 from pyspark.sql import SparkSession
 
-from ..models.pickling.pickled import Pickled, map_file, unpickle
+from ..models.pickling.pickled import Pickled
 
 # A broadcast passes through the JVM's heap, and every worker gets its own copy. A file does neither, but stays
 # on the executors until the application ends.
@@ -38,20 +38,20 @@ class Shipped:
     def file_name(self) -> str:
         return f"zoo-spark-serving-{self.digest}.bin"
 
-    def open(self) -> Any:
+    def content(self) -> Any:
         if self.data is not None:
-            return unpickle(self.data)
+            return self.data
         if self.broadcast is None:
             from pyspark import SparkFiles
 
             path = Path(SparkFiles.get(self.file_name))
             if not path.exists():  # a stream through Connect gets its files in a folder of its session's own
                 path = next(path.parent.glob(f"*/{self.file_name}"), path)
-            return unpickle(map_file(str(path)))
+            return path
         data = self.broadcast.value
         if hasattr(self.broadcast, "_path"):
             del self.broadcast._value  # it can be read again, so do not hold the weights twice
-        return unpickle(data)
+        return data
 
 
 def is_connect(spark: SparkSession) -> bool:

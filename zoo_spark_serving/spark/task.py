@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
+import os
 import time
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,16 +19,20 @@ from pyspark.sql import SparkSession
 from ..columns.table import table_in
 from ..errors import ConfigError
 from ..models.base import Placement
-from ..models.loaded import LoadedModel, failing_the_job, load_model
-from ..models.pickling.pickled import Pickled
 from ..runtime.hosting.cache import Cache
-from ..runtime.hosting.placement import place
-from ..runtime.plan import Plan, Steps
+from ..runtime.hosting.placement import device_for, place
+from ..runtime.plan import Plan
 from ..runtime.reading.columns import Column, InputColumns
 from ..runtime.reading.tables import type_of
-from ..runtime.scoring.pipeline import Learnt, Pipeline
+from ..runtime.scoring.cargo import Cargo
+from ..runtime.scoring.learnt import Learnt
+from ..runtime.scoring.pipeline import Pipeline
+from ..runtime.supervised.assignment import Assignment
+from ..runtime.supervised.link import Pool
+from ..runtime.supervised.supervisor import Lessons, Supervisor
 from .session import is_local
-from .shipping import Shipped, is_connect, ship
+from .shipping import is_connect, ship
+from .surroundings import executor_home, surroundings
 
 if TYPE_CHECKING:  # A worker needs none of the planning.
     from ..runtime.planning.job import Job
@@ -35,66 +41,72 @@ if TYPE_CHECKING:  # A worker needs none of the planning.
 BY_POSITION = InputColumns("column", ())
 """For a UDF, whose columns are not known until it is called."""
 
-_models = Cache(max_entries=8, max_bytes=4 * 2**30, freeze=True, on_drop=lambda loaded: loaded[0].close())
-_steps = Cache(max_entries=8, max_bytes=2**30)
+SHARED_DEVICES = ("cuda",)
+"""The kinds of device on which an executor's tasks share one model."""
+
 _queries = Cache(max_entries=16)
+_supervised = Pool()
 _latest: weakref.WeakKeyDictionary[Planner, Task] = weakref.WeakKeyDictionary()
 """On the driver. Holding a Scorer's latest task keeps its broadcasts for the next."""
+
+Scores = Iterator[tuple[list[Column], list[pa.Array]]]
 
 
 @dataclass(frozen=True)
 class Task:
     plan: Plan
-    model: Shipped
-    steps: Shipped | None
-    """None where they share a class with the model, and so travel in its pickle."""
-    slot: str | None = None
+    cargo: Cargo
+    device: str
+    shared_devices: tuple[str, ...]
 
     @classmethod
     def prepare(cls, spark: SparkSession, planner: Planner, job: Job, slot: str | None = None) -> Task:
         """Models that share a ``slot`` replace each other in the workers' memory."""
+        device = device_for(job.recipe, job.plan.settings.device)
         if not is_connect(spark) and is_local(spark.sparkContext.master):
-            place(job.plan.settings.device)  # the workers are this machine, so a missing GPU is known now
-        model, steps = job.pickled(), Pickled(job.steps, "preprocess, postprocess or the codec")
-        if model.classes & steps.classes:
-            task = cls(job.plan, ship(spark, Pickled((job.recipe, job.steps), "the model")), None, slot)
-        else:
-            task = cls(job.plan, ship(spark, model), ship(spark, steps, inline_if_small=True), slot)
-        _latest[planner] = task
+            place(device)  # the workers are this machine, so a missing GPU is known now
+        send = functools.partial(ship, spark)
+        cargo = Cargo.pack(job.recipe, job.pickled(), job.steps, job.instance, send, slot)
+        task = _latest[planner] = cls(job.plan, cargo, device, SHARED_DEVICES)
         return task
 
-    def score(self, batches: Iterable[Sequence[Column]]) -> Iterator[tuple[list[Column], list[pa.Array]]]:
+    def score(self, batches: Iterable[Sequence[Column]]) -> Scores:
         batches = (columns for columns in batches if len(columns[0]))
         first = next(batches, None)
         if first is None:  # an empty partition loads nothing
             return
-        started = time.perf_counter()
         plan = self.plan if self.plan.source.columns else _with_source_for(first, self.plan)
-        placement = _task_placement(plan.settings.device)
-        key = (self.model.digest, placement)
-        model, steps = _models.get(key, lambda: self._load_model(placement), self.model.nbytes, self.slot)
-        steps = steps or self._load_steps()
+        context = TaskContext.get()
+        placement = self._placement(context)
+        is_shared = placement.device.partition(":")[0] in self.shared_devices
+        if plan.settings.isolates(on_gpu=is_shared, is_retry=context.attemptNumber() > 0):
+            yield from self._supervisor(plan, placement, is_shared).score(itertools.chain([first], batches))
+        else:
+            yield from self._in_this_process(plan, placement, itertools.chain([first], batches))
+
+    def _in_this_process(
+        self, plan: Plan, placement: Placement, batches: Iterable[Sequence[Column]]
+    ) -> Scores:
+        started = time.perf_counter()
+        model, steps = self.cargo.load(placement, plan)
         learnt = _queries.get((plan.run, plan.source), lambda: Learnt.start(plan, steps, placement.device))
-        pipeline = Pipeline(plan, steps, model, placement, learnt)
+        pipeline = Pipeline(plan, steps, model, placement, learnt, self.cargo.open_sample)
         pipeline.load_seconds = time.perf_counter() - started
         with model.in_use():
-            yield from pipeline.score(itertools.chain([first], batches))
+            yield from pipeline.score(batches)
 
-    def _load_model(self, placement: Placement) -> tuple[LoadedModel, Steps | None]:
-        with failing_the_job("the model"):
-            recipe, steps = (self.model.open(), None) if self.steps else self.model.open()
-        return load_model(recipe, placement), steps
+    def _supervisor(self, plan: Plan, placement: Placement, is_shared: bool) -> Supervisor:
+        # Spark Connect keeps each session's files and modules apart, and so must we.
+        share = f"{placement.device} {os.environ.get('SPARK_JOB_ARTIFACT_UUID', '')}" if is_shared else None
+        assignment = Assignment(plan, self.cargo, placement, surroundings(), executor_home(), share)
+        lessons = _queries.get((plan.run, plan.source, Lessons), lambda: Lessons.start(plan))
+        return Supervisor(assignment, _supervised, lessons)
 
-    def _load_steps(self) -> Steps:
-        assert self.steps is not None
-        with failing_the_job("processing"):
-            return _steps.get(self.steps.digest, self.steps.open, self.steps.nbytes, self.slot)
-
-
-def _task_placement(device: str) -> Placement:
-    context = TaskContext.get()
-    gpus = (context.resources() or {}).get("gpu")
-    return place(device, max(1, int(context.cpus())), gpus and list(gpus.addresses))
+    def _placement(self, context: TaskContext) -> Placement:
+        gpus = (context.resources() or {}).get("gpu")
+        # A worker that holds the model itself keeps to one GPU.
+        turn = os.getpid() if self.plan.settings.isolate is False else context.partitionId()
+        return place(self.device, max(1, int(context.cpus())), gpus and list(gpus.addresses), turn)
 
 
 def _with_source_for(columns: Sequence[Column], plan: Plan) -> Plan:

@@ -11,7 +11,7 @@ import tenacity
 from py4j.protocol import Py4JError, Py4JNetworkError
 from pyspark.sql.streaming import StreamingQuery
 
-from ..errors import BadRowsError, ConfigError, ModelError, describe
+from ..errors import BadRowsError, ConfigError, ModelError, OutageError, describe
 from ..spark.failures import errors_from_workers, explain
 
 log = logging.getLogger(__name__)
@@ -61,7 +61,8 @@ def _wait(query: StreamingQuery, should_stop: Callable[[], bool]) -> None:
 def _may_pass(error: BaseException) -> bool:
     """Not bad rows that the job chose to stop at, a broken model, a JVM that has gone, or an interrupt."""
     recurs = any(
-        isinstance(ours, BadRowsError | ModelError | ConfigError) for ours in errors_from_workers(error)
+        isinstance(ours, BadRowsError | ModelError | ConfigError) and not isinstance(ours, OutageError)
+        for ours in errors_from_workers(error)
     )
     lost_the_jvm = isinstance(error, ConnectionError) or type(error) in (Py4JError, Py4JNetworkError)
     return isinstance(error, Exception) and not recurs and not lost_the_jvm

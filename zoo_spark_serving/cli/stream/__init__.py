@@ -6,7 +6,6 @@ import argparse
 import dataclasses
 import functools
 import logging
-import os
 from typing import Any
 
 from ...errors import ConfigError, NoSignatureError
@@ -22,7 +21,6 @@ HELP = "serve a model on a stream: Kafka, Zoo's Redis queue, or files"
 
 log = logging.getLogger(__name__)
 
-_TASK_ATTEMPTS = 4
 _PASSED_TO_SERVE = ("checkpoint", "max_batch", "interval", "until_caught_up", "metrics")
 
 
@@ -83,11 +81,5 @@ def _spark_settings(job: StreamOptions, needs_connector: bool) -> dict[str, str]
     from ...streaming.kafka.connector import with_connector
 
     settings = job.spark_settings()
-    if under_spark_submit():
-        return settings
-    if "SPARK_CONF_DIR" not in os.environ and "SPARK_HOME" not in os.environ:
-        settings.setdefault("spark.master", "local[*]")
-    if (master := settings.get("spark.master", "")).startswith("local[") and "," not in master:
-        # Local mode tries a task once, so one lost worker would fail the query.
-        settings["spark.master"] = f"{master[:-1]},{_TASK_ATTEMPTS}]"
-    return with_connector(settings, job.kafka_jars or ()) if needs_connector else settings
+    is_ours_to_add = needs_connector and not under_spark_submit()
+    return with_connector(settings, job.kafka_jars or ()) if is_ours_to_add else settings

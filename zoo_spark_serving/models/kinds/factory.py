@@ -23,6 +23,7 @@ class FactoryModel:
     shapes: Mapping[int, Sequence[int]]
     """For the parameters that have one, by position."""
     holds_live_code: ClassVar[bool] = True
+    uses_gpu: ClassVar[bool] = False
 
     def describe(self) -> ModelInfo:
         return ModelInfo()

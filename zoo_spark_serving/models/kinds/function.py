@@ -31,6 +31,7 @@ class FunctionModel:
     holds_live_code: ClassVar[bool] = True
     """What it closes over may change from one job to the next."""
     runs_on: ClassVar[str] = "numpy"
+    uses_gpu: ClassVar[bool] = False
 
     def with_options(self, options: Model) -> FunctionModel:
         return FunctionCall(self.function).with_options(options)

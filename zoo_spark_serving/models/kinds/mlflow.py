@@ -83,6 +83,7 @@ class PyfuncModel:
     info: ModelInfo
 
     steps_get_tensors: ClassVar[bool] = True
+    uses_gpu: ClassVar[bool] = False
 
     def with_options(self, options: Model) -> PyfuncModel:
         return PyfuncCall(self.files, self.info).with_options(options)

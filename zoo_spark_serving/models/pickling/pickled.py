@@ -23,6 +23,7 @@ class Pickled:
     def __init__(self, value: Any, what: str) -> None:
         buffers: list[pickle.PickleBuffer] = []
         pickled = dumps(value, what, buffers)
+        self._pickled = pickled
         self._parts = [memoryview(pickled), *(buffer.raw() for buffer in buffers)]
         weights = hashlib.sha256()
         for part in self._parts[1:]:
@@ -31,6 +32,10 @@ class Pickled:
         self.digest = hashlib.sha256(weights.digest() + content).hexdigest()
         self.version = short_digest(self.digest)
         self.nbytes = sum(part.nbytes for part in self._parts)
+
+    def mentions(self, word: str) -> bool:
+        """Such as the name of a module that it needs."""
+        return word.encode() in self._pickled
 
     def to_bytes(self) -> bytes:
         return b"".join(self._chunks())
@@ -51,7 +56,7 @@ def unpickle(data: Any) -> Any:
         copy = mmap.mmap(-1, len(data))
         copy.write(data)
         data = copy
-    view = memoryview(data)
+    view = memoryview(data).cast("B")
     (count,) = struct.unpack_from("<Q", view)
     parts, start = [], 0
     for size in (8 * (count + 1), *struct.unpack_from(f"<{count}Q", view, 8)):

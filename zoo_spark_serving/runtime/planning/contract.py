@@ -16,6 +16,7 @@ from ...errors import ConfigError, InputError, ModelError
 from ...models.base import Package
 from ...models.binding import input_names_for
 from ...models.loaded import LoadedModel
+from ...models.outages import suppress_refusals
 from ...names import match_names
 from ...tensors import STRING, Specs, TensorSpec
 from ..plan import Steps
@@ -40,6 +41,9 @@ class Given:
 
 
 class Contract:
+    supervised: Callable[[Steps, pa.DataType | None], DryRun] | None = None
+    """Makes the dry run, where that must not be in this process."""
+
     def __init__(
         self, package: Package, settings: Settings, inputs: Any, example: Any, load: Callable[[], LoadedModel]
     ) -> None:
@@ -75,6 +79,8 @@ class Contract:
     def dry_run(self) -> DryRun:
         steps = Steps(self.preprocess, self._package.postprocess)
         declared = parse_ddl(self._package.output_type) if self._package.output_type else None
+        if self.supervised is not None:
+            return self.supervised(steps, declared)
         return DryRun(self._load(), self.info, steps, self._settings.fixed_batch_size, declared)
 
     def search(self, given: Given, naming: Naming) -> SignatureSearch:
@@ -202,7 +208,7 @@ class Contract:
             return
         texts, run = np.array(["a short text", "a rather longer text, " * 4], object), self.dry_run()
         is_harmless = False
-        with contextlib.suppress(Exception):  # a step that refuses the probe leaves it unproven
+        with suppress_refusals():  # a step that refuses the probe leaves it unproven
             alone, padded = (
                 run.score(specs, dict.fromkeys(specs, some))[0].as_py() for some in (texts[:1], texts)
             )

@@ -6,16 +6,17 @@ import enum
 import functools
 from collections.abc import Callable, Iterator, Sequence
 
-import numpy as np
 import pyarrow as pa
 
 from ..blocks import MEMORY_BUDGET
-from ..reading.columns import ONE_COLUMN, Column, holds_payloads, unpack
+from ..reading.columns import ONE_COLUMN, Column, holds_payloads, spread_positions, unpack
 
 FEW = 16
 SAMPLE_BYTES = MEMORY_BUDGET // 4
 _WIDE = 1024
 _LONGER = (256, 4096, 65_536)
+
+Fetch = Callable[[int], Sequence[Column]]
 
 
 class Cost(enum.IntEnum):
@@ -33,11 +34,12 @@ class Cost(enum.IntEnum):
 class FirstRows:
     """Fetches no further than it is asked to, and nothing twice."""
 
-    def __init__(
-        self, fetch: Callable[[int], Sequence[Column]], cost: Callable[[], Cost] = lambda: Cost.LITTLE
-    ) -> None:
+    def __init__(self, fetch: Fetch, cost: Callable[[], Cost] = lambda: Cost.LITTLE) -> None:
         """``fetch(n)`` gives the input columns of up to ``n`` rows."""
         self._fetch, self.cost = functools.cache(fetch), functools.cache(cost)
+
+    def through(self, wrap: Callable[[Fetch], Fetch]) -> FirstRows:
+        return FirstRows(wrap(self._fetch), self.cost)
 
     def sample(self) -> Sequence[Column]:
         """A few rows of typed columns, which are all alike. Many rows of payloads, which may each differ."""
@@ -68,7 +70,7 @@ def spread(columns: Sequence[Column], count: int) -> list[Column]:
     total = len(columns[0])
     if total <= count:
         return list(columns)
-    rows = np.linspace(0, total - 1, count).astype(np.int64)
+    rows = spread_positions(total, count)
     return [[c[row] for row in rows] if isinstance(c, list) else c.take(pa.array(rows)) for c in columns]
 
 

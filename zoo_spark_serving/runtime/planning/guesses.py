@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import itertools
 import math
@@ -15,6 +14,7 @@ from ...codecs.base import Request
 from ...errors import DecodeError, InputError
 from ...models.base import ModelInfo
 from ...models.binding import input_names_for
+from ...models.outages import suppress_refusals
 from ...tensors import BYTES, STRING, Limits, SparseTensor, Specs, Tensor, Tensors, TensorSpec, dtype_of
 from ..blocks import MEMORY_BUDGET
 from ..plan import Signature
@@ -61,7 +61,7 @@ def with_free_axes(
             if tensor.nbytes * size > max(MEMORY_BUDGET, tensor.nbytes) * max(tensor.shape[axis + 1], 1):
                 return False
             resized[name] = tensor.take(np.arange(size), axis + 1, mode="wrap") if tensor.size else tensor
-        with contextlib.suppress(Exception):
+        with suppress_refusals():
             return bool(run.score(specs, resized, signature.min_batch).type == signature.prediction)
         return False
 
@@ -108,7 +108,7 @@ def wider_dtypes(signature: Signature, instance: Tensors, run: DryRun, is_exampl
         }
         return run.score(specs, cast, signature.min_batch)[0].as_py()
 
-    with contextlib.suppress(Exception):
+    with suppress_refusals():
         wide = answer(wider)
         if not is_meant or is_close(wide, answer({}), 1e-6):
             return wider

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,8 +14,9 @@ import pyarrow as pa
 from ...columns.reading import is_list
 from ...columns.structs import struct_leaves
 from ...columns.table import TABLE, Table
-from ...errors import ContractError
+from ...errors import ContractError, OutageError
 from ...models.base import Recipe
+from ...models.outages import suppress_refusals
 from ...processing.saving import is_built_in
 from ...processing.steps import parts_of
 from ...tensors import SparseTensor, Tensor, Tensors
@@ -84,7 +84,7 @@ class _Trial:
             reordered = self._answers([*rows[1:], rows[0]])
             gap = max(_gap(alone, together), _gap([*alone[1:], alone[0]], reordered))
             return gap > _SAME and self._is_due_to_neighbours(rows, together, gap)
-        except ContractError:
+        except (ContractError, OutageError):
             raise
         except Exception:  # A model that takes no batches gets its rows alone anyway.
             return False
@@ -111,7 +111,7 @@ class _Trial:
         for row in candidates:
             most = min(self.run.most_at_once(row), 7 if self._is_quick else 3)
             if most > 1 and all(_is_alike_but_other(row, chosen) for chosen in rows):
-                with contextlib.suppress(Exception):
+                with suppress_refusals():
                     answers += self._answers([row])
                     rows.append(row)
             if most == 1 or len(rows) >= most:

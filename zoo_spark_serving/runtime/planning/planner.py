@@ -6,14 +6,14 @@ import contextlib
 import dataclasses
 import functools
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final
 
 import numpy as np
 import pyarrow as pa
 
 from ... import codecs
-from ...codecs.base import Codec
+from ...codecs.base import Codec, DecodeOptions
 from ...codecs.detection import may_have_names
 from ...codecs.formats.raw import RawCodec
 from ...codecs.paths import PathCodec
@@ -22,6 +22,7 @@ from ...engines.choice import Choice, choose_engine
 from ...errors import ScoringError
 from ...models.base import Package, Placement, Recipe
 from ...models.loaded import LoadedModel, load_model
+from ...models.outages import patiently, suppress_refusals
 from ...models.samples import row_table
 from ...names import same_names, settled_positions
 from ...tensors import Specs, Tensors
@@ -30,9 +31,14 @@ from ..reading.binder import Binder, show_names
 from ..reading.columns import InputColumns, payloads_of
 from ..reading.pairs import pair_inputs, takes_pairs
 from ..reading.values import field_names
+from ..scoring.cargo import Cargo
 from ..settings import Settings
+from ..supervised.link import Pool
+from ..supervised.surroundings import Surroundings
 from .column_types import looks_raw
 from .contract import Contract, Given, check_names
+from .dry_run.screening import Screen
+from .dry_run.supervised import SupervisedRun, TrialProcess
 from .first_rows import Cost, FirstRows
 from .job import Description, Job, Setup
 from .mixing import with_batch_limit
@@ -44,6 +50,9 @@ from .versions import PickleCache
 
 
 class Planner:
+    surroundings: Callable[[], Surroundings] = staticmethod(Surroundings.here)
+    """For a supervised process. The layers above know of more than this one does."""
+
     def __init__(
         self,
         package: Package,
@@ -64,6 +73,7 @@ class Planner:
             Contract(*arguments) if table is None else TableContract(table, *arguments)
         )
         self.setup: Final = Setup(package, contract.info, settings, contract.declared_inputs, root, table)
+        contract.supervised = self._supervised_run if settings.always_isolates else None
         self._pickles, self._has_other_steps = PickleCache(), has_other_steps
         self._loaded: dict[tuple[int, Placement], LoadedModel] = {}
         self._proofs: dict[object, list[tuple[Proven, Choice]]] = {}
@@ -74,7 +84,8 @@ class Planner:
         self._naming, self._engine = self._contract.naming, settings.engine
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_loaded": {}, "_pair_planners": {}}  # these belong to one process
+        state = {name: part for name, part in vars(self).items() if name not in ("pool", "_trial")}
+        return {**state, "_loaded": {}, "_pair_planners": {}}  # these belong to one process
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "setup" in state:
@@ -84,6 +95,15 @@ class Planner:
             Planner.__init__(
                 self, state["package"], state["settings"], state["_inputs"], state["_example"], root
             )
+
+    @functools.cached_property
+    def pool(self) -> Pool:
+        """The supervised processes of this Scorer's dry runs and of ``predict``."""
+        return Pool()
+
+    @functools.cached_property
+    def _trial(self) -> TrialProcess:
+        return TrialProcess(self.pool, self.setup.settings.timeout, self.surroundings)
 
     def plan(
         self,
@@ -99,8 +119,8 @@ class Planner:
         if self._chooses_pairs and (pair := pair_inputs(source.names(types), self.setup.declared_inputs)):
             return self._planner_for(pair).plan(source, rows, types, many=many, reply=reply, timings=timings)
         answer = reply if isinstance(reply, Reply | None) else codecs.codec_for(reply) or Reply.IN_KIND
-        given = Given(source, rows, types, many, self._codec)
-        given, naming, proven = self._signature_for(given)
+        given = Given(source, self._safe_to_read(rows), types, many, self._codec)
+        given, naming, proven = patiently(functools.partial(self._signature_for, given))
         proven, engine = self._proof(proven, given, naming)
         recipe, self._engine = engine.recipe, engine.report
         steps = Steps(self._contract.preprocess, self.setup.package.postprocess, given.codec, answer)
@@ -148,7 +168,8 @@ class Planner:
         if (names := tuple(pair)) not in self._pair_planners:
             package, settings, root = self.setup.package, self.setup.settings, self.setup.allowed_root
             planner = Planner(package, settings, pair, None, root, self._has_other_steps)
-            planner._pickles, planner._loaded = self._pickles, self._loaded
+            planner._pickles, planner._loaded, planner.pool = self._pickles, self._loaded, self.pool
+            planner.surroundings = self.surroundings
             self._pair_planners[names] = planner
         return self._pair_planners[names]
 
@@ -177,6 +198,22 @@ class Planner:
 
     def _load_on_cpu(self) -> LoadedModel:
         return self._load(self.setup.package.recipe, Placement())  # a cluster's driver seldom has a GPU
+
+    def _supervised_run(self, steps: Steps, output_type: pa.DataType | None) -> SupervisedRun:
+        recipe, setup = self.setup.package.recipe, self.setup
+        return SupervisedRun(
+            LoadedModel(lambda batch: self._load_on_cpu().answer(batch)), setup.info, steps,
+            setup.settings.fixed_batch_size, output_type,
+            process=self._trial, pack=lambda: Cargo.pack(recipe, self._pickles.of(recipe), steps),
+        )  # fmt: skip
+
+    def _safe_to_read(self, rows: FirstRows | None) -> FirstRows | None:
+        vars(self).pop("_trial", None)  # what the last job's rows did says nothing of this job's
+        if rows is None or not self.setup.settings.always_isolates:
+            return rows
+        specs = None if self.setup.table else self.setup.declared_inputs
+        options = DecodeOptions(self.setup.settings.limits, specs, (), 1)
+        return rows.through(Screen(self._trial, self._codec, options).fetching)
 
     def _holds_raw_numbers(self, given: Given) -> bool:
         holds_bytes = given.source.kind == "column" and any(map(is_binary, given.types))
@@ -210,7 +247,7 @@ class Planner:
         without any, later jobs skip it.
         """
         worth = Cost.WORK if len(specs) > 1 else Cost.LITTLE if self._names_may_show else Cost.NOTHING
-        with contextlib.suppress(Exception):  # a DataFrame that cannot be read will say so when it runs
+        with suppress_refusals():  # a DataFrame that cannot be read will say so when it runs
             if given.rows and given.rows.cost() <= worth:
                 columns = given.rows.sample()
                 has_rows = len(columns[0]) > 0
@@ -223,7 +260,7 @@ class Planner:
     def _own_rows(self, proven: Proven, given: Given, naming: Naming) -> tuple[Tensors, ...]:
         """Rows to check the model on. With a declared signature, only if cheap to fetch or an engine needs them."""
         worth = Cost.LITTLE if self.setup.settings.engine == "torch" else Cost.WORK
-        with contextlib.suppress(Exception):
+        with suppress_refusals():
             if given.rows and (not self._contract.is_fixed or given.rows.cost() <= worth):
                 search = self._contract.search(given, naming)
                 return search.own_rows(proven.signature.inputs, given.source, given.rows.sample())

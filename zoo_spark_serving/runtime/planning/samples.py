@@ -13,6 +13,7 @@ from ...codecs.base import Codec, DecodeOptions, Layout, Request
 from ...columns.reading import is_binary, leaf_values, null_mask
 from ...errors import DecodeError, InputError, describe
 from ...models.base import ModelInfo
+from ...models.outages import is_connection_failure
 from ...names import Order, are_numbered, name_set, settled_positions, tensor_positions
 from ...tensors import SparseTensor, Tensor, Tensors, as_batch_of_one
 from ..blocks import MEMORY_BUDGET
@@ -30,6 +31,8 @@ class Sample:
     options: DecodeOptions
     requests: list[Request] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
+    unreachable: list[Exception] = field(default_factory=list)
+    """The codec's failures to connect."""
 
     @property
     def names_shown(self) -> list[Order]:
@@ -53,6 +56,8 @@ class Sample:
         if holds_payloads(column):
             held = 0
             for row, value in enumerate(payloads_of(column)):
+                if len(self.unreachable) > FEW and not requests:
+                    break
                 if held > (MEMORY_BUDGET if len(requests) < FEW else SAMPLE_BYTES):
                     break
                 if (request := self._read_value(value, column)) and self._is_usable(request):
@@ -84,6 +89,7 @@ class Sample:
             return read_value(value, self.codec, self.options)[1]
         except (DecodeError, InputError) as error:
             self.problems.append(describe(error))
+            self.unreachable += [error] * is_connection_failure(error)
             is_text = isinstance(value, str) or not (isinstance(column, list) or is_binary(column.type))
             if isinstance(error, UnknownFormatError) and is_text:  # the model may be one that takes text
                 text = value.decode(errors="replace") if isinstance(value, bytes) else value

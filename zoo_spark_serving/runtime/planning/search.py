@@ -14,8 +14,9 @@ from ...codecs.base import Codec, DecodeOptions, Layout
 from ...codecs.formats.raw import RawCodec
 from ...columns.cells import made_up_table
 from ...columns.table import TABLE, table_in
-from ...errors import ConfigError, ModelError, NoSignatureError, describe
+from ...errors import ConfigError, ModelError, NoSignatureError, OutageError, Retryable, describe
 from ...models.base import ModelInfo
+from ...models.outages import is_connection_failure, suppress_refusals
 from ...models.samples import made_up
 from ...tensors import Limits, Specs, Tensor, Tensors, TensorSpec, as_batch_of_one, show_specs
 from ..blocks import MEMORY_BUDGET, Block, Failures
@@ -65,6 +66,7 @@ class SignatureSearch:
     naming: Naming
     _refusals: list[tuple[Specs, Exception]] = field(default_factory=list)
     _problems: list[str] = field(default_factory=list)
+    _unreachable: list[Exception] = field(default_factory=list)
 
     def declared(
         self, specs: Specs, known: Iterable[Tensors], source: InputColumns, rows: FirstRows | None
@@ -103,6 +105,7 @@ class SignatureSearch:
         sample = Sample(self.codec, DecodeOptions(self.limits, specs, self.naming.orders, 1))
         sample.add(source, columns)
         self._problems += sample.problems
+        self._unreachable += [] if sample.requests else sample.unreachable
         self.naming.learn(sample.names_shown)
         return sample
 
@@ -127,6 +130,9 @@ class SignatureSearch:
 
     def failure(self, what: str) -> Exception:
         """Why nothing worked. ``what`` is where the instances came from."""
+        for error in (*(error for _, error in self._refusals), *self._unreachable):
+            if is_connection_failure(error):
+                return Retryable(f"the dry run failed on all of {what}: {describe(error)}")
         for _, error in self._refusals:
             if is_contract_breach(error):
                 is_ours = isinstance(error, ModelError)
@@ -174,15 +180,15 @@ class SignatureSearch:
         for specs, instance in candidates:
             try:
                 return Proven(self.run.signature(specs, instance), instance)
+            except OutageError:
+                raise
             except Exception as error:
                 self._refusals.append((specs, error.with_traceback(None)))
                 if not isinstance(error, ModelError):
                     retry.append((specs, instance))
         for specs, instance in retry[:8]:
-            try:
+            with suppress_refusals():
                 return Proven(self.run.signature(specs, instance, one_at_a_time=True), instance)
-            except Exception:
-                continue
         return None
 
 

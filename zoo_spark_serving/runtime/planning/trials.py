@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterable
 
 import numpy as np
 
 from ...columns.table import table_in
 from ...engines.base import Trials, copied, resized
+from ...models.outages import suppress_refusals
 from ...models.samples import made_up
 from ...tensors import BYTES, STRING, Specs, Tensors
 from ..blocks import MEMORY_BUDGET
@@ -42,9 +42,11 @@ def trials_for(run: DryRun, proven: Proven) -> Trials:
 def _accepted(run: DryRun, proven: Proven, rows: Iterable[Tensors], refused: list[Tensors]) -> list[Tensors]:
     accepted = []
     for some in rows:
-        with contextlib.suppress(Exception):  # what preprocess refuses reaches no engine
+        with suppress_refusals():  # what preprocess refuses reaches no engine
             block = run.model_inputs(proven.signature.inputs, some)[0]
             batch = resized(block.tensors, max(len(block), proven.signature.min_batch))
+            if not run.is_safe(proven.signature.inputs, batch):
+                continue
             try:
                 run.model(copied(batch))
                 accepted.append(batch)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
+import numpy as np
 import pyarrow as pa
 
 from ...columns import reading, structs
@@ -76,6 +77,17 @@ def payloads_of(column: Column) -> list[Any]:
         return column
     binary = column.cast(pa.large_binary()) if not pa.types.is_binary(column.type) else column
     return binary.to_numpy(zero_copy_only=False).tolist()
+
+
+def row_at(columns: Sequence[Column], position: int) -> list[Column]:
+    """A copy, which does not keep the whole batch in memory."""
+    rows = (column[position : position + 1] for column in columns)
+    return [row if isinstance(row, list) else pa.concat_arrays([row]) for row in rows]
+
+
+def spread_positions(total: int, count: int) -> list[int]:
+    """Up to ``count``, evenly spaced from the first row to the last."""
+    return list(map(int, np.linspace(0, total - 1, min(count, total))))
 
 
 def read_tensors(column: pa.Array, reject: reading.Reject) -> Iterator[reading.Group]:

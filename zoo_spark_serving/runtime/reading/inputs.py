@@ -72,7 +72,7 @@ class InputReader:
         by_name = dict(zip(names, columns, strict=True))
         start, count = 0, len(columns[0])
         while start < count:
-            size, failures = min(self._rows_at_once, count - start), Failures()
+            size, failures = min(self._rows_at_once, count - start), Failures(fitter.failures.attempt)
             some = {name: by_name[name][start : start + size] for name in self._specs}
             parts = self._read_each(some, dataclasses.replace(fitter, failures=failures))
             if parts is None:

@@ -77,7 +77,9 @@ class PayloadReader:
 
     def _read_one(self, row: int, value: Any, fitter: Fitter) -> tuple[Origin, Request] | None:
         try:
-            codec, request = read_value(value, self.codec, self.options)
+            codec, request = fitter.failures.attempt(
+                "decode", lambda: read_value(value, self.codec, self.options)
+            )
             if not fitter.many and len(request.instances) != 1:
                 raise InputError(needs_many(len(request.instances) + request.left_out))
         except (DecodeError, InputError) as error:

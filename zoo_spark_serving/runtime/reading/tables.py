@@ -144,7 +144,9 @@ class TableReader:
         table = []
         for row, value in enumerate(values_of(column)):
             try:
-                origin, records, unread = self._records.read(value)
+                origin, records, unread = failures.attempt(
+                    "decode", functools.partial(self._records.read, value)
+                )
                 if not self._many and len(records) + unread != 1:
                     raise InputError(needs_many(len(records) + unread))
                 table += [self._in_model_order(record) for record in records]

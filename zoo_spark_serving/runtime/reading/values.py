@@ -12,7 +12,9 @@ import orjson
 
 from ... import codecs
 from ...codecs.base import Cells, Codec, DecodeOptions, Layout, Request, is_built_in
-from ...errors import DecodeError, InputError, describe
+from ...errors import DecodeError, InputError, OutageError, describe
+from ...models.activity import doing
+from ...models.outages import patiently
 from ...tensors import SparseTensor, Tensor, Tensors
 
 _ENVELOPES = {
@@ -46,7 +48,7 @@ def read_value(value: Any, codec: Codec | None, options: DecodeOptions) -> tuple
         return _read_payload(value, codec, options)
     try:
         return _read_object(value, codec, options)
-    except (DecodeError, InputError, ImportError, MemoryError):
+    except (DecodeError, InputError, ImportError, MemoryError, OutageError):
         raise
     except Exception as error:  # a row can be any Python object
         raise InputError(f"cannot read this {type(value).__name__}: {describe(error)}") from error
@@ -77,11 +79,12 @@ def field_names(value: Any) -> tuple[str, ...]:
 
 def _read_payload(payload: bytes | str, codec: Codec | None, options: DecodeOptions) -> tuple[Codec, Request]:
     try:
-        codec, request = codecs.read(payload, codec, options)
-        if not is_built_in(codec):
+        with doing("decode", 1):
+            reader, request = patiently(lambda: codecs.read(payload, codec, options))
+        if not is_built_in(reader):
             request = dataclasses.replace(request, instances=[_checked(each) for each in request.instances])
-        return codec, request
-    except (DecodeError, ImportError, MemoryError):
+        return reader, request
+    except (DecodeError, ImportError, MemoryError, OutageError):
         raise
     except Exception as error:  # a user's codec that trips over a row costs that row too
         raise DecodeError(describe(error)) from error

@@ -55,6 +55,8 @@ class BatchSizer:
         self._kept_sparse = {name for name, spec in signature.inputs.items() if spec.sparse}
         by_time = 2 ** math.floor(math.log2(_CALL_SECONDS / max(signature.seconds, 1e-9)))
         self.size = int(max(self._floor, min(self._ceiling, by_time)))
+        self.cap: int | None = None
+        """Set from outside, after a larger batch got the process killed."""
         row, model_input, prediction = signature.sizes
         self.in_preprocess, self.in_model = Growth(row, model_input), Growth(model_input, prediction)
 
@@ -63,7 +65,7 @@ class BatchSizer:
         each, start = self.bytes_each(block), 0
         while start < len(block):
             fitting = min(self._budget / max(each, OUTPUT_WEIGHT * growth.expected(each), 1), len(block))
-            stop = start + max(1, min(self.size, int(fitting)))
+            stop = start + max(1, min(self.size, self.cap or self.size, int(fitting)))
             yield block if start == 0 and stop >= len(block) else block[start:stop]
             start = stop
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -11,14 +11,17 @@ import pyarrow as pa
 from ...columns.table import is_table
 from ...columns.writing import check_batch_axis, to_arrow
 from ...errors import InputError, describe
+from ...models.activity import doing
 from ...models.base import ModelInfo, Step, Versioned
 from ...models.binding import input_names_for
 from ...models.isolation import blaming_content, is_out_of_memory, raise_if_fatal
 from ...models.loaded import Batch, LoadedModel
+from ...models.outages import patiently
 from ...models.outputs import ListReader
 from ...processing.steps import run_preprocess
 from ...tensors import SparseTensor, Specs, Tensors, as_batch_of_one
 from ..blocks import Block, regroup
+from ..plan import Steps
 from ..reading.casts import cast_tensor
 
 
@@ -40,9 +43,13 @@ def materialise(tensors: Tensors, specs: Specs) -> Tensors:
 
 def preprocessed(step: Step, block: Block, specs: Specs, info: ModelInfo) -> list[Block]:
     """The model's inputs, in a block for each shape."""
-    tensors = materialise({name: block.tensors[name] for name in specs}, specs)
-    with blaming_content(block.tensors):
-        result = run_preprocess(step, tensors, may_give_table=info.table is not None)
+
+    def run() -> Any:
+        tensors = materialise({name: block.tensors[name] for name in specs}, specs)
+        with blaming_content(block.tensors), doing("preprocess", len(block)):
+            return run_preprocess(step, tensors, may_give_table=info.table is not None)
+
+    result = patiently(run)
     if isinstance(result, list):
         check_batch_axis(result, len(block), "what preprocess returned")
         singles = (
@@ -62,6 +69,18 @@ def preprocessed(step: Step, block: Block, specs: Specs, info: ModelInfo) -> lis
     )
 
 
+def dry_batch(block: Block, info: ModelInfo, raw_outputs: list[pa.Array | None] | None = None) -> Batch:
+    """For a trial, which has no routing keys."""
+    keys = {column: np.full(len(block), None, object) for column in info.key_columns}
+    return Batch(block.tensors, keys, is_dry_run=True, raw_outputs=raw_outputs)
+
+
+class Predictor(Protocol):
+    """A ``ModelCall``, here or in another process."""
+
+    def predictions(self, batch: Batch, min_batch: int) -> Versioned: ...
+
+
 @dataclass(frozen=True)
 class ModelCall:
     """Pads a batch to the least that the model takes, predicts, and runs ``postprocess``."""
@@ -71,6 +90,10 @@ class ModelCall:
     specs: Specs
     """What ``materialise`` goes by: empty after a preprocess step, whose results are taken as they are."""
     _lists: ListReader = field(default_factory=ListReader)
+
+    @classmethod
+    def of(cls, model: LoadedModel, steps: Steps, specs: Specs, lists: ListReader | None = None) -> ModelCall:
+        return cls(model, steps.postprocess, {} if steps.preprocess else specs, lists or ListReader())
 
     def predictions(self, batch: Batch, min_batch: int) -> Versioned:
         """With the outputs as one Arrow array."""
@@ -86,20 +109,24 @@ class ModelCall:
         size = max(len(batch), min_batch)
         answer = self._answer(batch, size)
         outputs = self._lists.read(answer.outputs, size, lambda other: self._answer(batch, other).outputs)
-        shadow = (
-            answer.shadow.after(self.postprocess) if answer.shadow and self.postprocess else answer.shadow
-        )
+        if (shadow := answer.shadow) and self.postprocess:
+            with doing("postprocess", size):
+                shadow = shadow.after(self.postprocess)
         return Versioned(outputs, answer.versions, shadow), size
 
     def _answer(self, batch: Batch, size: int) -> Versioned:
         batch = batch if size == len(batch) else batch[np.arange(size) % len(batch)]
+        with doing("model", size):
+            return patiently(lambda: self._postprocessed(batch))
+
+    def _postprocessed(self, batch: Batch) -> Versioned:
         with blaming_content(batch.tensors):
             answer = self.model.answer(batch.with_tensors(materialise(batch.tensors, self.specs)))
         if self.postprocess is None:
             return answer
         batch.note_raw_output(answer.outputs)
         try:
-            with blaming_content(batch.tensors):
+            with blaming_content(batch.tensors), doing("postprocess", len(batch)):
                 return Versioned(self.postprocess(answer.outputs), answer.versions, answer.shadow)
         except Exception as error:
             raise_if_fatal(error, batch.is_dry_run)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,29 +14,29 @@ import pyarrow as pa
 from ...codecs.base import DecodeOptions
 from ...columns.declared import as_declared
 from ...columns.table import is_table
-from ...errors import describe
+from ...errors import OutageError, Retryable, describe
 from ...models.base import Placement
 from ...models.isolation import isolate
 from ...models.loaded import Batch, LoadedModel
-from ...tensors import show_shape
+from ...models.outages import patiently
+from ...tensors import Tensors, show_shape
 from ..blocks import MEMORY_BUDGET, Block, Failures, regroup
 from ..plan import TIMINGS_TYPE, Plan, Steps
-from ..reading.binder import Binder
-from ..reading.columns import Column, holds_payloads, payloads_of
-from ..reading.conform import Fitter, needs_many
-from ..reading.inputs import InputReader, reader_for
+from ..reading.columns import Column, holds_payloads, payloads_of, row_at
+from ..reading.conform import needs_many
 from ..reading.payloads import Origin
-from ..reading.tables import TableReader
-from .batching import OUTPUT_WEIGHT, BatchSizer, shortest_first
-from .calls import ModelCall, PostprocessError, preprocessed
+from .batching import OUTPUT_WEIGHT, shortest_first
+from .calls import ModelCall, PostprocessError, Predictor, preprocessed
 from .default_answer import default_answers
+from .learnt import Learnt
 from .overlap import map_ahead
-from .policy import ErrorPolicy
 from .replies import Replier
 from .results import Results, Scored, error_column, shadow_column
+from .sample import score_sample
+from .witnesses import Noting, OutageCheck, Witness, outcome_of
 
 _FIRST_SLICE_SECONDS = 2.0  # A slow model answers its first rows early, which keeps show() short.
-_MAX_SLICE_ROWS = 16_384
+MAX_SLICE_ROWS = 16_384
 
 
 @dataclass
@@ -55,41 +56,27 @@ class _Slice:
         return len(self.columns[0])
 
 
-@dataclass
-class Learnt:
-    """What a worker keeps between the tasks of one query. It holds no model."""
-
-    sizer: BatchSizer
-    policy: ErrorPolicy
-    reader: InputReader | TableReader
-    row_bytes: float
-    """What a row has lately taken in results."""
-
-    @classmethod
-    def start(cls, plan: Plan, steps: Steps, device: str) -> Learnt:
-        many = plan.many or steps.answers_requests
-        signature, binder = plan.signature, Binder(plan.name_orders)
-        takes_missing = plan.info.takes_missing and steps.preprocess is None
-        fitter = Fitter(
-            signature.inputs, plan.settings.limits, many, Failures(), binder, signature.wider, takes_missing
-        )
-        reader = reader_for(plan.source, steps.codec, fitter)
-        return cls(BatchSizer(plan, device), ErrorPolicy(plan.settings), reader, signature.sizes[2])
-
-
 class Pipeline:
     """Scores batches of columns: the source's, then the routing keys, then any that only ride along."""
 
     def __init__(
-        self, plan: Plan, steps: Steps, model: LoadedModel, placement: Placement, learnt: Learnt | None = None
+        self,
+        plan: Plan,
+        steps: Steps,
+        model: LoadedModel | Predictor,
+        placement: Placement,
+        learnt: Learnt | None = None,
+        sample: Callable[[], Tensors | None] | None = None,
     ) -> None:
-        self._plan, self._steps, specs = plan, steps, plan.signature.inputs
+        """``sample`` gives a batch of one that the driver has scored."""
+        self._plan, self._steps, self._sample, specs = plan, steps, sample, plan.signature.inputs
         self._learnt = learnt or Learnt.start(plan, steps, placement.device)
-        self._call = ModelCall(model, steps.postprocess, {} if steps.preprocess else specs)
+        self._call = ModelCall.of(model, steps, specs) if isinstance(model, LoadedModel) else model
         self._replier = Replier(steps, DecodeOptions(plan.settings.limits, specs, plan.name_orders))
         # On a CPU the model already has the task's cores.
         self.decode_threads = 0 if placement.device == "cpu" else max(1, placement.threads or 4)
         self.load_seconds = 0.0
+        self._slice_rows = max(int(_FIRST_SLICE_SECONDS / max(plan.signature.seconds, 1e-9)), 32)
 
     def score(self, batches: Iterable[Sequence[Column]]) -> Iterator[tuple[list[Column], list[pa.Array]]]:
         """Yield consecutive slices of the columns, each with its results as ``plan.schema`` lists them."""
@@ -99,29 +86,61 @@ class Pipeline:
         for part in slices:
             yield from self._score_in_parts(part)
 
+    def score_sample(self) -> None:
+        """Raises what the steps or the model do."""
+        if self._sample is not None and (sample := self._sample()) is not None:
+            score_sample(sample, self._plan, self._steps, self._call)
+
+    def as_failed(self, row: Sequence[Column], stage: str, message: str) -> list[pa.Array]:
+        """The results for one row that is not to be read or scored."""
+        part = _Slice(list(row), 0)
+        part.failures.add([0], stage, message)
+        return self._result_columns(part, []) + [self._timings(1, 0, 0)] * self._plan.timings
+
     def _slices(self, batches: Iterable[Sequence[Column]]) -> Iterator[_Slice]:
-        size, first_row = max(int(_FIRST_SLICE_SECONDS / max(self._plan.signature.seconds, 1e-9)), 32), 0
+        first_row = 0
         for columns in batches:
             start = 0
             while start < len(columns[0]):
-                batch, rows = self._learnt.sizer.size, min(size, self._most_rows())
+                batch, rows = self._learnt.sizer.size, min(self._slice_rows, self._most_rows())
                 if self.decode_threads:  # a GPU gets a whole batch, if its results fit
                     rows = max(rows, min(batch, int(MEMORY_BUDGET / max(self._learnt.row_bytes, 1))))
                 rows = rows // batch * batch or rows
                 yield (part := self._slice(columns, start, rows, first_row))
-                start, first_row, size = start + rows, first_row + len(part), min(size * 4, _MAX_SLICE_ROWS)
+                start, first_row = start + rows, first_row + len(part)
+                self._slice_rows = min(self._slice_rows * 4, MAX_SLICE_ROWS)
 
     def _most_rows(self) -> int:
         row_bytes = max(OUTPUT_WEIGHT * self._learnt.row_bytes, self._plan.signature.sizes[1], 1)
-        return min(max(int(MEMORY_BUDGET / row_bytes), 1), _MAX_SLICE_ROWS)
+        return min(max(int(MEMORY_BUDGET / row_bytes), 1), MAX_SLICE_ROWS)
 
     def _slice(self, columns: Sequence[Column], start: int, rows: int, first_row: int) -> _Slice:
         part = _Slice([column[start : start + rows] for column in columns], first_row)
+        part.failures = Failures(OutageCheck(part.columns, self._try_row, self._known_good).attempt)
         part.blocks = self._model_inputs(part)
         return part
 
+    def _afresh(self, part: _Slice) -> _Slice:
+        return self._slice(part.columns, 0, len(part), part.first_row)
+
+    def _try_row(self, row: Sequence[Column], stage: str) -> bool | None:
+        """As a ``Witness``. Decoding may be on a thread of its own, which must not call the model."""
+        noted = Noting()
+        part = _Slice(list(row), 0, failures=Failures(noted.attempt))
+        for block in self._model_inputs(part):
+            if stage == "model":
+                list(self._predicted(block, part))
+        return noted.outcome(bool(part.failures.by_row))
+
+    def _known_good(self, stage: str) -> Witness | None:
+        if stage != "decode" and self._sample is not None:
+            return lambda: outcome_of(self.score_sample)
+        row = self._learnt.good_row
+        return None if row is None else lambda: self._try_row(row, stage)
+
     def _score_in_parts(self, part: _Slice) -> Iterator[tuple[list[Column], list[pa.Array]]]:
-        if (results := self._score_slice(part)) is not None:
+        tries = itertools.chain([part], map(self._afresh, itertools.repeat(part)))
+        if (results := patiently(lambda: self._score_slice(next(tries)))) is not None:
             yield part.columns, results
             return
         start = 0
@@ -133,9 +152,14 @@ class Pipeline:
     def _decoded(self, part: _Slice) -> _Slice:
         """Decodes ahead as far as the budget allows. The rest is decoded when the model gets there."""
         blocks, ready, held = iter(part.blocks), [], 0
-        while held <= MEMORY_BUDGET and (block := next(blocks, None)) is not None:
-            ready.append(block)
-            held += block.nbytes
+        try:
+            while held <= MEMORY_BUDGET and (block := next(blocks, None)) is not None:
+                ready.append(block)
+                held += block.nbytes
+        except OutageError:
+            raise
+        except Retryable:  # It is waited out when the model gets there.
+            return self._afresh(part)
         part.blocks = itertools.chain(ready, blocks)
         return part
 
@@ -168,7 +192,9 @@ class Pipeline:
             def call(span: slice) -> list[Block]:
                 return preprocessed(step, batch[span], plan.signature.inputs, plan.info)
 
-            return isolate(call, len(batch), failed, sizer.ran_out_of_memory)
+            return isolate(
+                _attempting("preprocess", call, failures), len(batch), failed, sizer.ran_out_of_memory
+            )
 
         for batch in sizer.batches(shortest_first(block), sizer.in_preprocess):
             for _, blocks in run(batch):
@@ -197,7 +223,8 @@ class Pipeline:
                 part.failures.add_instance(batch, position, "model", message)
 
         started = time.perf_counter()
-        yield from (scored for _, scored in isolate(call, len(batch), failed, sizer.ran_out_of_memory))
+        attempt = _attempting("model", call, part.failures)
+        yield from (scored for _, scored in isolate(attempt, len(batch), failed, sizer.ran_out_of_memory))
         seconds = time.perf_counter() - started
         part.model_seconds += seconds
         sizer.took(len(batch), seconds)
@@ -219,6 +246,8 @@ class Pipeline:
                 held += result.predictions.nbytes
         learnt.row_bytes = max(held / len(part), learnt.row_bytes / 2)
         decode_seconds = time.perf_counter() - started - part.model_seconds
+        if self._steps.codec is not None and scored:
+            learnt.good_row = row_at(part.columns, int(scored[-1].rows[-1]))
         columns = self._result_columns(part, scored)
         if self._plan.timings:
             columns.append(self._timings(len(part), decode_seconds, part.model_seconds))
@@ -251,3 +280,9 @@ class Pipeline:
         first = pa.array([(self.load_seconds, decode, model)], TIMINGS_TYPE)
         self.load_seconds = 0.0
         return pa.concat_arrays([first, pa.nulls(count - 1, TIMINGS_TYPE)])
+
+
+def _attempting(stage: str, call: Callable[[slice], Any], failures: Failures) -> Callable[[slice], Any]:
+    return lambda span: (
+        failures.attempt(stage, lambda: call(span)) if span.stop - span.start == 1 else call(span)
+    )

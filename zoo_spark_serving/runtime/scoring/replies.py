@@ -12,7 +12,9 @@ from ... import codecs
 from ...codecs.base import Answer, Codec, DecodeOptions, is_built_in
 from ...columns.reading import leaf_type, leaf_values, null_mask, read_nested
 from ...columns.structs import struct_leaves
-from ...errors import describe
+from ...errors import OutageError, describe
+from ...models.activity import doing
+from ...models.outages import patiently
 from ..blocks import Failures
 from ..plan import Reply, Steps
 from ..reading.payloads import Origin
@@ -41,30 +43,35 @@ class Replier:
             codec, context = self._target(payloads[row], origins.get(row))
             if row not in failures.by_row:
                 try:
-                    replies.append(
-                        codec.reply(
-                            Answer(_whole(instances[start : start + count], codec), None, version, context)
-                        )
-                    )
+                    outputs = _whole(instances[start : start + count], codec)
+                    replies.append(_written(codec, Answer(outputs, None, version, context)))
                     continue
+                except OutageError:
+                    raise
                 except Exception as error:
                     failures.add(
                         [row], "reply", f"the answer cannot be written as {codec.name}: {describe(error)}"
                     )
-            replies.append(codec.reply(Answer(None, failures.by_row[row][1], version, context)))
+            replies.append(_written(codec, Answer(None, failures.by_row[row][1], version, context)))
         return pa.array(replies, pa.binary())
 
     def _target(self, payload: Any, origin: Origin | None) -> tuple[Codec, Any]:
         if origin is not None and origin.codec is not None:
             codec, context = origin.codec, origin.context
         else:
-            codec, context = codecs.reply_target(
-                payload if is_payload(payload) else None, self.steps.codec, self.options
-            )
+            with doing("reply", 1):
+                codec, context = codecs.reply_target(
+                    payload if is_payload(payload) else None, self.steps.codec, self.options
+                )
         wanted = self.steps.reply
         if wanted is None or isinstance(wanted, Reply):
             return codec, context
         return wanted, context if wanted.name == codec.name else None
+
+
+def _written(codec: Codec, answer: Answer) -> bytes:
+    with doing("reply", 1):
+        return patiently(lambda: codec.reply(answer))
 
 
 def _whole(instances: list[dict[str, Any]], codec: Codec) -> list[dict[str, np.ndarray]]:

@@ -7,7 +7,7 @@ import copy
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -35,6 +35,8 @@ class Estimator:
     info: ModelInfo
     dtypes: Dtypes
     options: Model
+
+    uses_gpu: ClassVar[bool] = False
 
     @classmethod
     def of(cls, model: Any, method: str | None = None) -> Estimator:

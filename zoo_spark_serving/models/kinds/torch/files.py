@@ -25,6 +25,7 @@ from ...base import ModelInfo, Placement, Predict, Recipe
 from ...files import first_bytes
 from ...options import Model
 from . import archive_audit
+from .devices import archive_for_cpu
 from .module import TorchModule, calling, torch_predict
 from .programs import FlatProgram, describe_program
 
@@ -179,7 +180,7 @@ def _serialised(save: Any, model: Any) -> np.ndarray:
 
 def _load_program(archive: np.ndarray) -> Any:
     with quiet_torch():
-        return torch.export.load(io.BytesIO(archive.data))
+        return torch.export.load(archive_for_cpu(archive.data))
 
 
 def _load_script(archive: np.ndarray, device: str) -> Any:

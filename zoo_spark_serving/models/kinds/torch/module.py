@@ -18,6 +18,7 @@ from ...binding import caller, parameters_of, takes_any_keyword
 from ...options import Model, check_call, with_params
 from ...outputs import LengthWatcher, map_leaves, tidied
 from ...pickling import refusal, with_own_code
+from .devices import Redirecting, moved
 
 
 class TorchModule:
@@ -80,17 +81,16 @@ def torch_predict(module: Any, placement: Placement, info: ModelInfo) -> Predict
         torch.set_num_threads(placement.threads)
     device = torch.device(placement.device)
     if device.type != "cpu":
-        module = module.to(device)
+        module = moved(module, device)
     call = caller(module.forward, info)
     to_bfloat16 = float_dtype_of(module) == torch.bfloat16  # NumPy has no such type to declare
 
-    lists = LengthWatcher()
+    lists, redirecting = LengthWatcher(), Redirecting(device)
 
     def run(batch: Tensors) -> Any:
         with torch.inference_mode():
-            return call(
-                module, {name: _to_torch(tensor, device, to_bfloat16) for name, tensor in batch.items()}
-            )
+            tensors = {name: _to_torch(tensor, device, to_bfloat16) for name, tensor in batch.items()}
+            return redirecting.run(tensors, lambda given: call(module, given))
 
     def predict(batch: Tensors) -> Any:
         count, output = len(next(iter(batch.values()))), run(batch)
@@ -161,7 +161,7 @@ def _snapshot(module: torch.nn.Module) -> torch.nn.Module:
             elif type(value) is object:  # a sentinel, which is nothing but its identity
                 copies[id(value)] = value
     try:
-        module = copy.deepcopy(module, copies).cpu().eval()
+        module = moved(copy.deepcopy(module, copies), torch.device("cpu")).eval()
     except Exception as error:
         raise refusal(module, "the model", error) from error
     weights = itertools.chain(module.parameters(), module.buffers())

@@ -9,15 +9,16 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from ...columns.declared import as_declared
-from ...errors import InputError, ModelError
-from ...models.base import ModelInfo
-from ...models.isolation import is_out_of_memory
-from ...models.loaded import Batch, LoadedModel
-from ...tensors import Specs, Tensors
-from ..blocks import MEMORY_BUDGET, Block
-from ..plan import Signature, Steps
-from ..scoring.calls import ModelCall, preprocessed
+from ....columns.declared import as_declared
+from ....errors import InputError, ModelError, OutageError
+from ....models.base import ModelInfo
+from ....models.isolation import is_out_of_memory
+from ....models.loaded import LoadedModel
+from ....models.outages import is_connection_failure
+from ....tensors import Specs, Tensors
+from ...blocks import MEMORY_BUDGET, Block
+from ...plan import Signature, Steps
+from ...scoring.calls import ModelCall, dry_batch, preprocessed
 
 
 @dataclass(frozen=True)
@@ -43,11 +44,13 @@ class DryRun:
         self, specs: Specs, block: Block, min_batch: int = 1, raw_outputs: list[pa.Array | None] | None = None
     ) -> pa.Array:
         """``block`` is one of ``model_inputs``. ``raw_outputs`` is as in ``Batch``."""
-        keys = {column: np.full(len(block), None, object) for column in self.info.key_columns}
-        call = ModelCall(self.model, self.steps.postprocess, {} if self.steps.preprocess else specs)
-        batch = Batch(block.tensors, keys, is_dry_run=True, raw_outputs=raw_outputs)
+        call, batch = ModelCall.of(self.model, self.steps, specs), dry_batch(block, self.info, raw_outputs)
         predictions = call.predictions(batch, max(min_batch, self.info.min_batch)).outputs
         return predictions if self.output_type is None else as_declared(predictions, self.output_type)
+
+    def is_safe(self, specs: Specs, batch: Tensors) -> bool:
+        """Whether these model inputs may be given to ``model``, in this process."""
+        return True
 
     def signature(self, specs: Specs, instance: Tensors, one_at_a_time: bool = False) -> Signature:
         """Raises whatever the model does. Several batch sizes, so that no axis passes for the batch by chance."""
@@ -58,8 +61,8 @@ class DryRun:
             runs.append(self._timed(specs, instance, 1))
             if runs[-1][0].type != runs[0][0].type:
                 raise ModelError("the output's type changes with the batch size")
-        except Exception:
-            if largest == 1:
+        except Exception as error:
+            if largest == 1 or isinstance(error, OutageError) or is_connection_failure(error):
                 raise
             # Typically squeeze(), which drops the batch axis too. Such a model gets a lone row twice.
             runs, min_batch = runs[: largest - 1], max(min_batch, 2)

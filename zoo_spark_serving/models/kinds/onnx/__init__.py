@@ -10,14 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import ConfigError, ModelError, require, reraised
-from ...names import match_names
-from ...tensors import STRING, SparseTensor, Tensors, TensorSpec
-from ..base import ModelInfo, Package, Placement, Predict
-from ..binding import info_from_batched
-from ..files import inside
-from ..opening import ModelKind, Opener
-from ..saved.parts import write_model_file
+from ....errors import ConfigError, InputError, ModelError, require, reraised
+from ....names import match_names
+from ....tensors import STRING, SparseTensor, Tensors, TensorSpec
+from ...base import ModelInfo, Package, Placement, Predict
+from ...binding import info_from_batched
+from ...files import inside
+from ...loaded import LoadedModel
+from ...opening import ModelKind, Opener
+from ...saved.parts import write_model_file
+from .index_checks import OUT_OF_RANGE, with_index_checks
 
 CPU_PROVIDER, CUDA_PROVIDER = "CPUExecutionProvider", "CUDAExecutionProvider"
 
@@ -63,17 +65,26 @@ class OnnxModel:
 
     def load(self, placement: Placement) -> Predict:
         session = self._open_session(placement)
-        output_names = [output.name for output in session.get_outputs()]
+        output_names = [each.name for each in session.get_outputs() if not each.name.startswith(OUT_OF_RANGE)]
 
         def predict(batch: Tensors) -> Any:
             outputs = [_as_array(output) for output in session.run(None, self._feed(batch))]
-            return outputs[0] if len(outputs) == 1 else dict(zip(output_names, outputs, strict=True))
+            if any(outputs[len(output_names) :]):
+                raise InputError("an index is out of range")
+            return outputs[0] if len(output_names) == 1 else dict(zip(output_names, outputs, strict=False))
 
-        return predict
+        if placement.device == "cpu" or CUDA_PROVIDER in session.get_providers():
+            return predict
+        model = LoadedModel.of(predict)
+        model.stays_on_cpu = True
+        return model
 
     def _feed(self, batch: Tensors) -> dict[str, np.ndarray]:
         given = dict(zip(match_names(list(batch), self.info.input_names), batch.values(), strict=True))
         return {name: t.to_dense() if isinstance(t, SparseTensor) else t for name, t in given.items()}
+
+    def _checked_graph(self) -> np.ndarray:
+        return np.frombuffer(with_index_checks(_parse(self.graph)).SerializeToString(), np.uint8)
 
     def _open_session(self, placement: Placement) -> Any:
         runtime = require("onnxruntime", "onnx")
@@ -85,12 +96,14 @@ class OnnxModel:
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         providers = _providers(runtime, placement)
         with reraised(ModelError, "ONNX Runtime cannot load the model"):
+            graph = self.graph if providers == [CPU_PROVIDER] else self._checked_graph()
             if self.external:
                 with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
                     self.write(path := Path(folder, "zoo-graph.onnx"))
+                    graph.tofile(path)
                     session = runtime.InferenceSession(str(path), options, providers)
             else:
-                session = runtime.InferenceSession(self.graph.tobytes(), options, providers)
+                session = runtime.InferenceSession(graph.tobytes(), options, providers)
         if providers != [CPU_PROVIDER] and CUDA_PROVIDER not in session.get_providers():
             raise ModelError(f"ONNX Runtime could not start on {placement.device}; check CUDA and cuDNN")
         session.disable_fallback()

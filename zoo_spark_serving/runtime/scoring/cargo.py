@@ -1,0 +1,119 @@
+"""A job's code on its way to the process that runs it, and loading it there, once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from ...models.base import Placement, Recipe
+from ...models.loaded import LoadedModel, failing_the_job, load_model
+from ...models.pickling.pickled import Pickled, map_file, unpickle
+from ...tensors import Tensors
+from ..hosting.cache import Cache
+from ..plan import Plan, Steps
+from .sample import usable_model
+
+_models = Cache(max_entries=8, max_bytes=4 * 2**30, freeze=True, on_drop=lambda loaded: loaded[0].close())
+_steps = Cache(max_entries=8, max_bytes=2**30)
+
+_LIBRARIES = {
+    "torch": ("torch",),
+    "huggingface": ("torch", "transformers.modeling_utils"),
+    "huggingface.encoders": ("sentence_transformers",),
+    "torchvision": ("torchvision",),
+    "sklearn": ("sklearn.base",),
+    "xgboost": ("xgboost",),
+    "lightgbm": ("lightgbm",),
+}
+"""What takes seconds to import, by a word that shows in a pickle that needs it."""
+
+
+class Parcel(Protocol):
+    """A small handle on a pickle, which is read only where it is not yet loaded."""
+
+    @property
+    def digest(self) -> str: ...
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def content(self) -> Any:
+        """The bytes, or the ``Path`` of a file that holds them."""
+
+
+class LocalParcel:
+    def __init__(self, pickled: Pickled, is_light: bool = False) -> None:
+        self.digest, self.nbytes, self.content = pickled.digest, pickled.nbytes, pickled.to_bytes
+
+
+def open_parcel(parcel: Parcel) -> Any:
+    content = parcel.content()
+    return unpickle(map_file(str(content)) if isinstance(content, Path) else content)
+
+
+@dataclass(frozen=True)
+class Cargo:
+    model: Parcel
+    steps: Parcel | None
+    """None where they share a class with the model, and so travel in its pickle."""
+    sample: Parcel | None = None
+    """A batch of one that the driver has scored."""
+    libraries: tuple[str, ...] = ()
+    slot: str | None = None
+    """Models that share one replace each other in memory."""
+
+    @classmethod
+    def pack(
+        cls,
+        recipe: Recipe,
+        model: Pickled,
+        steps: Steps,
+        sample: Tensors | None = None,
+        send: Callable[[Pickled, bool], Parcel] = LocalParcel,
+        slot: str | None = None,
+    ) -> Cargo:
+        """``model`` is the recipe's pickle. ``send`` is also told whether a pickle is likely to be light."""
+        around = Pickled(steps, "preprocess, postprocess or the codec")
+        needed = (
+            names for word, names in _LIBRARIES.items() if model.mentions(word) or around.mentions(word)
+        )
+        libraries = tuple(name for names in needed for name in names)
+        row = None if sample is None else send(Pickled(sample, "the sample"), True)
+        if model.classes & around.classes:
+            return cls(send(Pickled((recipe, steps), "the model"), False), None, row, libraries, slot)
+        return cls(send(model, False), send(around, True), row, libraries, slot)
+
+    @property
+    def digests(self) -> tuple[str, ...]:
+        """Of its code."""
+        return tuple(parcel.digest for parcel in (self.model, self.steps) if parcel)
+
+    def load(self, placement: Placement, plan: Plan | None = None) -> tuple[LoadedModel, Steps]:
+        """With a ``plan``, a model that is to run on a GPU is tried there first."""
+        key, nbytes = (self.model.digest, placement), self.model.nbytes
+        model, steps = _models.get(key, lambda: self._load_model(placement, plan), nbytes, self.slot)
+        return model, steps or self.load_steps()
+
+    def load_steps(self) -> Steps:
+        parcel = self.steps or self.model
+        with failing_the_job("processing"):
+            opened = _steps.get(parcel.digest, lambda: self._open_steps(parcel), parcel.nbytes, self.slot)
+        return opened
+
+    def open_sample(self) -> Tensors | None:
+        return None if self.sample is None else open_parcel(self.sample)
+
+    def _open_steps(self, parcel: Parcel) -> Steps:
+        return open_parcel(parcel) if self.steps else open_parcel(parcel)[1]
+
+    def _load_model(self, placement: Placement, plan: Plan | None) -> tuple[LoadedModel, Steps | None]:
+        with failing_the_job("the model"):
+            recipe, steps = (open_parcel(self.model), None) if self.steps else open_parcel(self.model)
+        if plan is None or placement.device == "cpu":
+            return load_model(recipe, placement), steps
+        around = steps or self.load_steps()
+        return usable_model(
+            lambda where: load_model(recipe, where), placement, plan, around, self.open_sample()
+        ), steps

@@ -1,0 +1,62 @@
+"""The instance that the driver has scored, as a test of whatever else may be at fault: a device, a service."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+
+import numpy as np
+
+from ...errors import ModelError, OutageError, describe
+from ...models.base import Placement
+from ...models.loaded import LoadedModel
+from ...models.outages import is_connection_failure
+from ...tensors import Tensors
+from ..blocks import Block
+from ..plan import Plan, Steps
+from .calls import ModelCall, Predictor, dry_batch, preprocessed
+
+
+def score_sample(sample: Tensors, plan: Plan, steps: Steps, call: Predictor) -> None:
+    """Raises what the steps or the model do."""
+    block = Block.of_rows(np.arange(1), sample)
+    if steps.preprocess is not None:
+        block = preprocessed(steps.preprocess, block, plan.signature.inputs, plan.info)[0]
+    call.predictions(dry_batch(block, plan.info), plan.signature.min_batch)
+
+
+def usable_model(
+    load: Callable[[Placement], LoadedModel],
+    placement: Placement,
+    plan: Plan,
+    steps: Steps,
+    sample: Tensors | None,
+) -> LoadedModel:
+    """A model that works on the CPU alone would otherwise blame every row for the device."""
+    if placement.device == "cpu":
+        return load(placement)
+    try:
+        model = load(placement)
+        if sample is not None:
+            _try_on_device(sample, plan, steps, model)
+        return model
+    except OutageError:
+        raise
+    except Exception as error:
+        problem = f"the model runs on the driver's CPU, but not on {placement.device}: {describe(error)}"
+        if placement.required:
+            raise ModelError(problem) from error
+    warnings.warn(f"{problem}. Running on the CPU", stacklevel=1)
+    model = load(Placement("cpu", placement.threads))
+    model.stays_on_cpu = True
+    return model
+
+
+def _try_on_device(sample: Tensors, plan: Plan, steps: Steps, model: LoadedModel) -> None:
+    try:
+        score_sample(sample, plan, steps, ModelCall.of(model, steps, plan.signature.inputs))
+    except Exception as error:
+        if not is_connection_failure(
+            error
+        ):  # That says nothing of the device, and the rows will wait it out.
+            raise

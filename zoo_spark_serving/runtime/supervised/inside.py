@@ -1,0 +1,130 @@
+"""The requests by which a supervised process scores rows. This code runs in that process."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from ...errors import ModelError, SpoiltProcessError
+from ...models.base import Placement
+from ...models.isolation import raise_if_fatal
+from ...models.loaded import LoadedModel
+from ..blocks import Failures
+from ..hosting.cache import Cache
+from ..hosting.processes.stopwatch import TimeLimit
+from ..plan import Steps
+from ..scoring.calls import Predictor
+from ..scoring.learnt import Learnt
+from ..scoring.pipeline import Pipeline
+from ..scoring.policy import ErrorPolicy
+from .assignment import Assignment
+from .host import Host
+from .messages import Portion
+from .rows import Rows
+from .shared_model import SharedModel
+
+_queries = Cache(max_entries=16)
+_warm = Cache(max_entries=64)
+
+
+@dataclass(frozen=True)
+class Answered:
+    """The results of some consecutive rows."""
+
+    results: list[pa.Array]
+    failures: dict[int, tuple[str, str]]
+    """Those that count for ``on_error`` and ``max_error_rate``."""
+    seconds: float = 0.0
+
+    def __len__(self) -> int:
+        return len(self.results[0])
+
+
+class _LeftToTheClient(ErrorPolicy):
+    """The tally must outlive this process, and count the rows that end it."""
+
+    latest: dict[int, tuple[str, str]]
+
+    def check(self, failures: Failures, count: int, first_row: int) -> None:
+        self.latest = dict(failures.by_row)
+
+
+@dataclass(frozen=True)
+class _Opened:
+    pipeline: Pipeline
+    learnt: Learnt
+    policy: _LeftToTheClient
+
+
+@dataclass(frozen=True)
+class Open:
+    """Loads, and scores the driver's sample. If the process ends in this, no row is to blame."""
+
+    assignment: Assignment
+
+    def run(self, host: Host) -> None:
+        started, work = time.perf_counter(), self.assignment
+        host.state, host.stopwatch.limit = None, work.warm_up_limit
+        work.surroundings.enter()
+        model, steps, placement = self._load(host)
+        plan, key = work.plan, (work.plan.run, work.plan.source)
+        learnt = _queries.get(key, lambda: Learnt.start(plan, steps, placement.device))
+        learnt.policy = policy = _LeftToTheClient(plan.settings)
+        pipeline = Pipeline(plan, steps, model, placement, learnt, work.cargo.open_sample)
+        _warm.get((work.cargo.digests, placement), lambda: _warm_up(pipeline))
+        pipeline.load_seconds = time.perf_counter() - started
+        host.state = _Opened(pipeline, learnt, policy)
+
+    def _load(self, host: Host) -> tuple[LoadedModel | Predictor, Steps, Placement]:
+        work, placement = self.assignment, self.assignment.placement
+        if work.share is not None:
+            if (shared := SharedModel(work, host)).attach():
+                return shared, work.cargo.load_steps(), placement
+            placement = Placement("cpu", placement.threads)  # where each task can have its own core
+        return *work.cargo.load(placement, work.plan), placement
+
+
+def _warm_up(pipeline: Pipeline) -> None:
+    try:
+        pipeline.score_sample()
+    except SpoiltProcessError as error:
+        raise ModelError(f"on the sample that the driver has scored: {error.args[0]}") from error
+    except Exception as error:
+        raise_if_fatal(error)
+
+
+@dataclass(frozen=True)
+class Score:
+    """Answers in portions."""
+
+    rows: Rows
+    limit: TimeLimit
+    largest_batch: int | None
+
+    def run(self, host: Host) -> None:
+        opened: _Opened = host.state
+        host.stopwatch.limit = self.limit
+        opened.learnt.sizer.cap = self.largest_batch
+        started = time.perf_counter()
+        for _, results in opened.pipeline.score([self.rows.columns]):
+            host.tell(Portion(Answered(results, opened.policy.latest, time.perf_counter() - started)))
+            started = time.perf_counter()
+
+
+@dataclass(frozen=True)
+class Fail:
+    """Gives one row an error, and where replies are wanted, the reply that says so."""
+
+    row: Rows
+    stage: str
+    message: str
+    limit: TimeLimit
+
+    def run(self, host: Host) -> Answered:
+        opened: _Opened = host.state
+        host.stopwatch.limit = self.limit
+        return Answered(
+            opened.pipeline.as_failed(self.row.columns, self.stage, self.message), opened.policy.latest
+        )

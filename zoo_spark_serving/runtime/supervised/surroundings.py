@@ -1,0 +1,46 @@
+"""What the user's code finds around it in the client's process, and must find in a supervised one too."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    path: list[str]
+    environment: dict[str, str]
+    folder: str | None
+    extra: Callable[[], None] | None
+    """Sets up whatever else there is, such as Spark's ``TaskContext``."""
+
+    @classmethod
+    def here(cls, extra: Callable[[], None] | None = None) -> Surroundings:
+        folder = None
+        with contextlib.suppress(FileNotFoundError):  # it was deleted
+            folder = os.getcwd()
+        return cls(list(sys.path), dict(os.environ), folder, extra)
+
+    def enter(self) -> None:
+        """Only what has changed, so that what the user's code set while it loaded stays."""
+        global _entered
+        before = _entered or Surroundings.here()
+        if self.path != before.path:
+            sys.path[:] = [*self.path, *(each for each in sys.path if each not in {*before.path, *self.path})]
+            importlib.invalidate_caches()
+        for name in before.environment.keys() - self.environment.keys():
+            os.environ.pop(name, None)
+        os.environ.update(self.environment.items() - before.environment.items())
+        if self.folder not in (None, before.folder):
+            with contextlib.suppress(FileNotFoundError):
+                os.chdir(str(self.folder))
+        if self.extra is not None:
+            self.extra()
+        _entered = self
+
+
+_entered: Surroundings | None = None
