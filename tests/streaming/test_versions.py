@@ -9,11 +9,13 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
+from tests.isolation import deadly
 from tests.streaming.harness import Scale, drop_lines, export, observed, request, serve_what_waits, wait_for
 from zoo_spark_serving import ConfigError, Scorer, TensorSpec
 from zoo_spark_serving.processing import Argmax
 from zoo_spark_serving.streaming import FileSource, ModelVersions, ParquetSink, serve
 from zoo_spark_serving.streaming.checkpoint import Checkpoint
+from zoo_spark_serving.streaming.versions import rehearsal
 from zoo_spark_serving.streaming.versions.following import Follower
 
 
@@ -93,6 +95,38 @@ def test_a_bad_version_is_refused_once_and_taken_when_mended(follow, models, cap
     assert reason in refusal and follower.refusals == 1
     shutil.copy(models / "v9.pt2", models / "v10.pt2")
     assert serving(follower, 2) == "v10"
+
+
+@pytest.mark.filterwarnings("ignore:.*trust=True")
+@pytest.mark.parametrize(
+    ("way", "when", "reason"),
+    [
+        (deadly.SEGFAULT, "called", "the process was killed by SIGSEGV in the model"),
+        (deadly.NATIVE_HANG, "called", "the model did not finish within 1 s"),
+        (deadly.EXIT, "loaded", "the process exited with code 3"),
+    ],
+)
+def test_a_version_that_crashes_or_hangs_is_refused(follow, models, tmp_path, caplog, monkeypatch, way, when, reason):
+    class Armed:
+        def strike(self, moment):
+            if moment == when and (tmp_path / "armed").exists():
+                deadly.strike(way)
+
+        def __reduce__(self):
+            return Armed, (), "state"
+
+        def __setstate__(self, state):
+            self.strike("loaded")
+
+        def __call__(self, x):
+            self.strike("called")
+            return x
+
+    Scorer(Armed(), inputs=deadly.INPUTS).save(models / "v10")
+    (tmp_path / "armed").touch()
+    monkeypatch.setattr(rehearsal, "CALL_SECONDS", 1)
+    assert serving(follow(trust=True), 0) == "v9"
+    assert f"v10 is refused: in its check, {reason}" in caplog.text
 
 
 def test_argmax_does_not_hide_nan(follow, models):

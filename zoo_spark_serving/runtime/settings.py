@@ -58,8 +58,12 @@ class Settings:
     def always_isolates(self) -> bool:
         return self.isolate is True or self.timeout is not None
 
+    @property
+    def may_isolate(self) -> bool:
+        return self.isolate is not False and CAN_ISOLATE
+
     def isolates(self, on_gpu: bool, is_retry: bool = False) -> bool:
-        return self.always_isolates or (self.isolate == "auto" and CAN_ISOLATE and (on_gpu or is_retry))
+        return self.always_isolates or (self.may_isolate and (on_gpu or is_retry))
 
     def _check_isolation(self) -> None:
         seconds = self.timeout

@@ -53,13 +53,13 @@ class Host:
     def answer(self, work: Callable[[], Any]) -> None:
         """Raises ``EOFError`` if the client has gone."""
         reply: Done | Raised
-        try:
-            with self.being_asked():
+        with self.being_asked():  # also while it ends, so that the keeper knows whose work that was
+            try:
                 reply = Done(work())
-        except SpoiltProcessError as error:
-            self.end(error)
-        except Exception as error:
-            reply = Raised.of(error)
+            except SpoiltProcessError as error:
+                self.end(error)
+            except Exception as error:
+                reply = Raised.of(error)
         self.tell(reply)
 
     def tell(self, message: Any) -> None:

@@ -31,8 +31,7 @@ class Link:
         self._process: Process | None = None
         self._parcels: dict[str, Parcel] = {}
         self.libraries: Sequence[str] = ()
-        self.prepared_for: object = None
-        """For the caller to note what the process is set up for. A new process starts with None."""
+        self._prepared_for: weakref.ref[object] | None = None
 
     def offer(self, cargo: Cargo) -> Cargo:
         """The cargo to put in a request. The process asks for those of its parcels that it lacks."""
@@ -41,8 +40,15 @@ class Link:
         claims: dict[str, Any] = {name: Claim(each.digest, each.nbytes) for name, each in parcels.items()}
         return dataclasses.replace(cargo, **claims)
 
+    def prepare_for(self, work: object, errand: Errand) -> Any:
+        """As ``ask``. ``work`` is held weakly, or an idle link would keep its own pool alive."""
+        self._prepared_for = None
+        answer, self._prepared_for = self.ask(errand), weakref.ref(work)
+        return answer
+
     def is_prepared_for(self, work: object) -> bool:
-        return self.prepared_for is work and self._process is not None and self._process.is_usable
+        is_alive = self._process is not None and self._process.is_usable
+        return is_alive and self._prepared_for is not None and self._prepared_for() is work
 
     def ask(self, errand: Errand, seconds: float | None = None) -> Any:
         """Raises what the errand does, or ``Death``. ``seconds`` bounds loading too."""
@@ -55,7 +61,7 @@ class Link:
     def close(self) -> None:
         if self._process is not None:
             self._process.close()
-        self._process = self.prepared_for = None
+        self._process = self._prepared_for = None
 
     def rest(self) -> None:
         """Lets go of the job's pickles."""

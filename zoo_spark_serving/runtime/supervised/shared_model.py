@@ -60,7 +60,7 @@ class SharedModel:
     def _attached(self) -> bool:
         if not self._link.is_prepared_for(self):
             work = dataclasses.replace(self._assignment, cargo=self._link.offer(self._assignment.cargo))
-            self._runs_there, self._link.prepared_for = self._link.ask(Attach(work)), self
+            self._runs_there = self._link.prepare_for(self, Attach(work))
         return True
 
     def _report(self, verdict: Verdict) -> NoReturn:

@@ -164,10 +164,8 @@ class Supervisor:
         link, deaths = self._link, 0
         while not link.is_prepared_for(self):
             try:
-                link.ask(
-                    Open(dataclasses.replace(self._assignment, cargo=link.offer(self._assignment.cargo)))
-                )
-                link.prepared_for = self
+                cargo = link.offer(self._assignment.cargo)
+                link.prepare_for(self, Open(dataclasses.replace(self._assignment, cargo=cargo)))
             except Death as death:
                 deaths += 1
                 if deaths > 1 or death.verdict.timed_out:

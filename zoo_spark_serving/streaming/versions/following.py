@@ -20,6 +20,7 @@ from ...errors import ConfigError, NoSignatureError, describe
 from ...models.options import Model
 from ...storage.hadoop import HadoopLocation
 from ..checkpoint import Checkpoint, Pin
+from .rehearsal import rehearse
 from .vetting import Vetted, vet
 
 log = logging.getLogger(__name__)
@@ -180,10 +181,10 @@ class Follower:
     def _try(self, entry: str, fingerprint: str) -> bool:
         """False if the version is refused."""
         staged, newest = self._stage(self._folder / entry, entry), self._newest
+        candidate = Path(staged.name, entry), self._model, self._options, newest.model if newest else None
         try:
-            model = vet(
-                Path(staged.name, entry), self._model, self._options, newest.model if newest else None
-            )
+            rehearse(*candidate)
+            model = vet(*candidate)
         except Exception as error:
             staged.cleanup()
             reason = describe(error).replace(staged.name, str(self._folder))

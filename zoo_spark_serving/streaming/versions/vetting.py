@@ -16,7 +16,7 @@ from ...runtime.plan import Steps
 from ...runtime.planning.job import Job
 from ...runtime.reading.columns import ONE_COLUMN
 from ...scorer import Scorer, planner_of
-from ...tensors import show_specs
+from ...tensors import Specs, Tensors, show_specs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +24,10 @@ class Vetted:
     name: str
     scorer: Scorer
     job: Job
+
+    @property
+    def sample(self) -> tuple[Specs, Tensors]:
+        return self.job.plan.signature.inputs, self.job.instance
 
 
 def vet(path: Path, model: Model, options: Mapping[str, Any], before: Vetted | None) -> Vetted:
@@ -59,7 +63,7 @@ def _check_signature(new: Vetted, before: Vetted) -> None:
 
 
 def _check_sample(new: Vetted, before: Vetted) -> None:
-    (now, raw_now), (then, raw_then) = (_outputs(version.job, before.job) for version in (new, before))
+    (now, raw_now), (then, raw_then) = (outputs_for(version.job, *before.sample) for version in (new, before))
     # After postprocess, a length may rightly depend on the scores.
     if raw_now is now and raw_then is then and _shape(now) != _shape(then):
         raise ConfigError(f"it gives the shape {_shape(now)}, but {before.name} gives {_shape(then)}")
@@ -67,10 +71,10 @@ def _check_sample(new: Vetted, before: Vetted) -> None:
         raise ConfigError(f"it gives NaN for a sample for which {before.name} gives numbers")
 
 
-def _outputs(job: Job, sample: Job) -> tuple[Any, Any]:
+def outputs_for(job: Job, specs: Specs, instance: Tensors) -> tuple[Any, Any]:
     """The prediction, and the model's own output, since a step such as argmax hides NaN."""
     run = job.dry_run
-    arguments = sample.plan.signature.inputs, sample.instance, job.plan.signature.min_batch
+    arguments = specs, instance, job.plan.signature.min_batch
     prediction = run.score(*arguments)[0].as_py()
     if run.steps.postprocess is None:
         return prediction, prediction

@@ -62,7 +62,7 @@ class Verdict:
 
     @property
     def where(self) -> str:
-        return _STAGES.get(self.stage, self.stage) or "scoring"
+        return _STAGES.get(self.stage, self.stage) or "loading or scoring"
 
     def __str__(self) -> str:
         if self.reason or self.timed_out:

@@ -82,10 +82,9 @@ class Screen:
         steps = LocalParcel(Pickled(Steps(codec=self.codec), "the codec"))
         limit = time_limit(self.process.timeout, 0)
         with self.process.pool.borrowed(Home.here()) as link:
-            link.prepared_for = None
             try:
                 cargo = link.offer(Cargo(steps, steps))
-                link.ask(_Decode(rows, cargo, self.options, self.process.surroundings(), limit))
+                link.prepare_for(self, _Decode(rows, cargo, self.options, self.process.surroundings(), limit))
             except Death as death:
                 return death.verdict
         return None

@@ -91,13 +91,12 @@ class TrialProcess:
     def _load(self, link: Link, run: SupervisedRun) -> None:
         cargo, fields = link.offer(run.cargo), (run.info, run.batch_size, run.output_type)
         try:
-            link.ask(_Load(cargo, self.surroundings(), fields))
+            link.prepare_for(run, _Load(cargo, self.surroundings(), fields))
         except (Death, ModelError) as error:
             self._given_up = (
                 f"the model could not be loaded: {error}" if isinstance(error, Death) else str(error)
             )
             raise ModelError(self._given_up) from error
-        link.prepared_for = run
         if self._good and self._has_restarted:  # so that the next call is not a first one
             limit = time_limit(self.timeout, math.inf, FIRST_CALL_GRACE)
             link.ask(dataclasses.replace(self._good, limit=limit))

@@ -1,0 +1,92 @@
+"""One model process for the tasks on a device. Threads stand in for tasks, and the CPU for the device."""
+
+import os
+import time
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import zoo_spark_serving as zs
+from tests.isolation import deadly
+from tests.isolation.deadly import INPUTS, expected, outcomes, rows
+from zoo_spark_serving.models.base import Placement
+from zoo_spark_serving.runtime.hosting.processes.process import Home
+from zoo_spark_serving.runtime.reading.columns import ONE_COLUMN
+from zoo_spark_serving.runtime.scoring.cargo import Cargo
+from zoo_spark_serving.runtime.supervised.assignment import Assignment
+from zoo_spark_serving.runtime.supervised.link import Pool
+from zoo_spark_serving.runtime.supervised.supervisor import Lessons, Supervisor
+from zoo_spark_serving.runtime.supervised.surroundings import Surroundings
+from zoo_spark_serving.scorer import planner_of
+
+DEVICE = f"stand-in {uuid.uuid4()}"
+
+
+def run_tasks(model, *partitions, **options):
+    """The rows of each, scored at the same time."""
+    job = planner_of(zs.Scorer(model, inputs=INPUTS, **options)).plan(ONE_COLUMN)
+    cargo = Cargo.pack(job.recipe, job.pickled(), job.steps, job.instance)
+    work = Assignment(job.plan, cargo, Placement("cpu", 1), Surroundings.here(), Home.here(), DEVICE)
+
+    def task(values):
+        batches = ([pa.array(values[start : start + 10])] for start in range(0, len(values), 10))
+        scores = Supervisor(work, Pool(), Lessons.start(job.plan)).score(batches)
+        return pa.Table.from_batches([pa.record_batch(each, schema=job.plan.schema) for _, each in scores])
+
+    with ThreadPoolExecutor(len(partitions)) as threads:
+        return list(threads.map(task, partitions))
+
+
+@pytest.fixture
+def telling(tmp_path):
+    """Slow enough for the other tasks' batches to queue up. It leaves a file where a batch has several tasks' rows."""
+
+    def model(x):
+        time.sleep(0.03)
+        if x[:, 0].min() >= 1000 and len(set(x[:, 0] // 1000)) > 1:
+            (tmp_path / "joined").touch()
+        return {"x": x[:, 0], "model": np.full(len(x), os.getpid())}
+
+    return model
+
+
+PARTITIONS = [[[1000.0 * task + n, 1.0] for n in range(100)] for task in range(1, 5)]
+
+
+def test_tasks_share_one_process_that_joins_their_batches_and_outlives_them(telling, tmp_path):
+    answers = [outcomes(table) for table in run_tasks(telling, *PARTITIONS)]
+    assert [[row["x"] for row in task] for task in answers] == [[x for x, _ in task] for task in PARTITIONS]
+    assert (tmp_path / "joined").exists()
+    (later,) = outcomes(*run_tasks(telling, [[1.0, 1.0]]))
+    assert {row["model"] for task in answers for row in task} == {later["model"]} != {os.getpid()}
+
+
+def test_each_task_preprocesses_in_a_process_of_its_own():
+    tables = run_tasks(lambda x: x, *[rows(3, {})] * 3, preprocess=lambda x: np.full(len(x), os.getpid()))
+    assert len({outcomes(table)[0] for table in tables}) == 3
+
+
+@pytest.mark.parametrize("way", [deadly.BROKEN_GPU, deadly.NO_MEMORY, deadly.SEGFAULT, deadly.SLEEP, deadly.RAISE])
+def test_one_tasks_deadly_row_costs_the_other_tasks_nothing(way):
+    ways = [{25: way}, {}, {}]
+    model = lambda x: time.sleep(0.005) or deadly.double(x)  # noqa: E731
+    tables = run_tasks(model, *(rows(80, each) for each in ways), timeout=0.5)
+    assert list(map(outcomes, tables)) == [expected(80, each) for each in ways]
+
+
+def test_a_joined_batch_that_does_not_fit_is_taken_apart():
+    def small_device(x):
+        time.sleep(0.01)
+        if len(x) > 10:
+            raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`")
+        return x * 2
+
+    assert list(map(outcomes, run_tasks(small_device, *[rows(80, {})] * 3))) == [expected(80, {})] * 3
+
+
+def test_a_batch_size_that_the_user_set_is_kept(telling, tmp_path):
+    assert list(map(len, run_tasks(telling, *PARTITIONS, batch_size=10))) == [100] * 4
+    assert not (tmp_path / "joined").exists()
