@@ -9,9 +9,10 @@ unexport PYTHONDONTWRITEBYTECODE
 # The oldest versions that setup.cfg allows. They shadow .venv's, so both share one torch.
 OLD := $(abspath .venv-old)
 OLD_TESTS ?= $(addprefix tests/,runtime/test_bad_rows.py runtime/test_parts.py runtime/test_predict.py \
-	contract/test_names.py contract/test_signature.py spark/test_bindings.py spark/test_transform.py spark/test_tables.py batch/test_text_files.py cli/test_score.py)
+	contract/test_names.py contract/test_signature.py spark/test_bindings.py spark/test_transform.py spark/test_tables.py batch/test_text_files.py cli/test_score.py \
+	isolation/test_on_spark.py)
 
-.PHONY: zip demo test test-all test-old lint bench bench-peers install java clean
+.PHONY: zip demo test test-all test-old lint bench bench-peers gpu-check install java clean
 
 demo: java $(VENV)/.core
 	@$(BIN)/zoo-spark-serving demo
@@ -38,6 +39,10 @@ bench: java install
 bench-peers: java install
 	$(INSTALL) --target artifacts/peers-lib --no-deps ray==2.61.0 daft==0.7.26 pyarrow==25.0.1 msgpack
 	$(BIN)/python -m benchmarks.peers $(ARGS)
+
+# It installs nothing, so that it runs on a machine without a network.
+gpu-check:
+	$(if $(wildcard $(VENV)/.core),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu $(ARGS)
 
 # The package alone, for spark-submit --py-files.
 zip:

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
 
 def baseline_udf(spark: Any, model: Any, batch_size: int, shape: Any = None, make_decoder: Any = None) -> Any:
     """The weights are broadcast, and loaded once per worker. ``make_decoder()`` turns a batch into arrays."""
@@ -37,6 +39,24 @@ def baseline_udf(spark: Any, model: Any, batch_size: int, shape: Any = None, mak
 
 def scored_by(udf: Any, spark: Any, path: str) -> Any:
     return spark.read.parquet(path).select("id", udf("x").alias("prediction"))
+
+
+def image_decoder() -> Any:
+    """The model's own preprocessing, as one would write it with Pillow."""
+    from PIL import Image
+
+    mean, std = np.float32(MEAN), np.float32(STD)
+
+    def one(data: bytes) -> np.ndarray:
+        image = Image.open(io.BytesIO(data)).convert("RGB")
+        width, height = (side * 256 // min(image.size) for side in image.size)
+        left, top = (width - 224) // 2, (height - 224) // 2
+        image = image.resize((width, height), Image.Resampling.BICUBIC).crop(
+            (left, top, left + 224, top + 224)
+        )
+        return ((np.asarray(image, np.float32) / 255 - mean) / std).transpose(2, 0, 1)
+
+    return lambda batch: [np.stack([one(data) for data in batch])]
 
 
 def zoo_json_decoder() -> Callable[[np.ndarray], list[np.ndarray]]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import multiprocessing
 import sys
 from pathlib import Path
@@ -21,30 +20,12 @@ from zoo_spark_serving.runtime.reading.columns import InputColumns
 from zoo_spark_serving.scorer import planner_of
 
 from . import datasets
-from .baseline import baseline_udf, scored_by
+from .baseline import baseline_udf, image_decoder, scored_by
 from .harness import race, report, session
 
 ROUNDS = 5
 RESNET, MINILM = "microsoft/resnet-50", "sentence-transformers/all-MiniLM-L6-v2"
 IMAGES, TEXTS = 128, 1500
-
-
-def image_decoder() -> Any:
-    """The model's own preprocessing, as one would write it with Pillow."""
-    from PIL import Image
-
-    mean, std = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
-
-    def one(data: bytes) -> np.ndarray:
-        image = Image.open(io.BytesIO(data)).convert("RGB")
-        width, height = (side * 256 // min(image.size) for side in image.size)
-        left, top = (width - 224) // 2, (height - 224) // 2
-        image = image.resize((width, height), Image.Resampling.BICUBIC).crop(
-            (left, top, left + 224, top + 224)
-        )
-        return ((np.asarray(image, np.float32) / 255 - mean) / std).transpose(2, 0, 1)
-
-    return lambda batch: [np.stack([one(data) for data in batch])]
 
 
 def text_decoder() -> Any:

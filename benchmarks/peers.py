@@ -58,7 +58,8 @@ def work_named(name: str) -> Work:
         return Work(*paths, 10, datasets.mlp(128, 64, 10), 4096)
     from zoo_spark_serving.composition.member import opener
 
-    from .deep import RESNET, image_decoder
+    from .baseline import image_decoder
+    from .deep import RESNET
 
     package = opener().open(f"hf://{RESNET}")
     # On one thread small batches are the fastest for eager torch.

@@ -36,7 +36,7 @@ class Bench:
         model = datasets.mlp(128, 64, 10)
         self._spark, self._broker, self._numbers = spark, broker, itertools.count()
         self._peer = baseline_udf(spark, model, 4096, make_decoder=zoo_json_decoder)
-        self._scorer = zs.Scorer(model, example=[0.5] * 128)
+        self.scorer = zs.Scorer(model, example=[0.5] * 128)
         self._client = {"bootstrap.servers": broker.address, "log_level": 0}
         self.producer = kafka.Producer({**self._client, "queue.buffering.max.messages": 10**6})
 
@@ -54,9 +54,13 @@ class Bench:
         use_pool(self._spark, name)
         address, checkpoint = self._broker.address, str(self._broker.folder / f"checkpoint-{target}")
         if name == OURS:
-            route = KafkaSource(address, source), KafkaSink(address, target, dead_letter_topic=self.topic())
+            self.dead_letters = self.topic()
+            route = (
+                KafkaSource(address, source),
+                KafkaSink(address, target, dead_letter_topic=self.dead_letters),
+            )
             return serve(
-                self._scorer,
+                self.scorer,
                 *route,
                 checkpoint=checkpoint,
                 max_batch=max_batch,
@@ -78,10 +82,10 @@ class Bench:
 
 
 @contextlib.contextmanager
-def bench() -> Iterator[Bench]:
+def bench(master: str = "local[2]") -> Iterator[Bench]:
     with (
         tempfile.TemporaryDirectory() as folder,
         DevBroker(Path(folder), free_port()) as broker,
-        session(with_connector({"spark.log.level": "OFF"})) as spark,
+        session(with_connector({"spark.log.level": "OFF", "spark.master": master})) as spark,
     ):
         yield Bench(spark, broker)

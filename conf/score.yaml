@@ -13,6 +13,7 @@ postprocess:
   - Argmax: {labels: [stays, leaves]}
 
 max_error_rate: 0.05         # stop if more than 5% of the rows fail
+# timeout: 5                 # seconds for one row; a row that hangs then costs only itself
 overwrite: false
 
 spark:

@@ -38,6 +38,11 @@ def test_the_scoring_page(spark):
     assert len(names["good"].prediction) == 1
 
 
+def test_the_isolation_page():
+    exec(blocks("docs/isolation.md", "python")[0], names := {})
+    assert len(names["scored"]) == 4
+
+
 @pytest.mark.parametrize(
     "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
 )

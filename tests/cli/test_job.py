@@ -45,6 +45,19 @@ def test_a_job_file_saved_on_windows(job, encoding):
     assert job((BASE + "keep: [näme]").replace("\n", "\r\n").encode(encoding)).keep == ["näme"]
 
 
+@pytest.mark.parametrize(
+    ("line", "flags", "expected"),
+    [
+        ("timeout: 2.5\nisolate: true", [], {"timeout": 2.5, "isolate": True}),
+        ("isolate: auto", ["--timeout", "3"], {"timeout": 3, "isolate": "auto"}),
+        ("isolate: false", ["--isolate"], {"isolate": True}),
+        ("isolate: true", ["--isolate", "false"], {"isolate": False}),
+    ],
+)
+def test_timeout_and_isolate(job, line, flags, expected):
+    assert scorer_options(job(BASE + line, *flags)) == {"trust": False, **expected}
+
+
 def test_scorer_options(job):
     text = BASE + "inputs: {x: {dtype: float32, shape: [null, 3]}}\nlimits: {max_nesting: 4}\n"
     options = scorer_options(job(text, "--example", "[1e-5, 2]", "--max-error-rate", "0.1"))
@@ -73,6 +86,8 @@ def test_scorer_options(job):
         ("7: x", "unknown key 7"),
         ("inputs: {x: {shape: [1]}}", "inputs.x needs the argument 'dtype'"),
         ("overwrite: 'no'", "expected true or false"),
+        ("isolate: always", "isolate: expected true, false or auto"),
+        ("timeout: 5s", "timeout: expected a number, got '5s'"),
         ("on_error: skip", "expected one of record, fail"),
         ("encoding: klingon", "expected a text encoding"),
     ],

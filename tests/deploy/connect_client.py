@@ -1,5 +1,6 @@
 """User code with nothing in it about Spark Connect. Prints what each way of scoring gave."""
 
+import ctypes
 import json
 import sys
 
@@ -44,6 +45,15 @@ stream = spark.readStream.schema(df.schema).option("maxFilesPerTrigger", 1).parq
 writer = zs.Scorer(other, example=[0.0, 0.0]).transform(stream, "v").writeStream.trigger(availableNow=True)
 writer.start(f"{folder}/streamed", checkpointLocation=f"{folder}/checkpoint").awaitTermination()
 results["stream"] = outcomes(spark.read.parquet(f"{folder}/streamed"))
+
+
+def fragile(x):
+    if 0 in x[:, 0]:
+        ctypes.string_at(0)
+    return x @ [2, 3] + 1
+
+
+results["isolated"] = outcomes(zs.Scorer(fragile, example=[1.0, 1.0], isolate=True).transform(df, "v"))
 
 df.write.json(f"{folder}/json")
 for source in ("in", "json"):

@@ -19,5 +19,6 @@ def test_the_same_code_runs_through_spark_connect(tmp_path):
 
     report = json.loads(printed.splitlines()[-1])
     assert report["session"].startswith("pyspark.sql.connect")
+    assert report["results"].pop("isolated") == [[0, 9, None], [1, None, "input"], [2, None, "crash"]]
     ways = ("transform", "keep", "udf", "parquet", "sql", "stream", "command on in", "command on json")
     assert report["results"] == {way: [[0, 9, None], [1, None, "input"], [2, 4, None]] for way in ways}

@@ -13,6 +13,8 @@ from onnx import TensorProto, helper
 
 from tests.deploy.environments import ROOT, core_environment, run
 from tests.deploy.servers import SPARK_SUBMIT, running, spark_variables, standalone_cluster, wait_until
+from tests.isolation.test_processes import has_ended
+from tests.streaming.harness import wait_for
 from zoo_spark_serving import Scorer, TensorSpec
 
 FILES, ROWS = 8, 8000
@@ -71,6 +73,39 @@ def test_a_killed_executor_costs_no_row_and_repeats_none(cluster, data, tmp_path
     assert "Lost executor" in log.read_text()
     assert "Scored 8,000 of 8,000 rows" in log.read_text()
     assert "spark-submit's spark.master wins" in log.read_text()
+
+
+@pytest.mark.slow
+def test_a_retry_is_supervised_and_nothing_of_it_outlives_its_executor(cluster, data, tmp_path):
+    submit, python, workers = cluster
+    stalled = tmp_path / "stalled"
+
+    def crash_then_stall(batch):
+        if 5500 in batch[:, 0]:
+            if len(batch) == 1 and not stalled.exists():  # only a supervisor's search comes down to one row
+                stalled.write_text(str(os.getpid()))
+                time.sleep(300)
+            os._exit(1)
+        return batch.sum(axis=1)
+
+    Scorer(crash_then_stall, inputs={"v": TensorSpec("float32", (2,))}).save(tmp_path / "model")
+    (tmp_path / "job.yaml").write_text(data + "model: model\ntrust: true\nbatch_size: 100\n")
+    log = tmp_path / "driver.log"
+
+    with running(
+        [*submit, ROOT / "conf/submit.py", "score", "job.yaml"], log, spark_variables(python)
+    ) as driver:
+        wait_until(lambda: stalled.exists() and stalled.read_text(), driver, log)
+        stuck = psutil.Process(int(stalled.read_text()))
+        (executor,) = [child for worker in workers for child in worker.children() if child in stuck.parents()]
+        family = [stuck.pid, stuck.ppid()]
+        executor.kill()
+        wait_for(lambda: all(map(has_ended, family)), "the model's process and its keeper to end")
+        assert driver.wait(300) == 0, log.read_text()[-6000:]
+
+    scored = pq.read_table(tmp_path / "out").sort_by("id")
+    assert scored["prediction"].to_pylist() == [None if n == 5500 else n + 1 for n in range(ROWS)]
+    assert scored["error"][5500].as_py()["stage"] == "crash"
 
 
 @pytest.mark.slow

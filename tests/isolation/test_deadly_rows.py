@@ -81,8 +81,12 @@ def test_steps_and_codecs_are_supervised_too(part):
 
 
 def test_a_deadly_request_is_answered_in_its_own_format():
-    requests = [json.dumps({"id": f"r{n}", "inputs": [tensor(row)]}) for n, row in enumerate(rows(3, {1: EXIT}))]
-    replies = [json.loads(each) for each in isolated().predict(requests, reply="kserve-v2")["reply"].to_pylist()]
+    requests = [
+        json.dumps({"id": f"r{n}", "inputs": [tensor(row)]}) for n, row in enumerate(rows(3, {1: EXIT}))
+    ]
+    replies = [
+        json.loads(each) for each in isolated().predict(requests, reply="kserve-v2")["reply"].to_pylist()
+    ]
     assert [reply.get("id") for reply in replies[::2]] == ["r0", "r2"]
     assert "exited with code 3" in replies[1]["error"]
 

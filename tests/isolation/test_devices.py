@@ -2,7 +2,10 @@
 
 import io
 import re
+import subprocess
+import sys
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -61,10 +64,14 @@ def test_a_forward_that_names_cuda_runs_on_a_cpu():
 
 def test_a_program_exported_on_a_gpu_opens_on_a_cpu(tmp_path):
     model, batch = mlp(), ({0: torch.export.Dim("n")},)
-    torch.export.save(torch.export.export(model, (torch.ones(2, 4),), dynamic_shapes=batch), file := io.BytesIO())
+    torch.export.save(
+        torch.export.export(model, (torch.ones(2, 4),), dynamic_shapes=batch), file := io.BytesIO()
+    )
     with zipfile.ZipFile(file) as source, zipfile.ZipFile(tmp_path / "gpu.pt2", "w") as forged:
         for name in source.namelist():
-            on_gpu = re.sub(rb'"type": "cpu", "index": null', b'"type": "cuda", "index": 0', source.read(name))
+            on_gpu = re.sub(
+                rb'"type": "cpu", "index": null', b'"type": "cuda", "index": 0', source.read(name)
+            )
             forged.writestr(name, on_gpu)
     assert b'"type": "cuda"' in (tmp_path / "gpu.pt2").read_bytes()
     got = outcomes(zs.Scorer(tmp_path / "gpu.pt2", device="cpu").predict([[1.0, 2.0, 3.0, 4.0]]))
@@ -83,7 +90,9 @@ def test_a_model_that_cannot_run_on_the_device_blames_no_row(gpus, isolate):
     with pytest.raises(zs.ModelError, match="runs on the driver's CPU, but not on cuda:0"):
         zs.Scorer(CpuOnly(), inputs=INPUTS, device="cuda", isolate=isolate).predict(rows(5, {}))
     with pytest.warns(UserWarning, match="on the same device.*Running on the CPU"):
-        assert outcomes(zs.Scorer(CpuOnly(), inputs=INPUTS, isolate=isolate).predict(rows(5, {}))) == expected(5, {})
+        assert outcomes(
+            zs.Scorer(CpuOnly(), inputs=INPUTS, isolate=isolate).predict(rows(5, {}))
+        ) == expected(5, {})
 
 
 BROKEN = [
@@ -135,8 +144,23 @@ def test_a_graph_counts_the_indices_that_cudas_gather_would_answer_with_zeros(id
     safe = numpy_helper.from_array(np.int64([0]), "safe")
     given = helper.make_tensor_value_info("ids", TensorProto.INT64, [None])
     found = helper.make_tensor_value_info("y", TensorProto.FLOAT, [None, 3])
-    graph = helper.make_graph([helper.make_node("Gather", ["table", "ids"], ["y"])], "g", [given], [found], [table, safe])
-    model = with_index_checks(helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 17)]))
+    graph = helper.make_graph(
+        [helper.make_node("Gather", ["table", "ids"], ["y"])], "g", [given], [found], [table, safe]
+    )
+    model = with_index_checks(
+        helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 17)])
+    )
     model.graph.node[0].input[1] = "safe"
     _, count = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"ids": np.int64(ids)})
     assert count == sum(not -5 <= each < 5 for each in ids)
+
+
+@pytest.mark.slow
+def test_the_gpu_check_runs_without_spark_or_java():
+    program = "import runpy, sys; sys.modules['pyspark'] = None; runpy.run_module('benchmarks.gpu', run_name='__main__')"
+    command = [sys.executable, "-c", program, "--device", "cpu", "--images", "4"]
+    done = subprocess.run(
+        command, cwd=Path(__file__).parents[2], env={"PATH": ""}, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "ok       tasks that share a model" in done.stdout and "Scorer.predict" in done.stdout

@@ -48,7 +48,9 @@ def test_every_binding_loses_the_deadly_rows_alone(spark, tmp_path, way):
         scored = spark.sql("select id, s.* from (select id, doubled(x) s from {df})", df=df)
     elif way == "stream":
         writer = scorer.transform(spark.readStream.schema(df.schema).parquet(folder), "x").writeStream
-        query = writer.trigger(availableNow=True).start(out := str(tmp_path / "out"), checkpointLocation=out + "-cp")
+        query = writer.trigger(availableNow=True).start(
+            out := str(tmp_path / "out"), checkpointLocation=out + "-cp"
+        )
         query.awaitTermination()
         scored = spark.read.parquet(out)
     else:
@@ -97,12 +99,22 @@ def test_the_command_gets_past_a_deadly_row_unasked_and_leaves_no_process(tmp_pa
     (tmp_path / "pids" / str(os.getpid())).unlink()
     lines = (json.dumps({"id": n, "x": row}) for n, row in enumerate(rows(6000, {})))
     (tmp_path / "in.jsonl").write_text("\n".join(lines))
-    flags = "--model model --trust --input in.jsonl --column x --output out.jsonl".split()
+    flags = ["--model", "model", "--trust", "--input", "in.jsonl", "--column", "x", "--output", "out.jsonl"]
     done = subprocess.run(
-        [sys.executable, "-m", "zoo_spark_serving", "score", *flags], cwd=tmp_path, capture_output=True, text=True
+        [sys.executable, "-m", "zoo_spark_serving", "score", *flags],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
     )
     assert done.returncode == 0, done.stderr[-3000:]
-    files = [tmp_path / "out.jsonl"] if (tmp_path / "out.jsonl").is_file() else (tmp_path / "out.jsonl").glob("part*")
+    files = (
+        [tmp_path / "out.jsonl"]
+        if (tmp_path / "out.jsonl").is_file()
+        else (tmp_path / "out.jsonl").glob("part*")
+    )
     scored = [{"error": None} | json.loads(line) for file in files for line in file.read_text().splitlines()]
     assert outcomes(sorted(scored, key=lambda row: row["id"])) == expected(6000, {5000: EXIT})
-    wait_for(lambda: all(has_ended(int(path.name)) for path in (tmp_path / "pids").iterdir()), "every process to end")
+    wait_for(
+        lambda: all(has_ended(int(path.name)) for path in (tmp_path / "pids").iterdir()),
+        "every process to end",
+    )

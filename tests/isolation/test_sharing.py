@@ -69,7 +69,9 @@ def test_each_task_preprocesses_in_a_process_of_its_own():
     assert len({outcomes(table)[0] for table in tables}) == 3
 
 
-@pytest.mark.parametrize("way", [deadly.BROKEN_GPU, deadly.NO_MEMORY, deadly.SEGFAULT, deadly.SLEEP, deadly.RAISE])
+@pytest.mark.parametrize(
+    "way", [deadly.BROKEN_GPU, deadly.NO_MEMORY, deadly.SEGFAULT, deadly.SLEEP, deadly.RAISE]
+)
 def test_one_tasks_deadly_row_costs_the_other_tasks_nothing(way):
     ways = [{25: way}, {}, {}]
     model = lambda x: time.sleep(0.005) or deadly.double(x)  # noqa: E731

@@ -106,7 +106,9 @@ def test_a_bad_version_is_refused_once_and_taken_when_mended(follow, models, cap
         (deadly.EXIT, "loaded", "the process exited with code 3"),
     ],
 )
-def test_a_version_that_crashes_or_hangs_is_refused(follow, models, tmp_path, caplog, monkeypatch, way, when, reason):
+def test_a_version_that_crashes_or_hangs_is_refused(
+    follow, models, tmp_path, caplog, monkeypatch, way, when, reason
+):
     class Armed:
         def strike(self, moment):
             if moment == when and (tmp_path / "armed").exists():

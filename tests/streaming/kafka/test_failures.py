@@ -14,6 +14,7 @@ import pytest
 import yaml
 
 import zoo_spark_serving
+from tests.isolation import deadly
 from tests.streaming.harness import PASSWORD, Scale, export, request
 from zoo_spark_serving.streaming.kafka import connector, maven
 from zoo_spark_serving.streaming.kafka.broker import free_port
@@ -144,6 +145,24 @@ def test_files_get_each_message_once_and_a_replay_keeps_its_version(kafka, start
         version = 1 if int(row["micro_batch"].rpartition("_")[2]) <= interrupted else 2
         expected = [[sent[place] * version, version]] if sent[place] % 10 else None
         assert (row["model_version"], row["prediction"]) == (str(version), expected)
+
+
+def test_a_deadly_message_is_one_dead_letter(kafka, start_job, tmp_path):
+    requests, answers, dead = (kafka.topic(name) for name in ("in", "out", "dead"))
+    with pytest.warns(UserWarning, match="trust=True"):
+        zoo_spark_serving.Scorer(deadly.double, inputs=deadly.INPUTS).save(tmp_path / "model")
+    rows = deadly.rows(10_000, {5678: deadly.SEGFAULT})
+    kafka.send(requests, [(b"%d" % n, request(row)) for n, row in enumerate(rows)])
+    flags = {"model": tmp_path / "model", "trust": True, "checkpoint": tmp_path / "checkpoint"}
+    flags |= {"kafka": kafka.address, "input_topic": requests, "output_topic": answers}
+
+    start_job("stream", **flags, dead_letter_topic=dead, max_batch=2500, until_caught_up=True).finish()
+
+    (letter,), answered = kafka.read(dead), kafka.read(answers)
+    assert (letter.key, letter.headers["zs.error.stage"]) == (b"5678", b"crash")
+    got = {int(record.key): record.json["predictions"] for record in answered}
+    assert got == {n: [[2 * n, 2]] for n in range(10_000) if n != 5678}
+    assert len(answered) - len(got) <= 2500
 
 
 @pytest.mark.usefixtures("kafka")

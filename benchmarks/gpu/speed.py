@@ -1,0 +1,68 @@
+"""ResNet-50 from JPEGs: how much of the model's own speed is left once the images have to be decoded."""
+
+from __future__ import annotations
+
+import copy
+import sys
+
+import numpy as np
+import torch
+
+import zoo_spark_serving as zs
+from zoo_spark_serving.processing import CenterCrop, Normalize, Resize
+
+from .. import datasets
+from ..baseline import MEAN, STD, image_decoder
+from ..harness import interleaved, report
+
+_ROUNDS = 3
+
+
+def measure(device: str, count: int | None) -> None:
+    batch_size, default_count = (4, 32) if device == "cpu" else (128, 4096)
+    count = max((count or default_count) // batch_size, 1) * batch_size
+    files, decode, on_cpu = datasets.jpegs(count, np.random.default_rng(0)), image_decoder(), _resnet()
+    steps = [Resize(256, "bicubic"), CenterCrop(224), Normalize(MEAN, STD)]
+    scorer, module = zs.Scorer(on_cpu, preprocess=steps, device=device), copy.deepcopy(on_cpu).to(device)
+    resident = torch.from_numpy(decode(files[:batch_size])[0]).contiguous().to(device)
+    torch.backends.cudnn.allow_tf32 = False  # as in the Scorer
+
+    @torch.inference_mode()
+    def plain_loop() -> np.ndarray:
+        batches = (decode(files[start : start + batch_size])[0] for start in range(0, count, batch_size))
+        outputs = [module(torch.from_numpy(batch).contiguous().to(device)) for batch in batches]
+        return torch.cat(outputs).cpu().numpy()
+
+    @torch.inference_mode()
+    def model_alone() -> None:
+        outputs = [module(resident) for _ in range(count // batch_size)]
+        outputs[-1].cpu()  # waits for the device
+
+    got, expected = scorer.predict(files)["prediction"].to_pylist(), plain_loop()
+    np.testing.assert_allclose(got, expected, rtol=0, atol=1e-3 * np.abs(expected).max())
+    runs = {
+        "plain torch loop": plain_loop,
+        "Scorer.predict": lambda: scorer.predict(files),
+        "model on resident data": model_alone,
+    }
+    seconds = interleaved(runs, _ROUNDS)
+    rows = [
+        {
+            "device": device,
+            "contender": name,
+            "images/s": round(count / took, 1),
+            "of the limit": round(seconds["model on resident data"] / took, 2),
+        }
+        for name, took in seconds.items()
+    ]
+    report("gpu", rows)
+
+
+def _resnet() -> torch.nn.Module:
+    """With random weights, which cost as much to run and need no download."""
+    try:
+        from torchvision.models import resnet50
+    except ImportError:
+        sys.exit("The timing needs torchvision: pip install torchvision")
+    torch.manual_seed(0)
+    return resnet50().eval()
