@@ -157,7 +157,9 @@ def test_a_graph_counts_the_indices_that_cudas_gather_would_answer_with_zeros(id
 
 @pytest.mark.slow
 def test_the_gpu_check_runs_without_spark_or_java():
-    program = "import runpy, sys; sys.modules['pyspark'] = None; runpy.run_module('benchmarks.gpu', run_name='__main__')"
+    program = (
+        "import sys; sys.modules['pyspark'] = None; from benchmarks.gpu.__main__ import main; exit(main())"
+    )
     command = [sys.executable, "-c", program, "--device", "cpu", "--images", "4"]
     done = subprocess.run(
         command, cwd=Path(__file__).parents[2], env={"PATH": ""}, capture_output=True, text=True

@@ -111,7 +111,7 @@ def test_a_long_outage_fails_the_job(waits, part, error):
     job = job_with(part, ask)
     job()
     Switch.is_down = True
-    with pytest.raises(zs.ModelError, match="7 tries in 31.5 s, and no row is to blame"):
+    with pytest.raises(zs.ModelError, match=r"7 tries in 31.5 s, and no row is to blame"):
         job()
     assert waits == [0.5, 1, 2, 4, 8, 16]
 
