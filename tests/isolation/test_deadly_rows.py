@@ -15,6 +15,7 @@ from tests.isolation.deadly import EXIT, INPUTS, RAISE, SEGFAULT, SLEEP, double,
 from tests.nets import Recommender, messages, mlp, zoo_json
 from zoo_spark_serving.codecs.base import Layout, Request
 from zoo_spark_serving.runtime.planning.dry_run import supervised
+from zoo_spark_serving.runtime.supervised.pace import Pace
 
 
 def isolated(model=double, **options):
@@ -115,6 +116,15 @@ def test_a_slow_load_and_a_slow_batch_are_no_time_out():
 
     scorer = isolated(Slow(), timeout=0.4, batch_size=32)
     assert outcomes(scorer.predict(rows(32, {}))) == expected(32, {})
+
+
+def test_a_batchs_limit_follows_the_rows_and_not_the_drivers_first_timing():
+    pace = Pace(timeout=1, seconds=0.003)
+    pace.note(rows=20_000, seconds=0.1)
+    assert pace.limit.seconds(1) == 1 < pace.limit.seconds(4096) < 1.1
+    pace.allow_more(row_seconds=0.01)
+    pace.note(rows=20_000, seconds=0.1)
+    assert pace.limit.seconds(101) == pytest.approx(4)
 
 
 def test_a_batch_that_is_too_large_for_memory_blames_nobody():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,8 +19,10 @@ from .sample import usable_model
 _models = Cache(max_entries=8, max_bytes=4 * 2**30, freeze=True, on_drop=lambda loaded: loaded[0].close())
 _steps = Cache(max_entries=8, max_bytes=2**30)
 
+EXPORT_READERS = ("torch.export.pt2_archive._package", "torch.export._trace")
 _LIBRARIES = {
     "torch": ("torch",),
+    "ExportedModel": EXPORT_READERS,
     "huggingface": ("torch", "transformers.modeling_utils"),
     "huggingface.encoders": ("sentence_transformers",),
     "torchvision": ("torchvision",),
@@ -28,6 +31,11 @@ _LIBRARIES = {
     "lightgbm": ("lightgbm",),
 }
 """What takes seconds to import, by a word that shows in a pickle that needs it."""
+
+
+def libraries_in_use() -> list[str]:
+    """Those of the slow ones that this process has imported."""
+    return [name for names in _LIBRARIES.values() for name in names if name in sys.modules]
 
 
 class Parcel(Protocol):

@@ -12,9 +12,6 @@ from ..plan import Plan
 from ..scoring.cargo import Cargo
 from .surroundings import Surroundings
 
-SLACK = 3
-"""A healthy row may take this many times as long as those that were timed."""
-
 _WARM_UP_SECONDS = 60
 
 

@@ -22,6 +22,7 @@ from ..scoring.policy import ErrorPolicy
 from .assignment import Assignment
 from .host import Host
 from .messages import Portion
+from .pace import Pace
 from .rows import Rows
 from .shared_model import SharedModel
 
@@ -40,6 +41,9 @@ class Answered:
 
     def __len__(self) -> int:
         return len(self.results[0])
+
+    def count_in(self, pace: Pace) -> None:
+        pace.note(len(self) - len(self.failures), self.seconds)
 
 
 class _LeftToTheClient(ErrorPolicy):
@@ -100,16 +104,19 @@ class Score:
     """Answers in portions."""
 
     rows: Rows
-    limit: TimeLimit
+    pace: Pace
     largest_batch: int | None
 
     def run(self, host: Host) -> None:
         opened: _Opened = host.state
-        host.stopwatch.limit = self.limit
+        host.stopwatch.limit = self.pace.limit
         opened.learnt.sizer.cap = self.largest_batch
         started = time.perf_counter()
         for _, results in opened.pipeline.score([self.rows.columns]):
-            host.tell(Portion(Answered(results, opened.policy.latest, time.perf_counter() - started)))
+            answered = Answered(results, opened.policy.latest, time.perf_counter() - started)
+            answered.count_in(self.pace)
+            host.stopwatch.limit = self.pace.limit
+            host.tell(Portion(answered))
             started = time.perf_counter()
 
 

@@ -14,12 +14,12 @@ from typing import Any
 from ..hosting.placement import may_have_gpu
 from ..hosting.processes.address import IS_LINUX
 from ..hosting.processes.process import Death, Home, Process
-from ..scoring.cargo import Cargo, Parcel
+from ..scoring.cargo import EXPORT_READERS, Cargo, Parcel
 from .host import MAIN, Claim, Errand
 from .messages import Died, Done, Need, Portion, Raised, Warned
 
 _ALWAYS_NEEDED = ("pandas", f"{__package__}.inside", f"{__package__}.sharing")
-_MAY_WAKE_CUDA = ("transformers.modeling_utils", "sentence_transformers", "torchvision")
+_MAY_WAKE_CUDA = ("transformers.modeling_utils", "sentence_transformers", "torchvision", *EXPORT_READERS)
 """Importing them may ask CUDA something, after which no fork could use it."""
 
 

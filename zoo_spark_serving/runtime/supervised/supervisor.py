@@ -13,14 +13,14 @@ import pyarrow as pa
 from ...errors import ModelError
 from ..blocks import MEMORY_BUDGET, Failures
 from ..hosting.processes.process import Death, Verdict
-from ..hosting.processes.stopwatch import TimeLimit
 from ..plan import Plan
 from ..reading.columns import Column, row_at, spread_positions
 from ..scoring.pipeline import MAX_SLICE_ROWS
 from ..scoring.policy import ErrorPolicy
-from .assignment import SLACK, Assignment, time_limit
+from .assignment import Assignment
 from .inside import Answered, Fail, Open, Score
 from .link import Link, Pool
+from .pace import Pace
 from .rows import Rows
 
 _PIECES = 128
@@ -34,8 +34,7 @@ class Lessons:
     """What a worker keeps between the supervised tasks of one query."""
 
     policy: ErrorPolicy
-    row_seconds: float
-    """What a call is allowed for each row but one."""
+    pace: Pace
     good_row: Rows | None = None
     blamed_in_a_row: int = 0
     _cap: int = MAX_SLICE_ROWS
@@ -43,7 +42,7 @@ class Lessons:
 
     @classmethod
     def start(cls, plan: Plan) -> Lessons:
-        return cls(ErrorPolicy(plan.settings), SLACK * plan.signature.seconds)
+        return cls(ErrorPolicy(plan.settings), Pace(plan.settings.timeout, plan.signature.seconds))
 
     @property
     def largest_batch(self) -> int | None:
@@ -53,7 +52,7 @@ class Lessons:
     def learn_from(self, false_alarm: Verdict, row_seconds: float) -> None:
         """The rows of a call that ended the process have all been answered since, in ``row_seconds`` each."""
         if false_alarm.timed_out:
-            self.row_seconds = max(2 * self.row_seconds, SLACK * row_seconds)
+            self.pace.allow_more(row_seconds)
         elif false_alarm.was_killed and false_alarm.rows > 1:
             self._cap = min(self.largest_batch or MAX_SLICE_ROWS, false_alarm.rows // 2)
             self._capped_until = time.monotonic() + _CAP_SECONDS
@@ -73,6 +72,7 @@ class Supervisor:
             for chunk in (chunk for columns in batches for chunk in _chunks(Rows(columns), width)):
                 self._chunk, start = Rows(chunk.columns[:width]), 0  # the others only ride along
                 for answered in self._scored(self._chunk):
+                    answered.count_in(self._lessons.pace)
                     failures = Failures()
                     failures.by_row = answered.failures
                     self._lessons.policy.check(failures, len(answered), first_row)
@@ -136,7 +136,9 @@ class Supervisor:
         # A reply looks at its request, and that may be the very thing that kills.
         for request in (row, Rows([[None]] * len(row.columns))):
             try:
-                answered: Answered = self._ready().ask(Fail(request, stage, message, self._limit))
+                answered: Answered = self._ready().ask(
+                    Fail(request, stage, message, self._lessons.pace.limit)
+                )
                 return answered
             except Death as death:
                 verdict = death.verdict
@@ -153,12 +155,8 @@ class Supervisor:
             return f"{verdict.where} did not finish within timeout={timeout:g} s"
         return str(verdict)
 
-    @property
-    def _limit(self) -> TimeLimit:
-        return time_limit(self._plan.settings.timeout, self._lessons.row_seconds)
-
     def _ask(self, rows: Rows) -> Iterator[Answered]:
-        return self._ready().portions(Score(rows, self._limit, self._lessons.largest_batch))
+        return self._ready().portions(Score(rows, self._lessons.pace, self._lessons.largest_batch))
 
     def _ready(self) -> Link:
         link, deaths = self._link, 0

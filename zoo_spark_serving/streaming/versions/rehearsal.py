@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +16,7 @@ from ...models.pickling.pickled import Pickled, unpickle
 from ...runtime.hosting.processes.process import Death, Home, Verdict
 from ...runtime.hosting.processes.stopwatch import TimeLimit
 from ...runtime.planning.dry_run.supervised import FIRST_CALL_GRACE
+from ...runtime.scoring.cargo import libraries_in_use
 from ...runtime.settings import Settings
 from ...runtime.supervised.assignment import time_limit
 from ...runtime.supervised.host import Host
@@ -58,7 +58,7 @@ def rehearse(path: Path, model: Model, options: Mapping[str, Any], before: Vette
     timeout = settings.timeout
     limit = time_limit(timeout, math.inf, FIRST_CALL_GRACE) if timeout else TimeLimit(CALL_SECONDS)
     with contextlib.closing(Link(Home.here())) as link:
-        link.libraries = [__name__, *({"torch"} & sys.modules.keys())]
+        link.libraries = [__name__, *libraries_in_use()]
         try:
             link.ask(_Rehearse(arguments, surroundings(), limit), TOTAL_SECONDS)
         except Death as death:

@@ -61,11 +61,16 @@ class Channel:
 class _MessagePickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         """Arrow's own pickle of a slice holds the whole array that it was cut from."""
-        if isinstance(value, pa.Array):
+        if isinstance(value, pa.Array) and not _is_large_and_whole(value):
             return _array_from, (_as_stream(pa.RecordBatch.from_arrays([value], ["values"])),)
         if isinstance(value, pa.RecordBatch):
             return _batch_from, (_as_stream(value),)
         return NotImplemented
+
+
+def _is_large_and_whole(array: pa.Array) -> bool:
+    """Its own buffers then go to the socket without a copy."""
+    return bool(2**20 < array.get_total_buffer_size() < 1.1 * array.nbytes)
 
 
 def _as_stream(batch: pa.RecordBatch) -> pickle.PickleBuffer:
