@@ -16,7 +16,7 @@ import zoo_spark_serving as zs
 
 from . import datasets
 from .deep import IMAGES, MINILM, RESNET, TEXTS
-from .harness import drain, interleaved, race, report, session, timed
+from .harness import drain, race, report, session, timed
 from .stream_jobs import OURS, bench
 
 ROUNDS, TIMEOUT = 5, 1.0
@@ -89,9 +89,7 @@ def deadly_rows() -> list[dict]:
         np.testing.assert_allclose(
             *(each["prediction"].take(others).to_pylist() for each in (got, clean)), atol=1e-5
         )
-        seconds = interleaved(
-            {name: lambda rows=rows: drain(scored(*rows)) for name, rows in cases.items()}, 3, str
-        )
+        seconds = {name: timed(lambda rows=rows: drain(scored(*rows))) for name, rows in cases.items()}
     return [
         {
             "deadly rows": name,

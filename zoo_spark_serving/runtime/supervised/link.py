@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import pickle
+import sys
 import warnings
 import weakref
 from collections.abc import Iterator, Sequence
@@ -129,4 +130,6 @@ def _safe_before_a_fork(libraries: Sequence[str]) -> list[str]:
     if not IS_LINUX:  # macOS does not promise that its frameworks survive a fork
         return []
     unsafe = _MAY_WAKE_CUDA if may_have_gpu() else ()
-    return [*_ALWAYS_NEEDED, *(name for name in libraries if name not in unsafe)]
+    # Spark ships it as a zip without bytecode, so each restart would spend a second on it.
+    spark = ["pyspark"] if "pyspark" in sys.modules else []
+    return [*_ALWAYS_NEEDED, *spark, *(name for name in libraries if name not in unsafe)]

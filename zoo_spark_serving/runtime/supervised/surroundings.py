@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import os
 import sys
+import zipimport
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -31,7 +31,7 @@ class Surroundings:
         before = _entered or Surroundings.here()
         if self.path != before.path:
             sys.path[:] = [*self.path, *(each for each in sys.path if each not in {*before.path, *self.path})]
-            importlib.invalidate_caches()
+            _forget_folder_listings()
         for name in before.environment.keys() - self.environment.keys():
             os.environ.pop(name, None)
         os.environ.update(self.environment.items() - before.environment.items())
@@ -41,6 +41,13 @@ class Surroundings:
         if self.extra is not None:
             self.extra()
         _entered = self
+
+
+def _forget_folder_listings() -> None:
+    """``importlib.invalidate_caches`` would also read Spark's zips again, for half a second."""
+    for entry, finder in list(sys.path_importer_cache.items()):
+        if not isinstance(finder, zipimport.zipimporter):
+            del sys.path_importer_cache[entry]
 
 
 _entered: Surroundings | None = None
