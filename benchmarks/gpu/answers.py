@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 from torch import nn
+from torch.jit._script import script  # recent releases do not re-export it
 
 import zoo_spark_serving as zs
 from zoo_spark_serving.runtime.hosting.placement import place
@@ -90,7 +91,7 @@ def a_program_exported_on_the_device(device: str) -> None:
 
 
 def a_torchscript_file(device: str) -> None:
-    _compare_file(device, "net.pt", lambda path: torch.jit.script(_Net().layers).save(path), _Net().layers)
+    _compare_file(device, "net.pt", lambda path: script(_Net().layers).save(path), _Net().layers)
 
 
 def an_id_out_of_range(device: str) -> None:
