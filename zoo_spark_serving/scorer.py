@@ -133,6 +133,10 @@ class Scorer:
     def _as_package(self) -> Package:
         return self._planner.as_package(needs_signature=False)
 
+    @property
+    def _is_isolated(self) -> bool:
+        return self._planner.setup.settings.always_isolates
+
     def _summary(self) -> dict[str, str]:
         known, settings = self._planner.describe(), self._planner.setup.settings
         return {

@@ -127,6 +127,10 @@ def test_a_batchs_limit_follows_the_rows_and_not_the_drivers_first_timing():
     assert pace.limit.seconds(101) == pytest.approx(4)
 
 
+def test_a_small_batch_may_be_all_deadly_rows():
+    assert outcomes(isolated().predict(rows(10, dict.fromkeys(range(10), EXIT)))) == ["crash"] * 10
+
+
 def test_a_batch_that_is_too_large_for_memory_blames_nobody():
     scorer = isolated(lambda x: double(x if len(x) <= 50 else deadly.KILLED))
     assert outcomes(scorer.predict(rows(600, {}))) == expected(600, {})

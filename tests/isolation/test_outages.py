@@ -2,6 +2,7 @@
 
 import http.server
 import threading
+import time
 import urllib.request
 
 import numpy as np
@@ -146,3 +147,30 @@ def test_waiting_is_not_the_rows_time(tmp_path):
 
     assert outcomes(zs.Scorer(flaky, inputs=INPUTS, timeout=0.4).predict(rows(40, {}))) == expected(40, {})
     assert (tmp_path / "tries").read_text() == ".."
+
+
+def test_a_rate_limit_slows_the_job_and_blames_no_row(service, waits):
+    granted = []
+
+    def three_after_each_wait():
+        granted.append(len(waits))
+        return 200 if granted.count(len(waits)) <= 3 else 429
+
+    service.status = three_after_each_wait
+    scorer = zs.Scorer(lambda x: by_requests(service.url) or x * 2, inputs=INPUTS, batch_size=4)
+    assert outcomes(scorer.predict(rows(200, {}))) == expected(200, {})
+    assert set(waits) == {0.5}
+
+
+def test_a_service_that_stalls_under_a_timeout_blames_no_row(tmp_path, waits, monkeypatch):
+    def model(x):
+        if 22 in x:
+            (tmp_path / "began").touch()
+        if (tmp_path / "began").exists() and not (tmp_path / "ended").exists():
+            time.sleep(1)  # until the client's own time-out
+            raise TimeoutError
+        return x * 2
+
+    monkeypatch.setattr(outages, "_wait", lambda *_: (tmp_path / "ended").touch())
+    scorer = zs.Scorer(model, inputs=INPUTS, timeout=0.3, batch_size=4)
+    assert outcomes(scorer.predict(rows(300, {}))) == expected(300, {})

@@ -1,16 +1,21 @@
 """What a supervised process has around it, and that it leaves nothing behind."""
 
+import contextlib
+import decimal
 import gc
 import os
 import socket
 import subprocess
 import sys
+import threading
+import time
 import warnings
 
 import numpy as np
 import psutil
 import pyarrow as pa
 import pytest
+import torch
 
 import zoo_spark_serving as zs
 from tests.isolation.deadly import INPUTS, outcomes
@@ -111,3 +116,50 @@ def test_a_slice_crosses_without_the_array_that_it_was_cut_from():
     near.close()
     with pytest.raises(EOFError):
         far.receive()
+
+
+def test_the_model_runs_under_the_callers_library_settings(monkeypatch):
+    def model(x):
+        third = float(decimal.Decimal(1) / 3)
+        facts = [
+            third,
+            time.localtime(0).tm_hour,
+            torch.ones(1).element_size(),
+            np.geterr()["divide"] == "raise",
+        ]
+        return np.tile(facts, (len(x), 1))
+
+    scorer = zs.Scorer(model, example=1.0, isolate=True)
+    usual = scorer.predict([1.0])["prediction"].to_pylist()
+    with contextlib.ExitStack() as undo:
+        undo.callback(time.tzset)
+        undo.enter_context(monkeypatch.context()).setenv("TZ", "JST-9")
+        undo.enter_context(decimal.localcontext()).prec = 3
+        undo.enter_context(np.errstate(divide="raise"))
+        undo.callback(torch.set_default_dtype, torch.float32)
+        torch.set_default_dtype(torch.float64)
+        assert scorer.predict([1.0])["prediction"].to_pylist() == [[0.333, 9, 8, 1]]
+    assert scorer.predict([1.0])["prediction"].to_pylist() == usual
+
+
+def test_a_model_that_cannot_be_pickled_is_told_so_plainly():
+    lock = threading.Lock()
+    with pytest.raises(zs.ConfigError, match=r"^the model cannot be pickled"):
+        zs.Scorer(lambda x: lock and x, example=1.0, isolate=True).predict([1.0])
+
+
+def test_a_members_own_timeout_is_not_dropped_silently():
+    with pytest.warns(UserWarning, match="timeout and isolate.*outer Scorer"):
+        zs.Ensemble([zs.Scorer(abs, example=1.0, timeout=1)])
+
+
+@pytest.mark.parametrize("value", [13, 1])
+def test_a_command_that_a_first_row_kills_names_the_flag(value):
+    program = f"""
+import os, zoo_spark_serving as zs
+from zoo_spark_serving.cli.last_words import explain_a_crash
+explain_a_crash("command")
+zs.Scorer(lambda x: os._exit(1) if 13 in x else x, example=1.0).predict([{value}])
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert ("--isolate" in done.stderr) == (done.returncode == 1) == (value == 13)

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from .. import __version__
 from ..spark.failures import explain
 from . import demo, dev_broker, inspect, score, stream
+from .last_words import explain_a_crash
 
 PROGRAM = "zoo-spark-serving"
 COMMANDS = {"demo": demo, "score": score, "stream": stream, "inspect": inspect, "dev-broker": dev_broker}
@@ -35,6 +36,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Summaries quote rows, which the terminal's encoding may lack characters for.
         sys.stdout.reconfigure(errors="backslashreplace")
+    if argv is None:  # the process is the command's own
+        explain_a_crash(PROGRAM)
     try:
         return args.run(args)
     except KeyboardInterrupt:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -31,6 +32,9 @@ class Member:
 
     @classmethod
     def open(cls, name: str, model: Any, trust: bool) -> Member:
+        if getattr(model, "_is_isolated", False):
+            advice = "timeout and isolate have no effect on a member; give them to the outer Scorer"
+            warnings.warn(f"{label(name)}: {advice}", stacklevel=2)
         with concerning(label(name)):
             return cls.of(name, opener(trust).open(model))
 

@@ -26,7 +26,8 @@ _CONNECTION_FAILURES = {
     "ConnectionError", "TimeoutError", "gaierror", "Timeout", "NewConnectionError", "ProtocolError",
     "NetworkError", "TimeoutException", "RemoteProtocolError", "APIConnectionError",
 }  # fmt: skip
-_UNAVAILABLE = (429, 502, 503, 504)
+_TOO_MANY_REQUESTS = 429
+_UNAVAILABLE = (_TOO_MANY_REQUESTS, 502, 503, 504)
 _DEEPEST_CAUSE = 16
 
 _may_wait = contextvars.ContextVar("may_wait", default=True)
@@ -40,12 +41,14 @@ def is_connection_failure(error: BaseException) -> bool:
 def patiently(call: Callable[[], T]) -> T:
     """Tries again for as long as the call raises ``Retryable``, and in the end raises ``OutageError``."""
     try:
-        return call()
+        return _within_rate_limit(call)
     except Exception as error:
         if not (_retryable_in(error) and _may_wait.get()):
             raise
         _wait(RETRY_DELAYS[0], error)
-    return _retrying()(call)  # Only now, since setting that up costs more than decoding a row.
+    return _retrying()(
+        _within_rate_limit, call
+    )  # Only now, since setting that up costs more than decoding a row.
 
 
 @contextlib.contextmanager
@@ -66,6 +69,19 @@ def suppress_refusals() -> Iterator[None]:
         raise
     except Exception:
         pass
+
+
+def _within_rate_limit(call: Callable[[], T]) -> T:
+    """Looking for a bad row would send yet more requests. Few waits, since a row's own host may never relent."""
+    for seconds in RETRY_DELAYS[:3]:
+        try:
+            return call()
+        except Exception as error:
+            is_limited = _TOO_MANY_REQUESTS in map(_status_of, _chain(error)) and not _retryable_in(error)
+            if not (is_limited and _may_wait.get()) or isinstance(error, OutageError):
+                raise
+            _wait(seconds, error)
+    return call()
 
 
 def _retrying() -> tenacity.Retrying:
@@ -115,10 +131,13 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or (reason if isinstance(reason, BaseException) else None)
 
 
-def _is_about_a_connection(error: BaseException) -> bool:
+def _status_of(error: BaseException) -> object:
     response = getattr(error, "response", None)
     is_urllibs = type(error).__module__ == "urllib.error"
-    status = getattr(error, "code", None) if is_urllibs else getattr(response, "status_code", None)
-    return status in _UNAVAILABLE or any(
+    return getattr(error, "code", None) if is_urllibs else getattr(response, "status_code", None)
+
+
+def _is_about_a_connection(error: BaseException) -> bool:
+    return _status_of(error) in _UNAVAILABLE or any(
         kind.__name__ in _CONNECTION_FAILURES for kind in type(error).__mro__
     )

@@ -201,10 +201,11 @@ class Planner:
 
     def _supervised_run(self, steps: Steps, output_type: pa.DataType | None) -> SupervisedRun:
         recipe, setup = self.setup.package.recipe, self.setup
+        pickled = self._pickles.of(recipe)  # here, or its failure would pass for the model refusing a row
         return SupervisedRun(
             LoadedModel(lambda batch: self._load_on_cpu().answer(batch)), setup.info, steps,
             setup.settings.fixed_batch_size, output_type,
-            process=self._trial, pack=lambda: Cargo.pack(recipe, self._pickles.of(recipe), steps),
+            process=self._trial, pack=lambda: Cargo.pack(recipe, pickled, steps),
         )  # fmt: skip
 
     def _safe_to_read(self, rows: FirstRows | None) -> FirstRows | None:

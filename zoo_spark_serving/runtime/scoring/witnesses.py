@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from ...errors import Retryable, describe
-from ...models.outages import is_connection_failure, suppress_refusals
+from ...models.outages import is_connection_failure, suppress_refusals, without_waiting
 from ..reading.columns import Column, row_at, spread_positions
 
 T = TypeVar("T")
@@ -48,6 +48,7 @@ class OutageCheck:
                 raise Retryable(f"every row fails in {stage} with {describe(error)}") from error
             raise
 
+    @without_waiting()
     def _strikes_every_row(self, stage: str) -> bool:
         if stage in self._witnesses:
             return self._witnesses[stage]() is False

@@ -121,6 +121,17 @@ class Score:
 
 
 @dataclass(frozen=True)
+class ScoreSample:
+    """Shows whether the model still answers in time."""
+
+    limit: TimeLimit
+
+    def run(self, host: Host) -> None:
+        host.stopwatch.limit = self.limit
+        _warm_up(host.state.pipeline)
+
+
+@dataclass(frozen=True)
 class Fail:
     """Gives one row an error, and where replies are wanted, the reply that says so."""
 

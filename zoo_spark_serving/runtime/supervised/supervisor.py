@@ -10,7 +10,8 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from ...errors import ModelError
+from ...errors import ModelError, Retryable
+from ...models.outages import patiently
 from ..blocks import MEMORY_BUDGET, Failures
 from ..hosting.processes.process import Death, Verdict
 from ..plan import Plan
@@ -18,7 +19,7 @@ from ..reading.columns import Column, row_at, spread_positions
 from ..scoring.pipeline import MAX_SLICE_ROWS
 from ..scoring.policy import ErrorPolicy
 from .assignment import Assignment
-from .inside import Answered, Fail, Open, Score
+from .inside import Answered, Fail, Open, Score, ScoreSample
 from .link import Link, Pool
 from .pace import Pace
 from .rows import Rows
@@ -26,6 +27,10 @@ from .rows import Rows
 _PIECES = 128
 """A death costs a reload or a time-out, and a call next to nothing. Two such cuts bring any chunk down to a row."""
 _SUSPICIOUS_RUN = 8
+_FEW_ROWS = 64
+"""So many may all be deadly, as in a stream's small batch, where the driver's sample gets through."""
+_MOST_STALLS = 3
+"""A row after which the service stalls so often is what stalls it."""
 _CAP_SECONDS = 300
 
 
@@ -65,6 +70,8 @@ class Supervisor:
         self._assignment, self._pool, self._lessons = assignment, pool, lessons
         self._plan = assignment.plan
         self._blamed = 0
+        self._was_answering = False
+        """Whether a row has got through since the last death."""
 
     def score(self, batches: Iterable[Sequence[Column]]) -> Iterator[tuple[list[Column], list[pa.Array]]]:
         width, first_row = len(self._plan.source.columns) + len(self._plan.info.key_columns), 0
@@ -89,8 +96,9 @@ class Supervisor:
             return
         except Death as death:
             verdict = death.verdict
+        was_answering, self._was_answering = self._was_answering, False
         if len(rows) == 1 and not done:
-            yield self._judged(rows, verdict, is_suspect)
+            yield self._judged(rows, verdict, is_proven=verdict.timed_out and is_suspect and was_answering)
         elif done < len(rows):
             yield from self._in_pieces(rows[done:], verdict)
 
@@ -103,20 +111,50 @@ class Supervisor:
         if self._blamed == blamed_before:
             self._lessons.learn_from(verdict, seconds / len(rows))
 
-    def _judged(self, row: Rows, verdict: Verdict, is_suspect: bool) -> Answered:
+    def _judged(self, row: Rows, verdict: Verdict, is_proven: bool) -> Answered:
         """It takes two deaths. After a crash, the second is in a new process, which no earlier row has harmed."""
-        if not (verdict.timed_out and is_suspect):
+        if verdict.timed_out:
+            is_proven &= not self._waited_out_a_stall()
+        for _ in range(_MOST_STALLS):
+            if is_proven:
+                break
             try:
                 (answered,) = self._ask(row)
                 self._note_survivors(row, answered)
                 return answered
             except Death as death:
                 verdict = death.verdict
+            is_proven = not (verdict.timed_out and self._waited_out_a_stall())
         self._blamed += 1
         self._lessons.blamed_in_a_row += 1
-        if self._lessons.blamed_in_a_row >= _SUSPICIOUS_RUN:
+        if self._lessons.blamed_in_a_row >= self._tolerated_run(verdict):
             self._require_a_survivor(verdict)
         return self._failed(row, verdict)
+
+    def _waited_out_a_stall(self) -> bool:
+        """A service that has stopped answering makes good rows time out too."""
+        stalls: list[Verdict] = []
+
+        def ask_a_witness() -> None:
+            good_row = self._lessons.good_row
+            try:
+                list(self._ask(good_row)) if good_row else self._ready().ask(
+                    ScoreSample(self._lessons.pace.limit)
+                )
+            except Death as death:
+                if death.verdict.timed_out:
+                    stalls.append(death.verdict)
+                    raise Retryable(f"for a row that passed before, {self._told(death.verdict)}") from None
+
+        patiently(ask_a_witness)
+        return bool(stalls)
+
+    def _tolerated_run(self, verdict: Verdict) -> int:
+        sample_vouches = self._assignment.cargo.sample is not None and verdict.stage not in (
+            "decode",
+            "reply",
+        )
+        return _FEW_ROWS + 1 if sample_vouches and len(self._chunk) <= _FEW_ROWS else _SUSPICIOUS_RUN
 
     def _require_a_survivor(self, verdict: Verdict) -> None:
         spread = (
@@ -147,6 +185,7 @@ class Supervisor:
     def _note_survivors(self, rows: Rows, answered: Answered) -> None:
         good = next((at for at in range(len(answered)) if at not in answered.failures), None)
         if good is not None:
+            self._was_answering = True
             self._lessons.good_row, self._lessons.blamed_in_a_row = Rows(row_at(rows.columns, good)), 0
 
     def _told(self, verdict: Verdict) -> str:

@@ -5,9 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+import time
 import zipimport
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
+
+from .library_settings import apply_settings, changed_settings
 
 
 @dataclass(frozen=True)
@@ -15,6 +19,7 @@ class Surroundings:
     path: list[str]
     environment: dict[str, str]
     folder: str | None
+    settings: dict[str, Any]
     extra: Callable[[], None] | None
     """Sets up whatever else there is, such as Spark's ``TaskContext``."""
 
@@ -23,7 +28,7 @@ class Surroundings:
         folder = None
         with contextlib.suppress(FileNotFoundError):  # it was deleted
             folder = os.getcwd()
-        return cls(list(sys.path), dict(os.environ), folder, extra)
+        return cls(list(sys.path), dict(os.environ), folder, changed_settings(), extra)
 
     def enter(self) -> None:
         """Only what has changed, so that what the user's code set while it loaded stays."""
@@ -35,6 +40,8 @@ class Surroundings:
         for name in before.environment.keys() - self.environment.keys():
             os.environ.pop(name, None)
         os.environ.update(self.environment.items() - before.environment.items())
+        time.tzset()
+        apply_settings(self.settings, before.settings)
         if self.folder not in (None, before.folder):
             with contextlib.suppress(FileNotFoundError):
                 os.chdir(str(self.folder))

@@ -1,0 +1,59 @@
+"""Settings that libraries keep for a whole process, and that change what the user's code answers."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class _Setting:
+    module: str
+    default: Any
+    read: Callable[[Any], Any]
+    write: Callable[[Any, Any], Any]
+
+
+def _set_decimals(decimal: Any, value: tuple[int, str]) -> None:
+    decimal.getcontext().prec, decimal.getcontext().rounding = value
+
+
+_SETTINGS = {
+    "float errors": _Setting(
+        "numpy", {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"},
+        lambda np: np.geterr(), lambda np, value: np.seterr(**value),
+    ),
+    "decimals": _Setting(
+        "decimal", (28, "ROUND_HALF_EVEN"),
+        lambda decimal: (decimal.getcontext().prec, decimal.getcontext().rounding), _set_decimals,
+    ),
+    "default dtype": _Setting(
+        "torch", "float32",
+        lambda torch: str(torch.get_default_dtype()).removeprefix("torch."),
+        lambda torch, name: torch.set_default_dtype(getattr(torch, name)),
+    ),
+    "gradients": _Setting(
+        "torch", True, lambda torch: torch.is_grad_enabled(), lambda torch, value: torch.set_grad_enabled(value)
+    ),
+    "transform output": _Setting(
+        "sklearn", "default",
+        lambda sklearn: sklearn.get_config()["transform_output"],
+        lambda sklearn, value: sklearn.set_config(transform_output=value),
+    ),
+}  # fmt: skip
+
+
+def changed_settings() -> dict[str, Any]:
+    """Those that differ from their defaults, so that no library is imported just to be left as it is."""
+    in_use = {name: each for name, each in _SETTINGS.items() if each.module in sys.modules}
+    values = {name: each.read(sys.modules[each.module]) for name, each in in_use.items()}
+    return {name: value for name, value in values.items() if value != _SETTINGS[name].default}
+
+
+def apply_settings(wanted: dict[str, Any], before: dict[str, Any]) -> None:
+    for name, each in _SETTINGS.items():
+        if (value := wanted.get(name, each.default)) != before.get(name, each.default):
+            each.write(importlib.import_module(each.module), value)
