@@ -88,6 +88,7 @@ def test_scorer_options(job):
         ("overwrite: 'no'", "expected true or false"),
         ("isolate: always", "isolate: expected true, false or auto"),
         ("timeout: 5s", "timeout: expected a number, got '5s'"),
+        ("timeout: 0", "timeout must be a number of seconds above 0"),
         ("on_error: skip", "expected one of record, fail"),
         ("encoding: klingon", "expected a text encoding"),
     ],

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import time
 
 import numpy as np
@@ -125,6 +126,11 @@ def test_a_batchs_limit_follows_the_rows_and_not_the_drivers_first_timing():
     pace.allow_more(row_seconds=0.01)
     pace.note(rows=20_000, seconds=0.1)
     assert pace.limit.seconds(101) == pytest.approx(4)
+
+
+def test_sys_exit_is_a_crash_in_its_stage():
+    scored = isolated(lambda x: sys.exit(3) if 30 in x else x).predict(rows(40, {}))
+    assert scored["error"][30].as_py()["message"] == "the process exited with code 3 in the model"
 
 
 def test_a_small_batch_may_be_all_deadly_rows():

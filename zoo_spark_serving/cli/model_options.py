@@ -95,8 +95,12 @@ def scorer_options(job: ModelOptions) -> dict[str, Any]:
     """Scorer's keywords. What the job leaves out is left out, so that a model folder's own settings hold."""
     from ..config import check_arguments, parse_yaml
     from ..processing.saving import steps_from_spec
+    from ..runtime.settings import Settings
     from ..tensors import Limits, TensorSpec
 
+    Settings(
+        timeout=job.timeout, isolate="auto" if job.isolate is None else job.isolate
+    )  # before Spark starts
     options = {name: value for name in _PASSED_AS_GIVEN if (value := getattr(job, name)) is not None}
     if job.inputs is not None:
         if not isinstance(job.inputs, dict) or not all(

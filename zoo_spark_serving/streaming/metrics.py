@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 NAME = "scoring"
 """The key in a progress report's ``observedMetrics``."""
-STAGES = ("decode", "input", "preprocess", "model", "postprocess", "reply")
+STAGES = ("decode", "input", "preprocess", "model", "postprocess", "reply", "timeout", "crash")
 PHASES = ("load", "decode", "model")
 _PATIENCE_SECONDS = 10
 

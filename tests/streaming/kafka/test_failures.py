@@ -156,13 +156,15 @@ def test_a_deadly_message_is_one_dead_letter(kafka, start_job, tmp_path):
     flags = {"model": tmp_path / "model", "trust": True, "checkpoint": tmp_path / "checkpoint"}
     flags |= {"kafka": kafka.address, "input_topic": requests, "output_topic": answers}
 
-    start_job("stream", **flags, dead_letter_topic=dead, max_batch=2500, until_caught_up=True).finish()
+    job = start_job("stream", **flags, dead_letter_topic=dead, max_batch=2500, until_caught_up=True)
+    job.finish()
 
     (letter,), answered = kafka.read(dead), kafka.read(answers)
     assert (letter.key, letter.headers["zs.error.stage"]) == (b"5678", b"crash")
     got = {int(record.key): record.json["predictions"] for record in answered}
     assert got == {n: [[2 * n, 2]] for n in range(10_000) if n != 5678}
     assert len(answered) - len(got) <= 2500
+    assert job.log.count("errors=1 errors_crash=1") == 1
 
 
 @pytest.mark.usefixtures("kafka")

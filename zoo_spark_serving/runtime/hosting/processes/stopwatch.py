@@ -71,6 +71,9 @@ class Stopwatch:
                 self._start(slot, rows)
             try:
                 yield
+            except SystemExit:  # the process is ending, and the keeper will ask where
+                outer_stage = slot.stage
+                raise
             finally:
                 if sets_clock:
                     self._start(slot, outer_rows)
