@@ -13,6 +13,8 @@ import orjson
 from pyspark.sql import functions as F
 
 import zoo_spark_serving as zs
+from zoo_spark_serving.composition.member import opener
+from zoo_spark_serving.models.base import Package
 
 from . import datasets
 from .deep import IMAGES, MINILM, RESNET, TEXTS
@@ -52,8 +54,9 @@ def minilm() -> list[dict]:
 
 def resnet() -> list[dict]:
     path = datasets.parquet("jpegs", IMAGES, datasets.jpegs)
-    model = zs.Model(f"hf://{RESNET}")
-    return _overhead("ResNet-50", model, path, IMAGES, ("transform",), 2 * ROUNDS + 1)
+    package = opener().open(f"hf://{RESNET}")
+    model = Package(package.recipe, preprocess=package.preprocess)  # logits, and no labels
+    return _overhead("ResNet-50", model, path, IMAGES, ("transform",), ROUNDS + 2)
 
 
 def _deadly_scorer(**options: Any) -> zs.Scorer:
