@@ -3,6 +3,7 @@
 import enum
 import importlib
 import os
+import subprocess
 import sys
 import threading
 
@@ -281,6 +282,22 @@ def test_the_version_covers_the_steps(tmp_path):
     assert versions(mlp()) == versions(mlp())
     zs.Scorer(mlp(), example=[0.0] * 4).save(tmp_path / "model")
     assert len(set(versions(tmp_path / "model"))) == 4
+
+
+def test_the_version_is_the_same_in_every_process_and_covers_a_sets_content():
+    program = """
+import sys, zoo_spark_serving as zs
+for words in ({"a", "b", "c", ("d", 1)}, {"a", "b", "c", "e"}):
+    model = lambda x: x * len(words) + (str(x) in {"p", "q", "r", "s"})
+    print(zs.Scorer(model).predict([1.0])["model_version"][0])
+"""
+    runs = [
+        subprocess.check_output(
+            [sys.executable, "-c", program], env=os.environ | {"PYTHONHASHSEED": seed}
+        ).split()
+        for seed in "123"
+    ]
+    assert runs[0] == runs[1] == runs[2] and len(set(runs[0])) == 2
 
 
 def test_text_that_looks_like_a_class_id_counts_for_the_version():

@@ -38,6 +38,14 @@ def dumps(value: Any, what: str, buffers: Buffers | None = None) -> bytes:
     return pickler.pickled
 
 
+def dumps_with_sorted_sets(value: Any) -> bytes:
+    """Only to be digested. Each process lists a set of strings in another order, and so pickles it otherwise."""
+    try:
+        return _by_value(value, [], _SortingPickler).pickled
+    except Exception:
+        return _SortingPickler(value, [], own_code=False).pickled
+
+
 def _by_name(value: Any, what: str, buffers: Buffers | None) -> bytes:
     """The user's modules may hold something that cannot travel, yet be installed where this is loaded."""
     try:
@@ -85,10 +93,11 @@ def with_own_code(value: Any, private: Collection[int] = (), may_import: Collect
     return value
 
 
-def _by_value(value: Any, buffers: Buffers | None) -> _Pickler:
+def _by_value(value: Any, buffers: Buffers | None, pickler: type[_Pickler] | None = None) -> _Pickler:
+    pickler = pickler or _Pickler
     with contextlib.suppress(Exception):
-        return _Pickler(value, buffers, may_import=())
-    return _Pickler(value, buffers)  # Without modules imported inside functions, which only training may use.
+        return pickler(value, buffers, may_import=())
+    return pickler(value, buffers)  # Without modules imported inside functions, which only training may use.
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -151,6 +160,19 @@ class _Pickler(cloudpickle.Pickler):
         if is_own and name not in cloudpickle.list_registry_pickle_by_value():
             cloudpickle.register_pickle_by_value(module)
             self._cleanup.callback(cloudpickle.unregister_pickle_by_value, module)
+
+
+class _SortingPickler(_Pickler):
+    def persistent_id(self, obj: Any) -> str | None:
+        if type(obj) not in (set, frozenset) or len(obj) < 2 or all(type(item) is int for item in obj):
+            return None
+        return f"{type(obj).__name__} {sorted(map(repr, obj))}" if all(map(_is_literal, obj)) else None
+
+
+def _is_literal(value: Any) -> bool:
+    if type(value) is tuple:
+        return all(map(_is_literal, value))
+    return value is None or isinstance(value, str | bytes | int | float)
 
 
 def _reduce_storage(storage: Any) -> Any:
