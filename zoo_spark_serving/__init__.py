@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import ml, processing, streaming
+    from .batch.report import Report
     from .codecs import decode, encode
     from .composition import Ensemble, PerKey, Shadow, Split
     from .errors import (
@@ -27,13 +28,14 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BadRowsError", "ConfigError", "DecodeError", "Ensemble", "InputError", "Limits", "Model", "ModelError",
-    "PerKey", "Retryable", "Scorer", "ScoringError", "Shadow", "Split", "TensorSpec", "decode", "encode",
+    "PerKey", "Report", "Retryable", "Scorer", "ScoringError", "Shadow", "Split", "TensorSpec", "decode", "encode",
     "ml", "predict_batch_udf", "processing", "streaming",
 ]  # fmt: skip
 
 # Imported on first use: the command's --help and Spark's worker daemon must not wait for pyarrow.
 _HOMES = {
     "Scorer": "scorer",
+    "Report": "batch.report",
     "Retryable": "errors",
     "Model": "models.options",
     "predict_batch_udf": "spark.batch_udf",

@@ -76,7 +76,10 @@ class OutageError(Retryable, ModelError):
 
 
 class BadRowsError(ScoringError, RuntimeError):
-    """Bad rows stopped a job that set ``on_error="fail"`` or ``max_error_rate``."""
+    """Bad rows stopped a job that set ``on_error="fail"`` or ``max_error_rate``, or a run whose every row failed."""
+
+    report: Any = None
+    """The ``zs.Report`` of a run that was scored to its end, and then not published."""
 
 
 class MissingExtraError(ScoringError, ImportError):

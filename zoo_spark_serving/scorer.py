@@ -24,6 +24,8 @@ from .tensors import Limits, TensorSpec, show_specs
 if TYPE_CHECKING:
     from pyspark.sql import Column, DataFrame, SparkSession
 
+    from .batch.report import Report
+
     Input: TypeAlias = str | Column | Sequence[str | Column] | Mapping[str, str | Column]
 
 
@@ -99,6 +101,42 @@ class Scorer:
         from .spark.parquet.scoring import score_parquet
 
         return score_parquet(self._planner, spark, path, input, output=output, keep=keep, many=many)
+
+    def run(
+        self,
+        df: DataFrame,
+        input: Input | None = None,
+        *,
+        path: str | os.PathLike[str] | None = None,
+        table: str | None = None,
+        format: str | None = None,
+        key: str | Sequence[str] | None = None,
+        partition_by: str | Sequence[str] | None = None,
+        overwrite: bool = False,
+        output: str = "prediction",
+        keep: Sequence[str] | None = None,
+        many: bool = False,
+        reply: str | Codec | None = None,
+        guard_formulas: bool = False,
+        work_folder: str | os.PathLike[str] | None = None,
+        progress: bool = True,
+    ) -> Report:
+        """Score a batch DataFrame into a ``path`` or a catalog ``table``. docs/jobs.md describes every option.
+
+        With ``key``, the same call after a crash, or after new rows have come, scores only the keys that this
+        model version has not answered. Without it, the output appears whole or not at all. Nothing is published
+        if every row fails, or more of them than ``max_error_rate`` allows.
+        """
+        from .batch.outputs.target import Target
+        from .batch.results import ResultColumns
+        from .batch.run import column_names, run_dataframe
+
+        path, work_folder = (os.path.expanduser(each) if each else None for each in (path, work_folder))
+        columns = column_names(key, "key"), column_names(partition_by, "partition_by")
+        target = Target(path, table, format, *columns, overwrite, guard_formulas, work_folder)
+        return run_dataframe(
+            self._planner, df, input, keep, ResultColumns(output, many, reply), target, progress
+        )
 
     def udf(self, *, many: bool = False) -> Callable[..., Column]:
         """An iterator pandas UDF that returns ``struct<prediction, error, model_version>``."""

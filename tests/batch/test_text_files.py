@@ -10,10 +10,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from zoo_spark_serving.batch.selection import patterns_of
-from zoo_spark_serving.batch.text.records import TextOptions, text_lines
-from zoo_spark_serving.batch.text.survey import survey_file
-from zoo_spark_serving.batch.text.table import PROBLEM, Needs, lay_out
+from zoo_spark_serving.batch.inputs.selection import patterns_of
+from zoo_spark_serving.batch.inputs.text.records import TextOptions, text_lines
+from zoo_spark_serving.batch.inputs.text.survey import survey_file
+from zoo_spark_serving.batch.inputs.text.table import PROBLEM, Needs, lay_out
 from zoo_spark_serving.errors import ConfigError
 
 

@@ -99,8 +99,8 @@ def test_mistakes_are_named(job, line, message):
 
 
 def test_a_missing_option_names_flag_and_key(job):
-    with pytest.raises(ConfigError, match="give --output, or 'output:'"):
-        job("model: m\ninput: i")
+    with pytest.raises(ConfigError, match="give --model, or 'model:'"):
+        job("input: i\noutput: o")
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from pyspark import TaskContext
 
 from tests.cli import linear
 from zoo_spark_serving import Scorer, TensorSpec
-from zoo_spark_serving.batch.text import source as text_source
+from zoo_spark_serving.batch.inputs.text import source as text_source
 from zoo_spark_serving.cli import score as score_command
 from zoo_spark_serving.cli.main import main
 from zoo_spark_serving.storage.hadoop import HadoopLocation
@@ -166,7 +166,7 @@ def earlier(tmp_path):
 @pytest.mark.parametrize(
     ("input", "output", "flags", "message"),
     [
-        ("data", "out.csv", "--no-overwrite", "exists; give --overwrite"),
+        ("data", "out.csv", "--no-overwrite", "exists; give overwrite=True .--overwrite"),
         ("data/in.csv", "data/in.csv", "", "overlaps"),
         ("data/in.csv", "link.csv", "", "overlaps"),
         ("data/*.csv", "data", "", "overlaps"),

@@ -55,10 +55,28 @@ def fragile(x):
 
 results["isolated"] = outcomes(zs.Scorer(fragile, example=[1.0, 1.0], isolate=True).transform(df, "v"))
 
+for name, where in {"run": {"path": f"{folder}/run"}, "run to a table": {"table": "scores"}}.items():
+    assert scorer.run(df, "v", **where).errors[0].rows == 1
+    results[name] = outcomes(spark.table("scores") if "table" in where else spark.read.parquet(where["path"]))
+
+refusals, strict = [], zs.Scorer(Weighted(), max_error_rate=0.1)
+df.write.parquet(f"{folder}/delta")
+df.select("id").write.json(f"{folder}/delta/_delta_log")
+for call in (
+    lambda: strict.run(df, "v", path=f"{folder}/refused"),
+    lambda: scorer.run(df, "v", path=f"{folder}/run"),
+    lambda: scorer.run(df, "v", path=f"{folder}/keyed", key="id"),
+    lambda: scorer.score_parquet(spark, f"{folder}/delta", "v"),
+):
+    try:
+        call()
+    except zs.ScoringError as error:
+        refusals.append(str(error))
+
 df.write.json(f"{folder}/json")
 for source in ("in", "json"):
     paths = ["--input", f"{folder}/{source}", "--output", f"{folder}/{source}.parquet"]
     main(["score", "--model", model_file, "--column", "v", *paths])
     results[f"command on {source}"] = outcomes(spark.read.parquet(f"{folder}/{source}.parquet"))
 
-print(json.dumps({"session": type(spark).__module__, "results": results}))
+print(json.dumps({"session": type(spark).__module__, "results": results, "refusals": refusals}))

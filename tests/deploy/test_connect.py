@@ -21,4 +21,8 @@ def test_the_same_code_runs_through_spark_connect(tmp_path):
     assert report["session"].startswith("pyspark.sql.connect")
     assert report["results"].pop("isolated") == [[0, 9, None], [1, None, "input"], [2, None, "crash"]]
     ways = ("transform", "keep", "udf", "parquet", "sql", "stream", "command on in", "command on json")
+    ways += ("run", "run to a table")
+    causes = ("1 of 3 rows failed", "exists", "Connect client cannot reach", "a table of format delta")
+    assert all(cause in message for cause, message in zip(causes, report["refusals"], strict=True))
+    assert not (tmp_path / "refused").exists()
     assert report["results"] == {way: [[0, 9, None], [1, None, "input"], [2, 4, None]] for way in ways}

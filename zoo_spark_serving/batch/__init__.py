@@ -1,1 +1,1 @@
-"""Scoring files into files: what the ``score`` command runs."""
+"""A whole job, from rows to a published output and a report: ``Scorer.run`` and the ``score`` command."""

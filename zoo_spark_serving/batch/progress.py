@@ -6,7 +6,7 @@ import contextlib
 import io
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from tqdm import tqdm
@@ -19,31 +19,51 @@ if TYPE_CHECKING:
 SECONDS_BETWEEN_LOG_LINES = 15.0
 _WITHOUT_TASKS, _WITH_TASKS = "{desc}: {elapsed}", "{desc}: |{bar:20}| {n} of {total} tasks done, {elapsed}"
 
+Announce = Callable[[str], None]
+"""Names what the job does from now on."""
+
 
 @contextlib.contextmanager
-def progress(spark: SparkSession, activity: str) -> Iterator[None]:
-    """A terminal gets a bar; a log gets a new line now and then."""
-    terminal, done = sys.stderr.isatty(), threading.Event()
-    bar = tqdm(
-        desc=activity, bar_format=_WITHOUT_TASKS, leave=False, file=sys.stderr if terminal else io.StringIO()
-    )
+def repeating(action: Callable[[], None], seconds: float) -> Iterator[None]:
+    """On another thread, for the length of the block."""
+    done = threading.Event()
 
-    def show() -> None:
-        # A JVM that died is reported by the job itself.
-        with contextlib.suppress(Exception):
-            while not done.wait(0.5 if terminal else SECONDS_BETWEEN_LOG_LINES):
-                bar.n, bar.total = _tasks(spark)
-                bar.bar_format = _WITH_TASKS if bar.total else _WITHOUT_TASKS
-                bar.refresh() if terminal else print(bar, file=sys.stderr, flush=True)
+    def repeat() -> None:
+        while not done.wait(seconds):
+            with contextlib.suppress(Exception):  # A JVM that died is reported by the job itself.
+                action()
 
-    thread = threading.Thread(target=show, daemon=True)
+    thread = threading.Thread(target=repeat, daemon=True)
     thread.start()
     try:
         yield
     finally:
         done.set()
         thread.join()
-        bar.close()
+
+
+@contextlib.contextmanager
+def progress(spark: SparkSession, is_shown: bool = True) -> Iterator[Announce]:
+    """A terminal or a notebook gets a bar; a log gets a new line now and then."""
+    if not is_shown:
+        yield lambda activity: None
+        return
+    ipython = sys.modules.get("IPython")
+    is_live = sys.stderr.isatty() or hasattr(ipython and ipython.get_ipython(), "kernel")
+    bar = tqdm(
+        desc="Preparing",
+        bar_format=_WITHOUT_TASKS,
+        leave=False,
+        file=sys.stderr if is_live else io.StringIO(),
+    )
+
+    def show() -> None:
+        bar.n, bar.total = _tasks(spark)
+        bar.bar_format = _WITH_TASKS if bar.total else _WITHOUT_TASKS
+        bar.refresh() if is_live else print(bar, file=sys.stderr, flush=True)
+
+    with contextlib.closing(bar), repeating(show, 0.5 if is_live else SECONDS_BETWEEN_LOG_LINES):
+        yield bar.set_description_str
 
 
 def _tasks(spark: SparkSession) -> tuple[int, int]:

@@ -98,7 +98,7 @@ def flag(name: str) -> str:
 
 
 def _place_in_help(field: dataclasses.Field[Any]) -> tuple[bool, bool]:
-    return field.name != "model", not field.metadata["required"]
+    return field.name != "model", not field.metadata["required"] and field.name not in ("input", "output")
 
 
 def add_options(parser: argparse.ArgumentParser, kind: type[Options]) -> None:

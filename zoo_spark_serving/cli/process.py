@@ -35,6 +35,25 @@ def stop_requests() -> Iterator[Stop]:
 
 
 @contextlib.contextmanager
+def sigterm_as_ctrl_c() -> Iterator[None]:
+    """So that a job that is told to stop cancels its tasks and tidies up. The exit status stays SIGTERM's."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def handle(*_: object) -> None:
+        with contextlib.suppress(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)  # on which pyspark cancels its jobs
+        raise SystemExit(128 + signal.SIGTERM)
+
+    before = signal.signal(signal.SIGTERM, handle)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+@contextlib.contextmanager
 def log_to_stderr(
     name: str = "zoo_spark_serving", format: str = "%(asctime)s %(levelname)s %(message)s"
 ) -> Iterator[None]:

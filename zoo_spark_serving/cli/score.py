@@ -1,11 +1,17 @@
-"""``score``: the options of a job from files to files, and what it prints."""
+"""``score``: the options of a batch job, and what it prints."""
 
 import argparse
 import codecs
+import json
 import os
 from dataclasses import dataclass, fields
-from typing import Annotated, Any, Literal
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
+from ..batch.report import REPORT_VERSION, Report
+from ..errors import ConfigError, describe
+from ..spark.failures import explain
+from ..storage.remote import without_secrets
 from .model_options import ModelOptions, build_scorer
 from .options import (
     Checked,
@@ -21,10 +27,13 @@ from .options import (
     pairs,
     text,
 )
-from .process import log_to_stderr
+from .process import log_to_stderr, sigterm_as_ctrl_c
 from .session import SparkOptions, spark_session
 
-HELP = "score Parquet, JSON Lines or CSV files"
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
+
+HELP = "score a table, or Parquet, Delta, JSON Lines or CSV files"
 DESCRIPTION = "Write each input row with its prediction, or with the reason why it has none."
 
 
@@ -51,25 +60,21 @@ def _delimiter(value: Any) -> str:
 
 
 @dataclass(frozen=True)
-class _FileOptions(Options):
-    input: PathOrUri = option("the file, folder or pattern to read", required=True, metavar="PATH")
+class _InputOptions(Options):
+    input: PathOrUri | None = option("the file, folder or pattern to read", metavar="PATH")
+    input_table: Text | None = option("a table to read, in place of --input", metavar="NAME")
     column: Annotated[Any, Checked(_columns)] = option(
         "the model's input: a column, number columns (a,b or 'pixel_*'), or INPUT=COLUMN,...; "
         "without it, those that a table model names, or else each JSON record is a request"
     )
-    output: PathOrUri = option("the file or folder to write", required=True, metavar="PATH")
-    overwrite: Switch = option("replace an earlier output, once the new one is whole", False)
+    where: Text | None = option("score only the rows for which this SQL condition holds", metavar="SQL")
     keep: Names | None = option("the columns to carry along; all unless given", metavar="COLUMNS")
-    output_column: Text = option("the name of the prediction column", "prediction", metavar="NAME")
     many: Switch = option("a request may hold several instances", False)
     reply: Text | None = option(
         "add each answer in a wire format, or auto for its request's own", metavar="FORMAT"
     )
-    input_format: Literal["parquet", "jsonl", "csv", "files"] | None = option(
+    input_format: Literal["parquet", "delta", "jsonl", "csv", "files"] | None = option(
         "by the file names unless given"
-    )
-    output_format: Literal["parquet", "jsonl", "csv"] | None = option(
-        "by the output's name, else the input's"
     )
     encoding: Annotated[str, Checked(_encoding)] = option(
         "of CSV and JSON files without a byte-order mark", "utf-8"
@@ -83,7 +88,28 @@ class _FileOptions(Options):
 
 
 @dataclass(frozen=True)
-class ScoreOptions(SparkOptions, ModelOptions, _FileOptions):
+class _OutputOptions(Options):
+    output: PathOrUri | None = option("the file or folder to write", metavar="PATH")
+    output_table: Text | None = option("a table to write, in place of --output", metavar="NAME")
+    key: Names | None = option(
+        "the columns that identify a row; with them a job resumes, and scores only new rows",
+        metavar="COLUMNS",
+    )
+    partition_by: Names | None = option("the output's partition columns", metavar="COLUMNS")
+    overwrite: Switch = option("replace an earlier output, once the new one is whole", False)
+    output_column: Text = option("the name of the prediction column", "prediction", metavar="NAME")
+    output_format: Literal["parquet", "delta", "jsonl", "csv"] | None = option(
+        "by the output's name, else the input's"
+    )
+    guard_formulas: Switch = option("in CSV, put ' before kept text that a spreadsheet would run", False)
+    work_folder: PathOrUri | None = option(
+        "where unfinished work is kept; beside the output unless given", metavar="PATH"
+    )
+    report: PathOrUri | None = option("a local file for the report, as JSON", metavar="PATH")
+
+
+@dataclass(frozen=True)
+class ScoreOptions(SparkOptions, ModelOptions, _OutputOptions, _InputOptions):
     pass
 
 
@@ -92,14 +118,64 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    job = load_job(args, ScoreOptions)
-    from ..batch.job import FileJob
-    from ..batch.scoring import score_files
-
-    files = FileJob(**{field.name: getattr(job, field.name) for field in fields(_FileOptions)})
-    is_local_model = isinstance(job.model, str) and os.path.exists(job.model)
-    also_read = [f"file:{os.path.abspath(job.model)}"] if is_local_model else []
-    session = spark_session("zoo-spark-serving score", job.spark_settings(), verbose=args.verbose)
-    with log_to_stderr("zoo_spark_serving.batch", "note: %(message)s"), session as spark:
-        print(f"{score_files(spark, files, lambda: build_scorer(job), also_read)}\nWrote {job.output}")
+    job = _checked(load_job(args, ScoreOptions))
+    # Spark's default catalog starts empty, and forgets its tables when the command ends.
+    catalog = {"spark.sql.catalogImplementation": "hive"} if job.input_table or job.output_table else {}
+    session = spark_session("zoo-spark-serving score", job.spark_settings(), catalog, verbose=args.verbose)
+    _save(job.report, None, "the job has not ended, or was killed")
+    try:
+        with (
+            log_to_stderr("zoo_spark_serving.batch", "note: %(message)s"),
+            session as spark,
+            sigterm_as_ctrl_c(),
+        ):
+            report = _score(spark, job)
+    except Exception as error:
+        _save(job.report, getattr(error, "report", None), explain(error) or describe(error))
+        raise
+    output = without_secrets(job.output or f"table {job.output_table}")
+    print(f"{report}\n{'Wrote' if report.rows else 'No row was left to score for'} {output}")
+    _save(job.report, report)
     return 0
+
+
+def _checked(job: ScoreOptions) -> ScoreOptions:
+    for name in ("input", "output"):
+        if (getattr(job, name) is None) == (getattr(job, f"{name}_table") is None):
+            raise ConfigError(
+                f"give --{name}, or '{name}:' in a job file, or else --{name}-table; one of the two"
+            )
+    if job.report and (
+        os.path.isdir(job.report) or not os.access(os.path.dirname(job.report) or ".", os.W_OK)
+    ):
+        raise ConfigError(
+            f"--report: expected a file in a local folder that can be written, got {job.report}"
+        )
+    if job.report and os.path.realpath(job.report) in (
+        os.path.realpath(each) for each in (job.input, job.output) if each
+    ):
+        raise ConfigError(f"--report: {job.report} is the job's input or output")
+    return job
+
+
+def _score(spark: "SparkSession", job: ScoreOptions) -> Report:
+    from ..batch.command import score_input
+    from ..batch.inputs.job import InputJob
+    from ..batch.outputs.target import Target
+    from ..batch.results import ResultColumns
+    from ..scorer import planner_of
+
+    input = InputJob(**{field.name: getattr(job, field.name) for field in fields(_InputOptions)})
+    target = Target(
+        job.output, job.output_table, job.output_format, tuple(job.key or ()), tuple(job.partition_by or ()),
+        job.overwrite, job.guard_formulas, job.work_folder,
+    )  # fmt: skip
+    results = ResultColumns(job.output_column, job.many, job.reply)
+    return score_input(spark, input, target, results, job.model, lambda: planner_of(build_scorer(job)))
+
+
+def _save(path: str | None, report: Report | None, error: str | None = None) -> None:
+    """A failed job writes one too, or last night's would pass for its own."""
+    if path:
+        content = (report.to_dict() if report else {"version": REPORT_VERSION}) | {"error": error}
+        Path(path).write_text(json.dumps(content, indent=2) + "\n")

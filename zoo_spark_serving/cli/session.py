@@ -41,9 +41,16 @@ class SparkOptions(Options):
 
 @contextlib.contextmanager
 def spark_session(
-    name: str, settings: Mapping[str, str] | None = None, *, verbose: bool = False
+    name: str,
+    settings: Mapping[str, str] | None = None,
+    defaults: Mapping[str, str] | None = None,
+    *,
+    verbose: bool = False,
 ) -> Iterator["SparkSession"]:
-    """Start Spark and stop it afterwards. A session that the process already has is borrowed as it is."""
+    """Start Spark and stop it afterwards. A session that the process already has is borrowed as it is.
+
+    ``defaults`` give way to Spark's own configuration.
+    """
     from pyspark.sql import SparkSession
 
     if (running := SparkSession.getActiveSession()) is not None:
@@ -57,7 +64,7 @@ def spark_session(
     if "spark.remote" in settings or "SPARK_REMOTE" in os.environ:
         spark = SparkSession.builder.config(map=settings).getOrCreate()
     else:
-        spark = _start(name, settings, verbose)
+        spark = _start(name, settings, dict(defaults or {}), verbose)
     try:
         yield spark
     finally:
@@ -66,12 +73,11 @@ def spark_session(
             spark.stop()
 
 
-def _start(name: str, settings: dict[str, str], verbose: bool) -> "SparkSession":
+def _start(name: str, settings: dict[str, str], defaults: dict[str, str], verbose: bool) -> "SparkSession":
     conf = _launch_jvm(settings, verbose)
     for key, value in settings.items():
         if conf.get(key, value) != value:
             print(f"note: spark-submit's {key} wins over the job's", file=sys.stderr)
-    defaults = {}
     if is_local(conf.get("spark.master", None)):
         os.environ["PYSPARK_PYTHON"] = sys.executable
         defaults.update(_LOCAL_SETTINGS)

@@ -40,6 +40,7 @@ def predict(planner: Planner, values: Any, many: bool, reply: str | Codec | None
     pipeline = _supervisor(planner, job, placement) or _in_this_process(job, placement)
     schema = job.plan.schema
     batches = [pa.RecordBatch.from_arrays(results, schema=schema) for _, results in pipeline.score([columns])]
+    pipeline.policy.judge(is_whole_input=True)
     return pa.Table.from_batches(batches, schema)
 
 

@@ -8,7 +8,7 @@ import itertools
 import os
 import time
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -50,6 +50,8 @@ _latest: weakref.WeakKeyDictionary[Planner, Task] = weakref.WeakKeyDictionary()
 """On the driver. Holding a Scorer's latest task keeps its broadcasts for the next."""
 
 Scores = Iterator[tuple[list[Column], list[pa.Array]]]
+Watch = Callable[[Scores], Scores]
+"""Sees a task's results pass, and judges ``max_error_rate`` in place of the worker."""
 
 
 @dataclass(frozen=True)
@@ -58,19 +60,33 @@ class Task:
     cargo: Cargo
     device: str
     shared_devices: tuple[str, ...]
+    watch: Watch | None = None
 
     @classmethod
-    def prepare(cls, spark: SparkSession, planner: Planner, job: Job, slot: str | None = None) -> Task:
+    def prepare(
+        cls,
+        spark: SparkSession,
+        planner: Planner,
+        job: Job,
+        slot: str | None = None,
+        watch: Watch | None = None,
+    ) -> Task:
         """Models that share a ``slot`` replace each other in the workers' memory."""
         device = device_for(job.recipe, job.plan.settings.device)
         if not is_connect(spark) and is_local(spark.sparkContext.master):
             place(device)  # the workers are this machine, so a missing GPU is known now
         send = functools.partial(ship, spark)
         cargo = Cargo.pack(job.recipe, job.pickled(), job.steps, job.instance, send, slot)
-        task = _latest[planner] = cls(job.plan, cargo, device, SHARED_DEVICES)
+        plan = job.plan
+        if watch:
+            plan = dataclasses.replace(plan, settings=dataclasses.replace(plan.settings, max_error_rate=None))
+        task = _latest[planner] = cls(plan, cargo, device, SHARED_DEVICES, watch)
         return task
 
     def score(self, batches: Iterable[Sequence[Column]]) -> Scores:
+        return self.watch(self._scores(batches)) if self.watch else self._scores(batches)
+
+    def _scores(self, batches: Iterable[Sequence[Column]]) -> Scores:
         batches = (columns for columns in batches if len(columns[0]))
         first = next(batches, None)
         if first is None:  # an empty partition loads nothing
@@ -80,7 +96,9 @@ class Task:
         placement = self._placement(context)
         is_shared = placement.device.partition(":")[0] in self.shared_devices
         if plan.settings.isolates(on_gpu=is_shared, is_retry=context.attemptNumber() > 0):
-            yield from self._supervisor(plan, placement, is_shared).score(itertools.chain([first], batches))
+            supervisor = self._supervisor(plan, placement, is_shared)
+            yield from supervisor.score(itertools.chain([first], batches))
+            supervisor.policy.judge(is_whole_input=False)
         else:
             yield from self._in_this_process(plan, placement, itertools.chain([first], batches))
 
@@ -94,6 +112,7 @@ class Task:
         pipeline.load_seconds = time.perf_counter() - started
         with model.in_use():
             yield from pipeline.score(batches)
+        pipeline.policy.judge(is_whole_input=False)
 
     def _supervisor(self, plan: Plan, placement: Placement, is_shared: bool) -> Supervisor:
         # Spark Connect keeps each session's files and modules apart, and so must we.

@@ -6,6 +6,7 @@ import dataclasses
 import uuid
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from pyspark.sql import Column, DataFrame
@@ -34,7 +35,7 @@ from .schema import (
     result_names,
     with_expressions_named,
 )
-from .task import Task
+from .task import Task, Watch
 
 MAP_IN_ARROW, ARROW_UDF, PANDAS_UDF = "mapInArrow", "arrow_udf", "pandas_udf"
 
@@ -48,14 +49,61 @@ def transform(
     df: DataFrame,
     input: Any,
     *,
+    slot: str | None = None,
+    binding: str | None = None,
+    watch: Watch | None = None,
+    **options: Any,
+) -> DataFrame:
+    """``options`` are those of ``plan_transform``."""
+    planned = plan_transform(planner, df, input, **options)
+    if planner not in _checked_for_idle_cores:
+        _checked_for_idle_cores.add(planner)
+        warn_of_idle_cores(planned.rows)
+    return planned.score(
+        planned.rows, Task.prepare(df.sparkSession, planner, planned.job, slot, watch), binding
+    )
+
+
+@dataclass(frozen=True)
+class PlannedTransform:
+    job: Job
+    source: InputColumns
+    rows: DataFrame
+    """The DataFrame, with the columns ``added`` for the expressions in its input."""
+    added: list[str]
+    inputs: list[Column]
+    kept: list[tuple[Column, T.StructField]] | None
+    names: list[str]
+    """Of the result columns."""
+
+    def score(self, df: DataFrame, task: Task, binding: str | None = None) -> DataFrame:
+        """``df`` is ``rows``, or some of them."""
+        binding = binding or _fastest_binding(self.kept, self.source)
+        if binding != MAP_IN_ARROW:
+            return self._through_udf(df, task, binding)
+        every = [find_column(df, name, "keep") for name in df.columns] if self.kept is None else self.kept
+        scored = self._without_added(map_in_arrow(task, df, self.inputs, every, self.names))
+        return knowing_own_columns(scored, lambda: self._through_udf(df, task, fastest_udf_binding()))
+
+    def _through_udf(self, df: DataFrame, task: Task, binding: str) -> DataFrame:
+        names = dict(zip(self.job.plan.schema.names, self.names, strict=True))
+        return self._without_added(_spread(df, udf_of(task, binding)(*self.inputs), self.kept, names))
+
+    def _without_added(self, df: DataFrame) -> DataFrame:
+        return df.drop(*self.added) if self.added else df
+
+
+def plan_transform(
+    planner: Planner,
+    df: DataFrame,
+    input: Any,
+    *,
     output: str = "prediction",
     keep: Sequence[str] | None = None,
     many: bool = False,
     reply: str | Codec | None = None,
     timings: bool = False,
-    slot: str | None = None,
-    binding: str | None = None,
-) -> DataFrame:
+) -> PlannedTransform:
     if not hasattr(df, "isStreaming"):
         raise ConfigError(
             f"transform takes a Spark DataFrame, got {type(df).__name__}; without Spark, use predict"
@@ -70,24 +118,7 @@ def transform(
     names = result_names(
         output, job.plan.schema.names, df.columns if kept is None else [f.name for _, f in kept]
     )
-    task = Task.prepare(df.sparkSession, planner, job, slot)
-    if planner not in _checked_for_idle_cores:
-        _checked_for_idle_cores.add(planner)
-        warn_of_idle_cores(df)
-    binding = binding or _fastest_binding(kept, source)
-
-    def through_udf(binding: str) -> DataFrame:
-        results = udf_of(task, binding)(*inputs)
-        scored = _spread(df, results, kept, dict(zip(job.plan.schema.names, names, strict=True)))
-        return scored.drop(*added) if added else scored
-
-    if binding != MAP_IN_ARROW:
-        return through_udf(binding)
-    every = [find_column(df, name, "keep") for name in df.columns] if kept is None else kept
-    scored = map_in_arrow(task, df, inputs, every, names)
-    return knowing_own_columns(
-        scored.drop(*added) if added else scored, lambda: through_udf(fastest_udf_binding())
-    )
+    return PlannedTransform(job, source, df, added, inputs, kept, names)
 
 
 def source_in(df: DataFrame, input: Any, setup: Setup) -> InputColumns:

@@ -66,6 +66,25 @@ class HadoopLocation(RemoteLocation):
             return [self]
         return [self._at(found.getPath()) for found in self.filesystem.globStatus(self.path) or ()]
 
+    def files(self) -> list[tuple[str, ...]]:
+        """Every file under this folder, as the names that lead to it."""
+        found: list[tuple[str, ...]] = []
+        for status in self.filesystem.listStatus(self.path):
+            name = status.getPath().getName()
+            found += [(name, *rest) for rest in (self / name).files()] if status.isDirectory() else [(name,)]
+        return found
+
+    def make_folder(self) -> None:
+        if self.is_local:  # Hadoop does not say why it failed.
+            os.makedirs(self.path.toUri().getPath(), exist_ok=True)
+        elif not self.filesystem.mkdirs(self.path):
+            raise OSError(f"could not make the folder {self}")
+
+    def write(self, content: bytes) -> None:
+        """In place, unlike ``create``."""
+        with contextlib.closing(self.filesystem.create(self.path, True)) as stream:
+            stream.write(bytearray(content))
+
     def fingerprint(self) -> tuple[Any, ...]:
         """Changes when any file at or under this path does."""
         status = self.filesystem.getFileStatus(self.path)
@@ -109,6 +128,12 @@ class HadoopLocation(RemoteLocation):
     def delete(self) -> None:
         if self.exists():
             self.filesystem.delete(self.path, True)
+
+    def delete_if_empty(self) -> None:
+        with contextlib.suppress(Exception):  # The filesystem refuses a folder that holds anything.
+            os.rmdir(self.path.toUri().getPath()) if self.is_local else self.filesystem.delete(
+                self.path, False
+            )
 
     def _on_this_machine(self, local: Path) -> HadoopLocation:
         return HadoopLocation(self._spark, f"file:{local.absolute()}")

@@ -9,7 +9,7 @@ import time
 from pyspark.sql import DataFrame, Row
 from pyspark.sql import functions as F
 
-from ...batch.summary import Summary
+from ...batch.report import Report, totals_line
 from ...codecs import encode
 from ...processing import Argmax
 from ...scorer import Scorer
@@ -74,4 +74,4 @@ def _measure(scorer: Scorer, requests: DataFrame) -> str:
     scored = scorer.transform(repeated, "payload", keep=["id"])
     start = time.perf_counter()
     rows, failed = scored.agg(F.count("id"), F.count("error")).first()
-    return Summary(rows, failed, time.perf_counter() - start).totals_line()
+    return totals_line(Report(rows, failed, time.perf_counter() - start))

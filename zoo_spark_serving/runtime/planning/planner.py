@@ -125,7 +125,7 @@ class Planner:
         recipe, self._engine = engine.recipe, engine.report
         steps = Steps(self._contract.preprocess, self.setup.package.postprocess, given.codec, answer)
         plan = Plan(
-            proven.signature, recipe.describe(), self.setup.settings, given.source, self._version(),
+            proven.signature, recipe.describe(), self.setup.settings, given.source, self.version(),
             many, reply is not None, timings, naming.orders,
         )  # fmt: skip
         pickled, load = functools.partial(self._pickles.of, recipe), functools.partial(self._load, recipe)
@@ -141,7 +141,7 @@ class Planner:
             signature = self.signature()
             inputs, prediction = signature.inputs, signature.prediction
         binding = tuple(self._naming.describe(list(inputs or {})))
-        return Description(inputs, prediction, binding, self._engine, self._version())
+        return Description(inputs, prediction, binding, self._engine, self.version())
 
     def as_package(self, needs_signature: bool) -> Package:
         """With all that was declared or learnt since it was opened."""
@@ -187,7 +187,7 @@ class Planner:
     def _known(self) -> Proven:
         return self._contract.for_job(Given(codec=self._codec), self._contract.naming)
 
-    def _version(self) -> str:
+    def version(self) -> str:
         version = self._pickles.version(self.setup.package, self._has_other_steps)
         return f"{version}-{precision}" if (precision := self.setup.settings.precision) else version
 

@@ -71,6 +71,7 @@ class Pipeline:
         """``sample`` gives a batch of one that the driver has scored."""
         self._plan, self._steps, self._sample, specs = plan, steps, sample, plan.signature.inputs
         self._learnt = learnt or Learnt.start(plan, steps, placement.device)
+        self.policy = self._learnt.policy
         self._call = ModelCall.of(model, steps, specs) if isinstance(model, LoadedModel) else model
         self._replier = Replier(steps, DecodeOptions(plan.settings.limits, specs, plan.name_orders))
         # On a CPU the model already has the task's cores.
@@ -260,7 +261,7 @@ class Pipeline:
         replies = [self._replies(part, results, versions)] if plan.replies else []
         if len(failures.by_row) > failed_so_far:
             results = Results(scored, failures.mask(count), type)
-        self._learnt.policy.check(failures, count, part.first_row)
+        self.policy.check(failures, count, part.first_row)
         if not plan.many:
             # Only with reply=, which has answered these rows in full.
             for row in np.flatnonzero((results.counts != 1) & ~failures.mask(count)):

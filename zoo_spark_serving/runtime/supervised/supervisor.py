@@ -68,7 +68,7 @@ class Supervisor:
 
     def __init__(self, assignment: Assignment, pool: Pool, lessons: Lessons) -> None:
         self._assignment, self._pool, self._lessons = assignment, pool, lessons
-        self._plan = assignment.plan
+        self._plan, self.policy = assignment.plan, lessons.policy
         self._blamed = 0
         self._was_answering = False
         """Whether a row has got through since the last death."""
@@ -82,7 +82,7 @@ class Supervisor:
                     answered.count_in(self._lessons.pace)
                     failures = Failures()
                     failures.by_row = answered.failures
-                    self._lessons.policy.check(failures, len(answered), first_row)
+                    self.policy.check(failures, len(answered), first_row)
                     yield chunk[start : start + len(answered)].columns, answered.results
                     start, first_row = start + len(answered), first_row + len(answered)
 

@@ -20,10 +20,11 @@ from ..bindings.arrow import scored_batches
 from ..sampling import columns_of, warn_if_fewer
 from ..schema import arrow_type, checked_keep, column_named, result_names, spark_struct
 from ..shipping import is_connect
-from ..task import Task
+from ..task import Task, Watch
 from ..transform import source_in, transform
 from .files import RowGroup, list_row_groups, read_columns, share_out
 from .stores import NeedsSpark, store_of
+from .table_folders import read_parquet
 
 _READER_SWITCHES = (
     "spark.sql.files.ignoreCorruptFiles",
@@ -44,10 +45,11 @@ def score_parquet(
     *,
     output: str = "prediction",
     keep: Sequence[str] | None = None,
+    watch: Watch | None = None,
     **options: Any,
 ) -> DataFrame:
     """``options`` are ``many``, ``reply`` and ``timings``."""
-    df = spark.read.parquet(os.fspath(path))  # Spark decides which files count, and their schema
+    df = read_parquet(spark, os.fspath(path))  # Spark decides which files count, and their schema
     keep = checked_keep(keep)
     try:
         return _direct(
@@ -56,10 +58,11 @@ def score_parquet(
             source_in(df, input, planner.setup),
             output,
             df.columns if keep is None else keep,
+            watch,
             options,
         )
     except NeedsSpark as reason:
-        scored = transform(planner, df, input, output=output, keep=keep, **options)
+        scored = transform(planner, df, input, output=output, keep=keep, watch=watch, **options)
         warnings.warn(f"score_parquet is reading through Spark, which is slower: {reason}", stacklevel=3)
         return scored
 
@@ -70,6 +73,7 @@ def _direct(
     source: InputColumns,
     output: str,
     keep: list[str],
+    watch: Watch | None,
     options: dict[str, Any],
 ) -> DataFrame:
     spark, inputs = df.sparkSession, [*source.columns, *planner.setup.info.key_columns]
@@ -86,7 +90,7 @@ def _direct(
     results = spark_struct(job.plan.schema, result_names(output, job.plan.schema.names, keep))
     as_text = groups[0].partition
     kept = [T.StructField(name, T.StringType()) if name in as_text else df.schema[name] for name in keep]
-    task, schema = Task.prepare(spark, planner, job), T.StructType([*kept, *results])
+    task, schema = Task.prepare(spark, planner, job, watch=watch), T.StructType([*kept, *results])
     scored = _scored(spark, task, groups, [*inputs, *keep], types, schema)
     # Spark turns folder names into values with this same cast.
     casts = {name: column_named(name).cast(df.schema[name].dataType) for name in as_text}

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ...columns.reading import is_number
-from ...columns.table import TableSpec
-from ...errors import ConfigError, reraised
+from ....columns.reading import is_number
+from ....columns.table import TableSpec
+from ....errors import ConfigError, reraised
 from ..selection import Input, Wanted, columns_of, matching, select, select_input
 from . import kinds
 from .json_file import PAYLOAD

@@ -20,9 +20,9 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.pandas.types import from_arrow_schema
 
-from ...errors import BadRowsError, ConfigError
-from ...spark.session import spark_settings
-from ...spark.shipping import is_connect
+from ....errors import BadRowsError, ConfigError
+from ....spark.session import spark_settings
+from ....spark.shipping import is_connect
 from ..selection import Wanted, matching
 from .records import TextOptions, text_lines
 from .survey import Survey, survey_file

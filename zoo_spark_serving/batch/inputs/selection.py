@@ -6,7 +6,7 @@ import fnmatch
 import re
 from collections.abc import Sequence
 
-from ..errors import ConfigError, did_you_mean
+from ...errors import ConfigError, did_you_mean
 
 Input = str | list[str] | dict[str, str]
 Wanted = list[str] | dict[str, str]

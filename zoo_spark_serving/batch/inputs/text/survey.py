@@ -9,7 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from ...errors import ConfigError
+from ....errors import ConfigError
 from ..selection import matching
 from . import kinds
 from .csv_file import CsvFile

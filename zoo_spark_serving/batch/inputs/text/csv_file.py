@@ -7,7 +7,7 @@ import csv
 import itertools
 from collections.abc import Iterable, Iterator
 
-from ...errors import ConfigError
+from ....errors import ConfigError
 from ..selection import matching
 from .records import UNDECODED, Record, TextOptions, malformed, undecodable
 

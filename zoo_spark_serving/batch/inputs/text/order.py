@@ -6,7 +6,7 @@ import logging
 import re
 from collections.abc import Iterable, Sequence
 
-from ...errors import ConfigError
+from ....errors import ConfigError
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,49 @@
+"""Tests that test_lake.py runs in a process of their own, whose session has Delta Lake."""
+
+import json
+
+import pytest
+
+import zoo_spark_serving as zs
+from tests.batch.jobs import check_nights, expected, frame, outcomes, scorer
+from zoo_spark_serving.cli import score as score_command
+from zoo_spark_serving.cli.main import main
+
+
+def test_nights_in_a_delta_folder(spark, tmp_path):
+    path = str(tmp_path / "the scores")
+    read = lambda: spark.read.format("delta").load(path)  # noqa: E731
+    check_nights(spark, tmp_path / "log", read, path=path, format="delta", partition_by="day")
+    history = spark.sql(f"DESCRIBE HISTORY delta.`{path}`").orderBy("version").collect()
+    assert [commit.operation for commit in history] == ["WRITE", "MERGE", "MERGE"]
+
+    scorer().run(frame(spark, range(2)), "x", path=path, overwrite=True)  # It knows the folder's format.
+
+    assert outcomes(read()) == expected(range(2))
+    assert spark.sql(f"DESCRIBE DETAIL delta.`{path}`").first().partitionColumns == ["day"]
+
+
+def test_the_command_goes_from_live_rows_to_a_table(spark, tmp_path, monkeypatch):
+    monkeypatch.setattr(score_command, "build_scorer", lambda job: scorer())
+    source, report = str(tmp_path / "in"), tmp_path / "report.json"
+    frame(spark, range(100, 106)).write.format("delta").save(source)
+    frame(spark, range(4), bad=[1]).write.format("delta").save(source, mode="overwrite")
+    with pytest.raises(zs.ConfigError, match="is a table of format delta"):
+        scorer().score_parquet(spark, source, "x")
+    command = ["score", "--model", "m", "--column", "x", "--output-table", "scores", "--key", "id"]
+
+    assert main([*command, "--input", source, "--where", "id < 3", "--output-format", "delta"]) == 0
+    assert main([*command, "--input-table", f"delta.`{source}`", "--report", str(report)]) == 0
+
+    assert outcomes(spark.table("scores")) == expected(range(4), bad=[1])
+    assert [json.loads(report.read_text())[name] for name in ("rows", "failed", "skipped")] == [2, 1, 2]
+
+    scorer().run(frame(spark, range(2)), "x", table="scores", overwrite=True, output="y", keep=["id"])
+    assert sorted(row[:2] for row in spark.table("scores").collect()) == [(0, 1), (1, 3)]
+
+
+def test_a_column_that_delta_refuses_is_found_before_scoring(spark, tmp_path):
+    rows = frame(spark, range(2)).withColumnRenamed("day", "the day")
+    with pytest.raises(zs.ConfigError, match=r"cannot hold these columns.*invalid character"):
+        scorer(tmp_path / "log").run(rows, "x", path=tmp_path / "out", format="delta")
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,82 @@
+"""A job with a key whose driver or executor is killed."""
+
+import contextlib
+import json
+import signal
+import sys
+
+import psutil
+import pyarrow.parquet as pq
+
+from tests.conftest import ROOT
+from tests.deploy.servers import running, spark_variables, wait_until
+
+ROWS, BAD = 10_000, [17, 9000]
+JOB = f"""
+import json, sys
+from pyspark.sql import SparkSession
+from tests.batch.jobs import frame, scorer
+
+spark = SparkSession.builder.master(sys.argv[1]).config("spark.ui.enabled", "false").getOrCreate()
+report = scorer(sys.argv[2], seconds_each=1e-3).run(frame(spark, range({ROWS}), {BAD}), "x", path="out", key="id")
+json.dump(report.to_dict(), open("report.json", "w"))
+"""
+
+
+@contextlib.contextmanager
+def job_at(rows, folder, master="local[2]"):
+    """Gives the driver once it and its forerunners have scored that many rows."""
+    command = [sys.executable, "-c", JOB, master, folder / "ids"]
+    with running(command, folder / "log", spark_variables(sys.executable, PYTHONPATH=ROOT)) as driver:
+        wait_until(lambda: len(scored(folder)) >= rows, driver, folder / "log")
+        yield driver
+
+
+def scored(folder):
+    return (folder / "ids").read_text().split() if (folder / "ids").exists() else []
+
+
+def check_output(folder):
+    rows = pq.read_table(folder / "out").sort_by("id")
+    assert rows["id"].to_pylist() == list(range(ROWS))
+    assert rows["prediction"].to_pylist() == [None if n in BAD else 2 * n + 1 for n in range(ROWS)]
+    assert not list(folder.glob(".*"))
+    return json.loads((folder / "report.json").read_text())
+
+
+def kill_only_the_driver(driver):
+    """Its JVM and workers must end by themselves."""
+    family = driver.children(recursive=True)
+    driver.send_signal(signal.SIGKILL)
+    driver.wait()
+    return family
+
+
+def test_a_driver_that_is_killed_at_several_moments(tmp_path):
+    finished, orphans = [], []
+    for moment in (0.3 * ROWS, 0.7 * ROWS, None):
+        with job_at(moment or finished[-1], tmp_path) as driver:
+            if moment is None:  # while it publishes
+                wait_until(lambda: list(tmp_path.glob(".*/scratch-*/rows")), driver, tmp_path / "log")
+            orphans += kill_only_the_driver(driver)
+        finished.append(len(scored(tmp_path)))
+    with job_at(0, tmp_path) as driver:
+        assert driver.wait(300) == 0, (tmp_path / "log").read_text()[-3000:]
+
+    report, ids = check_output(tmp_path), scored(tmp_path)
+    assert (report["rows"], report["failed"], report["skipped"]) == (2, 2, ROWS - 2)
+    for count in finished:
+        assert len(set(ids[:count]) & set(ids[count:])) < 0.1 * count
+    assert not [each for each in orphans if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
+
+
+def test_a_lost_executor_costs_its_running_task_and_is_counted_once(tmp_path):
+    with job_at(0.4 * ROWS, tmp_path, "local-cluster[2,1,1024]") as driver:
+        executors = [each for each in driver.children(recursive=True) if "--executor-id" in each.cmdline()]
+        executors[0].kill()
+        assert driver.wait(300) == 0, (tmp_path / "log").read_text()[-3000:]
+
+    report = check_output(tmp_path)
+    assert (report["rows"], report["failed"]) == (ROWS, 2)
+    assert len(scored(tmp_path)) - (ROWS - 2) < 0.1 * 0.4 * ROWS
+    assert "Lost executor" in (tmp_path / "log").read_text()

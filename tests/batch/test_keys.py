@@ -1,0 +1,139 @@
+"""Jobs with a key: increments, resuming after a failure, and keys that will not do."""
+
+import pytest
+from pyspark.sql import functions as F
+
+import zoo_spark_serving as zs
+from tests.batch.jobs import INPUTS, check_nights, expected, frame, outcomes, scorer, snapshot, take_scored
+from zoo_spark_serving.batch.keyed.journal import task_count
+from zoo_spark_serving.storage.hadoop import HadoopLocation
+
+
+@pytest.fixture
+def log(tmp_path_factory):
+    return tmp_path_factory.mktemp("log") / "ids"
+
+
+def test_nights_in_a_partitioned_folder(spark, tmp_path, log):
+    out = tmp_path / "scores 100% [new]"
+    schema = "id long, day string, prediction float, error struct<stage:string>, model_version string"
+    check_nights(
+        spark, log, lambda: spark.read.schema(schema).parquet(f"{tmp_path}/scores*"), path=out, partition_by="day"
+    )  # fmt: skip
+    assert list(tmp_path.iterdir()) == [out]
+    assert sorted(path.name for path in out.glob("day=*")) == ["day=000", "day=001", "day=002"]
+
+
+def test_a_night_without_new_rows_succeeds_and_rewrites_no_good_row(spark, tmp_path, log):
+    job = {"path": tmp_path / "out", "key": ["day", "id"], "keep": []}
+    model = scorer(log, max_error_rate=0.1)
+    model.run(frame(spark, range(30), bad=[7]), "x", **job)
+    before, _ = {path.name for path in tmp_path.glob("out/part-*")}, take_scored(log)
+
+    again = model.run(frame(spark, range(30), bad=[7]), "x", **job)
+
+    assert (again.rows, again.failed, again.skipped, again.errors[0].keys) == (1, 1, 29, (("001", 7),))
+    assert len(before - {path.name for path in tmp_path.glob("out/part-*")}) == 1 and take_scored(log) == []
+    untouched = snapshot(tmp_path)
+    assert model.run(frame(spark, range(5)), "x", **job).skipped == 5
+    assert model.run(frame(spark, range(0)), "x", **job).rows == 0
+    with pytest.raises(zs.BadRowsError, match="none of the 2 rows"):  # old answers do not hide a bad night
+        model.run(frame(spark, range(32), bad=[7, 30, 31]), "x", **job)
+    assert snapshot(tmp_path / "out") == {
+        path: data for path, data in untouched.items() if path.name != "out"
+    }
+    written = spark.read.parquet(str(tmp_path / "out"))
+    assert written.columns == ["day", "id", "prediction", "error", "model_version"]
+    assert outcomes(written) == expected(range(30), bad=[7])
+
+
+def test_a_refused_run_keeps_only_the_answers_whose_input_stays(spark, tmp_path, log):
+    job, model = {"path": tmp_path / "out", "key": "id"}, scorer(log, max_error_rate=0.1)
+    wrong = frame(spark, range(21), bad=range(5)).withColumn("day", F.lit("?"))
+    wrong = wrong.withColumn("x", F.when(F.col("id") == 9, F.expr("array(9f, 1000f)")).otherwise(F.col("x")))
+    with pytest.raises(zs.BadRowsError, match=r"5 of 21 rows failed(.|\n)*keys: 0, 1, 2") as refusal:
+        model.run(wrong, "x", **job)
+    assert refusal.value.report.failed == 5 and not (tmp_path / "out").exists()
+    take_scored(log)
+
+    mended = model.run(frame(spark, range(20)), "x", **job)
+
+    assert take_scored(log) == [0, 1, 2, 3, 4, 9] and mended.skipped == 14
+    assert outcomes(spark.read.parquet(str(tmp_path / "out"))) == expected(range(20))
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+@pytest.mark.parametrize("dies_at", ["part-", "_SUCCESS"], ids=["among the moves", "after them"])
+def test_the_next_run_finishes_a_publishing_that_was_cut_off(spark, tmp_path, log, monkeypatch, dies_at):
+    job = {"path": tmp_path / "out", "key": "id", "partition_by": "day"}
+    scorer(log, 5).run(frame(spark, range(9)), "x", **job)
+    calls, method = [], "rename" if dies_at == "part-" else "write"
+    real = getattr(HadoopLocation, method)
+
+    def dying(self, *args):
+        calls.extend([self.name] * self.name.startswith(dies_at))
+        if len(calls) == (2 if method == "rename" else 1):
+            calls.append("died")
+            raise KeyboardInterrupt
+        real(self, *args)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(HadoopLocation, method, dying)
+        scorer(log).run(frame(spark, range(12)), "x", **job)
+    assert not (tmp_path / "out/_SUCCESS").exists()
+
+    assert scorer(log).run(frame(spark, range(12)), "x", **job).skipped == 12
+    written = spark.read.parquet(str(tmp_path / "out")).withColumn("day", F.format_string("%03d", "day"))
+    assert outcomes(written) == expected(range(12)) and (tmp_path / "out/_SUCCESS").exists()
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+def test_a_changed_member_of_a_composed_model_is_a_changed_model(spark, tmp_path):
+    def run(factor):
+        members = {f"00{n}": lambda x, factor=factor: x[:, 0] * factor + x[:, 1] for n in range(3)}
+        composed = zs.Scorer(zs.PerKey(members, key="day"), inputs=INPUTS)
+        return composed.run(frame(spark, range(24)), "x", path=tmp_path / "out", key="id")
+
+    first, same, changed = run(5), run(5), run(2)
+
+    assert (first.rows, same.rows, changed.rows, changed.replaced) == (24, 0, 24, 24)
+    written = spark.read.parquet(str(tmp_path / "out"))
+    assert outcomes(written) == expected(range(24))
+    assert all(row.model_version == f"{changed.model_version}/{row.day}" for row in written.collect())
+
+
+@pytest.fixture(scope="module")
+def earlier(spark, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("earlier")
+    scorer().run(frame(spark, range(6)), "x", path=folder / "out")  # A job without a key may start an output.
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("id", "options", "message"),
+    [
+        ("nullif(id, 2)", {}, "'id' is null in 1 of the input's rows"),
+        ("greatest(id, 1)", {}, "not unique in the input: 1 of its values .* such as 1;"),
+        ("id", {"key": "day"}, "not unique in the output: 3 of its values"),
+        ("monotonically_increasing_id()", {}, "another key in the next run"),
+        ("id", {"key": "ID_"}, "no column 'ID_'; did you mean 'id'"),
+        ("id", {"key": []}, "key must be a column's name"),
+        ("string(id)", {}, "its 'id' is bigint and this run's is string"),
+        ("id", {"keep": ["day"]}, "it has 'x' and this run has not"),
+        ("id", {"partition_by": "day"}, r"partitioned by nothing, and partition_by is \['day'\]"),
+        ("id", {"partition_by": "x"}, "'x' is array<float>"),
+        ("id", {"format": "csv"}, "must be Parquet or Delta, not csv"),
+    ],
+)
+def test_what_is_refused_before_a_row_is_scored(spark, earlier, log, id, options, message):
+    before, rows = snapshot(earlier), frame(spark, range(3)).withColumn("id", F.expr(id))
+    with pytest.raises(zs.ConfigError, match=message):
+        scorer(log).run(rows, "x", path=earlier / "out", **{"key": "id"} | options)
+    assert snapshot(earlier) == before and take_scored(log) == []
+
+
+@pytest.mark.parametrize(
+    ("rows", "seconds_each", "cores"), [(10**5, 1e-5, 2), (10**4, 0.02, 2), (10**9, 1e-4, 400)]
+)
+def test_the_running_tasks_are_at_most_a_fiftieth_of_a_job(rows, seconds_each, cores):
+    assert 50 * cores <= task_count(rows, seconds_each, cores) <= rows / 50

@@ -1,0 +1,66 @@
+"""Parquet tables in the catalog, and folders that are some table's."""
+
+import uuid
+
+import pytest
+
+import zoo_spark_serving as zs
+from tests.batch.jobs import check_nights, expected, frame, outcomes, scorer
+
+
+@pytest.fixture
+def database(spark, tmp_path):
+    name = f"db_{uuid.uuid4().hex}"
+    spark.sql(f"CREATE DATABASE {name} LOCATION '{tmp_path}/the db'")
+    yield name
+    spark.sql(f"DROP DATABASE {name} CASCADE")
+
+
+def test_nights_in_a_partitioned_table(spark, tmp_path, database):
+    table = f"{database}.Scores"
+    check_nights(spark, tmp_path / "log", lambda: spark.table(table), table=table, partition_by="day")
+    assert spark.sql(f"SHOW PARTITIONS {table}").count() == 3
+    assert [path.name for path in (tmp_path / "the db").iterdir()] == ["scores"]
+
+
+@pytest.mark.parametrize("format", ["parquet", "orc"])
+def test_a_table_is_replaced_only_when_asked_and_only_by_a_job_that_passes(spark, tmp_path, database, format):
+    job = {"table": f"{database}.scores", "work_folder": tmp_path / "work"}
+    scorer(factor=7).run(frame(spark, range(9)), "x", format=format, partition_by="day", **job)
+    with pytest.raises(zs.ConfigError, match="exists; give overwrite=True"):
+        scorer().run(frame(spark, range(2)), "x", **job)
+    with pytest.raises(zs.BadRowsError):
+        scorer().run(frame(spark, range(2), bad=[0, 1]), "x", overwrite=True, **job)
+    with pytest.raises(zs.ConfigError, match="it has 'x' and this run has not; drop it"):
+        scorer().run(frame(spark, range(2)), "x", overwrite=True, keep=["id", "day"], **job)
+    assert outcomes(spark.table(job["table"])) == expected(range(9), factor=7)
+
+    scorer().run(frame(spark, range(2)), "x", overwrite=True, **job)
+
+    assert outcomes(spark.table(job["table"])) == expected(range(2))
+
+
+MARKS = {
+    "delta": "_delta_log/00000000000000000000.json",
+    "iceberg": "metadata/v1.metadata.json",
+    "hudi": ".hoodie/hoodie.properties",
+}
+
+
+@pytest.mark.parametrize("format", MARKS)
+def test_a_tables_folder_is_never_bare_parquet(spark, tmp_path, format):
+    table = tmp_path / "lake/the table"
+    frame(spark, range(2), partitions=1).write.parquet(str(table / "data"), partitionBy="day")
+    (table / MARKS[format]).parent.mkdir()
+    (table / MARKS[format]).write_text("{}")
+    for path in (table, table / "data/day=000", next(table.rglob("part-*")), tmp_path / "lake/*/data"):
+        with pytest.raises(zs.ConfigError, match=f"lake/the table is a table of format {format}"):
+            scorer().score_parquet(spark, path, "x")
+    with pytest.raises(zs.ConfigError, match=f"belongs to a table of format {format}"):
+        scorer().run(frame(spark, range(2)), "x", path=table, format="parquet", overwrite=True)
+
+
+def test_a_session_without_delta_says_how_to_get_it_before_it_scores(spark, tmp_path):
+    with pytest.raises(zs.ConfigError, match=r"needs Delta Lake.*DeltaSparkSessionExtension"):
+        scorer(tmp_path / "log").run(frame(spark, range(2)), "x", path=tmp_path / "out", format="delta")
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,58 @@
+"""The ``score`` command's job: ``run``, on rows that are read from files or a table."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Callable
+
+from pyspark.sql import SparkSession
+
+from ..errors import ConfigError
+from ..runtime.planning.planner import Planner
+from ..spark.shipping import is_connect
+from ..storage.hadoop import HadoopLocation
+from ..storage.remote import without_secrets
+from .inputs.formats import input_format
+from .inputs.job import InputJob, NoRowsError
+from .inputs.reading import open_input
+from .outputs.choice import open_output
+from .outputs.target import Target
+from .progress import progress
+from .report import Report
+from .results import ResultColumns
+from .run import run
+
+
+def score_input(
+    spark: SparkSession,
+    job: InputJob,
+    target: Target,
+    results: ResultColumns,
+    model: object,
+    make_planner: Callable[[], Planner],
+) -> Report:
+    """The ``model`` is opened only once the paths are found in order."""
+    read = [] if is_connect(spark) else _paths_read(spark, job, model)
+    try:
+        format = job.input_format or input_format(spark, job.input) if job.input else "table"
+        if format in ("delta", "jsonl", "csv") and (format == "delta" or not target.key):
+            target = dataclasses.replace(target, default_format=format)
+        with open_output(spark, target, read) as output:
+            # With a key, a column's type must not depend on the cells of one night.
+            planner, verbatim = make_planner(), output.format == "csv" or bool(target.key)
+            with progress(spark) as announce, open_input(spark, planner, job, format, verbatim) as source:
+                return run(planner, source, results, output, announce)
+    except NoRowsError:
+        if not target.key:
+            raise
+        return Report()
+
+
+def _paths_read(spark: SparkSession, job: InputJob, model: object) -> list[str]:
+    paths = HadoopLocation(spark, job.input).resolved().matches() if job.input else []
+    if job.input and not paths:
+        raise ConfigError(f"the input {without_secrets(job.input)} does not exist")
+    if isinstance(model, str) and os.path.exists(model):
+        paths.append(HadoopLocation(spark, f"file:{os.path.abspath(model)}"))
+    return [str(path.resolved()) for path in paths]

@@ -1,0 +1,1 @@
+"""The command's input: files or a table, as the rows to score."""

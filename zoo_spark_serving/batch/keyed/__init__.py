@@ -1,0 +1,1 @@
+"""Resuming and increments: scoring only the keys that have no answer yet."""

@@ -1,0 +1,1 @@
+"""Where a job's rows go: files, a Parquet table, or a table with commits of its own."""

@@ -1,0 +1,107 @@
+"""What a job needs of every kind of output."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Iterable, Sequence
+from urllib.parse import unquote
+
+from pyspark.sql import DataFrame, Observation, SparkSession
+from pyspark.sql import types as T
+
+from ...errors import ConfigError
+from ...storage.hadoop import HadoopLocation
+from ...storage.remote import without_secrets
+from ..causes import causes_in
+from ..report import Report
+from ..results import ResultColumns, report_of
+from .target import Target
+from .workspace import ANSWERS, Workspace
+from .writer import Writer
+
+
+class Output(abc.ABC):
+    """A job without a key calls ``stage`` and ``publish``. One with a key calls ``existing`` and ``merge``."""
+
+    format: str | None
+    location: HadoopLocation | None = None
+    """Where its files are, if that is known."""
+    partition_by: tuple[str, ...]
+    workspace: Workspace
+
+    def __init__(self, spark: SparkSession, target: Target) -> None:
+        self.spark, self.target, self.partition_by = spark, target, target.partition_by
+
+    @abc.abstractmethod
+    def check(self) -> None:
+        """Before the model is opened: that the output may be written at all."""
+
+    def check_columns(self, schema: T.StructType) -> None:
+        """Before any row is scored: that it can hold these."""
+        for name in self.partition_by:
+            type = schema[name].dataType if name in schema.names else None
+            if not isinstance(type, T.AtomicType) or isinstance(type, T.BinaryType):
+                found = f"is {type.simpleString()}" if type else "is not in the output"
+                raise ConfigError(
+                    f"partition_by takes numbers, strings, dates and the like; {name!r} {found}"
+                )
+
+    @abc.abstractmethod
+    def stage(self, scored: DataFrame, results: ResultColumns) -> Report:
+        """Scores the rows, and keeps them where no reader of the output sees them."""
+
+    @abc.abstractmethod
+    def publish(self) -> None:
+        """The staged rows become the whole output."""
+
+    @abc.abstractmethod
+    def existing(self, schema: T.StructType) -> DataFrame | None:
+        """The rows that a job with a key adds to."""
+
+    @abc.abstractmethod
+    def merge(self, rows: DataFrame, results: ResultColumns, failed: int) -> None:
+        """``rows``, of which ``failed`` have an error, replace the ``existing`` ones of their keys."""
+
+    def discard_unfinished(self) -> None:
+        """Once a run has published, the answers that earlier ones left are of no use."""
+        self.workspace.remove(ANSWERS)
+
+    def check_apart_from_files_of(self, rows: DataFrame) -> None:
+        if self.location is not None and self.location.exists():
+            files = [unquote(uri).rpartition("/") for uri in rows.inputFiles()]
+            folders = {
+                each: str(HadoopLocation(self.spark, each).resolved()) for each in {file[0] for file in files}
+            }
+            self.check_apart_from(f"{folders[folder]}/{name}" for folder, _, name in files)
+
+    def check_apart_from(self, read: Iterable[str]) -> None:
+        """Refuses an output that would touch one of these paths."""
+        if self.location is None:
+            return
+        output = f"{str(self.location).rstrip('/')}/"
+        for path in read:
+            used = f"{path.rstrip('/')}/"
+            if used.startswith(output) or output.startswith(used):
+                shown = without_secrets(path).removeprefix("file:")
+                raise ConfigError(f"the output {self.target.name} overlaps {shown}, which the job reads")
+
+
+def check_all_arrived(found: int, written: int, path: str) -> None:
+    if found != written:
+        raise ConfigError(
+            f"the executors wrote {written:,} rows to {without_secrets(path)}, and {found:,} can be read there; "
+            "give a work_folder (--work-folder) that the driver and every executor share"
+        )
+
+
+def write_and_count(
+    scored: DataFrame, results: ResultColumns, writer: Writer, path: str, keys: Sequence[str] = ()
+) -> Report:
+    """Rows are counted on their way to the files, so that none is scored twice.
+
+    The last stage of a write counts each partition once, however often its task is tried.
+    """
+    rows = results.without_timings(scored.observe(observation := Observation(), *results.totals()))
+    writer.write(rows, path)
+    totals = observation.get
+    return report_of(totals, causes_in(*writer.errors_at(rows, path), keys) if totals["failed"] else ())

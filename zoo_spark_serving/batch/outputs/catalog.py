@@ -1,0 +1,88 @@
+"""What Spark's catalog says about a table."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from dataclasses import dataclass
+
+from pyspark.sql import SparkSession
+
+from ...errors import ConfigError
+from ...storage.hadoop import HadoopLocation
+
+_SESSION_CATALOG = "spark_catalog"
+_PART = r"`(?:[^`]|``)+`|\w+"
+
+
+def quoted(name: str) -> str:
+    return "`" + name.replace("`", "``") + "`"
+
+
+@dataclass(frozen=True)
+class TableName:
+    parts: tuple[str, ...]
+    """The catalog, the namespace and the table."""
+
+    @classmethod
+    def resolved(cls, spark: SparkSession, name: str) -> TableName:
+        if not isinstance(name, str) or not re.fullmatch(rf"({_PART})(\.({_PART}))*", name):
+            raise ConfigError(f"expected a table's name, such as db.scores or db.`new scores`, got {name!r}")
+        parts = [
+            part[1:-1].replace("``", "`") if part[0] == "`" else part for part in re.findall(_PART, name)
+        ]
+        if len(parts) == 1:
+            parts[:0] = filter(None, spark.catalog.currentDatabase().split("."))
+        elif len(parts) > 2 or spark.conf.get(f"spark.sql.catalog.{parts[0]}", None):
+            return cls(tuple(parts))
+        return cls((spark.catalog.currentCatalog(), *parts))
+
+    @property
+    def is_in_session_catalog(self) -> bool:
+        return self.parts[0].lower() == _SESSION_CATALOG
+
+    def __str__(self) -> str:
+        """Safe in SQL."""
+        return ".".join(map(quoted, self.parts))
+
+    def check_database(self, spark: SparkSession) -> None:
+        if not spark.catalog.databaseExists(".".join(map(quoted, self.parts[:-1]))):
+            raise ConfigError(f"the database {'.'.join(self.parts[1:-1])} does not exist")
+
+    def folder(self, spark: SparkSession) -> HadoopLocation:
+        """Where the session's catalog has the table, or would put it. SQL spells that differently in each Spark."""
+        state = spark._jsparkSession.sessionState()
+        catalog, name = (
+            state.catalog(),
+            state.sqlParser().parseTableIdentifier(".".join(map(quoted, self.parts[1:]))),
+        )
+        uri = (
+            catalog.getTableMetadata(name).location()
+            if catalog.tableExists(name)
+            else catalog.defaultTablePath(name)
+        )
+        return HadoopLocation(spark, uri).resolved()
+
+
+@dataclass(frozen=True)
+class TableFacts:
+    format: str
+    location: str | None
+    partition_by: tuple[str, ...]
+    is_bucketed: bool
+
+
+def describe_table(spark: SparkSession, name: TableName) -> TableFacts:
+    rows = [(row[0], row[1]) for row in spark.sql(f"DESCRIBE TABLE EXTENDED {name}").collect()]
+
+    def section(title: str) -> list[tuple[str, str]]:
+        after = list(itertools.dropwhile(lambda row: row != (title, ""), rows))[1:]
+        return [row for row in itertools.takewhile(lambda row: row[0], after) if row[0] != "# col_name"]
+
+    details = dict(section("# Detailed Table Information"))
+    if not details or details.get("Type") == "VIEW":
+        raise ConfigError(f"{'.'.join(name.parts)} is a view, and no table to write")
+    partitions = tuple(column.strip("`") for column, _ in section("# Partition Information"))
+    return TableFacts(
+        details.get("Provider", "").lower(), details.get("Location"), partitions, "Num Buckets" in details
+    )

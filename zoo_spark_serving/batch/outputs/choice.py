@@ -1,0 +1,113 @@
+"""From what the user said to the kind of output, checked and claimed."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from pyspark.sql import SparkSession
+
+from ...errors import ConfigError
+from ...spark.parquet.table_folders import read_delta, table_at, table_folder_of
+from ...spark.shipping import is_connect
+from ...storage.hadoop import HadoopLocation
+from ..paths import format_by_name
+from .base import Output
+from .catalog import TableName, describe_table
+from .committed import CommittedOutput
+from .connect import ConnectOutput
+from .files import FileOutput
+from .parquet_table import ParquetTable
+from .target import Target
+from .workspace import folder_name_for, open_workspace
+
+
+@contextlib.contextmanager
+def open_output(spark: SparkSession, target: Target, read: Sequence[str] = ()) -> Iterator[Output]:
+    """The output may not touch the paths that the job is to ``read``."""
+    output = _at_path(spark, target, target.path) if target.path else _in_catalog(spark, target)
+    if target.guard_formulas and (target.table or output.format != "csv"):
+        raise ConfigError(f"guard_formulas is for CSV files, and {target.name} is not one")
+    if isinstance(output, ConnectOutput):
+        with contextlib.closing(output):
+            output.check()
+            yield output
+        return
+    output.check_apart_from(read)
+    with open_workspace(_work_folder(output), target.name) as output.workspace:
+        output.check()
+        yield output
+
+
+def _at_path(spark: SparkSession, target: Target, path: str) -> Output:
+    if path.endswith((".gz", ".bz2")):
+        raise ConfigError(f"the output is not compressed, so it cannot be called {target.name}; use Parquet")
+    location = None if is_connect(spark) else HadoopLocation(spark, path).resolved()
+    if location is not None and not location.name:
+        raise ConfigError(f"the output must be a file or folder under {target.name}, not the root itself")
+    path = str(location or path)
+    is_delta = table_at(spark, path) == "delta"
+    format = target.format or (
+        "delta" if is_delta else format_by_name(target.path or "") or target.default_format
+    )
+    if not (is_delta and format == "delta") and (table := table_folder_of(spark, path)):
+        raise ConfigError(
+            f"the output {target.name} belongs to a table of format {table.format}, so it cannot be written as "
+            f"{format} files; give the table's own folder without a format, or its name"
+        )
+    if target.key and format not in ("parquet", "delta"):
+        raise ConfigError(
+            f"a job with a key reads its output back, so {target.name} must be Parquet or Delta, not {format}"
+        )
+    if location is not None and format != "delta":
+        return FileOutput(spark, target, format, location)
+    if location is not None and not is_delta and location.names():
+        raise ConfigError(f"the output {target.name} exists and is no Delta table; choose a new folder")
+    name = TableName(("delta", path))
+    if is_delta:
+        read_delta(spark, path)  # which says so where Delta is missing
+    facts = describe_table(spark, name) if is_delta else None
+    output = (ConnectOutput if location is None else CommittedOutput)(spark, target, name, format, facts)
+    output.location = location
+    return output
+
+
+def _in_catalog(spark: SparkSession, target: Target) -> Output:
+    name = TableName.resolved(spark, target.table or "")
+    facts = describe_table(spark, name) if spark.catalog.tableExists(str(name)) else None
+    format = target.format and target.format.lower().replace("jsonl", "json")
+    if facts and format not in (None, facts.format):
+        raise ConfigError(
+            f"the output {target.name} has the format {facts.format}, and format is {target.format!r}"
+        )
+    if facts:
+        format = facts.format
+    elif name.is_in_session_catalog:
+        name.check_database(spark)
+        format = format or spark.conf.get("spark.sql.sources.default").lower()
+    if is_connect(spark):
+        return ConnectOutput(spark, target, name, format, facts)
+    if name.is_in_session_catalog and format == "parquet" and not (facts and facts.is_bucketed):
+        return ParquetTable(spark, target, name, facts)
+    output = CommittedOutput(spark, target, name, format, facts)
+    output.location = HadoopLocation(spark, facts.location).resolved() if facts and facts.location else None
+    return output
+
+
+def _work_folder(output: Output) -> HadoopLocation:
+    """Beside the output's files. A table with commits of its own may have none yet, or guard them."""
+    spark, target = output.spark, output.target
+    is_beside = isinstance(output, FileOutput) or target.path
+    identity = str(output.location if is_beside else TableName.resolved(spark, target.table or "")).lower()
+    if target.work_folder is None and is_beside and output.location:
+        return output.location.beside(folder_name_for(output.location.name))
+    parent = HadoopLocation(spark, target.work_folder or spark.conf.get("spark.sql.warehouse.dir")).resolved()
+    if isinstance(output, FileOutput) and not parent.filesystem.getUri().equals(
+        output.location.filesystem.getUri()
+    ):
+        raise ConfigError(
+            f"work_folder must be on the filesystem of {target.name}, since files are moved from it"
+        )
+    folder = parent / folder_name_for(identity)
+    output.check_apart_from([str(folder)])
+    return folder

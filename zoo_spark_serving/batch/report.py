@@ -1,0 +1,129 @@
+"""How a job went."""
+
+from __future__ import annotations
+
+import dataclasses
+import html
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from ..errors import ScoringError, describe, printable
+
+REPORT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Cause:
+    """Rows that failed alike."""
+
+    stage: str
+    message: str
+    """That of one of them."""
+    rows: int
+    keys: tuple[Any, ...] = ()
+    """Of the first few, in a job with a key."""
+
+    def __str__(self) -> str:
+        keys = f" (keys: {', '.join(map(repr, self.keys))[:200]})" if self.keys else ""
+        return describe(ScoringError(f"{self.stage}: {self.message}")) + keys
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    """Files or rows of the input that were not scored, for one reason."""
+
+    reason: str
+    unit: Literal["files", "rows"]
+    count: int
+    examples: tuple[str, ...] = ()
+    """A few names, such as ``in/_old.csv`` or ``a.csv, line 7``."""
+
+    def __str__(self) -> str:
+        examples = f" ({'; '.join(self.examples)})" if self.examples else ""
+        unit = self.unit.removesuffix("s") if self.count == 1 else self.unit
+        return printable(f"Skipped {self.count:,} {unit}: {self.reason}{examples}")
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """What ``Scorer.run`` did. Print it, or leave it as a notebook cell's last line."""
+
+    rows: int = 0
+    """Those that this run gave to the model, including the ``failed`` ones."""
+    failed: int = 0
+    seconds: float = 0.0
+    errors: tuple[Cause, ...] = ()
+    """The commonest causes."""
+    left_out: tuple[LeftOut, ...] = ()
+    time_split: Mapping[str, float] = field(default_factory=dict)
+    """Seconds of ``load``, ``decode`` and ``model``, summed over the workers."""
+    model_version: str | None = None
+    versions: Mapping[str, int] = field(default_factory=dict)
+    """The output's rows by the version that scored them. Empty where this run did not get as far as the output."""
+    replaced: int = 0
+    """Rows that were scored again, since the output had them from another version."""
+
+    @property
+    def skipped(self) -> int:
+        """Rows that were not scored, such as those that had an answer already. ``left_out`` says why."""
+        return sum(each.count for each in self.left_out if each.unit == "rows")
+
+    @property
+    def rows_per_second(self) -> float:
+        return self.rows / self.seconds if self.seconds else 0.0
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values, for ``json.dumps``. A key that JSON has no type for is text."""
+        errors = [dataclasses.asdict(each) | {"keys": _plain(each.keys)} for each in self.errors]
+        derived = {"skipped": self.skipped, "rows_per_second": self.rows_per_second, "errors": errors}
+        return {"version": REPORT_VERSION} | dataclasses.asdict(self) | derived
+
+    def __repr__(self) -> str:
+        return "\n".join([totals_line(self), *error_lines(self), *self._notes()])
+
+    def _repr_html_(self) -> str:
+        def row(tag: str, *cells: Any) -> str:
+            each = (f'<{tag} style="text-align: left">{html.escape(str(cell))}</{tag}>' for cell in cells)
+            return f"<tr>{''.join(each)}</tr>"
+
+        rows = "".join(row("td", f"{count:,}", cause) for count, cause in _error_counts(self))
+        table = rows and f"<table>{row('th', 'Rows', 'Cause')}{rows}</table>"
+        return (
+            f"<p><b>{totals_line(self)}</b></p>{table}<p>{'<br>'.join(map(html.escape, self._notes()))}</p>"
+        )
+
+    def _notes(self) -> list[str]:
+        notes = list(map(str, self.left_out))
+        if self.time_split:
+            split = ", ".join(f"{phase} {seconds:.2f} s" for phase, seconds in self.time_split.items())
+            notes.append(f"Time in all workers: {split}")
+        if self.model_version:
+            replaced = f", in place of another in {self.replaced:,} rows" * bool(self.replaced)
+            notes.append(printable(f"Model version {self.model_version}{replaced}"))
+        if others := {name: rows for name, rows in self.versions.items() if name != self.model_version}:
+            counts = ", ".join(f"{rows:,} of {name}" for name, rows in list(others.items())[:10])
+            notes.append(printable(f"The output also holds rows of other versions: {counts}"))
+        return notes
+
+
+def totals_line(report: Report) -> str:
+    return (
+        f"Scored {report.rows - report.failed:,} of {report.rows:,} rows in {report.seconds:.1f} s "
+        f"({report.rows_per_second:,.0f} rows/s); {report.failed:,} failed"
+    )
+
+
+def error_lines(report: Report) -> list[str]:
+    return [f"{count:>9,}  {cause}" for count, cause in _error_counts(report)]
+
+
+def _error_counts(report: Report) -> list[tuple[int, str]]:
+    others = report.failed - sum(each.rows for each in report.errors)
+    return [(each.rows, str(each)) for each in report.errors] + [(others, "of other kinds")] * bool(others)
+
+
+def _plain(key: Any) -> Any:
+    if isinstance(key, tuple):
+        return list(map(_plain, key))
+    return key if isinstance(key, int | str) else str(key)

@@ -1,0 +1,30 @@
+"""The rows that a job scores."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from pyspark.sql import DataFrame
+
+from .report import LeftOut
+
+
+@dataclass(frozen=True)
+class Source:
+    rows: DataFrame
+    input: Any
+    keep: list[str] | None
+    """As ``transform`` takes them."""
+    problem: str | None = None
+    """A column that says why a record could not be read. Such a row's input is null, and this is its error."""
+    parquet: str | None = None
+    """Where ``rows`` is just the Parquet files at this path, which the workers may then read themselves."""
+    left_out: tuple[LeftOut, ...] = ()
+    count: int | None = None
+    """Of ``rows``, where it is known without a pass over them."""
+
+    @property
+    def carried(self) -> list[str]:
+        """The columns that go through the scoring."""
+        return self.rows.columns if self.keep is None else [*self.keep, *filter(None, [self.problem])]

@@ -1,0 +1,118 @@
+"""Folders of Parquet files that belong to a Delta, Iceberg or Hudi table.
+
+Such a folder also holds rows that were overwritten or deleted, and only the table's log tells which.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fnmatch
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from pyspark.sql import DataFrame, SparkSession
+
+from ...errors import ConfigError
+from ...storage.hadoop import HadoopLocation
+from ...storage.remote import without_secrets
+from ..shipping import is_connect
+
+_MARKS = {
+    "delta": ("_delta_log", "*"),
+    "iceberg": ("metadata", "*.metadata.json*"),
+    "hudi": (".hoodie", "hoodie.properties"),
+}
+"""By format: a folder in the table's own, and files in that."""
+_PARTITIONS = re.compile(r"(/[^/]+=[^/]*)+$")
+
+
+class TableFolder(NamedTuple):
+    format: str
+    path: str
+
+
+def escaped(path: str) -> str:
+    """Spark reads every path as a pattern, so it would not find ``scores [1].csv``."""
+    return re.sub(r"([\[\]{}*?\\])", r"\\\1", path)
+
+
+def read_parquet(spark: SparkSession, path: str, **options: str) -> DataFrame:
+    """``spark.read.parquet``, for files that are no table's."""
+    _refuse(table_folder_of(spark, re.sub(r"\\(.)", r"\1", path)))
+    df = spark.read.options(**options).parquet(path)
+    # A pattern, or a folder of folders, may lead into tables too.
+    folders = {_PARTITIONS.sub("", unquote(file).rpartition("/")[0]) for file in df.inputFiles()}
+    _refuse(_first_table(spark, _with_parents(sorted(folders))))
+    return df
+
+
+def read_delta(spark: SparkSession, path: str) -> DataFrame:
+    with needing_delta(path):
+        return spark.read.format("delta").load(path)
+
+
+@contextlib.contextmanager
+def needing_delta(what: str) -> Iterator[None]:
+    """Spark's ways of saying that it has no Delta, as one that says what to do."""
+    try:
+        yield
+    except Exception as error:
+        if not re.search("DATA_SOURCE_NOT_FOUND|DELTA_CONFIGURE_SPARK_SESSION", str(error)):
+            raise
+        raise ConfigError(
+            f"{without_secrets(what)} needs Delta Lake, which this Spark session lacks. Start it with "
+            "spark.jars.packages=io.delta:delta-spark_SCALA:VERSION, "
+            "spark.sql.extensions=io.delta.sql.DeltaSparkSessionExtension and "
+            "spark.sql.catalog.spark_catalog=org.apache.spark.sql.delta.catalog.DeltaCatalog"
+        ) from None
+
+
+def table_at(spark: SparkSession, path: str) -> str | None:
+    """The format of the table whose own folder this is."""
+    return table.format if (table := _first_table(spark, [path.rstrip("/")])) else None
+
+
+def table_folder_of(spark: SparkSession, path: str) -> TableFolder | None:
+    """The table at this path or above it."""
+    if not is_connect(spark):
+        path = str(HadoopLocation(spark, path).resolved())
+    return _first_table(spark, _with_parents([path.rstrip("/")]))
+
+
+def _with_parents(folders: Iterable[str]) -> list[str]:
+    found: dict[str, None] = {}
+    for folder in folders:
+        while folder not in found and folder and not folder.endswith((":", "/")):
+            found[folder] = None
+            folder = folder.rpartition("/")[0]
+    return list(found)
+
+
+def _first_table(spark: SparkSession, folders: list[str]) -> TableFolder | None:
+    tables = (TableFolder(format, folder) for folder in folders for format in _MARKS)
+    return next((table for table in tables if _is_marked(spark, table)), None)
+
+
+def _is_marked(spark: SparkSession, table: TableFolder) -> bool:
+    folder, files = _MARKS[table.format]
+    try:
+        if is_connect(spark):
+            return bool(
+                spark.read.format("binaryFile").load(f"{escaped(table.path)}/{folder}/{files}").inputFiles()
+            )
+        marks = HadoopLocation(spark, table.path) / folder
+        # A Delta log may be long, and its folder's name says enough.
+        return marks.exists() and (files == "*" or bool(fnmatch.filter(marks.names(), files)))
+    except Exception:  # It is missing, or above what the job may read.
+        return False
+
+
+def _refuse(table: TableFolder | None) -> None:
+    if table:
+        raise ConfigError(
+            f"{without_secrets(table.path)} is a table of format {table.format}, whose Parquet files also hold "
+            f'overwritten and deleted rows. Read it with spark.read.format("{table.format}") or spark.table; '
+            f"the command takes {'its folder or ' * (table.format == 'delta')}--input-table"
+        )
