@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import math
+from decimal import Decimal
 
 import pyarrow as pa
 import pytest
@@ -11,9 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from zoo_spark_serving.batch.inputs.selection import patterns_of
+from zoo_spark_serving.batch.inputs.text.layout import Needs, lay_out
 from zoo_spark_serving.batch.inputs.text.records import TextOptions, text_lines
 from zoo_spark_serving.batch.inputs.text.survey import survey_file
-from zoo_spark_serving.batch.inputs.text.table import PROBLEM, Needs, lay_out
+from zoo_spark_serving.batch.inputs.text.table import PROBLEM
 from zoo_spark_serving.errors import ConfigError
 
 
@@ -143,7 +145,7 @@ def test_a_pattern_without_one_order_is_refused(format, files):
     assert laid_out(format, *files, columns=["fb", "fa"])[0].input == ["fb", "fa"]
 
 
-@pytest.mark.parametrize("text", ["x;y\n1.234;2\n", "x;y\n1,234;2\n", 'x,y\n"1,234",2\n'])
+@pytest.mark.parametrize("text", ["x;y\n1.234;2\n", "x;y\n1.234;0,5\n", "x;y\n1,234;2\n", 'x,y\n"1,234",2\n'])
 def test_an_open_decimal_mark_is_asked_for(text):
     with pytest.raises(ConfigError, match=r"line 2: '1.234' in column 'x' .* --decimal"):
         read("csv", text)
@@ -151,8 +153,52 @@ def test_an_open_decimal_mark_is_asked_for(text):
 
 
 def test_other_numbers_settle_the_decimal_mark():
-    assert read("csv", "x;y\n1.234;0,5\n") == [{"x": 1234, "y": 0.5}]
-    assert read("csv", "x;y\n1.234;0.5\n") == [{"x": 1.234, "y": 0.5}]
+    assert read("csv", "x;y\n" + "1.234;0,5\n" * 3) == [{"x": 1234, "y": 0.5}] * 3
+    assert read("csv", "x;y\n" + "1.234;0.5\n" * 3) == [{"x": 1.234, "y": 0.5}] * 3
+
+
+def as_csv(rows, **dialect):
+    file = io.StringIO()
+    csv.writer(file, **dialect).writerows(rows)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize(("usual", "stray"), [("1.125", "3,5"), ("1,125", "3.5"), ("1,125", "3,5")])
+@pytest.mark.parametrize(("count", "strays"), [(1, 1), (200, 1), (200, 5), (5000, 1)])
+def test_stray_cells_do_not_settle_the_decimal_mark(delimiter, usual, stray, count, strays):
+    text = as_csv([("x", "y"), *[(usual, usual)] * count, *[(stray, 1)] * strays], delimiter=delimiter)
+    with pytest.raises(ConfigError, match=r"line 2: .* --decimal"):
+        read("csv", text)
+
+
+def test_a_bare_point_between_commas_never_groups_thousands_unasked():
+    text = "x,y\n" + '1.125,"3,5"\n' * 50
+    with pytest.raises(ConfigError, match="--decimal"):
+        read("csv", text)
+
+
+@given(
+    st.lists(st.integers(0, 10**7), min_size=1, max_size=40),
+    st.sampled_from(["{:.3f}", "{:,.0f}", "{:,.2f}", "{:g}"]),
+    st.booleans(),
+    st.sampled_from(["3,5", "3.5", "1.234,5", "1,234.5"]),
+)
+def test_one_cell_changes_no_other_row(thousandths, spelling, is_european, stray):
+    cells = [spelling.format(number / 1000) for number in thousandths]
+    written = [cell.translate(str.maketrans(".,", ",.")) if is_european else cell for cell in cells]
+    try:
+        rows = read("csv", "\n".join(["x;y", *(f"{cell};1" for cell in [*written, stray])]))
+    except ConfigError as error:
+        assert "--decimal" in str(error)
+        return
+    assert all(
+        row["x"] in (None, float(cell.replace(",", ""))) for row, cell in zip(rows, cells, strict=False)
+    )
+
+
+def test_a_decimal_comma_is_for_the_strings_in_json():
+    assert read("jsonl", '{"x": "1,5", "y": 2.5}', decimal=",") == [{"x": 1.5, "y": 2.5}]
 
 
 def test_a_file_that_mixes_decimal_marks_has_no_thousands():
@@ -202,6 +248,100 @@ def test_a_malformed_json_line_costs_one_row(line):
 def test_a_cut_record_in_a_pretty_array_costs_one_row():
     text = json.dumps([{"x": n, "y": n} for n in range(3)], indent=2).replace('"y": 1\n  },', '"y')
     assert [row["x"] for row in read("jsonl", text)] == [0, None, 2]
+
+
+@pytest.mark.parametrize(
+    ("text", "found"),
+    [
+        ('[{"x":[1,2]},{"x":[1,"]},{"x":[3,4]}]', [[1, 2], None, [3, 4]]),
+        ('[{"x":[1]},{"x":oops},{"x":[2]},{"x":[,]},{"x":[3]}]', [[1], None, [2], None, [3]]),
+        ('[{"x":[1]}, null, {"x":[2]}]', [[1], None, [2]]),
+        ('[{"x":oops},\n {"x":[1]},\n {"x":[2]}]', [None, [1], [2]]),
+        ('[{\n  "x": oops,\n  "m": [9]\n}, {\n  "x": [1]\n}]', [None, [1]]),
+        (json.dumps([{"x": [1], "m": [{"x": [9]}]}, {"x": [2]}], indent=0), [[1], [2]]),
+    ],
+)
+def test_records_after_a_broken_one_are_read(text, found):
+    rows = read("jsonl", text, columns=["x"])
+    assert [row["x"] for row in rows] == found
+    assert not any("more records" in row.get(PROBLEM, "") for row in rows)
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        '{"x":[2],"items":[{"x":[9]},{"x":[9]}]',
+        '{"x":"a,"items":[{"x":[9]},{"x":[9]}]',
+        '{"x":[2],"items":[{"x":[9]}},{"x":[9]}]}]',
+        '{"x":[2],"items":"x":[9]},{"x":[9]}]}]',
+        '{"x":[2],{"x":[3]}]',
+    ],
+)
+def test_text_that_cannot_be_told_apart_is_said_to_hold_more(rest):
+    first, bad = read("jsonl", '[{"x":[1]},' + rest, columns=["x"])
+    assert first["x"] == [1]
+    assert bad[PROBLEM].endswith(f"the unread text may hold more records; the text was: {rest}")
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_no_lost_character_makes_a_record_of_a_nested_object(indent):
+    records = [{"x": n, "m": {"y": 9}, "items": [{"y": 9}, {"y": 9}], "s": "a"} for n in range(3)]
+    text = json.dumps(records, indent=indent)
+    for at in range(len(text)):
+        rows = read("jsonl", '{"x": 7}\n' + text[:at] + text[at + 1 :], columns=["x"])
+        assert "y" not in rows[0], at
+        assert len(rows) >= 4 or any("more records" in row.get(PROBLEM, "") for row in rows), at
+
+
+@pytest.mark.parametrize(
+    ("text", "columns", "scored", "places"),
+    [
+        ("x,y\nx,y\n1,2\n", "xy", 1, {"the same as the header": ["f, line 2"]}),
+        ('x,y\n,\n\n""\n1,2\n', "xy", 1, {"only empty cells": ["f, line 2", "f, line 4"]}),
+        ('x\n""\n\n1\n', "x", 1, {"only empty cells": ["f, line 2", "f, line 3"]}),
+        ("March\n\nx,y\n1,2\n", "xy", 1, {"above the header": ["f, line 1: 'March'"]}),
+    ],
+)
+def test_rows_that_are_no_records_are_counted(text, columns, scored, places):
+    survey = survey_file("f", text.splitlines(keepends=True), TextOptions("csv", tuple(columns)), True)
+    assert (survey.rows, survey.places) == (scored, places)
+    assert survey.skipped == {reason: len(found) for reason, found in places.items()}
+
+
+@pytest.mark.parametrize(
+    ("format", "text", "columns"),
+    [
+        ("csv", "x,y\n1e400,1\ninf,1\n", ["x", "y"]),
+        ("jsonl", '{"x": -1E+400, "y": 1}\n{"x": Infinity, "y": 1}', ["x", "y"]),
+        ("jsonl", '{"x": 1e400}\n{"x": Infinity}', ["x"]),
+        ("jsonl", '{"x": [[1, 1e400]]}\n{"x": [[Infinity]], "kept": 1e400}', ["x"]),
+        ("jsonl", '{"x": {"a": [1' + "0" * 400 + '.5]}}\n{"x": {"a": [Infinity]}}', ["x"]),
+    ],
+    ids=range(5),
+)
+def test_a_number_that_no_float_holds_is_its_rows_error(format, text, columns):
+    bad, good = read(format, text, columns=columns)
+    assert bad["x"] is None and "too large" in bad[PROBLEM]
+    assert "inf" in str(good["x"]).lower() and PROBLEM not in good
+
+
+def test_long_decimals_are_kept():
+    long = "123456789012345.6789"
+    assert read("csv", f"x,y,a\n1,2,{long}\n1,2,0.5\n")[0]["a"] == long
+    text = f'{{"x": [{long}], "a": {long}, "b": {{"c": [{long}, 1.10]}}, "d": 1.10}}'
+    assert read("jsonl", text, columns=["x"]) == [
+        {"x": [float(long)], "a": long, "b": f'{{"c": [{long}, 1.10]}}', "d": 1.1}
+    ]
+
+
+@given(st.lists(st.builds("{}.{}".format, st.integers(-(10**17), 10**17), st.integers(0, 10**8)), min_size=1))
+def test_a_kept_number_keeps_its_value(numerals):
+    files = {
+        "csv": "x,y,a\n" + "".join(f"1,2,{each}\n" for each in numerals),
+        "jsonl": "".join(f'{{"x": 1, "y": 2, "a": {each}}}\n' for each in numerals),
+    }
+    for format, text in files.items():
+        assert [Decimal(str(row["a"])) for row in read(format, text)] == list(map(Decimal, numerals))
 
 
 def test_a_named_encoding():
@@ -258,15 +398,15 @@ def test_a_file_that_cannot_be_used_says_why(format, text, message):
         read(format, text)
 
 
-TEXT = st.text(st.sampled_from('ab ,;"\n{}[]\\é'), max_size=8)
+TEXT = st.text(st.sampled_from('ab ,;"\r\n{}[]\\é'), max_size=8)
 
 
 @given(st.lists(st.tuples(TEXT, st.floats(allow_nan=False), st.integers(-(2**63), 2**63 - 1)), min_size=1))
 def test_what_the_csv_module_writes_is_read_back(rows):
-    file = io.StringIO()
-    csv.writer(file).writerows([("name", "x", "y"), *rows])
-    found = read("csv", file.getvalue(), verbatim=True)
-    assert [(row["name"] or "", row["x"], row["y"]) for row in found] == rows
+    layout, batches = laid_out("csv", as_csv([("name", "x", "y"), *rows]), verbatim=True)
+    found, x, y = pa.Table.from_batches(batches).to_pylist(), layout.parsed["x"], layout.parsed["y"]
+    assert [(row["name"] or "", row[x], row[y]) for row in found] == rows
+    assert [(row["x"], row["y"]) for row in found] == [(str(x), str(y)) for _, x, y in rows]
 
 
 @given(

@@ -6,18 +6,20 @@ from pyspark.sql import SparkSession
 
 from ...errors import ConfigError
 from ...spark.parquet.table_folders import table_folder_of
-from ..paths import format_by_name, literal
+from ..paths import format_by_name
+from .listing import list_files
 
 
 def input_format(spark: SparkSession, path: str) -> str:
-    """By the path's own name, else by the names of the files in it."""
+    """By the path's own name, else by the names of the files in it, else by those in its subfolders."""
     if (table := table_folder_of(spark, path)) and table.format == "delta":
         return "delta"
     if found := format_by_name(path):
         return found
-    files = spark.read.format("binaryFile").load(literal(path)).inputFiles()
-    formats = {format_by_name(file) for file in files}
+    files = list_files(spark, path).files
+    formats = {format_by_name(file.name) for file in [file for file in files if not file.is_nested] or files}
     if len(formats) != 1 or None in formats:
-        what = "is empty" if not files else "does not tell its format by its file names"
-        raise ConfigError(f"{path} {what}; give --input-format parquet, jsonl, csv or files")
+        raise ConfigError(
+            f"{path} does not tell its format by its file names; give --input-format parquet, jsonl, csv or files"
+        )
     return str(formats.pop())

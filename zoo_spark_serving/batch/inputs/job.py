@@ -1,11 +1,15 @@
-"""What to read. docs/cli.md describes each setting."""
+"""What to read. docs/files.md describes each setting."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
 from ...errors import ConfigError
+from ..report import LeftOut
 from .selection import Wanted
+
+EXAMPLES = 3
+"""How many of the files or rows that are left out for one reason are named."""
 
 
 @dataclass(frozen=True)
@@ -24,4 +28,12 @@ class InputJob:
 
 
 class NoRowsError(ConfigError):
-    """The input is empty."""
+    """The input has no rows, or none for which ``where`` holds."""
+
+    def __init__(self, message: str = "the input has no rows", left_out: tuple[LeftOut, ...] = ()) -> None:
+        named = (
+            f"; {each.unit} left out ({each.reason}): {each.count:,}, such as {each.examples[0]}"
+            for each in left_out
+        )
+        super().__init__(message + "".join(named))
+        self.left_out = left_out

@@ -3,75 +3,115 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import logging
 from collections.abc import Iterator
 
 from pyspark.sql import DataFrame, SparkSession
-from pyspark.sql import functions as F
 
 from ...columns.table import table_in
-from ...runtime.planning.job import Setup
 from ...runtime.planning.planner import Planner
-from ...spark.parquet.table_folders import read_delta, read_parquet
-from ...spark.schema import column_named
+from ...spark.parquet.table_folders import read_delta
 from ...tensors import STRING
-from ..paths import literal
+from ..paths import format_by_name
+from ..report import LeftOut
 from ..source import Source
+from .condition import filtered, require_rows
 from .job import InputJob
-from .selection import Input, columns_of, patterns_of, select, select_input
+from .listing import Listing, list_files
+from .selection import patterns_of, select, select_input
+from .text.binding import model_input
+from .text.layout import Needs
 from .text.records import TextOptions
-from .text.source import text_table
-from .text.table import PROBLEM, Needs, TextTable
+from .text.source import text_rows
+from .text.table import PROBLEM
+from .typed import file_rows, parquet_rows, table_rows
 
-_WHOLE_ROW = "_zs_input"
+log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
 def open_input(
     spark: SparkSession, planner: Planner, job: InputJob, format: str, verbatim: bool
 ) -> Iterator[Source]:
-    """``format`` is a file format, or "table". ``verbatim`` keeps a CSV file's cells as text."""
-    path = literal(job.input or "")
+    """``format`` is a file format, or "table". ``verbatim`` keeps every cell of a text file as text."""
+    _note_idle_flags(job, format)
+    path = job.input or ""
     if format == "table":
-        yield _typed(spark.table(job.input_table), planner, job)
+        yield _typed(table_rows(spark, job.input_table or ""), planner, job)
     elif format == "delta":
-        yield _typed(read_delta(spark, job.input or ""), planner, job)
+        yield _typed(read_delta(spark, path), planner, job)
     elif format == "parquet":
-        yield _typed(read_parquet(spark, path), planner, job, path)
+        yield _parquet(list_files(spark, path), planner, job)
     elif format == "files":
-        files = spark.read.format("binaryFile").load(path, recursiveFileLookup=True)
-        yield Source(files, "content", _keep(job, files.columns) or ["path"])
+        yield _files(list_files(spark, path), job)
     else:
-        with _text(spark, planner, job, format, verbatim) as source:
+        with _text(list_files(spark, path), planner, job, format, verbatim) as source:
             yield source
+
+
+def _note_idle_flags(job: InputJob, format: str) -> None:
+    is_text = format in ("csv", "jsonl")
+    idle = {
+        "--encoding": job.encoding != InputJob.encoding and not is_text,
+        "--delimiter": job.delimiter and format != "csv",
+        "--decimal": job.decimal and not is_text,
+        "--input-format": job.input_format not in (None, format),
+    }
+    for flag in filter(idle.get, idle):
+        log.warning("%s has no effect on %s input", flag, format)
 
 
 def _keep(job: InputJob, columns: list[str]) -> list[str] | None:
     return None if job.keep is None else list(dict.fromkeys(select(job.keep, columns, "--keep")))
 
 
-def _typed(rows: DataFrame, planner: Planner, job: InputJob, parquet: str | None = None) -> Source:
+def _typed(rows: DataFrame, planner: Planner, job: InputJob, left_out: tuple[LeftOut, ...] = ()) -> Source:
     is_named = job.column or not _own_columns(planner)[0]
     input = select_input(job.column or [], rows.columns) if is_named else None
-    return Source(rows, input, _keep(job, rows.columns), parquet=parquet)
+    keep = _keep(job, rows.columns)
+    rows = filtered(rows, job.where) if job.where else rows
+    require_rows(rows, job.where, left_out)
+    return Source(rows, input, keep, left_out=left_out)
+
+
+def _parquet(listing: Listing, planner: Planner, job: InputJob) -> Source:
+    rows, listing = parquet_rows(listing)
+    source = _typed(rows, planner, job, listing.left_out)
+    return source if job.where or listing.options else dataclasses.replace(source, parquet=listing.paths[0])
+
+
+def _files(listing: Listing, job: InputJob) -> Source:
+    rows = file_rows(listing, job.where)
+    if job.where:
+        require_rows(rows, job.where, listing.left_out)
+    count = None if job.where else len(listing.files)
+    return Source(
+        rows, "content", _keep(job, rows.columns) or ["path"], left_out=listing.left_out, count=count
+    )
 
 
 @contextlib.contextmanager
-def _text(
-    spark: SparkSession, planner: Planner, job: InputJob, format: str, verbatim: bool
-) -> Iterator[Source]:
+def _text(listing: Listing, planner: Planner, job: InputJob, format: str, verbatim: bool) -> Iterator[Source]:
     wanted = job.column or []
     are_requests = format == "jsonl" and (job.many or job.reply or planner.setup.package.format != "auto")
     required, optional = (patterns_of(wanted), ()) if wanted or are_requests else _own_columns(planner)
-    options = TextOptions(format, required, job.encoding, job.delimiter, job.decimal, optional)
+    options = TextOptions(
+        format, required, job.encoding, job.delimiter, job.decimal, optional, job.where or None
+    )
     how = {"verbatim": verbatim, "strict": planner.setup.settings.on_error == "fail"}
-    with text_table(spark, literal(job.input or ""), wanted, options, _needs(planner), **how) as (
-        rows,
-        table,
-    ):
-        columns = rows.drop(PROBLEM).columns
-        keep = _keep(job, columns)
-        rows, input = _null_where_unreadable(rows, table, planner.setup)
-        yield Source(rows, input, columns if keep is None else keep, PROBLEM)
+    with text_rows(_of_format(listing, job, format), wanted, options, _needs(planner), **how) as text:
+        keep = _keep(job, text.columns)
+        rows, input = model_input(text.rows, text.table, planner)
+        keep = text.columns if keep is None else keep
+        yield Source(rows, input, keep, PROBLEM, left_out=text.left_out, count=text.count)
+
+
+def _of_format(listing: Listing, job: InputJob, format: str) -> Listing:
+    """A subfolder may hold anything, so its files are read only if their names fit."""
+    fitting = (format, None) if job.input_format else (format,)
+    others = [file for file in listing.files if file.is_nested and format_by_name(file.name) not in fitting]
+    return listing.without(others, f"in a subfolder, and not {format} by name")
 
 
 def _own_columns(planner: Planner) -> tuple[tuple[str, ...], tuple[str, ...]]:
@@ -80,22 +120,6 @@ def _own_columns(planner: Planner) -> tuple[tuple[str, ...], tuple[str, ...]]:
     columns = table.columns if table and not table.by_position else ()
     required = tuple(each.name for each in columns if not each.optional)
     return required, tuple(each.name for each in columns if each.optional)
-
-
-def _null_where_unreadable(rows: DataFrame, table: TextTable, setup: Setup) -> tuple[DataFrame, Input]:
-    """A model that takes missing values would answer for a row whose unreadable cells are null."""
-    input = table.input
-    cells = [column_named(name) for name in columns_of(input)]
-    if setup.table and (not isinstance(input, str) or setup.table.find([input])):
-        names = list(input) if isinstance(input, dict) else columns_of(input)
-        if isinstance(input, list) and not setup.table.is_open and not setup.table.find(names):
-            names = setup.table.names
-        whole = F.struct(*(cell.alias(name) for cell, name in zip(cells, names, strict=True)))
-    elif setup.info.takes_missing and not isinstance(input, dict) and table.numeric:
-        whole = F.array(*cells)
-    else:
-        return rows, input
-    return rows.withColumn(_WHOLE_ROW, F.when(F.col(PROBLEM).isNull(), whole)), _WHOLE_ROW
 
 
 def _needs(planner: Planner) -> Needs:

@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 
 from ....errors import ConfigError
+from ..job import EXAMPLES
 from ..selection import matching
 from .records import UNDECODED, Record, TextOptions, malformed, undecodable
 
@@ -24,7 +25,10 @@ class CsvFile:
         self._pending = collections.deque(itertools.islice(self._lines, _HEADER_WITHIN_LINES))
         self.delimiter, self._spaced = ",", False
         self._header: list[str] = []
-        self.titles: list[str] = []
+        self._name = name
+        self.skipped: collections.Counter[str] = collections.Counter()
+        self.places: dict[str, list[str]] = {}
+        """By reason: how many rows are no records, and where the first are."""
         if any(line.strip() for _, line in self._pending):
             self._take_header(name)
         self.columns = _unique(self._header)
@@ -37,12 +41,20 @@ class CsvFile:
                 yield undecodable(number, text, self._options)
             elif fields is None:
                 yield malformed(number, "a quote is not closed, or text follows it", text)
-            elif not any(field.strip() for field in fields) or fields == self._header:
-                continue
+            elif fields == self._header:
+                self._skip("the same as the header", number)
+            elif not any(field.strip() for field in fields):
+                if text.strip(" \r\n") or len(self.columns) == 1:  # There an empty line is a missing value.
+                    self._skip("only empty cells", number)
             elif not self._fits(fields):
                 yield malformed(number, f"expected {len(self.columns)} fields, got {len(fields)}", text)
             else:
                 yield Record(number, dict(zip(self.columns, fields, strict=False)))
+
+    def _skip(self, reason: str, number: int, shown: str = "") -> None:
+        self.skipped[reason] += 1
+        if self.skipped[reason] <= EXAMPLES:
+            self.places.setdefault(reason, []).append(f"{self._name}, line {number}{shown}")
 
     def _next_line(self) -> tuple[int, str] | None:
         return self._pending.popleft() if self._pending else next(self._lines, None)
@@ -53,7 +65,7 @@ class CsvFile:
     def _fields(self, line: str) -> tuple[list[str] | None, str]:
         """A quoted cell may span lines, but a stray quote must not swallow the rows after it."""
         if '"' not in line and not self._spaced:
-            return line.rstrip("\n").split(self.delimiter), line
+            return line.rstrip("\r\n").split(self.delimiter), line
         borrowed: list[tuple[int, str]] = []
 
         def lines() -> Iterator[str]:
@@ -90,7 +102,9 @@ class CsvFile:
                     f"{name}, line {index + 1}: two columns are called {twice[0]!r}; rename one"
                 )
         self._spaced = f"{self.delimiter} " in head[index]
-        self.titles = [ascii(line.strip())[:80] for line in head[:index] if line.strip(_DELIMITERS + " \n")]
+        for number, title in enumerate(head[:index], 1):
+            if title.strip():
+                self._skip("above the header", number, f": {ascii(title.strip())[:80]}")
         for _ in range(index + 1):
             self._pending.popleft()
 

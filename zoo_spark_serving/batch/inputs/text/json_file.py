@@ -3,39 +3,50 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from .json_frames import Frame, Frames
 from .records import UNDECODED, Record, TextOptions, malformed, undecodable
 
 PAYLOAD = "payload"
-_BETWEEN_RECORDS = re.compile(r"[\s,\[\]]*")
-# A string cannot span lines, so one that is not closed ends with its line.
-_STRING_OR_BRACE = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|[{}]')
+Numeral = bytes
+"""A number with a fraction or an exponent stays as it is spelt, until its column's type is known."""
+_DIGITS_ALIKE = bytes.maketrans(b"123456789E", b"000000000e")
 
 
 def json_records(lines: Iterable[str], options: TextOptions) -> Iterator[Record]:
     """Without input columns, each record's text is one request, in the column ``payload``."""
-    for number, text in _Framer().frames(lines):
-        if UNDECODED.search(text):
-            yield undecodable(number, text, options)
-        elif not options.columns:
-            yield Record(number, {PAYLOAD: text.strip()})
+    decoder = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_float=str.encode)
+    for frame in Frames(lines, decoder):
+        if UNDECODED.search(frame.text):
+            yield undecodable(frame.line, frame.text, options, _more(frame))
+        elif options.columns or (frame.may_hold_more and frame.text.startswith("{")):
+            yield _record(frame, decoder)
         else:
-            yield _parse(number, text)
+            yield Record(frame.line, {PAYLOAD: frame.text.strip()})
 
 
-def _parse(number: int, text: str) -> Record:
+def _record(frame: Frame, decoder: json.JSONDecoder) -> Record:
     try:
-        value = json.loads(text, object_pairs_hook=_without_repeats)
-        if "\\ud" in text or "\\uD" in text:
-            json.dumps(value, ensure_ascii=False).encode()
+        value = decoder.decode(frame.text) if frame.value is None else frame.value
+        if re.search(r"\\u[dD]", frame.text):
+            json.dumps(value, ensure_ascii=False, default=float).encode()
     except json.JSONDecodeError as error:
-        return malformed(number, f"not valid JSON: {error.msg}", text)
+        why = f"not valid JSON: {error.msg}"
     except (ValueError, RecursionError) as error:
-        return malformed(number, f"not usable JSON: {error}", text)
-    return Record(number, value) if isinstance(value, dict) else malformed(number, "not a JSON object", text)
+        why = f"not usable JSON: {error}"
+    else:
+        if isinstance(value, dict):
+            return Record(frame.line, value, may_overflow=_may_overflow(frame.text))
+        why = "not a JSON object"
+    return malformed(frame.line, why + _more(frame), frame.text)
+
+
+def _more(frame: Frame) -> str:
+    return "; the unread text may hold more records" * frame.may_hold_more
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -45,52 +56,28 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return value
 
 
-class _Framer:
-    """Finds where records start and end by their braces, without parsing them."""
-
-    def __init__(self) -> None:
-        self._parts: list[str] = []
-        self._first_line = self._indent = self._depth = 0
-
-    def frames(self, lines: Iterable[str]) -> Iterator[tuple[int, str]]:
-        for number, line in enumerate(lines, 1):
-            if self._parts and self._starts_another(line):
-                yield self._close()
-            position = 0
-            while position < len(line):
-                if not self._parts:
-                    start = _BETWEEN_RECORDS.match(line, position).end()  # type: ignore[union-attr]
-                    if not line.startswith("{", start):
-                        if start < len(line):
-                            yield number, line[position:]
-                        break
-                    self._first_line, self._indent, position = number, _indent(line), start
-                end = self._scan(line, position)
-                self._parts.append(line[position:end])
-                position = end
-                if self._depth == 0:
-                    yield self._close()
-        if self._parts:
-            yield self._close()
-
-    def _starts_another(self, line: str) -> bool:
-        """What a record holds is indented, so a cut record ends where something else starts as far left."""
-        first = line.lstrip()[:1]
-        if not first or _indent(line) > self._indent:
-            return False
-        return first == "{" if self._parts[0].strip() == "{" else first not in '}]",'
-
-    def _scan(self, line: str, position: int) -> int:
-        for token in _STRING_OR_BRACE.finditer(line, position):
-            self._depth += {"{": 1, "}": -1}.get(line[token.start()], 0)
-            if self._depth == 0:
-                return token.end()
-        return len(line)
-
-    def _close(self) -> tuple[int, str]:
-        text, self._parts, self._depth = "".join(self._parts), [], 0
-        return self._first_line, text
+def _may_overflow(text: str) -> bool:
+    """Quick: 1e309 takes three digits of exponent, or 210 before it."""
+    shape = text.encode().translate(_DIGITS_ALIKE, b"+")
+    return b"e000" in shape or b"0" * 210 in shape
 
 
-def _indent(line: str) -> int:
-    return len(line) - len(line.lstrip())
+def too_large_in(value: Any) -> str | None:
+    """The first number that no float can hold."""
+    numerals: list[Numeral] = []
+    json.dumps(value, default=numerals.append)
+    return next((each.decode() for each in numerals if math.isinf(float(each))), None)
+
+
+def with_floats(value: Any) -> Any:
+    if type(value) is list:
+        return [float(item) if type(item) is Numeral else with_floats(item) for item in value]
+    if type(value) is dict:
+        return {name: with_floats(item) for name, item in value.items()}
+    return float(value) if type(value) is Numeral else value
+
+
+def as_json(value: Any) -> str:
+    """With each number as it was spelt. Lone surrogates mark those, since no record holds any."""
+    text = json.dumps(value, ensure_ascii=False, default=lambda numeral: f"\ud800{numeral.decode()}\ud801")
+    return text.replace('"\ud800', "").replace('\ud801"', "")

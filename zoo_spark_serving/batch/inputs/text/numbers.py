@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -10,6 +11,7 @@ import pyarrow.compute as pc
 _OTHER_MARK = {".": ",", ",": "."}
 _SPACES = " '\u2019\u00a0\u202f"
 _INTEGER = r"^-?\d+$"
+_FEWEST_WITNESSES = 3
 
 
 @dataclass(frozen=True)
@@ -61,10 +63,12 @@ class Spelling:
     numbers: int = 0
     padded: int = 0
     """Cells such as 007, which are codes unless the model asks for a number."""
-    point_only: int = 0
-    comma_only: int = 0
-    ambiguous: tuple[int, str] | None = None
-    """The first line and cell that reads differently by the decimal mark, such as 1,234."""
+    witnesses: Counter[str] = field(default_factory=Counter)
+    """By decimal mark: the cells that are numbers only with that one, such as 0,5."""
+    ambiguous: Counter[str] = field(default_factory=Counter)
+    """By the mark in them: the cells that may have decimals or thousands, such as 1,234."""
+    first_ambiguous: tuple[int, str] | None = None
+    """Its line and text."""
     fractional_under: frozenset[str] = frozenset()
     """The decimal marks under which the numbers are not all int64."""
 
@@ -75,9 +79,28 @@ class Spelling:
         self.filled += len(cells) - cells.null_count
         self.numbers += pc.or_(point, comma).true_count
         self.padded += pc.match_substring_regex(cells, r"^0\d").true_count
-        self.point_only += pc.and_not(point, comma).true_count
-        self.comma_only += pc.and_not(comma, point).true_count
+        self.witnesses.update(
+            {".": pc.and_not(point, comma).true_count, ",": pc.and_not(comma, point).true_count}
+        )
         self.fractional_under |= {mark for mark, numbers in plain.items() if not are_int64(numbers)}
-        first = pc.index(pc.not_equal(plain["."], plain[","]), True).as_py()
-        if first >= 0 and self.ambiguous is None:
-            self.ambiguous = lines[first], cells[first].as_py()
+        differs = pc.not_equal(plain["."], plain[","])
+        if (first := pc.index(differs, True).as_py()) >= 0:
+            self.first_ambiguous = self.first_ambiguous or (lines[first], cells[first].as_py())
+            for mark in _OTHER_MARK:
+                self.ambiguous[mark] += pc.match_substring(cells.filter(differs), mark).true_count
+
+
+def shown_notation(witnesses: Counter[str], ambiguous: Counter[str], delimiter: str) -> Notation | None:
+    """None where an ambiguous cell would get its value from a few other cells, which may be slips."""
+    mark = "," if witnesses[","] > witnesses["."] else "."
+    other = _OTHER_MARK[mark]
+    support, against = witnesses[mark], witnesses[other]
+    is_usual = mark == "." and delimiter != ";"
+    is_shown = support >= max(_FEWEST_WITNESSES, 10 * against, ambiguous[mark] / 20)
+    if ambiguous[mark] and not (is_usual or is_shown):
+        return None
+    # Thousands take more proof, and a bare 1.125 between commas never has any.
+    is_proven = is_shown and mark != delimiter
+    if ambiguous[other] > support or (ambiguous[other] and not against and not is_proven):
+        return None
+    return Notation(mark, grouped=bool(support) and not against)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import io
 import itertools
+import json
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -14,13 +15,6 @@ UNDECODED = re.compile("[\ud800-\udfff]")
 _BEFORE_LINE, _BEFORE_TEXT = ", line ", "; the text was: "
 PLACE_AND_TEXT = rf"{_BEFORE_TEXT}.*|(?<=^decode: ).*?{_BEFORE_LINE}\d+: "
 """Matches those parts of a bad record's error, as it is written out, that say nothing of its cause."""
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
 
 
 @dataclass(frozen=True)
@@ -34,12 +28,15 @@ class TextOptions:
     decimal: str | None = None
     optional: tuple[str, ...] = ()
     """Further input columns, which a file may lack."""
+    condition: str | None = None
 
 
 class Record(NamedTuple):
     line: int
     cells: dict[str, Any]
     problem: str | None = None
+    may_overflow: bool = False
+    """A JSON record that may hold a number such as 1e400."""
 
 
 def placed(file: str, line: int, problem: str) -> str:
@@ -55,20 +52,21 @@ def malformed(line: int, why: str, text: str) -> Record:
     return Record(line, {}, why + _BEFORE_TEXT + shown)
 
 
-def undecodable(line: int, text: str, options: TextOptions) -> Record:
-    return malformed(line, f"not {options.encoding} text; name the file's encoding with --encoding", text)
+def undecodable(line: int, text: str, options: TextOptions, more: str = "") -> Record:
+    return malformed(
+        line, f"not {options.encoding} text; name the file's encoding with --encoding{more}", text
+    )
 
 
 def text_lines(pieces: Iterable[bytes], encoding: str) -> Iterator[str]:
-    """A file's lines with their ends, from its bytes as split at each newline byte."""
+    """A file's lines with their own ends, from its bytes as split at each newline byte."""
     pieces = iter(pieces)
     first = next(pieces, b"")
-    encoding = next((name for mark, name in _MARKS.items() if first.startswith(mark)), encoding)
-    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)("surrogateescape"), True)
-    rest = ""
+    if (marked := json.detect_encoding(first)) in ("utf-8-sig", "utf-16", "utf-32"):  # by a byte-order mark
+        encoding = marked
+    decoder, rest = codecs.getincrementaldecoder(encoding)("surrogateescape"), ""
     for piece in itertools.chain([first], pieces):
-        *lines, rest = (rest + decoder.decode(piece + b"\n")).split("\n")
+        whole, end, rest = (rest + decoder.decode(piece + b"\n")).rpartition("\n")
         # Joined files have a byte-order mark in the middle.
-        yield from (line.removeprefix("\ufeff") + "\n" for line in lines)
-    if rest:
-        yield rest
+        yield from (line.removeprefix("\ufeff") for line in io.StringIO(whole + end, newline=""))
+    yield from io.StringIO(rest, newline="")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import json
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,11 +10,12 @@ from typing import Any
 import pyarrow as pa
 
 from ....errors import ConfigError
+from ..condition import mentions
 from ..selection import matching
 from . import kinds
 from .csv_file import CsvFile
-from .json_file import json_records
-from .numbers import Notation, Spelling
+from .json_file import as_json, json_records
+from .numbers import Notation, Spelling, shown_notation
 from .order import ColumnOrder, fullest
 from .records import Record, TextOptions
 
@@ -50,7 +51,7 @@ def as_text(values: list[Any], blank_is_null: bool) -> pa.Array:
     """Strings as they are, and other values as JSON."""
     if blank_is_null:
         return pa.array([value or None for value in values], pa.string())
-    texts = [v if v is None or isinstance(v, str) else json.dumps(v, ensure_ascii=False) for v in values]
+    texts = [v if v is None or isinstance(v, str) else as_json(v) for v in values]
     return pa.array(texts, pa.string())
 
 
@@ -59,7 +60,9 @@ class Survey:
     name: str
     rows: int = 0
     delimiter: str | None = None
-    titles: list[str] = field(default_factory=list)
+    skipped: Counter[str] = field(default_factory=Counter)
+    places: dict[str, list[str]] = field(default_factory=dict)
+    """As in ``CsvFile``."""
     first_problem: str | None = None
     kinds: dict[str, kinds.ValueKind] = field(default_factory=dict)
     spellings: dict[str, Spelling] = field(default_factory=dict)
@@ -68,22 +71,20 @@ class Survey:
     """By pattern: how the header, or the records with most of its columns, list them."""
 
     def notation(self, columns: Iterable[str], decimal: str | None) -> Notation:
-        """The mark that most of the file's numbers use."""
         if decimal or self.delimiter is None:
             return Notation(decimal or ".", grouped=self.delimiter is not None)
         spellings = {name: self.spellings[name] for name in columns if name in self.spellings}
-        points = sum(spelling.point_only for spelling in spellings.values())
-        commas = sum(spelling.comma_only for spelling in spellings.values())
-        if points or commas:
-            return Notation("," if commas > points else ".", grouped=not (points and commas))
-        for name, spelling in spellings.items():
-            if spelling.ambiguous and (self.delimiter == ";" or "," in spelling.ambiguous[1]):
-                line, cell = spelling.ambiguous
-                raise ConfigError(
-                    f"{self.name}, line {line}: {cell!r} in column {name!r} may have decimals or thousands, "
-                    "and no other number settles it; give --decimal , or --decimal ."
-                )
-        return Notation(grouped=False)
+        witnesses = sum((spelling.witnesses for spelling in spellings.values()), Counter[str]())
+        ambiguous = sum((spelling.ambiguous for spelling in spellings.values()), Counter[str]())
+        if notation := shown_notation(witnesses, ambiguous, self.delimiter):
+            return notation
+        line, cell, name = min(
+            (*each.first_ambiguous, name) for name, each in spellings.items() if each.first_ambiguous
+        )
+        raise ConfigError(
+            f"{self.name}, line {line}: {cell!r} in column {name!r} may have decimals or thousands, "
+            "and the file's other numbers do not settle it; give --decimal , or --decimal ."
+        )
 
 
 def survey_file(name: str, lines: Iterable[str], options: TextOptions, numeric: bool) -> Survey:
@@ -91,19 +92,21 @@ def survey_file(name: str, lines: Iterable[str], options: TextOptions, numeric: 
     chunks = Chunks(name, lines, options)
     survey = Survey(name)
     if chunks.csv:
-        survey.delimiter, survey.titles = chunks.csv.delimiter, chunks.csv.titles
+        survey.delimiter = chunks.csv.delimiter
+        survey.skipped, survey.places = chunks.csv.skipped, chunks.csv.places
         survey.kinds = dict.fromkeys(chunks.csv.columns)
     for chunk in chunks:
         survey.rows += len(chunk)
         problems = (f"line {record.line}: {record.problem}" for record in chunk if record.problem)
         survey.first_problem = survey.first_problem or next(problems, None)
-        _add_kinds(survey, chunk)
+        _add_kinds(survey, chunk, options)
+        spelt = {column for column in survey.kinds if mentions(options.condition, column)}
         for pattern in (*options.columns, *options.optional) if numeric else ():
-            columns = matching(pattern, list(survey.kinds))
+            spelt.update(columns := matching(pattern, list(survey.kinds)))
             _add_orders(survey, pattern, columns, chunk)
-            for column in columns:
-                cells = as_text([record.cells.get(column) for record in chunk], bool(chunks.csv))
-                survey.spellings.setdefault(column, Spelling()).add(cells, [record.line for record in chunk])
+        for column in spelt:
+            cells = as_text([record.cells.get(column) for record in chunk], bool(chunks.csv))
+            survey.spellings.setdefault(column, Spelling()).add(cells, [record.line for record in chunk])
     return survey
 
 
@@ -115,11 +118,14 @@ def _add_orders(survey: Survey, pattern: str, columns: list[str], chunk: list[Re
     survey.orders[pattern] = fullest([*survey.orders.get(pattern, []), *orders])
 
 
-def _add_kinds(survey: Survey, chunk: list[Record]) -> None:
+def _add_kinds(survey: Survey, chunk: list[Record], options: TextOptions) -> None:
     if survey.delimiter is None:
+        names = list({name for record in chunk for name in record.cells})
+        inputs = {name for pattern in options.columns for name in matching(pattern, names)}
         for record in chunk:
             for name, value in record.cells.items():
-                survey.kinds[name] = kinds.merge(survey.kinds.get(name), kinds.kind_of_json(value))
+                kind = kinds.kind_of_json(value, exact=name not in inputs)
+                survey.kinds[name] = kinds.merge(survey.kinds.get(name), kind)
         return
     for name, kind in survey.kinds.items():
         cells = as_text([record.cells.get(name) for record in chunk], True)

@@ -1,0 +1,58 @@
+"""Which of a text table's columns the model is given, and under which names."""
+
+from __future__ import annotations
+
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
+
+from ....names import same_names
+from ....runtime.planning.planner import Planner
+from ....spark.schema import column_named
+from ..selection import Input, columns_of
+from .table import PROBLEM, TextTable
+
+_INPUT = "_zs_input"
+
+
+def model_input(rows: DataFrame, table: TextTable, planner: Planner) -> tuple[DataFrame, Input]:
+    """Null for an unreadable row: a model that takes missing values would answer for its other cells."""
+    setup, input, columns = planner.setup, table.input, columns_of(table.input)
+    cells = [column_named(table.parsed.get(name, name)) for name in columns]
+    if setup.table and (not isinstance(input, str) or setup.table.find([input])):
+        names = list(input) if isinstance(input, dict) else columns
+        if isinstance(input, list) and not setup.table.is_open and not setup.table.find(names):
+            names = setup.table.names
+        fields = (cell.alias(name) for cell, name in zip(cells, names, strict=True))
+        return _with_input(rows, table, F.struct(*fields)), _INPUT
+    if setup.info.takes_missing and not isinstance(input, dict) and table.has_number_inputs:
+        return _with_input(rows, table, F.array(*cells)), _INPUT
+    if not table.parsed and not table.compared:
+        return rows, input
+    # A struct's field goes by its own name, as a column does.
+    named = dict(zip(columns, cells, strict=True))
+    whole = F.struct(*(cell.alias(name) for name, cell in named.items()))
+    return _with_input(rows, table, whole), _as_fields(_named_if_partly(input, planner))
+
+
+def _named_if_partly(input: Input, planner: Planner) -> Input:
+    """Fields that match only some of the model's inputs would go by order, which columns never do."""
+    own = list(
+        planner.describe().inputs or planner.setup.info.input_names[: planner.setup.info.required_inputs]
+    )
+    if isinstance(input, list) and len(input) == len(own) and 0 < len(same_names(input, own)) < len(own):
+        return dict(zip(input, input, strict=True))
+    return input
+
+
+def _with_input(rows: DataFrame, table: TextTable, whole: Column) -> DataFrame:
+    return rows.withColumn(_INPUT, F.when(F.col(PROBLEM).isNull(), whole)).drop(*table.parsed.values())
+
+
+def _as_fields(input: Input) -> Input:
+    if isinstance(input, dict):
+        return {name: _field(column) for name, column in input.items()}
+    return _field(input) if isinstance(input, str) else list(map(_field, input))
+
+
+def _field(name: str) -> str:
+    return f"{_INPUT}.{name}" if name.isidentifier() else f"{_INPUT}.`{name.replace('`', '``')}`"
