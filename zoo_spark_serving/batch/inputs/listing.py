@@ -203,7 +203,7 @@ def _paths_of(spark: Any, statuses: Any) -> list[str]:
     paths = java.util.Arrays.asList(
         _array_of(spark, java.lang.Object, hadoop.fs.FileUtil.stat2Paths(statuses))
     )
-    return hadoop.util.StringUtils.join("\0\0", paths).split("\0\0")
+    return hadoop.util.StringUtils.join("\0", paths).split("\0")
 
 
 def _array_of(spark: Any, type: Any, items: Any) -> Any:
