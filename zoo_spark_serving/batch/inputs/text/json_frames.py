@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 _BETWEEN_RECORDS = re.compile(r"[\s,\[\]]*")
 _BETWEEN_ITEMS = re.compile(r"[\s,]*")
-_ARRAY_END = re.compile(r"\]?[\s,]*")
+_ARRAY_END = re.compile(r"[\s,]*(\][\s,]*)?")
 _VISIBLE = re.compile(r"\S")
 _KEY = re.compile(r'"[^"\n]*"\s*:')
 _BRACKET = re.compile(r"[{}\[\]]")
