@@ -6,13 +6,14 @@ model: models/churn.pt2      # a model file or folder, local or on any filesyste
 input: data/customers.parquet
 column: features             # or number columns: [age, "spend_*"]; or named inputs: {ids: tokens, mask: mask}
 output: out/scored.parquet
+# key: id                    # resume after a crash, and score only new rows
 keep: [id]                   # leaving the tensors behind is the largest single saving
 
 postprocess:
   - Softmax
   - Argmax: {labels: [stays, leaves]}
 
-max_error_rate: 0.05         # stop if more than 5% of the rows fail
+max_error_rate: 0.05         # publish nothing if more than 5% of the rows fail
 # timeout: 5                 # seconds for one row; a row that hangs then costs only itself
 overwrite: false
 

@@ -6,6 +6,8 @@ import io
 import json
 import os
 import re
+import signal
+import time
 from pathlib import Path
 
 import numpy as np
@@ -61,13 +63,13 @@ def test_a_spreadsheet_keeps_its_order_cells_and_bad_lines(score, tmp_path):
         rows = list(csv.DictReader(file))
     good = [n for n in range(100) if n not in (40, 41)]
     assert [(r["id"], r["zip"], r["a.note"], float(r["prediction"])) for r in rows if not r["error"]] == [
-        (str(BIG + n), f"0{n}", ' a;"b"\nc', 2 * n + 5) for n in good
+        (str(BIG + n), f"0{n}", ' a;"b"\r\nc', 2 * n + 5) for n in good
     ]
     assert (
         rows[40]["error"] == "decode: in [1].csv, line 84: expected 5 fields, got 2; the text was: cut;line"
     )
     assert (rows[41]["id"], rows[41]["prediction"]) == ("7", "")
-    assert "skipped above the header: 'Export of March'" in printed
+    assert re.search(r"Skipped 1 row: above the header .*line 1: 'Export of March'", printed)
     assert "Scored 98 of 100 rows" in printed
     assert re.search(r"1  decode: .*column 'x' holds 'n/a'", printed)
     assert re.search(r"load [\d.]+ s, decode [\d.]+ s, model [\d.]+ s", printed)
@@ -152,6 +154,51 @@ def test_a_folder_of_pictures(score, tmp_path, monkeypatch):
     assert (Path(row["path"]).name, row["prediction"]) == ("a.png", 77)
 
 
+def test_nights_of_csv_files_with_a_key_and_a_report(score, tmp_path):
+    def night(*more):
+        status, _ = score("in", "out", "--column", "x,y", "--key", "id", "--report", str(report), *more)
+        return status, json.loads(report.read_text())
+
+    (tmp_path / "in").mkdir()
+    report = tmp_path / "report.json"
+    status, quiet = night()
+    assert (status, quiet["rows"], quiet["error"]) == (0, 0, None)
+    (tmp_path / "in/1.csv").write_text("id,note,x,y\n1,5,1,2\n2,6,,2\ncut\n")
+    status, first = night()
+    assert (status, first["rows"], first["skipped"], first["errors"][0]["keys"]) == (0, 2, 1, ["2"])
+    assert (
+        "column 'x'" in first["errors"][0]["message"]
+        and "1.csv, line 4" in first["left_out"][0]["examples"][0]
+    )
+
+    (tmp_path / "in/2.csv").write_text("id,note,x,y\n3,text,0.5,0\n4,7,n/a,0\n")
+    status, refused = night("--max-error-rate", "0.25")
+    assert (status, refused["failed"]) == (1, 2) and refused["error"].startswith("1 of 2 rows failed")
+    assert night()[0] == 0
+    written = pq.read_table(tmp_path / "out").sort_by("id").to_pydict()
+    assert (written["x"], written["prediction"]) == (["1", None, "0.5", "n/a"], [9, None, 2, None])
+
+
+def test_sigterm_leaves_nothing_behind(score, spark, tmp_path, monkeypatch):
+    driver = os.getpid()
+
+    def model(batch):
+        if TaskContext.get():
+            os.kill(driver, signal.SIGTERM)
+            time.sleep(3)
+        return batch
+
+    scorer = Scorer(model, inputs={"v": TensorSpec("float32", (2,))})
+    monkeypatch.setattr(score_command, "build_scorer", lambda job: scorer)
+    (tmp_path / "in.csv").write_text("x,y\n1,2\n")
+    with pytest.raises(SystemExit, match="143"):
+        score("in.csv", "out.csv", "--column", "x,y")
+    spark._jvm.SparkSession.setActiveSession(
+        spark._jsparkSession
+    )  # Py4J goes on in another thread of the JVM.
+    assert os.listdir(tmp_path) == ["in.csv"]
+
+
 @pytest.fixture
 def earlier(tmp_path):
     (tmp_path / "data").mkdir()
@@ -172,6 +219,7 @@ def earlier(tmp_path):
         ("data/*.csv", "data", "", "overlaps"),
         ("data", "data/scored", "", "overlaps"),
         ("data", "papers", "", "holds 'thesis.txt'"),
+        ("data", "out.csv", "--input-table t", "give --input, .* one of the two"),
         ("nowhere.csv", "out.csv", "", "does not exist"),
         ("data", "out.csv", "--column x,z", "no header names 'x', 'z'"),
         ("data", "out.csv", "--column x,word", "none of the 2 rows could be scored\n.*'word' holds"),

@@ -39,14 +39,17 @@ def score_input(
         if format in ("delta", "jsonl", "csv") and (format == "delta" or not target.key):
             target = dataclasses.replace(target, default_format=format)
         with open_output(spark, target, read) as output:
-            # With a key, a column's type must not depend on the cells of one night.
-            planner, verbatim = make_planner(), output.format == "csv" or bool(target.key)
+            # With a key, a CSV column's type must not depend on the cells of one night.
+            planner, verbatim = (
+                make_planner(),
+                output.format == "csv" or (format == "csv" and bool(target.key)),
+            )
             with progress(spark) as announce, open_input(spark, planner, job, format, verbatim) as source:
                 return run(planner, source, results, output, announce)
-    except NoRowsError:
+    except NoRowsError as error:
         if not target.key:
             raise
-        return Report()
+        return Report(left_out=error.left_out)
 
 
 def _paths_read(spark: SparkSession, job: InputJob, model: object) -> list[str]:

@@ -12,6 +12,7 @@ from pyspark.sql import functions as F
 from ..errors import ConfigError
 from ..spark.schema import column_named
 from .report import Cause, Report
+from .source import PARSED
 
 _PHASES = ("load", "decode", "model")
 
@@ -50,8 +51,11 @@ class ResultColumns:
         """The scorer saw only a null where a record was unreadable. The column ``problem`` says why."""
         if problem is None:
             return scored
+        message = F.replace(self.error["message"], F.lit(f"{PARSED}."))
         own = F.struct(F.lit("decode").alias("stage"), column_named(problem).alias("message"))
-        error = F.when(column_named(problem).isNotNull(), own).otherwise(self.error)
+        error = F.when(column_named(problem).isNotNull(), own).otherwise(
+            self.error.withField("message", message)
+        )
         return scored.withColumn(self.name("error"), error).drop(problem)
 
     def totals(self) -> list[Column]:

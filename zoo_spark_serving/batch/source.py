@@ -9,6 +9,9 @@ from pyspark.sql import DataFrame
 
 from .report import LeftOut
 
+PARSED = "_zs_input"
+"""The column that holds a text file's input cells as the model gets them."""
+
 
 @dataclass(frozen=True)
 class Source:

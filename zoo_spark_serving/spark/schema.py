@@ -27,6 +27,8 @@ def find_column(df: DataFrame, name: str, role: str) -> tuple[Column, T.StructFi
     exact = [field for field in df.schema if field.name == name]
     if len(exact) == 1:
         return column_named(name), exact[0]
+    if field := _plain_field(df.schema, name):
+        return F.col(name), field
     same = [existing for existing in df.columns if existing.lower() == name.lower()]
     if len(same) > 1:
         raise ConfigError(f"the {role} column {name!r} is ambiguous: the DataFrame has {same}; rename one")
@@ -38,6 +40,19 @@ def find_column(df: DataFrame, name: str, role: str) -> tuple[Column, T.StructFi
             pass
     advice = did_you_mean(name, df.columns, "pass one of those")
     raise ConfigError(f"the {role} column {name!r} is not in the DataFrame, which has {df.columns}; {advice}")
+
+
+def _plain_field(schema: T.StructType, name: str) -> T.StructField | None:
+    """``request.features``, without asking Spark, which takes long for each of several hundred."""
+    parent, _, own = name.partition(".")
+    own = own[1:-1] if len(own) > 2 and own[0] == own[-1] == "`" else own * own.isidentifier()
+    if not own or not parent.isidentifier() or schema.names.count(parent) != 1:
+        return None
+    holder = schema[parent]
+    if not isinstance(holder.dataType, T.StructType) or holder.dataType.names.count(own) != 1:
+        return None
+    field = holder.dataType[own]
+    return T.StructField(own, field.dataType, field.nullable or holder.nullable, field.metadata)
 
 
 def with_expressions_named(df: DataFrame, input: Any) -> tuple[DataFrame, Any, list[str]]:

@@ -8,10 +8,9 @@ from pyspark.sql import functions as F
 from ....names import same_names
 from ....runtime.planning.planner import Planner
 from ....spark.schema import column_named
+from ...source import PARSED
 from ..selection import Input, columns_of
 from .table import PROBLEM, TextTable
-
-_INPUT = "_zs_input"
 
 
 def model_input(rows: DataFrame, table: TextTable, planner: Planner) -> tuple[DataFrame, Input]:
@@ -23,9 +22,9 @@ def model_input(rows: DataFrame, table: TextTable, planner: Planner) -> tuple[Da
         if isinstance(input, list) and not setup.table.is_open and not setup.table.find(names):
             names = setup.table.names
         fields = (cell.alias(name) for cell, name in zip(cells, names, strict=True))
-        return _with_input(rows, table, F.struct(*fields)), _INPUT
+        return _with_input(rows, table, F.struct(*fields)), PARSED
     if setup.info.takes_missing and not isinstance(input, dict) and table.has_number_inputs:
-        return _with_input(rows, table, F.array(*cells)), _INPUT
+        return _with_input(rows, table, F.array(*cells)), PARSED
     if not table.parsed and not table.compared:
         return rows, input
     # A struct's field goes by its own name, as a column does.
@@ -45,7 +44,7 @@ def _named_if_partly(input: Input, planner: Planner) -> Input:
 
 
 def _with_input(rows: DataFrame, table: TextTable, whole: Column) -> DataFrame:
-    return rows.withColumn(_INPUT, F.when(F.col(PROBLEM).isNull(), whole)).drop(*table.parsed.values())
+    return rows.withColumn(PARSED, F.when(F.col(PROBLEM).isNull(), whole)).drop(*table.parsed.values())
 
 
 def _as_fields(input: Input) -> Input:
@@ -55,4 +54,4 @@ def _as_fields(input: Input) -> Input:
 
 
 def _field(name: str) -> str:
-    return f"{_INPUT}.{name}" if name.isidentifier() else f"{_INPUT}.`{name.replace('`', '``')}`"
+    return f"{PARSED}.{name}" if name.isidentifier() else f"{PARSED}.`{name.replace('`', '``')}`"
