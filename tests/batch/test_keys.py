@@ -1,11 +1,15 @@
 """Jobs with a key: increments, resuming after a failure, and keys that will not do."""
 
+import time
+
+import numpy as np
 import pytest
+from pyspark import TaskContext
 from pyspark.sql import functions as F
 
 import zoo_spark_serving as zs
 from tests.batch.jobs import INPUTS, check_nights, expected, frame, outcomes, scorer, snapshot, take_scored
-from zoo_spark_serving.batch.keyed.journal import task_count
+from zoo_spark_serving.batch.keyed.tasks import task_count
 from zoo_spark_serving.storage.hadoop import HadoopLocation
 
 
@@ -100,6 +104,20 @@ def test_a_changed_member_of_a_composed_model_is_a_changed_model(spark, tmp_path
     written = spark.read.parquet(str(tmp_path / "out"))
     assert outcomes(written) == expected(range(24))
     assert all(row.model_version == f"{changed.model_version}/{row.day}" for row in written.collect())
+
+
+def test_a_slow_models_texts_share_tasks_by_length(spark, tmp_path):
+    def model(text):
+        time.sleep(0.002)
+        return np.array(
+            [[len(each), TaskContext.get().partitionId() if TaskContext.get() else 0] for each in text]
+        )
+
+    rows = spark.range(60).selectExpr("id", "repeat('a', int(id % 2 * 50 + 1)) text")
+    slow = zs.Scorer(model, inputs={"text": zs.TensorSpec("string", ())}, format="text")
+    slow.run(rows, "text", path=tmp_path / "out", key="id")
+    written = spark.read.parquet(str(tmp_path / "out")).orderBy("id").collect()
+    assert [row.prediction for row in written] == [[1, 1], [51, 0]] * 30
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,6 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from ...runtime.planning.planner import Planner
-from ...spark.schema import column_named
 from ...spark.task import Task, Watch
 from ...spark.transform import plan_transform
 from ..gate import failure_budget
@@ -21,8 +20,9 @@ from ..results import ResultColumns
 from ..source import Source
 from .answers import Answers
 from .census import take_census
-from .journal import INPUT_HASH, Journal, input_hash, task_count
+from .journal import INPUT_HASH, Journal, input_hash
 from .keys import refuse_changed_keys
+from .tasks import in_small_tasks
 
 _ANSWERED, _RESUMED = "already in the output", "answered by a run that did not finish"
 
@@ -103,12 +103,8 @@ class KeyedJob:
         return exact_reader(self._spark).schema(resumed.schema).parquet(path)
 
     def _score_into_journal(self, rows: DataFrame, count: int) -> tuple[DataFrame, Report]:
-        plan, census, keys = self._planned.job.plan, self._census, list(map(column_named, self._keys))
-        tasks = task_count(count, plan.signature.seconds, self._spark.sparkContext.defaultParallelism)
-        if plan.info.model_per_key:  # or every task would load every model
-            rows = rows.repartitionByRange(tasks, self._planned.inputs[len(plan.source.columns)], *keys)
-        else:
-            rows = rows.repartition(tasks, *keys)
+        plan, census = self._planned.job.plan, self._census
+        rows = in_small_tasks(rows, count, self._planned, self._keys)
         fresh = census.rows - census.answered - census.failed_before
         with failure_budget(self._spark, plan.settings.max_error_rate, fresh, census.failed_before) as watch:
             return self._journal.add(self._scored(rows, watch), self._results, self._keys)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import math
 import uuid
 from collections.abc import Sequence
 
@@ -27,6 +26,7 @@ _COMMIT_BY_TASK = {
     "mapreduce.fileoutputcommitter.algorithm.version": "2",
     "spark.sql.parquet.output.committer.class": "org.apache.parquet.hadoop.ParquetOutputCommitter",
 }
+_SHORT_LIVED = {"parquet.enable.dictionary": "false"}
 _PLAIN_PROTOCOL = {
     "spark.sql.sources.commitProtocolClass": (
         "org.apache.spark.sql.execution.datasources.SQLHadoopMapReduceCommitProtocol"
@@ -50,7 +50,11 @@ class Journal:
         path = str(self._folder / uuid.uuid4().hex)
         with spark_settings(self._spark, _PLAIN_PROTOCOL):
             report = write_and_count(
-                scored, results, Writer("parquet", results, options=_COMMIT_BY_TASK), path, keys
+                scored,
+                results,
+                Writer("parquet", results, options=_COMMIT_BY_TASK | _SHORT_LIVED),
+                path,
+                keys,
             )
         written = exact_reader(self._spark).schema(self._schema).parquet(path)
         check_all_arrived(written.count(), report.rows, path)
@@ -65,17 +69,3 @@ def input_hash(rows: DataFrame, inputs: Sequence[Column]) -> Column:
         for column, type in zip(inputs, types, strict=True)
     )
     return F.xxhash64(*hashable, *(column.isNull() for column in inputs))
-
-
-def task_count(rows: int, seconds_each: float, cores: int) -> int:
-    """Enough that the running tasks are a small share of the job, while each is worth starting.
-
-    ``seconds_each`` is the driver's time for one row alone, which is a rough guide.
-    """
-    seconds = rows * seconds_each
-    by_rows, by_seconds, by_minutes = (
-        min(rows / 200, 50 * cores),
-        min(seconds, 200 * cores),
-        min(seconds / 60, 50_000),
-    )
-    return max(1, min(math.ceil(max(by_rows, by_seconds, by_minutes, cores)), math.ceil(rows / 8)))
