@@ -1,4 +1,4 @@
-"""Tests that test_lake.py runs in a process of their own, whose session has Delta Lake."""
+"""Tests that test_lake.py runs in a process of their own, whose session has Delta Lake and Iceberg."""
 
 import json
 
@@ -6,6 +6,7 @@ import pytest
 
 import zoo_spark_serving as zs
 from tests.batch.jobs import check_nights, expected, frame, outcomes, scorer
+from zoo_spark_serving.batch.outputs.committed import CommittedOutput
 from zoo_spark_serving.cli import score as score_command
 from zoo_spark_serving.cli.main import main
 
@@ -40,6 +41,34 @@ def test_the_command_goes_from_live_rows_to_a_table(spark, tmp_path, monkeypatch
 
     scorer().run(frame(spark, range(2)), "x", table="scores", overwrite=True, output="y", keep=["id"])
     assert sorted(row[:2] for row in spark.table("scores").collect()) == [(0, 1), (1, 3)]
+
+
+def test_a_first_commit_that_fails_is_made_by_the_next_run(spark, tmp_path, monkeypatch):
+    define, job = CommittedOutput._define, {"path": tmp_path / "out", "format": "delta", "key": "id"}
+    with monkeypatch.context() as patch, pytest.raises(Exception, match="cut off"):
+        patch.setattr(
+            CommittedOutput,
+            "_define",
+            lambda self, rows: define(self, rows.where("assert_true(id < 3, 'cut off') is null")),
+        )
+        scorer().run(frame(spark, range(4)), "x", **job)
+
+    assert scorer().run(frame(spark, range(4)), "x", **job).skipped == 4
+    assert outcomes(spark.read.format("delta").load(str(tmp_path / "out"))) == expected(range(4))
+
+
+def test_nights_in_an_iceberg_table(spark, tmp_path):
+    spark.conf.set("spark.sql.catalog.ice", "org.apache.iceberg.spark.SparkCatalog")
+    spark.conf.set("spark.sql.catalog.ice.type", "hadoop")
+    spark.conf.set("spark.sql.catalog.ice.warehouse", str(tmp_path))
+    table = "ice.db.scores"
+    check_nights(spark, tmp_path / "log", lambda: spark.table(table), table=table, partition_by="day")
+    with pytest.raises(zs.ConfigError, match="is a table of format iceberg"):
+        scorer().score_parquet(spark, tmp_path / "db/scores/data", "x")
+
+    scorer().run(frame(spark, range(2)), "x", table=table, overwrite=True)
+
+    assert outcomes(spark.table(table)) == expected(range(2))
 
 
 def test_a_column_that_delta_refuses_is_found_before_scoring(spark, tmp_path):

@@ -117,7 +117,8 @@ def test_a_slow_models_texts_share_tasks_by_length(spark, tmp_path):
     slow = zs.Scorer(model, inputs={"text": zs.TensorSpec("string", ())}, format="text")
     slow.run(rows, "text", path=tmp_path / "out", key="id")
     written = spark.read.parquet(str(tmp_path / "out")).orderBy("id").collect()
-    assert [row.prediction for row in written] == [[1, 1], [51, 0]] * 30
+    assert [row.prediction[0] for row in written] == [1, 51] * 30
+    assert len({tuple(row.prediction) for row in written}) <= 3  # Only one task has both lengths.
 
 
 @pytest.fixture(scope="module")

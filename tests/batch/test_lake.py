@@ -1,4 +1,4 @@
-"""Real Delta Lake. It has no build for the newest Spark, so `make test-old` runs these."""
+"""Real Delta Lake and Iceberg. Delta has no build for the newest Spark, so `make test-old` runs these."""
 
 import os
 import subprocess
@@ -9,15 +9,19 @@ import pytest
 
 from zoo_spark_serving.streaming.kafka.maven import fetch_jars
 
-DELTA = {"3.5": "io.delta:delta-spark_2.12:3.3.2", "4.0": "io.delta:delta-spark_2.13:4.0.1"}
+JARS = ("io.delta:delta-spark_2.12:3.3.2", "org.apache.iceberg:iceberg-spark-runtime-3.5_2.12:1.9.2")
+EXTENSIONS = (
+    "io.delta.sql.DeltaSparkSessionExtension",
+    "org.apache.iceberg.spark.extensions.IcebergSparkSessionExtensions",
+)
 SPARK = pyspark.__version__.rpartition(".")[0]
 
 
-@pytest.mark.skipif(SPARK not in DELTA, reason="Delta Lake has no build for this Spark; see make test-old")
+@pytest.mark.skipif(SPARK != "3.5", reason="these jars are for Spark 3.5; see make test-old")
 def test_the_checks_of_lake_py_pass_in_a_session_with_delta(tmp_path):
     settings = {
-        "spark.driver.extraClassPath": ":".join(map(str, fetch_jars(DELTA[SPARK]))),
-        "spark.sql.extensions": "io.delta.sql.DeltaSparkSessionExtension",
+        "spark.driver.extraClassPath": ":".join(str(jar) for each in JARS for jar in fetch_jars(each)),
+        "spark.sql.extensions": ",".join(EXTENSIONS),
         "spark.sql.catalog.spark_catalog": "org.apache.spark.sql.delta.catalog.DeltaCatalog",
         "spark.databricks.delta.snapshotPartitions": "1",
         "spark.sql.warehouse.dir": tmp_path / "warehouse",

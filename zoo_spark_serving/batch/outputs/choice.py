@@ -61,13 +61,20 @@ def _at_path(spark: SparkSession, target: Target, path: str) -> Output:
         )
     if location is not None and format != "delta":
         return FileOutput(spark, target, format, location)
-    if location is not None and not is_delta and location.names():
+    return _delta_folder(spark, target, path, location, is_delta)
+
+
+def _delta_folder(
+    spark: SparkSession, target: Target, path: str, location: HadoopLocation | None, has_log: bool
+) -> Output:
+    if location is not None and not has_log and location.names():
         raise ConfigError(f"the output {target.name} exists and is no Delta table; choose a new folder")
-    name = TableName(("delta", path))
-    if is_delta:
+    name, facts = TableName(("delta", path)), None
+    # A first run that is killed while it publishes leaves a log without a commit.
+    if has_log and (location is None or any(each[0].isdigit() for each in (location / "_delta_log").names())):
         read_delta(spark, path)  # which says so where Delta is missing
-    facts = describe_table(spark, name) if is_delta else None
-    output = (ConnectOutput if location is None else CommittedOutput)(spark, target, name, format, facts)
+        facts = describe_table(spark, name)
+    output = (ConnectOutput if location is None else CommittedOutput)(spark, target, name, "delta", facts)
     output.location = location
     return output
 

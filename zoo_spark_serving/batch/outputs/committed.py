@@ -109,14 +109,20 @@ class CommittedOutput(Output):
         # Or an overwrite would leave the partitions that have no new rows.
         with spark_settings(self.spark, {"spark.sql.sources.partitionOverwriteMode": "static"}):
             if self._facts and not self._changes_columns:
-                in_order = self._staged.select(*map(column_named, self._rows().columns))
-                in_order.write.insertInto(str(self._name), overwrite=self.target.overwrite)
-                return
-            writer = (
-                self._staged.write.partitionBy(*self.partition_by)
-                if self.partition_by
-                else self._staged.write
-            )
-            writer = writer.format(self.format) if self.format else writer
-            writer = writer.mode("overwrite").option("overwriteSchema", True) if self._facts else writer
-            writer.save(self._name.parts[-1]) if self.target.path else writer.saveAsTable(str(self._name))
+                self._insert()
+            elif self._facts is None and self._name.is_in_session_catalog:
+                # This catalog names a table only after its files are written, and a crash between would block it.
+                self._define(self._staged.limit(0))
+                self._insert()
+            else:
+                self._define(self._staged)
+
+    def _insert(self) -> None:
+        in_order = self._staged.select(*map(column_named, self._rows().columns))
+        in_order.write.insertInto(str(self._name), overwrite=self.target.overwrite)
+
+    def _define(self, rows: DataFrame) -> None:
+        writer = rows.write.partitionBy(*self.partition_by) if self.partition_by else rows.write
+        writer = writer.format(self.format) if self.format else writer
+        writer = writer.mode("overwrite").option("overwriteSchema", True) if self._facts else writer
+        writer.save(self._name.parts[-1]) if self.target.path else writer.saveAsTable(str(self._name))
