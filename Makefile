@@ -5,12 +5,15 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 # uv installs no bytecode. Unless Python may write it, every worker compiles torch anew, which takes seconds.
 unexport PYTHONDONTWRITEBYTECODE
+# Two processes, each with whole files and one Spark session. ARGS=-n0 runs the tests in one.
+PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 # The oldest versions that setup.cfg allows. They shadow .venv's, so both share one torch.
 OLD := $(abspath .venv-old)
-OLD_TESTS ?= $(addprefix tests/,runtime/test_bad_rows.py runtime/test_parts.py runtime/test_predict.py \
+OLD_TESTS ?= $(addprefix tests/,batch/test_lake.py batch/test_keys.py batch/test_run.py batch/test_tables.py batch/test_inputs.py \
+	runtime/test_bad_rows.py runtime/test_parts.py runtime/test_predict.py \
 	contract/test_names.py contract/test_signature.py spark/test_bindings.py spark/test_transform.py spark/test_tables.py batch/test_text_files.py cli/test_score.py \
-	isolation/test_on_spark.py batch/test_run.py batch/test_keys.py batch/test_tables.py batch/test_lake.py)
+	isolation/test_on_spark.py)
 
 .PHONY: zip demo test test-all test-old lint bench bench-peers gpu-check install java clean
 
@@ -18,13 +21,13 @@ demo: java $(VENV)/.core
 	@$(BIN)/zoo-spark-serving demo
 
 test: java install
-	$(BIN)/python -m pytest -m "not slow" $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
 
 test-all: java install
-	$(BIN)/python -m pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 test-old: java install $(OLD)/.installed
-	PYTHONPATH=$(OLD) SPARK_HOME=$(OLD)/pyspark $(BIN)/python -m pytest $(OLD_TESTS) $(ARGS)
+	PYTHONPATH=$(OLD) SPARK_HOME=$(OLD)/pyspark $(PYTEST) $(OLD_TESTS) $(ARGS)
 
 lint: install
 	$(BIN)/ruff check
