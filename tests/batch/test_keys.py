@@ -141,6 +141,7 @@ def earlier(spark, tmp_path_factory):
         ("id", {"keep": ["day"]}, "it has 'x' and this run has not"),
         ("id", {"partition_by": "day"}, r"partitioned by nothing, and partition_by is \['day'\]"),
         ("id", {"partition_by": "x"}, "'x' is array<float>"),
+        ("timestamp(id)", {"partition_by": "id"}, "a folder's name has no time zone"),
         ("id", {"format": "csv"}, "must be Parquet or Delta, not csv"),
     ],
 )

@@ -24,7 +24,7 @@ def test_the_checks_of_lake_py_pass_in_a_session_with_delta(tmp_path):
         "spark.sql.extensions": ",".join(EXTENSIONS),
         "spark.sql.catalog.spark_catalog": "org.apache.spark.sql.delta.catalog.DeltaCatalog",
         "spark.databricks.delta.snapshotPartitions": "1",
-        "spark.sql.warehouse.dir": tmp_path / "warehouse",
+        "spark.sql.warehouse.dir": tmp_path / "the warehouse",
         "spark.sql.sources.partitionOverwriteMode": "dynamic",
     }
     (tmp_path / "spark-defaults.conf").write_text(

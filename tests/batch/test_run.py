@@ -41,7 +41,7 @@ def test_a_report_prints_and_is_json():
     report = zs.Report(1000, 5, 2.0, (cause,), left_out, {"model": 1.5}, "v2", {"v1": 9, "v2": 1000})
     assert str(report).splitlines() == [
         "Scored 995 of 1,000 rows in 2.0 s (500 rows/s); 5 failed",
-        r"        3  model: <b>\x1b[2J (keys: (datetime.date(2026, 1, 2), 7))",
+        r"        3  model: <b>\x1b[2J (keys: ['2026-01-02', 7])",
         "        2  of other kinds",
         "Skipped 1 file: hidden (_a.csv)",
         "Skipped 4 rows: blank",

@@ -25,7 +25,7 @@ class Cause:
     """Of the first few, in a job with a key."""
 
     def __str__(self) -> str:
-        keys = f" (keys: {', '.join(map(repr, self.keys))[:200]})" if self.keys else ""
+        keys = f" (keys: {', '.join(map(repr, _plain(self.keys)))[:200]})" if self.keys else ""
         return describe(ScoringError(f"{self.stage}: {self.message}")) + keys
 
 

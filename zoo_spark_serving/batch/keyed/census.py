@@ -37,7 +37,7 @@ def take_census(
 ) -> Census:
     """Refuses null and repeated keys. ``folders`` are the partition columns."""
     groups = _grouped(_entries(rows, existing, keys, folders, answers)).collect()
-    _refuse_unfit(groups, keys)
+    _refuse_unfit(groups, keys, folders)
     total, known = sum(each.rows for each in groups), [each for each in groups if each.input and each.output]
     versions = Counter({answers.version: total})
     for each in groups:
@@ -79,11 +79,12 @@ def _grouped(entries: DataFrame) -> DataFrame:
     )
 
 
-def _refuse_unfit(groups: list[Row], keys: Sequence[str]) -> None:
+def _refuse_unfit(groups: list[Row], keys: Sequence[str], folders: Sequence[str]) -> None:
     name = repr(keys[0]) if len(keys) == 1 else repr(list(keys))
     if nulls := sum(each.rows for each in groups if each.is_null):
+        empty = " (or empty, which a partition's folder makes null)" * bool(set(keys) & set(folders))
         raise ConfigError(
-            f"the key {name} is null in {nulls:,} of the input's rows; filter them out, or give them one"
+            f"the key {name} is null{empty} in {nulls:,} of the input's rows; filter them out, or give them one"
         )
     for side, advice in _IF_REPEATED.items():
         if repeated := [each for each in groups if each[side] > 1]:

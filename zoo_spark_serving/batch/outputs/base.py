@@ -40,6 +40,11 @@ class Output(abc.ABC):
         """Before any row is scored: that it can hold these."""
         for name in self.partition_by:
             type = schema[name].dataType if name in schema.names else None
+            if isinstance(type, T.TimestampType):
+                raise ConfigError(
+                    f"partition_by: {name!r} is a timestamp, and a folder's name has no time zone; "
+                    "add a column with its date, and partition by that"
+                )
             if not isinstance(type, T.AtomicType) or isinstance(type, T.BinaryType):
                 found = f"is {type.simpleString()}" if type else "is not in the output"
                 raise ConfigError(

@@ -125,4 +125,10 @@ class CommittedOutput(Output):
         writer = rows.write.partitionBy(*self.partition_by) if self.partition_by else rows.write
         writer = writer.format(self.format) if self.format else writer
         writer = writer.mode("overwrite").option("overwriteSchema", True) if self._facts else writer
-        writer.save(self._name.parts[-1]) if self.target.path else writer.saveAsTable(str(self._name))
+        if self._facts and self.format == "delta":  # Delta 3.3 on a recent Spark 3.5 cannot do this by name.
+            writer.save(self.spark.sql(f"DESCRIBE DETAIL {self._name}").first().location)
+            self.spark.catalog.refreshTable(str(self._name))
+        elif self.target.path:
+            writer.save(self._name.parts[-1])
+        else:
+            writer.saveAsTable(str(self._name))
