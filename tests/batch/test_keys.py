@@ -41,7 +41,9 @@ def test_a_night_without_new_rows_succeeds_and_rewrites_no_good_row(spark, tmp_p
     untouched = snapshot(tmp_path)
     assert model.run(frame(spark, range(5)), "x", **job).skipped == 5
     assert model.run(frame(spark, range(0)), "x", **job).rows == 0
-    with pytest.raises(zs.BadRowsError, match="none of the 2 rows"):  # old answers do not hide a bad night
+    with pytest.raises(
+        zs.BadRowsError, match=r"none of the 2 rows .*not counting 1 that"
+    ):  # old answers do not hide a bad night
         model.run(frame(spark, range(32), bad=[7, 30, 31]), "x", **job)
     assert snapshot(tmp_path / "out") == {
         path: data for path, data in untouched.items() if path.name != "out"

@@ -300,6 +300,17 @@ for words in ({"a", "b", "c", ("d", 1)}, {"a", "b", "c", "e"}):
     assert runs[0] == runs[1] == runs[2] and len(set(runs[0])) == 2
 
 
+def test_an_estimators_version_does_not_depend_on_which_of_its_strings_are_one_object():
+    from sklearn.linear_model import LinearRegression
+
+    def version(notes):
+        model = LinearRegression().fit([[0.0], [1.0]], [0, 1])
+        model.notes = notes
+        return Pickled(model, "the model").version
+
+    assert version(["a b"] * 2) == version(["a b", " ".join("ab")]) != version(["a b", "a c"])
+
+
 def test_text_that_looks_like_a_class_id_counts_for_the_version():
     def tagged(tag):
         return lambda x: [tag] * len(x)

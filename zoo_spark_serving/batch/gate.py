@@ -35,6 +35,8 @@ def judge(report: Report, rows: int, failed: int, limit: float | None) -> None:
         verdict = f"{failed:,} of {rows:,} rows failed, over max_error_rate={limit}, so nothing was published"
     else:
         return
+    if earlier := report.failed - failed:
+        verdict += f" (not counting {earlier:,} that had failed in an earlier run too)"
     error = BadRowsError("\n".join([verdict, *error_lines(report)]))
     error.report = report
     raise error

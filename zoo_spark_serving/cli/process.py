@@ -41,14 +41,24 @@ def sigterm_as_ctrl_c() -> Iterator[None]:
         yield
         return
 
+    stop, exit = Stop(), SystemExit(128 + signal.SIGTERM)
+
     def handle(*_: object) -> None:
-        with contextlib.suppress(KeyboardInterrupt):
+        stop.requested = True
+        signal.signal(signal.SIGTERM, before)  # A second one ends the process at once.
+        with contextlib.suppress(KeyboardInterrupt, Exception):
             signal.raise_signal(signal.SIGINT)  # on which pyspark cancels its jobs
-        raise SystemExit(128 + signal.SIGTERM)
+        raise exit
 
     before = signal.signal(signal.SIGTERM, handle)
     try:
         yield
+    except Exception:
+        if (
+            stop.requested
+        ):  # The exit was raised in a finalizer, which swallows it, and the cancelled job failed.
+            raise exit from None
+        raise
     finally:
         signal.signal(signal.SIGTERM, before)
 

@@ -24,7 +24,7 @@ from .journal import INPUT_HASH, Journal, input_hash
 from .keys import refuse_changed_keys
 from .tasks import in_small_tasks
 
-_ANSWERED, _RESUMED = "already in the output", "answered by a run that did not finish"
+_ANSWERED, _RESUMED = "already in the output", "answered by a run that did not publish"
 
 
 class KeyedJob:

@@ -17,7 +17,7 @@ import numpy as np
 
 from ...errors import ConfigError, describe
 from . import reducers, stored_names
-from .classes import CODE_LOCK, own_classes
+from .classes import CODE_LOCK, is_class_id, own_classes
 from .culprit import find_culprit
 
 Buffers = list[pickle.PickleBuffer]
@@ -38,12 +38,17 @@ def dumps(value: Any, what: str, buffers: Buffers | None = None) -> bytes:
     return pickler.pickled
 
 
-def dumps_with_sorted_sets(value: Any) -> bytes:
-    """Only to be digested. Each process lists a set of strings in another order, and so pickles it otherwise."""
+def dumps_to_digest(value: Any, by_content: bool) -> bytes:
+    """The same in every process, and not to be loaded.
+
+    Each process lists a set of strings in another order. And a pickle shows which equal strings are one object,
+    which depends on what the process loaded before; ``by_content`` hides that too.
+    """
+    pickler = _ContentPickler if by_content else _SortingPickler
     try:
-        return _by_value(value, [], _SortingPickler).pickled
+        return _by_value(value, [], pickler).pickled
     except Exception:
-        return _SortingPickler(value, [], own_code=False).pickled
+        return pickler(value, [], own_code=False).pickled
 
 
 def _by_name(value: Any, what: str, buffers: Buffers | None) -> bytes:
@@ -167,6 +172,13 @@ class _SortingPickler(_Pickler):
         if type(obj) not in (set, frozenset) or len(obj) < 2 or all(type(item) is int for item in obj):
             return None
         return f"{type(obj).__name__} {sorted(map(repr, obj))}" if all(map(_is_literal, obj)) else None
+
+
+class _ContentPickler(_SortingPickler):
+    def persistent_id(self, obj: Any) -> str | None:
+        if type(obj) is str or (type(obj) is tuple and _is_literal(obj)):
+            return None if is_class_id(obj) else repr(obj)
+        return repr(obj) if isinstance(obj, np.dtype) else super().persistent_id(obj)
 
 
 def _is_literal(value: Any) -> bool:

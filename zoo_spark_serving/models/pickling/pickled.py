@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from ..digests import short_digest
-from . import dumps, dumps_with_sorted_sets, loads
+from . import dumps, dumps_to_digest, loads
 from .classes import without_class_ids
 
 _ALIGNMENT = 64
+_ESTIMATOR_LIBRARIES = "sklearn.", "xgboost.", "lightgbm."
 _SET_OPCODES = pickle.EMPTY_SET + pickle.MEMOIZE + pickle.MARK, pickle.FROZENSET + pickle.MEMOIZE
 
 
@@ -30,8 +31,10 @@ class Pickled:
         for part in self._parts[1:]:
             weights.update(part)
         content, self.classes = without_class_ids(pickled)
-        if any(opcodes in pickled for opcodes in _SET_OPCODES):
-            content, _ = without_class_ids(dumps_with_sorted_sets(value))
+        # Other models keep the version that they were released with.
+        is_estimator = any(map(self.mentions, _ESTIMATOR_LIBRARIES))
+        if is_estimator or any(opcodes in pickled for opcodes in _SET_OPCODES):
+            content, _ = without_class_ids(dumps_to_digest(value, by_content=is_estimator))
         self.digest = hashlib.sha256(weights.digest() + content).hexdigest()
         self.version = short_digest(self.digest)
         self.nbytes = sum(part.nbytes for part in self._parts)

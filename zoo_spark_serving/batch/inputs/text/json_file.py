@@ -35,7 +35,7 @@ def _record(frame: Frame, decoder: json.JSONDecoder) -> Record:
         if re.search(r"\\u[dD]", frame.text):
             json.dumps(value, ensure_ascii=False, default=float).encode()
     except json.JSONDecodeError as error:
-        why = f"not valid JSON: {error.msg}"
+        why = f"not valid JSON: {error.msg.removesuffix(' at')}"
     except (ValueError, RecursionError) as error:
         why = f"not usable JSON: {error}"
     else:
