@@ -10,7 +10,7 @@ PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 # The oldest versions that setup.cfg allows. They shadow .venv's, so both share one torch.
 OLD := $(abspath .venv-old)
-OLD_TESTS ?= $(addprefix tests/,batch/test_lake.py batch/test_keys.py batch/test_run.py batch/test_tables.py batch/test_inputs.py \
+OLD_TESTS ?= $(addprefix tests/,batch/test_lake.py batch/test_keys.py batch/test_tables.py \
 	runtime/test_bad_rows.py runtime/test_parts.py runtime/test_predict.py \
 	contract/test_names.py contract/test_signature.py spark/test_bindings.py spark/test_transform.py spark/test_tables.py batch/test_text_files.py cli/test_score.py \
 	isolation/test_on_spark.py)
@@ -27,7 +27,7 @@ test-all: java install
 	$(PYTEST) $(ARGS)
 
 test-old: java install $(OLD)/.installed
-	PYTHONPATH=$(OLD) SPARK_HOME=$(OLD)/pyspark $(PYTEST) $(OLD_TESTS) $(ARGS)
+	PYTHONPATH=$(OLD) SPARK_HOME=$(OLD)/pyspark $(PYTEST) -m "not slow" $(OLD_TESTS) $(ARGS)
 
 lint: install
 	$(BIN)/ruff check

@@ -7,6 +7,7 @@ import sys
 
 import psutil
 import pyarrow.parquet as pq
+import pytest
 
 from tests.conftest import ROOT
 from tests.deploy.servers import running, spark_variables, wait_until
@@ -52,6 +53,12 @@ def kill_only_the_driver(driver):
     return family
 
 
+def is_executor(process):
+    with contextlib.suppress(psutil.Error):  # Short-lived helpers come and go.
+        return "--executor-id" in process.cmdline() and process.num_threads() > 1
+
+
+@pytest.mark.slow
 def test_a_driver_that_is_killed_at_several_moments(tmp_path):
     finished, orphans = [], []
     for moment in (0.3 * ROWS, 0.7 * ROWS, None):
@@ -70,10 +77,10 @@ def test_a_driver_that_is_killed_at_several_moments(tmp_path):
     assert not [each for each in orphans if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
 
 
+@pytest.mark.slow
 def test_a_lost_executor_costs_its_running_task_and_is_counted_once(tmp_path):
     with job_at(0.4 * ROWS, tmp_path, "local-cluster[2,1,1024]") as driver:
-        executors = [each for each in driver.children(recursive=True) if "--executor-id" in each.cmdline()]
-        executors[0].kill()
+        next(filter(is_executor, driver.children(recursive=True))).kill()
         assert driver.wait(300) == 0, (tmp_path / "log").read_text()[-3000:]
 
     report = check_output(tmp_path)

@@ -110,7 +110,7 @@ def test_a_changed_member_of_a_composed_model_is_a_changed_model(spark, tmp_path
 
 def test_a_slow_models_texts_share_tasks_by_length(spark, tmp_path):
     def model(text):
-        time.sleep(0.002)
+        time.sleep(0.003 * len(text))
         return np.array(
             [[len(each), TaskContext.get().partitionId() if TaskContext.get() else 0] for each in text]
         )

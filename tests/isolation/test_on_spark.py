@@ -86,6 +86,7 @@ def test_a_saved_stage_keeps_its_settings(spark, tmp_path):
     assert "2.5 s" in shown and "isolate" in shown
 
 
+@pytest.mark.slow
 def test_the_command_gets_past_a_deadly_row_unasked_and_leaves_no_process(tmp_path):
     def model(x):
         (tmp_path / "pids" / str(os.getpid())).touch()

@@ -12,13 +12,13 @@ from ..spark.schema import checked_keep
 from .gate import judge, own_errors
 from .keyed.job import KeyedJob
 from .keyed.keys import refuse_made_up_keys, without_keyless_records
-from .outputs.base import Output
+from .outputs.base import Destination
 from .outputs.choice import open_output
 from .outputs.target import Target
 from .progress import Announce, progress
 from .report import Report
 from .results import ResultColumns
-from .source import Source
+from .source import InputRows
 from .whole import WholeJob
 
 
@@ -39,11 +39,11 @@ def run_dataframe(
         open_output(df.sparkSession, target) as output,
         progress(df.sparkSession, shows_progress) as announce,
     ):
-        return run(planner, Source(df, input, checked_keep(keep)), results, output, announce)
+        return run(planner, InputRows(df, input, checked_keep(keep)), results, output, announce)
 
 
 def run(
-    planner: Planner, source: Source, results: ResultColumns, output: Output, announce: Announce
+    planner: Planner, source: InputRows, results: ResultColumns, output: Destination, announce: Announce
 ) -> Report:
     started, limit = time.monotonic(), planner.setup.settings.max_error_rate
     output.check_apart_from_files_of(source.rows)
@@ -74,7 +74,7 @@ def column_names(given: Any, what: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names))
 
 
-def _with_needed_columns(source: Source, results: ResultColumns, target: Target) -> Source:
+def _with_needed_columns(source: InputRows, results: ResultColumns, target: Target) -> InputRows:
     """Keys and partition columns are kept unasked."""
     columns = source.rows.columns
     needed = {name: "partition_by" for name in target.partition_by if not results.is_result(name)}

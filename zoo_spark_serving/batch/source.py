@@ -14,7 +14,7 @@ PARSED = "_zs_input"
 
 
 @dataclass(frozen=True)
-class Source:
+class InputRows:
     rows: DataFrame
     input: Any
     keep: list[str] | None

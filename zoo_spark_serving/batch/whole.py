@@ -14,14 +14,16 @@ from ..spark.sampling import IdleCoresWarning
 from ..spark.task import Watch
 from ..spark.transform import transform
 from .gate import failure_budget
-from .outputs.base import Output
+from .outputs.base import Destination
 from .report import Report
 from .results import ResultColumns
-from .source import Source
+from .source import InputRows
 
 
 class WholeJob:
-    def __init__(self, planner: Planner, source: Source, results: ResultColumns, output: Output) -> None:
+    def __init__(
+        self, planner: Planner, source: InputRows, results: ResultColumns, output: Destination
+    ) -> None:
         self._planner, self._source, self._results, self._output = planner, source, results, output
 
     def score(self) -> Report:

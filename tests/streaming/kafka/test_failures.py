@@ -121,6 +121,7 @@ def test_kafka_to_kafka_loses_nothing(kafka, start_job, tmp_path):
     assert exposed["lag_messages"] == int(job.batches[-1]["lag"]) == 0
 
 
+@pytest.mark.slow
 def test_files_get_each_message_once_and_a_replay_keeps_its_version(kafka, start_job, tmp_path):
     requests, models, checkpoint = kafka.topic("in"), tmp_path / "models", tmp_path / "checkpoint"
     export(Scale(1), models / "1.pt2")
@@ -167,6 +168,7 @@ def test_a_deadly_message_is_one_dead_letter(kafka, start_job, tmp_path):
     assert job.log.count("errors=1 errors_crash=1") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("kafka")
 def test_the_demo_shows_the_whole_loop(start_job):
     demo = start_job("demo", kafka=True)

@@ -15,7 +15,7 @@ from ...spark.parquet.table_folders import read_delta
 from ...tensors import STRING
 from ..paths import format_by_name
 from ..report import LeftOut
-from ..source import Source
+from ..source import InputRows
 from .condition import filtered, require_rows
 from .job import InputJob
 from .listing import Listing, list_files
@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 @contextlib.contextmanager
 def open_input(
     spark: SparkSession, planner: Planner, job: InputJob, format: str, verbatim: bool
-) -> Iterator[Source]:
+) -> Iterator[InputRows]:
     """``format`` is a file format, or "table". ``verbatim`` keeps every cell of a text file as text."""
     _note_idle_flags(job, format)
     path = job.input or ""
@@ -66,33 +66,35 @@ def _keep(job: InputJob, columns: list[str]) -> list[str] | None:
     return None if job.keep is None else list(dict.fromkeys(select(job.keep, columns, "--keep")))
 
 
-def _typed(rows: DataFrame, planner: Planner, job: InputJob, left_out: tuple[LeftOut, ...] = ()) -> Source:
+def _typed(rows: DataFrame, planner: Planner, job: InputJob, left_out: tuple[LeftOut, ...] = ()) -> InputRows:
     is_named = job.column or not _own_columns(planner)[0]
     input = select_input(job.column or [], rows.columns) if is_named else None
     keep = _keep(job, rows.columns)
     rows = filtered(rows, job.where) if job.where else rows
     require_rows(rows, job.where, left_out)
-    return Source(rows, input, keep, left_out=left_out)
+    return InputRows(rows, input, keep, left_out=left_out)
 
 
-def _parquet(listing: Listing, planner: Planner, job: InputJob) -> Source:
+def _parquet(listing: Listing, planner: Planner, job: InputJob) -> InputRows:
     rows, listing = parquet_rows(listing)
     source = _typed(rows, planner, job, listing.left_out)
     return source if job.where or listing.options else dataclasses.replace(source, parquet=listing.paths[0])
 
 
-def _files(listing: Listing, job: InputJob) -> Source:
+def _files(listing: Listing, job: InputJob) -> InputRows:
     rows = file_rows(listing, job.where)
     if job.where:
         require_rows(rows, job.where, listing.left_out)
     count = None if job.where else len(listing.files)
-    return Source(
+    return InputRows(
         rows, "content", _keep(job, rows.columns) or ["path"], left_out=listing.left_out, count=count
     )
 
 
 @contextlib.contextmanager
-def _text(listing: Listing, planner: Planner, job: InputJob, format: str, verbatim: bool) -> Iterator[Source]:
+def _text(
+    listing: Listing, planner: Planner, job: InputJob, format: str, verbatim: bool
+) -> Iterator[InputRows]:
     wanted = job.column or []
     are_requests = format == "jsonl" and (job.many or job.reply or planner.setup.package.format != "auto")
     required, optional = (patterns_of(wanted), ()) if wanted or are_requests else _own_columns(planner)
@@ -104,7 +106,7 @@ def _text(listing: Listing, planner: Planner, job: InputJob, format: str, verbat
         keep = _keep(job, text.columns)
         rows, input = model_input(text.rows, text.table, planner)
         keep = text.columns if keep is None else keep
-        yield Source(rows, input, keep, PROBLEM, left_out=text.left_out, count=text.count)
+        yield InputRows(rows, input, keep, PROBLEM, left_out=text.left_out, count=text.count)
 
 
 def _of_format(listing: Listing, job: InputJob, format: str) -> Listing:

@@ -13,11 +13,11 @@ from ...spark.task import Task, Watch
 from ...spark.transform import plan_transform
 from ..gate import failure_budget
 from ..joins import joined, without_keys_of
-from ..outputs.base import Output
+from ..outputs.base import Destination
 from ..paths import exact_reader
 from ..report import LeftOut, Report
 from ..results import ResultColumns
-from ..source import Source
+from ..source import InputRows
 from .answers import Answers
 from .census import take_census
 from .journal import INPUT_HASH, Journal, input_hash
@@ -30,7 +30,9 @@ _ANSWERED, _RESUMED = "already in the output", "answered by a run that did not p
 class KeyedJob:
     """Its steps are those of ``WholeJob``."""
 
-    def __init__(self, planner: Planner, source: Source, results: ResultColumns, output: Output) -> None:
+    def __init__(
+        self, planner: Planner, source: InputRows, results: ResultColumns, output: Destination
+    ) -> None:
         self._planner, self._source, self._results, self._output = planner, source, results, output
         self._spark, self._keys = source.rows.sparkSession, output.target.key
         # On all the rows, so that the signature does not depend on which of them are left to score.

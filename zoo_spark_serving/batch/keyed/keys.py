@@ -16,7 +16,7 @@ from ...errors import ConfigError
 from ...spark.schema import column_named
 from ..gate import judge
 from ..report import Cause, LeftOut, Report
-from ..source import Source
+from ..source import InputRows
 
 
 def is_null_key(keys: Sequence[str], folders: Sequence[str] = ()) -> Column:
@@ -40,7 +40,7 @@ def refuse_made_up_keys(rows: DataFrame, keys: Sequence[str]) -> None:
         )
 
 
-def without_keyless_records(source: Source, keys: Sequence[str], limit: float | None) -> Source:
+def without_keyless_records(source: InputRows, keys: Sequence[str], limit: float | None) -> InputRows:
     """A record of a text file that is so broken that it has no key cannot stand in the output. It is named."""
     if source.problem is None:
         return source

@@ -20,7 +20,7 @@ from .workspace import ANSWERS, Workspace
 from .writer import Writer
 
 
-class Output(abc.ABC):
+class Destination(abc.ABC):
     """A job without a key calls ``stage`` and ``publish``. One with a key calls ``existing`` and ``merge``."""
 
     format: str | None

@@ -12,7 +12,7 @@ from ...spark.parquet.table_folders import read_delta, table_at, table_folder_of
 from ...spark.shipping import is_connect
 from ...storage.hadoop import HadoopLocation
 from ..paths import format_by_name
-from .base import Output
+from .base import Destination
 from .catalog import TableName, describe_table
 from .committed import CommittedOutput
 from .connect import ConnectOutput
@@ -23,7 +23,7 @@ from .workspace import folder_name_for, open_workspace
 
 
 @contextlib.contextmanager
-def open_output(spark: SparkSession, target: Target, read: Sequence[str] = ()) -> Iterator[Output]:
+def open_output(spark: SparkSession, target: Target, read: Sequence[str] = ()) -> Iterator[Destination]:
     """The output may not touch the paths that the job is to ``read``."""
     output = _at_path(spark, target, target.path) if target.path else _in_catalog(spark, target)
     if target.guard_formulas and (target.table or output.format != "csv"):
@@ -39,7 +39,7 @@ def open_output(spark: SparkSession, target: Target, read: Sequence[str] = ()) -
         yield output
 
 
-def _at_path(spark: SparkSession, target: Target, path: str) -> Output:
+def _at_path(spark: SparkSession, target: Target, path: str) -> Destination:
     if path.endswith((".gz", ".bz2")):
         raise ConfigError(f"the output is not compressed, so it cannot be called {target.name}; use Parquet")
     location = None if is_connect(spark) else HadoopLocation(spark, path).resolved()
@@ -66,7 +66,7 @@ def _at_path(spark: SparkSession, target: Target, path: str) -> Output:
 
 def _delta_folder(
     spark: SparkSession, target: Target, path: str, location: HadoopLocation | None, has_log: bool
-) -> Output:
+) -> Destination:
     if location is not None and not has_log and location.names():
         raise ConfigError(f"the output {target.name} exists and is no Delta table; choose a new folder")
     name, facts = TableName(("delta", path)), None
@@ -79,7 +79,7 @@ def _delta_folder(
     return output
 
 
-def _in_catalog(spark: SparkSession, target: Target) -> Output:
+def _in_catalog(spark: SparkSession, target: Target) -> Destination:
     name = TableName.resolved(spark, target.table or "")
     facts = describe_table(spark, name) if spark.catalog.tableExists(str(name)) else None
     format = target.format and target.format.lower().replace("jsonl", "json")
@@ -101,7 +101,7 @@ def _in_catalog(spark: SparkSession, target: Target) -> Output:
     return output
 
 
-def _work_folder(output: Output) -> HadoopLocation:
+def _work_folder(output: Destination) -> HadoopLocation:
     """Beside the output's files. A table with commits of its own may have none yet, or guard them."""
     spark, target = output.spark, output.target
     is_beside = isinstance(output, FileOutput) or target.path

@@ -15,7 +15,7 @@ from ...spark.session import spark_settings
 from ..paths import exact_reader
 from ..report import Report
 from ..results import ResultColumns
-from .base import Output, check_all_arrived, write_and_count
+from .base import Destination, check_all_arrived, write_and_count
 from .catalog import TableFacts, TableName, quoted
 from .layout import differences, refuse_differences, settled_partitions
 from .target import Target
@@ -24,7 +24,7 @@ from .writer import Writer
 _WITH_TRANSACTIONS = ("delta", "iceberg")
 
 
-class CommittedOutput(Output):
+class CommittedOutput(Destination):
     def __init__(
         self,
         spark: SparkSession,

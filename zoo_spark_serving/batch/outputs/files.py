@@ -16,7 +16,7 @@ from ..joins import with_keys_of, without_keys_of
 from ..paths import exact_reader, format_by_name
 from ..report import Report
 from ..results import ResultColumns
-from .base import Output, write_and_count
+from .base import Destination, write_and_count
 from .layout import differences, refuse_differences, settled_partitions
 from .swap import begin_swap, finish_swap
 from .target import Target
@@ -26,7 +26,7 @@ _OUR_FILES = ("part-", "_SUCCESS", "DS_Store")
 _FAILED_ROWS_IN_A_FILE = 1_000_000
 
 
-class FileOutput(Output):
+class FileOutput(Destination):
     format: str
     location: HadoopLocation
 
