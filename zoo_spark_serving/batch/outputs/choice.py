@@ -59,9 +59,11 @@ def _at_path(spark: SparkSession, target: Target, path: str) -> Destination:
         raise ConfigError(
             f"a job with a key reads its output back, so {target.name} must be Parquet or Delta, not {format}"
         )
-    if location is not None and format != "delta":
-        return FileOutput(spark, target, format, location)
-    return _delta_folder(spark, target, path, location, is_delta)
+    if format == "delta":
+        return _delta_folder(spark, target, path, location, is_delta)
+    if location is None:
+        return ConnectOutput(spark, target, TableName((format, path)), format, None)
+    return FileOutput(spark, target, format, location)
 
 
 def _delta_folder(
