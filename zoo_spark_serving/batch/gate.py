@@ -14,7 +14,7 @@ from pyspark import AccumulatorParam, TaskContext
 from pyspark.sql import SparkSession
 
 from ..errors import BadRowsError
-from ..spark.failures import errors_from_workers
+from ..spark.failures import errors_from_workers, is_from_spark
 from ..spark.shipping import is_connect
 from ..spark.task import Scores
 from .progress import repeating
@@ -117,6 +117,6 @@ def own_errors() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if type(error).__module__.startswith(("pyspark", "py4j")) and (ours := errors_from_workers(error)):
+        if is_from_spark(error) and (ours := errors_from_workers(error)):
             raise ours[-1] from error
         raise

@@ -14,6 +14,10 @@ _PYTHON = re.compile(r"^\s*((?:[a-z_][\w.]*\.)?[A-Z]\w*(?:Error|Exception): .+)$
 _JAVA_CLASS = re.compile(r"^(?:: |Caused by: )(?:[a-z]\w*\.)+(\w+(?:: .+)?)$", re.MULTILINE)
 
 
+def is_from_spark(error: BaseException) -> bool:
+    return type(error).__module__.startswith(("pyspark", "py4j"))
+
+
 def errors_from_workers(error: BaseException) -> list[ScoringError]:
     """Our own errors inside Spark's, rebuilt. Only their tracebacks cross the JVM."""
     return [getattr(errors, name, ScoringError)(text.strip()) for name, text in _OURS.findall(str(error))]
@@ -23,7 +27,7 @@ def explain(error: BaseException) -> str | None:
     """A short message, or None for a fault in the program, whose traceback is worth seeing."""
     if isinstance(error, ScoringError | OSError):
         return str(error)
-    if not type(error).__module__.startswith(("pyspark", "py4j")):
+    if not is_from_spark(error):
         return None
     text = str(error)
     if ours := errors_from_workers(error):

@@ -17,9 +17,14 @@ from pyspark.sql.pandas.types import from_arrow_type, to_arrow_type
 from ..errors import ConfigError, did_you_mean
 
 
+def quoted(name: str) -> str:
+    """As one name in Spark SQL."""
+    return "`" + name.replace("`", "``") + "`"
+
+
 def column_named(name: str) -> Column:
     """The column of just this name, whatever dots or backticks it holds."""
-    return F.col("`" + name.replace("`", "``") + "`")
+    return F.col(quoted(name))
 
 
 def find_column(df: DataFrame, name: str, role: str) -> tuple[Column, T.StructField]:

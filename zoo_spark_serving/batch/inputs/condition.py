@@ -11,7 +11,7 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from ...errors import ConfigError
-from ...spark.schema import column_named
+from ...spark.schema import column_named, quoted
 from ..report import LeftOut
 from .job import NoRowsError
 
@@ -35,9 +35,9 @@ def wants_number(condition: str, name: str) -> bool | None:
 
 
 def _spelt(name: str) -> str:
-    quoted = re.escape("`" + name.replace("`", "``") + "`")
+    in_backticks = re.escape(quoted(name))
     is_word = name.isidentifier()
-    return rf"(?:{quoted}|(?<![\w.`]){name}(?![\w`]|\s*\())" if is_word else quoted
+    return rf"(?:{in_backticks}|(?<![\w.`]){name}(?![\w`]|\s*\())" if is_word else in_backticks
 
 
 def _has(condition: str, pattern: str) -> bool:

@@ -67,6 +67,13 @@ class Destination(abc.ABC):
     def merge(self, rows: DataFrame, results: ResultColumns, failed: int) -> None:
         """``rows``, of which ``failed`` have an error, replace the ``existing`` ones of their keys."""
 
+    def _writer(self, results: ResultColumns, one_file: bool = False) -> Writer:
+        """For plain files in the output's format."""
+        delimiter = "\t" if (self.target.path or "").lower().endswith(".tsv") else ","
+        return Writer(
+            self.format or "", results, self.partition_by, one_file, delimiter, self.target.guard_formulas
+        )
+
     def discard_unfinished(self) -> None:
         """Once a run has published, the answers that earlier ones left are of no use."""
         self.workspace.remove(ANSWERS)

@@ -9,14 +9,11 @@ from dataclasses import dataclass
 from pyspark.sql import SparkSession
 
 from ...errors import ConfigError
+from ...spark.schema import quoted
 from ...storage.hadoop import HadoopLocation
 
 _SESSION_CATALOG = "spark_catalog"
 _PART = r"`(?:[^`]|``)+`|\w+"
-
-
-def quoted(name: str) -> str:
-    return "`" + name.replace("`", "``") + "`"
 
 
 @dataclass(frozen=True)

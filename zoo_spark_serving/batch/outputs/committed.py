@@ -10,13 +10,13 @@ from pyspark.sql import types as T
 
 from ...errors import ConfigError, describe
 from ...spark.parquet.table_folders import needing_delta
-from ...spark.schema import column_named
+from ...spark.schema import column_named, quoted
 from ...spark.session import spark_settings
 from ..paths import exact_reader
 from ..report import Report
 from ..results import ResultColumns
 from .base import Destination, check_all_arrived, write_and_count
-from .catalog import TableFacts, TableName, quoted
+from .catalog import TableFacts, TableName
 from .layout import differences, refuse_differences, settled_partitions
 from .target import Target
 from .writer import Writer
@@ -36,7 +36,7 @@ class CommittedOutput(Destination):
         """A Delta folder has a ``name`` too. ``format`` is None for a catalog's own, and ``facts`` for a new table."""
         super().__init__(spark, target)
         self.format, self._name, self._facts = format, name, facts
-        self._changes_columns = self._adds = False
+        self._changes_columns = False
         self._staged: DataFrame
 
     def check(self) -> None:
@@ -74,7 +74,6 @@ class CommittedOutput(Destination):
         self._commit()
 
     def existing(self, schema: T.StructType) -> DataFrame | None:
-        self._adds = self._facts is not None and not self.target.overwrite
         return self._rows() if self._adds else None
 
     def merge(self, rows: DataFrame, results: ResultColumns, failed: int) -> None:
@@ -92,6 +91,10 @@ class CommittedOutput(Destination):
             )
         finally:
             self.spark.catalog.dropTempView(view)
+
+    @property
+    def _adds(self) -> bool:
+        return self._facts is not None and not self.target.overwrite
 
     def _rows(self) -> DataFrame:
         return self.spark.table(str(self._name))

@@ -13,7 +13,6 @@ from ..paths import exact_reader
 from ..report import Report
 from ..results import ResultColumns, report_of
 from .committed import CommittedOutput
-from .writer import Writer
 
 
 class ConnectOutput(CommittedOutput):
@@ -45,17 +44,7 @@ class ConnectOutput(CommittedOutput):
 
     def publish(self) -> None:
         if self._is_plain_files:
-            path = self.target.path or ""
-            delimiter = "\t" if path.lower().endswith(".tsv") else ","
-            writer = Writer(
-                self.format or "",
-                self._results,
-                self.partition_by,
-                False,
-                delimiter,
-                self.target.guard_formulas,
-            )
-            writer.write(self._staged, path)
+            self._writer(self._results).write(self._staged, self.target.path or "")
         else:
             self._commit()
 

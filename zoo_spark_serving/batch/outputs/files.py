@@ -51,10 +51,7 @@ class FileOutput(Destination):
             self._check_replaceable(self.location)
 
     def stage(self, scored: DataFrame, results: ResultColumns) -> Report:
-        delimiter = "\t" if (self.target.path or "").lower().endswith(".tsv") else ","
-        writer = Writer(
-            self.format, results, self.partition_by, self._is_one_file, delimiter, self.target.guard_formulas
-        )
+        writer = self._writer(results, self._is_one_file)
         self._header = writer.header(results.without_timings(scored).columns) if self._is_one_file else None
         return write_and_count(scored, results, writer, str(self._staged))
 

@@ -12,9 +12,10 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import types as T
 
 from ...errors import ConfigError
+from ...spark.schema import quoted
 from ...storage.hadoop import HadoopLocation
 from ..results import ResultColumns
-from .catalog import TableFacts, TableName, quoted
+from .catalog import TableFacts, TableName
 from .files import FileOutput
 from .layout import differences, refuse_differences, settled_partitions
 from .target import Target

@@ -7,7 +7,7 @@ from pyspark.sql import functions as F
 
 from ....names import same_names
 from ....runtime.planning.planner import Planner
-from ....spark.schema import column_named
+from ....spark.schema import column_named, quoted
 from ...source import PARSED
 from ..selection import Input, columns_of
 from .table import PROBLEM, TextTable
@@ -54,4 +54,4 @@ def _as_fields(input: Input) -> Input:
 
 
 def _field(name: str) -> str:
-    return f"{PARSED}.{name}" if name.isidentifier() else f"{PARSED}.`{name.replace('`', '``')}`"
+    return f"{PARSED}.{name if name.isidentifier() else quoted(name)}"
