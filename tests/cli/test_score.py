@@ -179,6 +179,13 @@ def test_nights_of_csv_files_with_a_key_and_a_report(score, tmp_path):
     assert (written["x"], written["prediction"]) == (["1", None, "0.5", "n/a"], [9, None, 2, None])
 
 
+def test_a_pattern_finds_a_name_with_a_colon(score, tmp_path):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in/a 10:00.csv").write_text("x,y\n1,2\n")
+    assert score("in/*.csv", "out.jsonl", "--column", "x,y")[0] == 0
+    assert json_lines(tmp_path / "out.jsonl")[0]["prediction"] == 9
+
+
 def test_sigterm_leaves_nothing_behind(score, spark, tmp_path, monkeypatch):
     driver = os.getpid()
 

@@ -15,6 +15,7 @@ from ..storage.hadoop import HadoopLocation
 from ..storage.remote import without_secrets
 from .inputs.formats import input_format
 from .inputs.job import InputJob, NoRowsError
+from .inputs.listing import matches_of
 from .inputs.reading import open_input
 from .outputs.choice import open_output
 from .outputs.target import Target
@@ -53,7 +54,8 @@ def score_input(
 
 
 def _paths_read(spark: SparkSession, job: InputJob, model: object) -> list[str]:
-    paths = HadoopLocation(spark, job.input).resolved().matches() if job.input else []
+    matches = matches_of(HadoopLocation(spark, job.input).resolved())[0] if job.input else []
+    paths = [HadoopLocation(spark, match) for match in matches]
     if job.input and not paths:
         raise ConfigError(f"the input {without_secrets(job.input)} does not exist")
     if isinstance(model, str) and os.path.exists(model):

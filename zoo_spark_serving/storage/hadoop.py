@@ -60,12 +60,6 @@ class HadoopLocation(RemoteLocation):
         listed = self.filesystem.listStatus(self.path) if self.exists() else ()
         return [status.getPath().getName() for status in listed]
 
-    def matches(self) -> list[HadoopLocation]:
-        """Itself, or else what it matches as a pattern."""
-        if self.exists():
-            return [self]
-        return [self._at(found.getPath()) for found in self.filesystem.globStatus(self.path) or ()]
-
     def files(self) -> list[tuple[str, ...]]:
         """Every file under this folder, as the names that lead to it."""
         found: list[tuple[str, ...]] = []

@@ -144,15 +144,20 @@ def list_files(spark: SparkSession, path: str) -> Listing:
     return listing
 
 
-def _through_hadoop(spark: SparkSession, path: str) -> tuple[Listing, set[str], set[str]]:
-    """How to read the path, what it matches, and every file at or under those."""
-    location = HadoopLocation(spark, path).qualified()
+def matches_of(location: HadoopLocation) -> tuple[list[str], bool]:
+    """Itself, or else what it matches as a pattern; and whether a colon kept Hadoop from telling."""
     try:
-        matches, needs_care = [str(location)] if location.exists() else _matches(location), False
+        return [str(location)] if location.exists() else _matches(location), False
     except Exception as error:
         if not location.is_local or "URISyntaxException" not in str(error):
             raise
-        matches, needs_care = [f"file:{name}" for name in sorted(glob.glob(_plain(str(location))))], True
+        return [f"file:{name}" for name in sorted(glob.glob(_plain(str(location))))], True
+
+
+def _through_hadoop(spark: SparkSession, path: str) -> tuple[Listing, set[str], set[str]]:
+    """How to read the path, what it matches, and every file at or under those."""
+    location = HadoopLocation(spark, path).qualified()
+    matches, needs_care = matches_of(location)
     roots = set(map(_plain, matches))
     everything = set(_local_files(roots) if location.is_local else _remote_files(spark, location, matches))
     if matches and (needs_care or any(":" in _AUTHORITY.sub("", name) for name in everything)):
