@@ -46,7 +46,7 @@ def serving(follower, batch_id):
 
 def test_the_highest_name_serves_once_it_is_still_and_rolls_back_when_deleted(follow, models):
     follower = follow()
-    first = weakref.ref(follower.for_batch(0).scorer)
+    first = weakref.ref(follower.for_batch(0).versions[0].model.scorer)
     for name in ("v10.pt2", "v11.pt2.tmp", "_v12.pt2"):
         shutil.copy(models / "v9.pt2", models / name)
     follower.poll()
@@ -56,6 +56,7 @@ def test_the_highest_name_serves_once_it_is_still_and_rolls_back_when_deleted(fo
     assert first() is None
     (models / "v10.pt2").unlink()
     assert serving(follower, 3) == "v9"
+    follower.poll()
     assert [
         len(list((models.parent / "cp/model-versions" / part).iterdir())) for part in ("pins", "copies")
     ] == [1, 1]
@@ -162,8 +163,8 @@ def test_damage_to_the_folder_leaves_the_serving_version_alone(follow, models):
 def test_no_usable_version_and_a_newer_checkpoint_are_errors(follow, models, tmp_path):
     follow().for_batch(0)
     pin = tmp_path / "cp/model-versions/pins/0"
-    pin.write_text(json.dumps({**json.loads(pin.read_text()), "format": 2}))
-    with pytest.raises(ConfigError, match="has format 2"):
+    pin.write_text(json.dumps({**json.loads(pin.read_text()), "format": 3}))
+    with pytest.raises(ConfigError, match="has format 3"):
         follow()
     shutil.rmtree(tmp_path / "cp")
     (models / "v9.pt2").write_bytes(b"junk")

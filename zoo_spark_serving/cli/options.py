@@ -53,6 +53,14 @@ def pairs(value: Any) -> dict[str, str]:
     }
 
 
+def names_or_pairs(value: Any) -> list[str] | dict[str, str]:
+    """``a,b``, or ``x=a,y=b``, or the list or mapping of a job file."""
+    if isinstance(value, dict):
+        return pairs(value)
+    listed = names(value)
+    return pairs(listed) if isinstance(value, str) and all("=" in name for name in listed) else listed
+
+
 def location(value: Any) -> str:
     """A path or URI. In a job file, a relative path starts at the file's folder."""
     if not text(value):

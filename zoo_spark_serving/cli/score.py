@@ -22,26 +22,18 @@ from .options import (
     Text,
     add_options,
     load_job,
-    names,
+    names_or_pairs,
     option,
-    pairs,
     text,
 )
 from .process import log_to_stderr, sigterm_as_ctrl_c
-from .session import SparkOptions, spark_session
+from .session import LASTING_CATALOG, SparkOptions, spark_session
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
 
 HELP = "score a table, or Parquet, Delta, JSON Lines or CSV files"
 DESCRIPTION = "Write each input row with its prediction, or with the reason why it has none."
-
-
-def _columns(value: Any) -> list[str] | dict[str, str]:
-    if isinstance(value, dict):
-        return pairs(value)
-    listed = names(value)
-    return pairs(listed) if isinstance(value, str) and all("=" in name for name in listed) else listed
 
 
 def _encoding(value: Any) -> str:
@@ -63,7 +55,7 @@ def _delimiter(value: Any) -> str:
 class _InputOptions(Options):
     input: PathOrUri | None = option("the file, folder or pattern to read", metavar="PATH")
     input_table: Text | None = option("a table to read, in place of --input", metavar="NAME")
-    column: Annotated[Any, Checked(_columns)] = option(
+    column: Annotated[Any, Checked(names_or_pairs)] = option(
         "the model's input: a column, number columns (a,b or 'pixel_*'), or INPUT=COLUMN,...; "
         "without it, those that a table model names, or else each JSON record is a request"
     )
@@ -119,8 +111,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     job = _checked(load_job(args, ScoreOptions))
-    # Spark's default catalog starts empty, and forgets its tables when the command ends.
-    catalog = {"spark.sql.catalogImplementation": "hive"} if job.input_table or job.output_table else {}
+    catalog = LASTING_CATALOG if job.input_table or job.output_table else {}
     session = spark_session("zoo-spark-serving score", job.spark_settings(), catalog, verbose=args.verbose)
     _save(job.report, None, "the job has not ended, or was killed")
     try:

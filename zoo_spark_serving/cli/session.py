@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from pyspark import SparkConf
     from pyspark.sql import SparkSession
 
+LASTING_CATALOG = {"spark.sql.catalogImplementation": "hive"}
+"""Spark's default catalog starts empty, and forgets its tables when the command ends."""
 _TASK_ATTEMPTS = 4
 _LOCAL_SETTINGS = {
     "spark.driver.host": "127.0.0.1",

@@ -50,6 +50,11 @@ def detect(payload: bytes, options: DecodeOptions) -> Found:
     return found or Found(CODECS["text"])
 
 
+def is_request(document: dict[str, Any]) -> bool:
+    """Whether a JSON object has the keys of one of the serving protocols."""
+    return _ask(Format.recognise_request, document) is not None
+
+
 def may_have_names(value: Any) -> bool:
     """Whether a request may name the columns of its vector. Far quicker than reading it."""
     if not isinstance(value, str | bytes):

@@ -14,6 +14,7 @@ from ..models.base import ModelInfo, Step
 from ..names import Order
 from ..tensors import Specs
 from .reading.columns import InputColumns
+from .reading.events.spec import Events
 from .settings import Settings
 
 ERROR_TYPE = pa.struct([("stage", pa.string()), ("message", pa.string())])
@@ -82,6 +83,9 @@ class Plan:
     replies: bool = False
     timings: bool = False
     name_orders: tuple[Order, ...] = ()
+    events: Events | None = None
+    doubts_model: bool = False
+    """When rows fail, the driver's sample is tried again, since a stream's model has months in which to break."""
     run: str = field(default_factory=lambda: uuid.uuid4().hex)
     """Lets a worker carry what it learnt, such as the batch size, from one task of a query to the next."""
 
@@ -95,5 +99,6 @@ class Plan:
         ]
         shadow = pa.list_(shadow_type(prediction)) if self.many else shadow_type(prediction)
         fields += [("reply", pa.binary())] * self.replies + [("shadow", shadow)] * self.info.has_shadow
+        fields += self.events.results if self.events else []
         fields += [("timings", TIMINGS_TYPE)] * self.timings
         return pa.schema(fields)

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import atexit
+import contextlib
 import functools
-import shutil
-import tempfile
+import uuid
 import weakref
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import Any
 from pyspark.sql import SparkSession
 
 from ..models.pickling.pickled import Pickled
+from ..storage.scratch import ScratchFolder
 
 # A broadcast passes through the JVM's heap, and every worker gets its own copy. A file does neither, but stays
 # on the executors until the application ends.
@@ -33,10 +33,11 @@ class Shipped:
     nbytes: int
     data: bytes | None = None
     broadcast: Any = None
+    suffix: str = ""
 
     @property
     def file_name(self) -> str:
-        return f"zoo-spark-serving-{self.digest}.bin"
+        return f"zoo-spark-serving-{self.digest}{self.suffix}.bin"
 
     def content(self) -> Any:
         if self.data is not None:
@@ -58,8 +59,15 @@ def is_connect(spark: SparkSession) -> bool:
     return type(spark).__module__.startswith("pyspark.sql.connect")
 
 
-def ship(spark: SparkSession, pickled: Pickled, inline_if_small: bool = False) -> Shipped:
-    """The caller keeps the handle for as long as it wants the pickle to be reused."""
+def ship(
+    spark: SparkSession, pickled: Pickled, inline_if_small: bool = False, is_passing: bool = False
+) -> Shipped:
+    """The caller keeps the handle for as long as it wants the pickle to be reused.
+
+    ``is_passing``: no plan will need the pickle once the handle has gone, as with a stream's old model versions.
+    """
+    if is_passing and pickled.nbytes > LARGEST_BROADCAST:
+        return _send_for_a_while(spark, pickled)
     if inline_if_small and pickled.nbytes <= _LARGEST_INLINE:
         return Shipped(pickled.digest, pickled.nbytes, data=pickled.to_bytes())
     known = _shipped.setdefault(
@@ -71,13 +79,31 @@ def ship(spark: SparkSession, pickled: Pickled, inline_if_small: bool = False) -
     return shipped
 
 
-def _send(spark: SparkSession, pickled: Pickled) -> Shipped:
+def _send_for_a_while(spark: SparkSession, pickled: Pickled) -> Shipped:
+    from pyspark import SparkFiles
+
+    shipped = _send(spark, pickled, suffix=f"-{uuid.uuid4().hex}")
+    weakref.finalize(
+        shipped, _empty, [_outbox().path / shipped.file_name, Path(SparkFiles.get(shipped.file_name))]
+    )
+    return shipped
+
+
+def _empty(paths: list[Path]) -> None:
+    """Spark cannot forget a file, and each new executor asks for them all. A worker may still map the old content."""
+    for path in filter(Path.exists, paths):
+        with contextlib.suppress(OSError):
+            (empty := path.with_suffix(".empty")).touch()
+            empty.replace(path)
+
+
+def _send(spark: SparkSession, pickled: Pickled, suffix: str = "") -> Shipped:
     if not is_connect(spark) and pickled.nbytes <= LARGEST_BROADCAST:
         return Shipped(
             pickled.digest, pickled.nbytes, broadcast=spark.sparkContext.broadcast(pickled.to_bytes())
         )
-    shipped = Shipped(pickled.digest, pickled.nbytes)
-    path = _outbox() / shipped.file_name
+    shipped = Shipped(pickled.digest, pickled.nbytes, suffix=suffix)
+    path = _outbox().path / shipped.file_name
     if not path.exists():
         pickled.write(path.with_suffix(".part"))
         path.with_suffix(".part").rename(path)
@@ -89,7 +115,5 @@ def _send(spark: SparkSession, pickled: Pickled) -> Shipped:
 
 
 @functools.cache
-def _outbox() -> Path:
-    folder = tempfile.mkdtemp(prefix="zoo-spark-serving-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return Path(folder)
+def _outbox() -> ScratchFolder:
+    return ScratchFolder()

@@ -10,7 +10,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import pyarrow as pa
 from pyspark import TaskContext
@@ -54,6 +54,15 @@ Watch = Callable[[Scores], Scores]
 """Sees a task's results pass, and judges ``max_error_rate`` in place of the worker."""
 
 
+class Work(Protocol):
+    """What a UDF runs: a ``Task``, or something built on one."""
+
+    @property
+    def schema(self) -> pa.Schema: ...
+
+    def score(self, batches: Iterable[Sequence[Column]]) -> Scores: ...
+
+
 @dataclass(frozen=True)
 class Task:
     plan: Plan
@@ -75,13 +84,17 @@ class Task:
         device = device_for(job.recipe, job.plan.settings.device)
         if not is_connect(spark) and is_local(spark.sparkContext.master):
             place(device)  # the workers are this machine, so a missing GPU is known now
-        send = functools.partial(ship, spark)
+        send = functools.partial(ship, spark, is_passing=slot is not None)
         cargo = Cargo.pack(job.recipe, job.pickled(), job.steps, job.instance, send, slot)
         plan = job.plan
         if watch:
             plan = dataclasses.replace(plan, settings=dataclasses.replace(plan.settings, max_error_rate=None))
         task = _latest[planner] = cls(plan, cargo, device, SHARED_DEVICES, watch)
         return task
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self.plan.schema
 
     def score(self, batches: Iterable[Sequence[Column]]) -> Scores:
         return self.watch(self._scores(batches)) if self.watch else self._scores(batches)

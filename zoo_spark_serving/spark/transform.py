@@ -35,7 +35,7 @@ from .schema import (
     result_names,
     with_expressions_named,
 )
-from .task import Task, Watch
+from .task import Task, Watch, Work
 
 MAP_IN_ARROW, ARROW_UDF, PANDAS_UDF = "mapInArrow", "arrow_udf", "pandas_udf"
 
@@ -186,7 +186,7 @@ def _fastest_binding(kept: Sequence[tuple[Column, T.StructField]] | None, source
     return MAP_IN_ARROW if is_light else fastest_udf_binding()
 
 
-def udf_of(task: Task, binding: str) -> Callable[..., Column]:
+def udf_of(task: Work, binding: str) -> Callable[..., Column]:
     if binding == ARROW_UDF:
         return arrow_udf(task)
     from .bindings.pandas import pandas_udf

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from pyspark.sql import Column, DataFrame, SparkSession
+from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.streaming import DataStreamWriter
 
@@ -15,16 +15,20 @@ from ..errors import ConfigError
 from ..spark.schema import column_named
 from ..storage.hadoop import HadoopLocation
 from .base import Messages, Output, Sink, SinkSetup, Source
+from .rows import BATCH_COLUMN, ResultRows
 
 FILE_KINDS = ("lines", "whole", "parquet")
 _BINARY_FILE_SCHEMA = "path string, modificationTime timestamp, length long, content binary"
 _SINK_LOG = "_spark_metadata"
-_BATCH_FOLDER = "micro_batch="
+_BATCH_FOLDER = f"{BATCH_COLUMN}="
 
 
 @dataclass(frozen=True)
 class FileSource(Source):
-    """A request is a line (``kind="lines"``), a file (``"whole"``), or a row's ``column`` (``"parquet"``)."""
+    """A request is a line (``kind="lines"``), a file (``"whole"``), or a row's ``column`` (``"parquet"``).
+
+    Without ``column``, the model's inputs are the Parquet columns that it names, or that ``fields`` does.
+    """
 
     folder: str | os.PathLike[str]
     _: KW_ONLY
@@ -64,18 +68,21 @@ class FileSource(Source):
         return Messages(frame, "value", F.col("file").cast("binary"), {"file": F.col("file")})
 
     def _rows(self, frame: DataFrame) -> Messages:
-        if self.column is None or self.column not in frame.columns:
+        if self.column is not None and self.column not in frame.columns:
             raise ConfigError(
                 f"name the column to score, one of {', '.join(frame.columns)}; got {self.column!r}"
             )
-        encoded = dict(frame.dtypes)[self.column] in ("binary", "string")
+        encoded = self.column is not None and dict(frame.dtypes)[self.column] in ("binary", "string")
+        carried = tuple(name for name in frame.columns if name != self.column)
+        scored = [column_named(self.column)] if self.column else map(column_named, carried)
         return Messages(
             frame.selectExpr("*", "_metadata.file_path AS _file", "_metadata.row_index AS _row"),
             input=self.column,
             key=F.col("_file").cast("binary"),
-            envelope=None if encoded else F.to_json(F.struct(column_named(self.column))).cast("binary"),
+            envelope=None if encoded else F.to_json(F.struct(*scored)).cast("binary"),
             origin={"file": F.col("_file"), "row": F.col("_row")},
-            carried=tuple(name for name in frame.columns if name != self.column),
+            carried=carried,
+            named=carried,
             holds_requests=encoded,
         )
 
@@ -127,37 +134,25 @@ def _check_layout(folder: HadoopLocation, setup: SinkSetup) -> None:
             f"{folder} was written under another checkpoint than {setup.checkpoint.root}, and Spark would "
             "drop this job's first batches as already written; use that checkpoint, or a new output folder"
         )
-
-
-def _original(messages: Messages) -> Column:
-    itself = column_named(messages.input).cast("binary") if messages.holds_requests else None
-    return F.coalesce(*(column for column in (messages.envelope, itself) if column is not None))
+    if (
+        not setup.by_batch
+        and not (folder / _SINK_LOG).names()
+        and setup.checkpoint.last_committed_batch() >= 0
+    ):
+        raise ConfigError(
+            f"the batches that the checkpoint {setup.checkpoint.root} has done went elsewhere than {folder}, and "
+            "Spark cannot read a folder that lacks the first of them; give the job a new checkpoint"
+        )
 
 
 class _ParquetOutput(Output):
     def __init__(self, folder: HadoopLocation, setup: SinkSetup) -> None:
-        messages = setup.messages
-        self._folder, self._checkpoint = str(folder), setup.checkpoint
-        self._messages = messages
-        ours = {"key": messages.key} if "file" not in messages.origin else {}
-        ours |= {f"source_{name}": value for name, value in messages.origin.items()}
-        ours |= {name: F.col(name) for name in ("prediction", "error", "model_version")}
-        ours["original"] = F.when(F.col("error").isNotNull(), _original(messages))
-        if clashes := [name for name in messages.carried if name.lower() in ours]:
-            raise ConfigError(f"the input has a column {clashes[0]!r}, a name that the output table needs")
-        self._columns = [
-            *map(column_named, messages.carried),
-            *(value.alias(name) for name, value in ours.items()),
-        ]
-
-    def _table(self, scored: DataFrame) -> DataFrame:
-        shadow = ["shadow"] if "shadow" in scored.columns and "shadow" not in self._messages.carried else []
-        return scored.select(*self._columns, *shadow)
+        self._folder, self._rows = str(folder), ResultRows(setup)
 
     def stream(self, scored: DataFrame) -> DataStreamWriter:
-        return self._table(scored).writeStream.format("parquet").option("path", self._folder)
+        return self._rows.of(scored).writeStream.format("parquet").option("path", self._folder)
 
     def write_batch(self, scored: DataFrame, batch_id: int) -> None:
-        """A replay replaces its batch's folder. The query's id keeps another checkpoint's batches apart."""
-        folder = f"{self._folder}/{_BATCH_FOLDER}{self._checkpoint.query_id}_{batch_id:012d}"
-        self._table(scored).write.mode("overwrite").parquet(folder)
+        """A replay replaces its batch's folder."""
+        folder = f"{self._folder}/{_BATCH_FOLDER}{self._rows.batch_name(batch_id)}"
+        self._rows.of(scored).write.mode("overwrite").parquet(folder)

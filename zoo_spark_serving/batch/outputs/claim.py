@@ -29,16 +29,18 @@ PREFIX = "claim-"
 
 
 @contextlib.contextmanager
-def claimed(folder: HadoopLocation, output: str) -> Iterator[Callable[[], bool]]:
+def claimed(folder: HadoopLocation, output: str, refusal: str | None = None) -> Iterator[Callable[[], bool]]:
     """Gives a check that the claim still stands, since a run that stalls for long loses it."""
     mine = folder / f"{PREFIX}{_machine()}-{os.getpid()}-{uuid.uuid4().hex}"
+
+    refusal = refusal or f"another run is writing {output}; try again when it has ended"
 
     def beat() -> None:
         if mine.exists():
             mine.write(b"." * random.SystemRandom().randrange(1, 200))
 
     try:
-        while not _try_to_claim(folder, mine, output):
+        while not _try_to_claim(folder, mine, output, refusal):
             time.sleep(random.SystemRandom().random())
         with repeating(beat, BEAT_SECONDS):
             yield mine.exists
@@ -47,9 +49,9 @@ def claimed(folder: HadoopLocation, output: str) -> Iterator[Callable[[], bool]]
             mine.delete()
 
 
-def _try_to_claim(folder: HadoopLocation, mine: HadoopLocation, output: str) -> bool:
+def _try_to_claim(folder: HadoopLocation, mine: HadoopLocation, output: str, refusal: str) -> bool:
     for name in _claims_in(folder):
-        _outlast(folder / name, output)
+        _outlast(folder / name, output, refusal)
     mine.write(b"")
     if _claims_in(folder) == [mine.name]:
         return True
@@ -61,14 +63,14 @@ def _claims_in(folder: HadoopLocation) -> list[str]:
     return [name for name in folder.names() if name.startswith(PREFIX)]
 
 
-def _outlast(claim: HadoopLocation, output: str) -> None:
+def _outlast(claim: HadoopLocation, output: str, refusal: str) -> None:
     """Returns once the claim is gone, and raises if its run shows that it is alive."""
     first, started, has_said = _state(claim), time.monotonic(), False
     while not _has_ended(claim.name) and (waited := time.monotonic() - started) < SILENCE_SECONDS:
         if (state := _state(claim)) is None:
             return
         if state != first:
-            raise ConfigError(f"another run is writing {output}; try again when it has ended")
+            raise ConfigError(refusal)
         if waited > 3 * BEAT_SECONDS and not has_said:
             log.warning(
                 "waiting up to %d s to see whether another run on %s is alive", SILENCE_SECONDS, output

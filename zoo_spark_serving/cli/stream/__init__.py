@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import dataclasses
 import functools
 import logging
@@ -13,7 +14,7 @@ from ...spark.session import under_spark_submit
 from ..model_options import build_scorer, scorer_options, with_model_options
 from ..options import add_options, load_job
 from ..process import log_to_stderr, stop_requests
-from ..session import spark_session
+from ..session import LASTING_CATALOG, spark_session
 from . import zoo_config
 from .options import StreamOptions, route_of
 
@@ -21,7 +22,16 @@ HELP = "serve a model on a stream: Kafka, Zoo's Redis queue, or files"
 
 log = logging.getLogger(__name__)
 
-_PASSED_TO_SERVE = ("checkpoint", "max_batch", "interval", "until_caught_up", "metrics")
+_PASSED_TO_SERVE = (
+    "checkpoint",
+    "fields",
+    "keep",
+    "max_batch",
+    "interval",
+    "until_caught_up",
+    "metrics",
+    "stall_seconds",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,22 +57,26 @@ def read_job(args: argparse.Namespace) -> StreamOptions:
     return load_job(args, StreamOptions, functools.partial(zoo_config.translate, our_keys=our_keys))
 
 
-def _serve(job: StreamOptions, verbose: bool) -> None:
-    from ...streaming.serving import check_route, serve
+def _serve(options: StreamOptions, verbose: bool) -> None:
+    from ...streaming.job import StreamJob
     from ...streaming.supervision import supervise
 
-    source, sink = route_of(job)
-    check_route(source, sink, job.until_caught_up)
-    settings = _spark_settings(job, source.needs_kafka_connector or sink.needs_kafka_connector)
-    with (
-        stop_requests() as stop,
-        spark_session("zoo-spark-serving stream", settings, verbose=verbose) as spark,
-    ):
-        options = {name: getattr(job, name) for name in _PASSED_TO_SERVE}
-        supervise(
-            functools.partial(serve, _model(job), source, sink, spark=spark, **options),
-            lambda: stop.requested,
-        )
+    prepare = None if options.prepare is None else functools.partial(_selected, options.prepare)
+    given = {name: getattr(options, name) for name in _PASSED_TO_SERVE}
+    job = StreamJob(*route_of(options), prepare=prepare, **given)
+    catalog = LASTING_CATALOG if options.output_table or options.prepare else {}
+    with contextlib.closing(job.monitor()) as monitor:
+        settings = _spark_settings(options, job.needs_kafka_connector)
+        with (
+            stop_requests() as stop,
+            spark_session("zoo-spark-serving stream", settings, catalog, verbose=verbose) as spark,
+        ):
+            supervise(functools.partial(job.start, _model(options), spark, monitor), lambda: stop.requested)
+
+
+def _selected(query: str, messages: Any) -> Any:
+    messages.createOrReplaceTempView("messages")
+    return messages.sparkSession.sql(query)
 
 
 def _model(job: StreamOptions) -> Any:

@@ -1,5 +1,7 @@
 """The options of ``stream``, and the source and sink that they describe."""
 
+import dataclasses
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,14 +9,31 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from ...errors import ConfigError
 from ..model_options import ModelOptions
-from ..options import Checked, Count, Number, Pairs, PathOrUri, Switch, Text, flag, names, option
+from ..options import (
+    Checked,
+    Count,
+    Names,
+    Number,
+    Pairs,
+    PathOrUri,
+    Switch,
+    Text,
+    flag,
+    names,
+    names_or_pairs,
+    option,
+    pairs,
+)
 from ..session import SparkOptions
 
 if TYPE_CHECKING:
     from ...streaming.base import End, Sink, Source
 
+log = logging.getLogger(__name__)
+
 _NEEDS = {
     "input_topic": "kafka",
+    "input_pattern": "kafka",
     "output_topic": "kafka",
     "dead_letter_topic": "output_topic",
     "redis_expire": "redis",
@@ -23,11 +42,52 @@ _NEEDS = {
 }
 
 
+_OF_KAFKA = ("kafka", "kafka_option", "kafka_properties", "kafka_jars")
+_OF_A_KAFKA_SOURCE = ("schema_registry", "group_id")
+
+
+def _fields(value: Any) -> list[str] | dict[str, str]:
+    given = names_or_pairs(value)
+    if isinstance(given, list) and any("=" in name for name in given):
+        raise ValueError("expected a list of fields, or INPUT=FIELD for each of them")
+    return given
+
+
+def _kept(value: Any) -> list[str] | dict[str, str]:
+    """Some may have a name of their own, and others not."""
+    given = names_or_pairs(value)
+    if isinstance(given, dict) or not any("=" in each for each in given):
+        return given
+    kept = pairs([each if "=" in each else f"{each.rpartition('.')[2]}={each}" for each in given])
+    if len(kept) < len(given):
+        raise ValueError("expected a different name for each field")
+    return kept
+
+
 @dataclass(frozen=True)
 class StreamOptions(SparkOptions, ModelOptions):
     checkpoint: PathOrUri = option("the folder that records the job's progress", required=True, metavar="DIR")
     kafka: Text | None = option("the brokers", metavar="HOST:PORT")
-    input_topic: Text | None = option("the topic of requests", metavar="TOPIC")
+    input_topic: Names | None = option("the topic to read, or several", metavar="TOPIC")
+    input_pattern: Text | None = option(
+        "read every topic whose name matches, in place of --input-topic", metavar="REGEX"
+    )
+    schema_registry: Text | None = option(
+        "read Confluent-framed Avro, Protobuf and JSON by this registry", metavar="URL"
+    )
+    group_id: Text | None = option(
+        "commit offsets for this consumer group, so that Kafka's tools see the lag", metavar="NAME"
+    )
+    fields: Annotated[Any, Checked(_fields)] = option(
+        "the model's input in each event: a field, number fields (amount,user.age), or INPUT=FIELD,...",
+        metavar="FIELDS",
+    )
+    keep: Annotated[Any, Checked(_kept)] = option(
+        "fields to copy into the answer, each FIELD or NAME=FIELD", metavar="FIELDS"
+    )
+    prepare: Text | None = option(
+        "a SELECT from the view 'messages' that runs before the scoring", metavar="SQL"
+    )
     output_topic: Text | None = option("the topic for answers", metavar="TOPIC")
     dead_letter_topic: Text | None = option(
         "the topic for bad messages; else they are answered with an error", metavar="TOPIC"
@@ -52,6 +112,7 @@ class StreamOptions(SparkOptions, ModelOptions):
     )
     column: Text | None = option("the column to score, for Parquet input")
     output: PathOrUri | None = option("a folder for results, as Parquet", metavar="DIR")
+    output_table: Text | None = option("a catalog table for results", metavar="NAME")
     reply: Text | None = option(
         "answer in the request's own protocol, or in the format named",
         metavar="FORMAT",
@@ -64,7 +125,11 @@ class StreamOptions(SparkOptions, ModelOptions):
     interval: Number = option("the least time from one micro-batch to the next", 0, metavar="SECONDS")
     until_caught_up: Switch = option("end once everything that waits now is done", False)
     metrics: Text | None = option(
-        "serve Prometheus metrics on this port of loopback, or at HOST:PORT", metavar="PORT"
+        "serve Prometheus metrics, /healthz and /readyz on this port of loopback, or at HOST:PORT",
+        metavar="PORT",
+    )
+    stall_seconds: Number | None = option(
+        "count as stalled when messages have waited this long and no batch has finished", metavar="SECONDS"
     )
 
 
@@ -75,12 +140,27 @@ def route_of(options: StreamOptions) -> tuple["Source", "Sink"]:
     for name, needed in _NEEDS.items():
         if job[name] is not None and job[needed] is None:
             raise ConfigError(f"{flag(name)} needs {flag(needed)}")
+    if job["input_pattern"] is not None:  # It chooses Kafka too.
+        job["input_topic"] = job["input_topic"] or []
     either_end = {kind.chosen_by for kind in SOURCES} & {kind.chosen_by for kind in SINKS}
     source, sink = _one_of(SOURCES, job, either_end), _one_of(SINKS, job, either_end)
     for name in either_end - {source.chosen_by, sink.chosen_by}:
         if job[name]:
             raise ConfigError(f"{flag(name)} has no use: the job has another source and another sink")
+    _point_out_unused(options, source.chosen_by, sink.chosen_by)
     return source.from_job(job), sink.from_job(job)
+
+
+def _point_out_unused(job: StreamOptions, source: str, sink: str) -> None:
+    for name in _OF_A_KAFKA_SOURCE:
+        if getattr(job, name) is not None and source != "input_topic":
+            raise ConfigError(f"{flag(name)} needs --input-topic or --input-pattern")
+    unused = [] if "topic" in source + sink else list(_OF_KAFKA)
+    unused += ["redis_name"] * ("redis" not in (source, sink)) + ["redis_expire"] * (sink != "redis")
+    unused += ["poll_seconds"] * (not job.follow)
+    for field in dataclasses.fields(job):
+        if field.name in unused and getattr(job, field.name) not in (field.default, {}):
+            log.warning("%s has no use in this job, and is ignored", flag(field.name))
 
 
 def _one_of(kinds: Sequence[type["End"]], job: dict[str, Any], either_end: set[str]) -> type["End"]:
@@ -97,8 +177,8 @@ def _one_of(kinds: Sequence[type["End"]], job: dict[str, Any], either_end: set[s
 
 
 def _kafka_options(job: StreamOptions) -> dict[str, str]:
-    if job.kafka_properties is None or not (job.input_topic or job.output_topic):
+    if job.kafka_properties is None or not (job.input_topic or job.input_pattern or job.output_topic):
         return job.kafka_option
     import javaproperties
 
-    return {**javaproperties.loads(Path(job.kafka_properties).read_text("utf-8")), **job.kafka_option}
+    return {**javaproperties.loads(Path(job.kafka_properties).read_text("utf-8-sig")), **job.kafka_option}

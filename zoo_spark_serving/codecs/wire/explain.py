@@ -12,6 +12,9 @@ from ..reading import can_be_raw, only_input, raw_unit_bytes
 from . import b64
 from .pixels import image_kind
 
+CONFLUENT_FRAME = re.compile(rb"\x00\x00(?!\x00{3})....", re.DOTALL)
+"""A zero byte, a schema's id of a likely size, and more."""
+
 _OWN_PARSER = "declare a bytes input and parse it with preprocess=..."
 _IMAGES = "convert it to JPEG, PNG, WebP or BMP"
 _PICKLES = "pickles are never loaded; send npy, npz or safetensors"
@@ -40,7 +43,7 @@ _HEAD_BYTES = 1024
 
 
 class UnknownFormatError(DecodeError):
-    """``format="auto"`` starts_like nothing in the payload."""
+    """``format="auto"`` recognises nothing in the payload."""
 
 
 def looks_like(payload: bytes) -> str:
@@ -66,9 +69,13 @@ def _diagnose(payload: bytes, options: DecodeOptions) -> tuple[str, str]:
     text = _text_head(payload)
     if text is not None:
         return _diagnose_text(text)
-    return f"{len(payload):,} bytes of binary data (starting {payload[:8].hex(' ')})", _raw_fix(
-        payload, options
+    kind, fix = (
+        f"{len(payload):,} bytes of binary data (starting {payload[:8].hex(' ')})",
+        _raw_fix(payload, options),
     )
+    if CONFLUENT_FRAME.match(payload):
+        return f"{kind}, perhaps in Confluent's wire format", f"give a stream schema_registry=, or else {fix}"
+    return kind, fix
 
 
 def _text_head(payload: bytes) -> str | None:

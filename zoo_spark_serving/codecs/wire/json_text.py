@@ -6,6 +6,7 @@ import json
 import math
 import re
 from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,10 +19,11 @@ from . import b64
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}:'))
 _DEPTH_STEP = bytes(1 if byte in b"[{" else 255 if byte in b"]}" else 0 for byte in range(256))
-_DIGIT_RUNS = bytes(48 if 48 <= byte <= 57 else 46 if byte == 46 else 32 for byte in range(256))
-_LONG_INTEGER = b"0" * 19
+_DIGIT_RUNS = bytes(48 if 48 <= byte <= 57 else byte if byte in b".-" else 32 for byte in range(256))
+_DIGITS_THAT_FIT = b"0" * 19
 _STRING_OR_BRACE = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"?|[{}]', re.DOTALL)
 _DEPTH_CHUNK = 2**20
+_CHECKED_TOGETHER = 128
 
 
 def parse(payload: bytes, limits: Limits) -> Any:
@@ -36,6 +38,46 @@ def parse(payload: bytes, limits: Limits) -> Any:
     except orjson.JSONDecodeError:
         return _parse_slowly(text)
     return document if _has_every_key(document, structure) else _parse_slowly(text)
+
+
+def parse_each(payloads: Sequence[bytes], limits: Limits) -> list[Any]:
+    """What ``parse`` gives for each, or the error that it raises. Quicker, since it checks many at a time."""
+    documents: list[Any] = []
+    for start in range(0, len(payloads), _CHECKED_TOGETHER):
+        some = payloads[start : start + _CHECKED_TOGETHER]
+        loaded = list(map(_loaded, some))
+        is_whole = _lost_nothing(
+            [text for text, each in zip(some, loaded, strict=True) if each is not None], loaded, limits
+        )
+        documents += (
+            each if is_whole and each is not None else _parsed_or_error(text, limits)
+            for text, each in zip(some, loaded, strict=True)
+        )
+    return documents
+
+
+def _loaded(text: bytes) -> Any:
+    try:
+        return orjson.loads(text)
+    except orjson.JSONDecodeError:
+        return None
+
+
+def _lost_nothing(texts: list[bytes], documents: list[Any], limits: Limits) -> bool:
+    """Each text is valid JSON, so no string or bracket reaches from one into the next."""
+    structure = _structure(joined := b" ".join(texts))
+    try:
+        _check_nesting(structure, limits)
+    except DecodeError:
+        return False
+    return not _has_long_integer(joined) and _has_every_key(documents, structure)
+
+
+def _parsed_or_error(payload: bytes, limits: Limits) -> Any:
+    try:
+        return parse(payload, limits)
+    except DecodeError as error:
+        return DecodeError(str(error))  # without its traceback, which holds on to every caller's values
 
 
 def object_end(text: bytes, start: int = 0) -> int:
@@ -72,7 +114,10 @@ def _check_nesting(structure: bytes, limits: Limits) -> None:
 
 def _has_long_integer(text: bytes) -> bool:
     runs = text.translate(_DIGIT_RUNS)
-    return runs.startswith(_LONG_INTEGER) or b" " + _LONG_INTEGER in runs
+    if _DIGITS_THAT_FIT not in runs:
+        return False
+    longer = _DIGITS_THAT_FIT + b"0"
+    return runs.startswith(longer) or b" " + longer in runs or b"-" + _DIGITS_THAT_FIT in runs
 
 
 def _has_every_key(document: Any, structure: bytes) -> bool:

@@ -17,7 +17,7 @@ from .results import Results
 
 def default_answers(results: Results, versions: pa.Array, failures: Failures) -> pa.Array:
     """Written a column at a time. A prediction that is no tensor fails its row."""
-    texts = pa.array(_instance_texts(results.instances()), pa.binary())
+    texts = pa.array(instance_texts(results.instances()), pa.binary())
     offsets = pa.array(np.append(results.starts, len(texts)), pa.int32())
     listed = pc.binary_join(pa.ListArray.from_arrays(offsets, texts), b",")
     failures.add(
@@ -42,7 +42,7 @@ def with_error_answers(
     return pc.replace_with_mask(answers, pa.array(failed), pa.array(errors, pa.binary()))
 
 
-def _instance_texts(instances: pa.Array) -> np.ndarray:
+def instance_texts(instances: pa.Array) -> np.ndarray:
     """None for an instance that is ragged, or holds a null elsewhere than in a struct's field."""
     texts = np.full(len(instances), None, object)
     if is_plain_number(leaf_type(instances.type)):

@@ -10,6 +10,7 @@ from ..plan import Plan, Steps
 from ..reading.binder import Binder
 from ..reading.columns import Column
 from ..reading.conform import Fitter
+from ..reading.events.reader import EventReader
 from ..reading.inputs import InputReader, reader_for
 from ..reading.tables import TableReader
 from .batching import BatchSizer
@@ -20,7 +21,7 @@ from .policy import ErrorPolicy
 class Learnt:
     sizer: BatchSizer
     policy: ErrorPolicy
-    reader: InputReader | TableReader
+    reader: InputReader | TableReader | EventReader
     row_bytes: float
     """What a row has lately taken in results."""
     good_row: Sequence[Column] | None = None
@@ -34,5 +35,9 @@ class Learnt:
         fitter = Fitter(
             signature.inputs, plan.settings.limits, many, Failures(), binder, signature.wider, takes_missing
         )
-        reader = reader_for(plan.source, steps.codec, fitter)
+        reader = (
+            EventReader(plan.events, steps.codec, fitter)
+            if plan.events
+            else reader_for(plan.source, steps.codec, fitter)
+        )
         return cls(BatchSizer(plan, device), ErrorPolicy(plan.settings), reader, signature.sizes[2])

@@ -24,6 +24,7 @@ from ..blocks import MEMORY_BUDGET, Block, Failures, regroup
 from ..plan import TIMINGS_TYPE, Plan, Steps
 from ..reading.columns import Column, holds_payloads, payloads_of, row_at
 from ..reading.conform import needs_many
+from ..reading.events.reader import EventReader, EventSlice
 from ..reading.payloads import Origin
 from .batching import OUTPUT_WEIGHT, shortest_first
 from .calls import ModelCall, PostprocessError, Predictor, preprocessed
@@ -32,7 +33,7 @@ from .learnt import Learnt
 from .overlap import map_ahead
 from .replies import Replier
 from .results import Results, Scored, error_column, shadow_column
-from .sample import score_sample
+from .sample import require_working_model, score_sample
 from .witnesses import Noting, OutageCheck, Witness, outcome_of
 
 _FIRST_SLICE_SECONDS = 2.0  # A slow model answers its first rows early, which keeps show() short.
@@ -50,6 +51,7 @@ class _Slice:
     origins: dict[int, Origin] = field(default_factory=dict)
     keys: dict[str, np.ndarray] = field(default_factory=dict)
     """Each row's routing keys, by column."""
+    events: EventSlice | None = None
     model_seconds: float = 0.0
 
     def __len__(self) -> int:
@@ -166,21 +168,28 @@ class Pipeline:
 
     def _model_inputs(self, part: _Slice) -> Iterator[Block]:
         plan, width = self._plan, len(self._plan.source.columns)
-        blocks = self._learnt.reader.read(
-            part.columns[:width], part.failures, part.origins if self._steps.answers_requests else None
-        )
-        if self._steps.preprocess is not None:
-            ready = ((None, done) for block in blocks for done in self._preprocessed(block, part.failures))
-            blocks = (block for _, block in regroup(ready, self._learnt.sizer.size))
         part.keys = {
             name: column.cast(pa.string()).to_numpy(zero_copy_only=False)
             for name, column in zip(plan.info.key_columns, part.columns[width:], strict=False)
         }
+        blocks = self._read(part, part.columns[:width])
+        if self._steps.preprocess is not None:
+            ready = ((None, done) for block in blocks for done in self._preprocessed(block, part.failures))
+            blocks = (block for _, block in regroup(ready, self._learnt.sizer.size))
         if plan.info.model_per_key:  # Its key is the first key column. Rows of one key are put together.
-            ranks = part.columns[width].cast(pa.string()).dictionary_encode("encode").indices.to_numpy()
+            keys = pa.array(part.keys[plan.info.key_columns[0]], pa.string())
+            ranks = keys.dictionary_encode("encode").indices.to_numpy()
         for block in blocks:
             block = block if self._steps.preprocess else shortest_first(block)
             yield block[np.argsort(ranks[block.rows], kind="stable")] if plan.info.model_per_key else block
+
+    def _read(self, part: _Slice, columns: list[Column]) -> Iterator[Block]:
+        reader, origins = self._learnt.reader, part.origins if self._steps.answers_requests else None
+        if not isinstance(reader, EventReader):
+            return reader.read(columns, part.failures, origins)
+        part.events, blocks = reader.read(columns, part.failures, origins)
+        part.keys |= part.events.keys
+        return blocks
 
     def _preprocessed(self, block: Block, failures: Failures) -> Iterator[Block]:
         step, plan, sizer = self._steps.preprocess, self._plan, self._learnt.sizer
@@ -249,6 +258,10 @@ class Pipeline:
         decode_seconds = time.perf_counter() - started - part.model_seconds
         if self._steps.codec is not None and scored:
             learnt.good_row = row_at(part.columns, int(scored[-1].rows[-1]))
+        if self._plan.doubts_model and _ends_in_failure(part.failures, scored):
+            require_working_model(self.score_sample)
+        if part.events:
+            part.events.blame_missing_values(part.failures)
         columns = self._result_columns(part, scored)
         if self._plan.timings:
             columns.append(self._timings(len(part), decode_seconds, part.model_seconds))
@@ -269,7 +282,8 @@ class Pipeline:
         failed = failures.mask(count)
         shadows = [shadow_column(scored, failed, type, plan.many)] if plan.info.has_shadow else []
         predictions = results.per_row(failed, plan.many)
-        return [predictions, error_column(failures, count), versions, *replies, *shadows]
+        of_events = (part.events or EventSlice(plan.events, count)).columns() if plan.events else []
+        return [predictions, error_column(failures, count), versions, *replies, *shadows, *of_events]
 
     def _replies(self, part: _Slice, results: Results, versions: pa.Array) -> pa.Array:
         if not self._steps.answers_requests:
@@ -281,6 +295,13 @@ class Pipeline:
         first = pa.array([(self.load_seconds, decode, model)], TIMINGS_TYPE)
         self.load_seconds = 0.0
         return pa.concat_arrays([first, pa.nulls(count - 1, TIMINGS_TYPE)])
+
+
+def _ends_in_failure(failures: Failures, scored: list[Scored]) -> bool:
+    """Whether the user's code has failed on a row, and answered no later one."""
+    last_answered = max((int(each.rows.max()) for each in scored), default=-1)
+    stages = (stage for row, (stage, _) in failures.by_row.items() if row > last_answered)
+    return not {"preprocess", "model", "postprocess"}.isdisjoint(stages)
 
 
 def _attempting(stage: str, call: Callable[[slice], Any], failures: Failures) -> Callable[[slice], Any]:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ...errors import ModelError, OutageError, describe
+from ...errors import ModelError, OutageError, Retryable, SpoiltProcessError, describe
 from ...models.base import Placement
 from ...models.loaded import LoadedModel
 from ...models.outages import is_connection_failure
@@ -16,6 +16,8 @@ from ..blocks import Block
 from ..plan import Plan, Steps
 from .calls import ModelCall, Predictor, dry_batch, preprocessed
 
+_TRIES = 5
+
 
 def score_sample(sample: Tensors, plan: Plan, steps: Steps, call: Predictor) -> None:
     """Raises what the steps or the model do."""
@@ -23,6 +25,21 @@ def score_sample(sample: Tensors, plan: Plan, steps: Steps, call: Predictor) -> 
     if steps.preprocess is not None:
         block = preprocessed(steps.preprocess, block, plan.signature.inputs, plan.info)[0]
     call.predictions(dry_batch(block, plan.info), plan.signature.min_batch)
+
+
+def require_working_model(score: Callable[[], None]) -> None:
+    """Raises if the sample fails every time. A model that fails now and then is let off."""
+    for tries_left in reversed(range(_TRIES)):
+        try:
+            return score()
+        except (Retryable, SpoiltProcessError):
+            raise
+        except Exception as error:
+            if not tries_left:
+                raise ModelError(
+                    "the model now fails even on the sample that it scored at the start, so no message is to "
+                    f"blame: {describe(error)}"
+                ) from error
 
 
 def usable_model(

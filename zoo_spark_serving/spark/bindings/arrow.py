@@ -10,22 +10,22 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from ..schema import spark_struct
-from ..task import Task
+from ..task import Task, Work
 
 
 def has_arrow_udf() -> bool:
     return hasattr(F, "arrow_udf")
 
 
-def arrow_udf(task: Task) -> Callable[..., Column]:
-    fields = list(task.plan.schema)
+def arrow_udf(task: Work) -> Callable[..., Column]:
+    fields = list(task.schema)
 
     def score(batches: Iterator[pa.Array]) -> Iterator[pa.Array]:
         for _, results in task.score(batch if isinstance(batch, tuple) else (batch,) for batch in batches):
             yield pa.StructArray.from_arrays(results, fields=fields)
 
     # Otherwise a filter on the result makes Spark score every row twice.
-    return F.arrow_udf(score, spark_struct(task.plan.schema)).asNondeterministic()
+    return F.arrow_udf(score, spark_struct(task.schema)).asNondeterministic()
 
 
 def map_in_arrow(

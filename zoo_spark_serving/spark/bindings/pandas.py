@@ -14,11 +14,11 @@ from pyspark.sql import functions as F
 
 from ...columns.reading import is_list, leaf_values, lengths_of, null_mask
 from ..schema import spark_struct
-from ..task import Task
+from ..task import Work
 from .pandas_guard import PARTS, guard, restore, restore_unguarded
 
 
-def pandas_udf(task: Task) -> Callable[..., Column]:
+def pandas_udf(task: Work) -> Callable[..., Column]:
     """Spark's own UDF object, except that calling it guards the columns first."""
     bare, guarded = _udf(task, _bare_columns), _udf(task, _guarded_columns)
 
@@ -33,8 +33,8 @@ def pandas_udf(task: Task) -> Callable[..., Column]:
     return score
 
 
-def _udf(task: Task, to_columns: Callable[[tuple[Any, ...]], list[Any]]) -> Any:
-    names = task.plan.schema.names
+def _udf(task: Work, to_columns: Callable[[tuple[Any, ...]], list[Any]]) -> Any:
+    names = task.schema.names
 
     def score(batches: Iterator[pd.Series]) -> Iterator[pd.DataFrame]:
         arguments = (batch if isinstance(batch, tuple) else (batch,) for batch in batches)
@@ -42,7 +42,7 @@ def _udf(task: Task, to_columns: Callable[[tuple[Any, ...]], list[Any]]) -> Any:
             yield pd.DataFrame({name: _to_series(array) for name, array in zip(names, results, strict=True)})
 
     # Otherwise a filter on the result makes Spark score every row twice.
-    return F.pandas_udf(score, spark_struct(task.plan.schema)).asNondeterministic()
+    return F.pandas_udf(score, spark_struct(task.schema)).asNondeterministic()
 
 
 def _guarded_columns(batch: tuple[Any, ...]) -> list[Any]:

@@ -1,23 +1,22 @@
-"""Questions to a Kafka cluster, asked by the connector's own Java client so that one set of options serves."""
+"""What a job asks of a Kafka cluster before it starts, and when it waits."""
 
 from __future__ import annotations
 
 import contextlib
 import logging
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from py4j.protocol import Py4JJavaError
 from pyspark.sql import SparkSession
 
 from ...errors import ConfigError, did_you_mean
-from .connector import require_connector
+from .admin import PATIENCE_SECONDS, Admin, TopicFacts
+from .options import for_spark, note
 
 log = logging.getLogger(__name__)
 
-PATIENCE_SECONDS = 8
 KAFKA_DEFAULT_MESSAGE_BYTES = 2**20
 _SECRET_OPTION = re.compile(r"password|secret|jaas|token|\.key$", re.IGNORECASE)
 
@@ -32,79 +31,62 @@ class TopicRules:
 class Cluster:
     servers: str
     options: Mapping[str, Any] = field(repr=False)
-    """Kafka's client properties, which are all lower case, and the connector's own, which are not."""
+    """Kafka's client properties, and the connector's own options."""
 
     def spark_options(self) -> dict[str, str]:
-        named = {
-            f"kafka.{name}" if name.islower() and not name.startswith("kafka.") else name: value
-            for name, value in self.options.items()
-        }
-        texts = {
-            name: str(value).lower() if isinstance(value, bool) else str(value)
-            for name, value in named.items()
-        }
-        return {**texts, "kafka.bootstrap.servers": self.servers}
+        return for_spark(self.options, self.servers)
 
-    def partitions(self, spark: SparkSession, topic: str) -> int:
-        """Raises ``ConfigError`` within seconds unless the topic can be reached."""
-        with self._admin(spark) as admin:
-            known = list(admin.listTopics().names().get())
-            if topic not in known:
+    def admin(self, spark: SparkSession) -> Admin:
+        return Admin(spark, self.spark_options(), self._explain)
+
+    def topics(
+        self, spark: SparkSession, names: Sequence[str], pattern: str | None = None
+    ) -> dict[str, TopicFacts]:
+        """Raises ``ConfigError`` within seconds unless they can be reached."""
+        with contextlib.closing(self.admin(spark)) as admin:
+            self._point_out_unknown_properties(admin)
+            known = admin.topic_names(pattern)
+            if pattern is not None and not known:
+                raise ConfigError(
+                    f"no topic on {self.servers} that this user may see matches {pattern!r} as a whole"
+                )
+            for topic in sorted(set(names) - set(known)):
                 raise ConfigError(
                     f"the topic {topic!r} does not exist on {self.servers}, or this user may not see it; "
                     + did_you_mean(topic, known, "create it first")
                 )
-            return admin.describeTopics([topic]).allTopicNames().get().get(topic).partitions().size()
+            return admin.describe(list(dict.fromkeys(names)) or known)
 
     def rules(self, spark: SparkSession, topic: str) -> TopicRules:
-        self.partitions(spark, topic)
-        resources = spark._jvm.org.apache.kafka.common.config.ConfigResource
+        self.topics(spark, [topic])
         try:
-            with self._admin(spark) as admin:
-                resource = resources(resources.Type.TOPIC, topic)
-                config = admin.describeConfigs([resource]).all().get().get(resource)
+            with contextlib.closing(self.admin(spark)) as admin:
+                settings = admin.settings(topic, ["max.message.bytes", "cleanup.policy"])
         except ConfigError as error:
             log.warning(
                 "cannot read the settings of topic %r, so Kafka's defaults are assumed: %s", topic, error
             )
             return TopicRules()
-        size, policy = config.get("max.message.bytes"), config.get("cleanup.policy")
-        return TopicRules(
-            int(size.value()) if size else KAFKA_DEFAULT_MESSAGE_BYTES,
-            bool(policy) and "compact" in policy.value(),
-        )
+        size = int(settings.get("max.message.bytes", KAFKA_DEFAULT_MESSAGE_BYTES))
+        return TopicRules(size, "compact" in settings.get("cleanup.policy", ""))
 
-    def trouble(self, spark: SparkSession, *topics: str | None) -> str | None:
+    def trouble(self, spark: SparkSession, names: Sequence[str]) -> str | None:
         try:
-            for topic in filter(None, topics):
-                self.partitions(spark, topic)
+            self.topics(spark, names)
         except ConfigError as error:
             return str(error)
         return None
 
-    @contextlib.contextmanager
-    def _admin(self, spark: SparkSession) -> Iterator[Any]:
-        require_connector(spark)
-        properties = spark._jvm.java.util.Properties()
-        for name, value in self.spark_options().items():
-            if name.startswith("kafka."):
-                properties.setProperty(name.removeprefix("kafka."), value)
-        for name in ("request.timeout.ms", "default.api.timeout.ms"):
-            properties.setProperty(name, str(PATIENCE_SECONDS * 1000))
-        try:
-            admin = spark._jvm.org.apache.kafka.clients.admin.AdminClient.create(properties)
-            try:
-                yield admin
-            finally:
-                admin.close(spark._jvm.java.time.Duration.ZERO)
-        except Exception as error:
-            # PySpark turns some Java exceptions into classes of its own.
-            cause = (
-                error.java_exception if isinstance(error, Py4JJavaError) else getattr(error, "_origin", None)
+    def _point_out_unknown_properties(self, admin: Admin) -> None:
+        """A plug-in may have properties of its own, so they are passed on."""
+        given = {name.removeprefix("kafka.") for name in self.spark_options() if name.startswith("kafka.")}
+        for name in sorted(given - (known := admin.known_properties())):
+            # A line that has slipped in a properties file may be a password.
+            shown = name if re.fullmatch(r"[a-z]+(\.[a-z]+)+", name) else "an option"
+            note(
+                logging.WARNING,
+                f"Kafka's client does not know {shown}; {did_you_mean(name, known, 'it may be ignored')}",
             )
-            if cause is None:
-                raise
-            raise ConfigError(self._explain(cause)) from None
 
     def _explain(self, cause: Any) -> str:
         while cause.getCause() is not None:

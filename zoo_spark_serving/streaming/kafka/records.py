@@ -6,8 +6,9 @@ This is Python because Spark compiles a stream's expressions anew for each micro
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
@@ -26,7 +27,6 @@ RECORD_SCHEMA = pa.schema(
         "key": pa.binary(),
         "value": pa.binary(),
         "headers": pa.list_(HEADER_TYPE),
-        "error": ERROR_TYPE,
     }
 )
 _FRAMING_BYTES = 256
@@ -35,6 +35,7 @@ _HEADER_FRAMING_BYTES = 10
 _MAX_LABEL_BYTES = 1024
 """For a path, a version's name, or a key that has to be cut."""
 _MAX_REASON_BYTES = 2400
+_MAX_EXTRA_BYTES = 512
 _NOTE_BYTES = 200
 
 
@@ -61,6 +62,8 @@ class Outcomes:
     reply: pa.Array
     error: pa.Array
     version: pa.Array
+    extras: dict[str, pa.Array] = field(default_factory=dict)
+    """JSON for headers of these names."""
 
 
 @dataclass(frozen=True)
@@ -113,9 +116,9 @@ class RecordMaker:
             original = pc.coalesce(original, input.cast(pa.binary()))
         places = dict(zip(self.origin_names, origin, strict=True))
         scored = results["reply"], results["error"], results["model_version"]
-        return records(
-            Outcomes(key.cast(pa.binary()), headers, places, original, *scored), self.answers, self.dead
-        )
+        extras: dict[str, pa.Array] = {name: results[name] for name in ("keep", "shadow") if name in results}
+        outcomes = Outcomes(key.cast(pa.binary()), headers, places, original, *scored, extras)
+        return records(outcomes, self.answers, self.dead)
 
 
 def records(outcomes: Outcomes, answers: Topic, dead: Topic | None) -> dict[str, pa.Array]:
@@ -126,9 +129,12 @@ def records(outcomes: Outcomes, answers: Topic, dead: Topic | None) -> dict[str,
     ours = [_Headers.ours(f"source.{name}", values) for name, values in outcomes.origin.items()]
     ours.append(_Headers.ours("model_version", outcomes.version))
     label_bytes = _lengths(key) + theirs.bytes_by_row(count)
-    size = label_bytes + _bytes_by_row(ours, count) + _lengths(outcomes.reply)
+    extras = [_Headers.ours(name, values, sys.maxsize) for name, values in outcomes.extras.items()]
+    size = label_bytes + _bytes_by_row(ours + extras, count) + _lengths(outcomes.reply)
     error, oversized = _refuse_oversized(outcomes.error, size, answers)
     failed, value = _mask(error.is_valid()), outcomes.reply
+    # A failure's report must fit whatever the message held.
+    ours += [each.where(~failed[each.rows] | (_lengths(each.values) <= _MAX_EXTRA_BYTES)) for each in extras]
     if failed.any():
         stage, message = error.flatten()
         ours += [

@@ -15,9 +15,9 @@ from ...errors import ConfigError
 from ...runtime.plan import Reply
 from ..base import Messages, Output, Records, Sink, SinkSetup, reply_format
 from .cluster import Cluster
+from .options import for_writing
 from .records import MIN_MESSAGE_BYTES, RECORD_SCHEMA, RecordMaker, Topic
 
-_OLDER_WRITERS = "spark.sql.sources.useV1SourceList"
 _PRODUCER_BATCH_BYTES = 256 * 1024
 _PRODUCER_BUFFER_BYTES = 32 * 2**20
 
@@ -45,9 +45,6 @@ class KafkaSink(Sink):
         more = {"dead_letter_topic": job["dead_letter_topic"], "options": job["kafka_option"]}
         return cls(job["kafka"], job["output_topic"], reply=job["reply"] or None, **more)
 
-    def places(self) -> set[tuple[str, str]]:
-        return {(self.servers, f"topic {name!r}") for name in (self.topic, self.dead_letter_topic)}
-
     def open(self, setup: SinkSetup) -> Output:
         cluster = Cluster(self.servers, self.options)
         reply = reply_format(self.reply)
@@ -59,12 +56,14 @@ class KafkaSink(Sink):
             "kafka.buffer.memory": str(max(*sizes, _PRODUCER_BUFFER_BYTES)),
             # The broker's limit is on a whole batch, and the producer retries a larger one without end.
             "kafka.batch.size": str(min(*sizes, _PRODUCER_BATCH_BYTES)),
-            **cluster.spark_options(),
+            **for_writing(cluster.spark_options(), self.topic),
         }
         return _KafkaOutput(reply, _records(setup.messages, answers, dead), options)
 
     def trouble(self, spark: SparkSession) -> str | None:
-        return Cluster(self.servers, self.options).trouble(spark, self.topic, self.dead_letter_topic)
+        return Cluster(self.servers, self.options).trouble(
+            spark, [self.topic, self.dead_letter_topic or self.topic]
+        )
 
 
 def _topic(cluster: Cluster, spark: SparkSession, topic: str) -> Topic:
@@ -98,7 +97,4 @@ class _KafkaOutput(Output):
         return scored.writeStream.format("kafka").options(**self.options)
 
     def write_batch(self, scored: DataFrame, batch_id: int) -> None:
-        # The connector's older batch writer never reports what was observed. This session is the query's own.
-        conf = scored.sparkSession.conf
-        conf.set(_OLDER_WRITERS, conf.get(_OLDER_WRITERS).replace("kafka", ""))
         scored.write.format("kafka").options(**self.options).mode("append").save()

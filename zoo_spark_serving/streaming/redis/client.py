@@ -42,7 +42,12 @@ class Queue:
 
     def passing_errors(self) -> tuple[type[Exception], ...]:
         errors = require("redis", "redis").exceptions
-        return errors.ConnectionError, errors.TimeoutError, errors.OutOfMemoryError, errors.ExecAbortError
+        names = "ConnectionError", "TimeoutError", "OutOfMemoryError", "ExecAbortError", "ReadOnlyError"
+        return tuple(getattr(errors, name) for name in names)
+
+    def reconnect(self) -> None:
+        """After a failover the address leads to the new primary, but an open connection stays with the old."""
+        self.client.connection_pool.disconnect(inuse_connections=False)
 
     def check_offset(self, offset: dict[str, Any], known_format: int) -> None:
         if offset.get("format") != known_format:
@@ -58,13 +63,19 @@ class Queue:
     def trouble(self) -> str | None:
         redis = require("redis", "redis")
         try:
-            version, kind = self.client.info("server")["redis_version"], self.client.type(self.name).decode()
+            server = self.client.info()
+            if server.get("cluster_enabled"):
+                return f"Redis at {self.address} runs in cluster mode; Zoo's protocol needs a single primary"
+            version, kind = server["redis_version"], self.client.type(self.name).decode()
         except ValueError:  # Its text may quote the password.
             return "the Redis address must be HOST:PORT, or a redis:// or rediss:// URL with its password URL-encoded"
         except redis.RedisError as error:
             return f"cannot use Redis at {self.address}: {error}"
         if tuple(map(int, str(version).split(".")[:2])) < _OLDEST_REDIS:
             return f"Redis at {self.address} is version {version}; trimming a stream by id needs 6.2 or later"
+        if server.get("role") == "slave":
+            self.reconnect()
+            return f"Redis at {self.address} is a replica, which takes no writes; the job needs the primary"
         if kind not in ("stream", "none"):
             return f"the Redis key {self.name!r} is a {kind}, not a stream of requests"
         return None

@@ -24,6 +24,7 @@ MAX_BATCH_BYTES = 64 * 2**20
 _ENTRIES_PER_READ = 100
 _RESULTS_PER_WRITE = 500
 _RETRY_SECONDS = 120
+_FIELDS = ("value", "error", "model_version", "keep", "shadow")
 
 
 class ZooRedis(DataSource):
@@ -90,7 +91,7 @@ class RequestReader(SimpleDataSourceStreamReader):
 
 
 class _ResultWriter:
-    """Takes rows of key, value, error and model_version."""
+    """Takes rows of a key and ``_FIELDS``."""
 
     def __init__(self, queue: Queue, expire_seconds: int) -> None:
         self._queue = queue
@@ -104,9 +105,12 @@ class _ResultWriter:
     def _store(self, rows: list[Any]) -> None:
         # One transaction, so that no client sees a result half replaced.
         pipeline = self._queue.client.pipeline(transaction=True)
-        for key, value, error, version in rows:
+        for key, *values in rows:
             name = self._queue.result_name(bytes(key))
-            fields = {"value": bytes(value), "error": error, "model_version": version}
+            fields = {
+                field: bytes(v) if isinstance(v, bytearray) else v
+                for field, v in zip(_FIELDS, values, strict=True)
+            }
             pipeline.delete(name)
             pipeline.hset(name, mapping={field: text for field, text in fields.items() if text is not None})
             if self._expire_seconds:
@@ -123,11 +127,15 @@ class _StreamWriter(_ResultWriter, DataSourceStreamWriter):
 
 
 def _patiently(queue: Queue, call: Callable[..., T], *arguments: Any) -> T:
-    """Outlast a restart of Redis, or a spell in which it is full."""
+    """Outlast a restart of Redis, a failover, or a spell in which it is full."""
     passing, patience = (
         tenacity.retry_if_exception_type(queue.passing_errors()),
         tenacity.stop_after_delay(_RETRY_SECONDS),
     )
-    return tenacity.Retrying(retry=passing, stop=patience, wait=tenacity.wait_fixed(0.5), reraise=True)(
-        call, *arguments
-    )
+    return tenacity.Retrying(
+        retry=passing,
+        stop=patience,
+        wait=tenacity.wait_fixed(0.5),
+        reraise=True,
+        before_sleep=lambda _: queue.reconnect(),
+    )(call, *arguments)

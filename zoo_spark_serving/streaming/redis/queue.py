@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
+import pyarrow as pa
+import pyarrow.compute as pc
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.streaming import DataStreamWriter
@@ -13,10 +15,21 @@ from pyspark.sql.streaming import DataStreamWriter
 from ...codecs.base import Codec
 from ...errors import ConfigError
 from ...runtime.plan import Reply
-from ..base import Messages, Output, Sink, SinkSetup, Source, reply_format
+from ..base import Messages, Output, Records, Sink, SinkSetup, Source, Tracker, reply_format
+from ..checkpoint import Checkpoint
 from .client import Queue
 
 DEFAULT_NAME = "serving_stream"
+_RESULT_SCHEMA = pa.schema(
+    {
+        "key": pa.binary(),
+        "value": pa.binary(),
+        "reason": pa.string(),
+        "model_version": pa.string(),
+        "keep": pa.binary(),
+        "shadow": pa.binary(),
+    }
+)
 
 
 @dataclass(frozen=True)
@@ -45,17 +58,30 @@ class RedisSource(Source):
         origin = {"stream": F.lit(self.name), "id": F.col("id")}
         return Messages(frame, "value", F.col("key"), origin)
 
-    def batch_committed(self, progress: dict[str, Any]) -> int | None:
-        """Spark tells the reader only when the next batch comes, and Zoo's clients stop when Redis fills."""
-        queue = Queue(self.url, self.name)
-        try:
-            queue.trim_through(progress["endOffset"]["id"])
-            return queue.client.xlen(self.name)
-        except queue.passing_errors():
-            return None
+    def track(self, spark: SparkSession, checkpoint: Checkpoint) -> Tracker:
+        return _RedisTracker(Queue(self.url, self.name))
 
     def trouble(self, spark: SparkSession) -> str | None:
         return Queue(self.url, self.name).trouble()
+
+
+class _RedisTracker(Tracker):
+    def __init__(self, queue: Queue) -> None:
+        self._queue = queue
+        self._done: str | None = None
+
+    def batch_committed(self, progress: dict[str, Any]) -> int | None:
+        self._done = progress["endOffset"]["id"]
+        return self.lag()
+
+    def lag(self) -> int | None:
+        """Spark tells the reader only when the next batch comes, and Zoo's clients stop when Redis fills."""
+        try:
+            if self._done:
+                self._queue.trim_through(self._done)
+            return self._queue.client.xlen(self._queue.name)
+        except self._queue.passing_errors():
+            return None
 
 
 @dataclass(frozen=True)
@@ -100,20 +126,27 @@ def _prepare(spark: SparkSession, queue: Queue) -> str:
     return ZooRedis.name()
 
 
+def _results(input: pa.Array, columns: list[pa.Array], results: dict[str, pa.Array]) -> dict[str, pa.Array]:
+    """The sink's ``Records.make``."""
+    reason = pc.binary_join_element_wise(*results["error"].flatten(), ": ")
+    extras = {name: results.get(name, pa.nulls(len(reason), pa.binary())) for name in ("keep", "shadow")}
+    made = {
+        "key": columns[0].cast(pa.binary()),
+        "value": results["reply"].fill_null(b"NaN"),
+        "reason": reason,
+    }
+    return made | extras
+
+
 class _RedisOutput(Output):
     def __init__(
         self, reply: Codec | Reply | str, messages: Messages, kind: str, options: dict[str, Any]
     ) -> None:
         self.reply, self._kind, self._options = reply, kind, options
-        self._columns = [
-            F.coalesce(messages.key, F.concat_ws("/", *messages.origin.values()).cast("binary")).alias("key"),
-            F.coalesce(F.col("reply"), F.lit(b"NaN")).alias("value"),
-            F.concat(F.col("error.stage"), F.lit(": "), F.col("error.message")).alias("error"),
-            F.col("model_version"),
-        ]
+        self.records = Records([messages.key_or_place()], _results, _RESULT_SCHEMA)
 
     def stream(self, scored: DataFrame) -> DataStreamWriter:
-        return scored.select(*self._columns).writeStream.format(self._kind).options(**self._options)
+        return scored.writeStream.format(self._kind).options(**self._options)
 
     def write_batch(self, scored: DataFrame, batch_id: int) -> None:
-        scored.select(*self._columns).write.format(self._kind).options(**self._options).mode("append").save()
+        scored.write.format(self._kind).options(**self._options).mode("append").save()

@@ -1,0 +1,59 @@
+"""Messages as Python dicts."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from ....codecs.reading import without_bom
+from ....codecs.wire import json_text
+from ....codecs.wire.explain import CONFLUENT_FRAME, looks_like
+from ....errors import DecodeError, InputError
+from ....models.activity import doing
+from ....tensors import Limits
+from .registry.client import Registry
+from .registry.schemas import Schemas
+
+Document = dict[str, Any] | DecodeError | InputError
+"""An event, or why the message is none."""
+
+
+@dataclass
+class DocumentReader:
+    limits: Limits
+    registry: Registry | None
+
+    def __post_init__(self) -> None:
+        self._schemas = self.registry and Schemas(self.registry, self.limits)
+
+    def is_framed(self, payload: bytes | None) -> bool:
+        return self._schemas is not None and payload is not None and payload[:1] == b"\0"
+
+    def read(self, payloads: list[Any]) -> list[Document]:
+        with doing("decode", len(payloads)):
+            texts = [payload for payload in payloads if self._is_plain_json(payload)]
+            parsed = iter(json_text.parse_each(texts, self.limits))
+            if len(texts) == len(payloads):
+                return list(parsed)
+            return [next(parsed) if self._is_plain_json(each) else self._read_one(each) for each in payloads]
+
+    def _is_plain_json(self, payload: Any) -> bool:
+        return payload is not None and payload[:1] == b"{" and len(payload) <= self.limits.max_payload_bytes
+
+    def _read_one(self, payload: bytes | None) -> Document:
+        if payload is None:
+            return InputError("expected an event, got a message without a value")
+        try:
+            self.limits.check_bytes(len(payload))
+            if self._schemas and self.is_framed(payload):
+                event = self._schemas.read(payload)
+            elif without_bom(payload).lstrip()[:1] in (b"{", b"["):
+                event = json_text.parse(payload, self.limits)
+            else:
+                advice = "; give schema_registry (--schema-registry)" * bool(CONFLUENT_FRAME.match(payload))
+                raise DecodeError(f"expected a JSON object, but the message is {looks_like(payload)}{advice}")
+        except DecodeError as error:
+            return error.with_traceback(None)
+        if type(event) is not dict:
+            return InputError(f"expected an event with named fields, got a {type(event).__name__}")
+        return event

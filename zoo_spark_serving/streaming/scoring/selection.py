@@ -1,0 +1,181 @@
+"""``fields`` and ``keep``: which names are columns, and which are looked for in each event."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+from pyspark.sql import Column
+from pyspark.sql import functions as F
+
+from ...columns.table import table_in
+from ...errors import ConfigError, concerning
+from ...runtime.planning.job import Job
+from ...runtime.planning.planner import Planner
+from ...runtime.reading.columns import InputColumns
+from ...runtime.reading.events.fields import parts_of
+from ...runtime.reading.events.spec import Events
+from ...runtime.reading.tables import named_columns
+from ...spark.schema import column_named, find_column, input_column
+from ...spark.transform import plan_for, source_in
+from ...tensors import BYTES, STRING, Specs, show_specs
+from ..base import Messages
+
+Fields = str | Sequence[str] | Mapping[str, str]
+
+KEPT = "_kept"
+"""The result column that holds the fields kept from an event."""
+_IN_AN_ANSWER = ("predictions", "model_version", "error", "shadow")
+
+
+@dataclass(frozen=True)
+class Selection:
+    messages: Messages
+    fields: Fields | None
+    keep: dict[str, str]
+    """The field or column to copy under each name."""
+
+    @classmethod
+    def of(cls, messages: Messages, fields: Fields | None, keep: Fields | None) -> Selection:
+        if fields is not None:
+            _names_in(fields, "fields")
+        return cls(messages, fields, {} if keep is None else _by_output_name(keep))
+
+    def kept(self) -> dict[str, Column]:
+        """As a table has them."""
+        columns = self.kept_columns()
+        return {name: columns[name] if name in columns else F.col(KEPT)[name] for name in self.keep}
+
+    def kept_columns(self) -> dict[str, Column]:
+        frame = self.messages.frame
+        return {
+            n: find_column(frame, path, "keep")[0] for n, path in self.keep.items() if self._is_column(path)
+        }
+
+    def plan(self, planner: Planner, reply: Any) -> tuple[Job, list[Column]]:
+        """The job, and the columns that it reads."""
+        messages, setup, frame = self.messages, planner.setup, self.messages.frame
+        many = messages.holds_requests and (self.fields is None or reply is not None)
+        options = {"many": many, "reply": reply, "timings": True}
+        keys = [
+            name for name in setup.info.key_columns if messages.holds_requests and name not in frame.columns
+        ]
+        keep = {name: path for name, path in self.keep.items() if not self._is_column(path)}
+        if not (keys or keep or self._reads_events(planner)):
+            return plan_for(planner, frame, source_in(frame, self.fields or messages.input, setup), **options)
+        with concerning("fields") if self.fields else contextlib.nullcontext():
+            job, events = self._planned_on_events(planner, options)
+        columns = tuple(dict.fromkeys(name for name in events.source.columns if self._is_column(name)))
+        inputs = [input_column(frame, name) for name in columns]
+        dataclasses.replace(events.source, columns=columns).check_types([type for _, type in inputs])
+        events = dataclasses.replace(events, columns=columns, keys=tuple(keys), registry=messages.registry)
+        events = dataclasses.replace(events, keep=keep, keeps_json=reply is not None)
+        assert messages.input is not None
+        source = InputColumns("column", (messages.input, *columns))
+        routing = (
+            F.lit(None) if n in keys else find_column(frame, n, "routing key")[0]
+            for n in setup.info.key_columns
+        )
+        read = [
+            column_named(messages.input),
+            *(column for column, _ in inputs),
+            *(key.cast("string") for key in routing),
+        ]
+        return dataclasses.replace(
+            job, plan=dataclasses.replace(job.plan, source=source, events=events)
+        ), read
+
+    def _is_column(self, name: str) -> bool:
+        named = self.messages.named
+        return not self.messages.holds_requests or name in named or name.partition(".")[0] in named
+
+    def _reads_events(self, planner: Planner) -> bool:
+        if not self.messages.holds_requests:
+            return False
+        if self.fields is not None:
+            return not all(map(self._is_column, _names_in(self.fields, "fields")))
+        table = planner.setup.table
+        return self.messages.registry is not None or (table is not None and not table.by_position)
+
+    def _planned_on_events(self, planner: Planner, options: dict[str, Any]) -> tuple[Job, Events]:
+        specs, fields = planner.signature().inputs, self.fields
+        if not isinstance(fields, str | Mapping | None) and len(fields) == 1 and not _takes_one_value(specs):
+            (fields,) = fields
+        table = table_in(specs)
+        if isinstance(fields, str) and table and len(table.columns) == 1:
+            fields = [fields]
+        if fields is None or (table and isinstance(fields, str) and not self._is_column(fields)):
+            names = tuple(table.names if table else specs)
+            source = InputColumns("named", names, names, for_table=bool(table))
+            job = planner.plan(source, **options)
+            return job, Events(source, within=fields, or_requests=True)
+        source = _with_own_names(source_in(self.messages.frame, fields, planner.setup), specs)
+        job = planner.plan(source, **options)
+        _check_count(job.plan.source, job.plan.signature.inputs)
+        return job, Events(job.plan.source)
+
+
+def _names_in(given: Any, argument: str) -> list[str]:
+    names = (
+        [given] if isinstance(given, str) else list(given.values()) if isinstance(given, Mapping) else given
+    )
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise ConfigError(
+            f"{argument} must be a field's name, a list of them, or {{name: field}}, got {given!r}"
+        )
+    if argument == "fields" and not names:
+        raise ConfigError("fields is empty; name those that the model takes, or leave it out")
+    with concerning(argument):
+        return [name for name in names if parts_of(name)]
+
+
+def _by_output_name(keep: Fields) -> dict[str, str]:
+    """A nested field goes by the last part of its name, as it does in Spark."""
+    paths = _names_in(keep, "keep")
+    paths = paths if isinstance(keep, Mapping) else list(dict.fromkeys(paths))
+    names = list(map(str, keep)) if isinstance(keep, Mapping) else [parts_of(path)[-1] for path in paths]
+    counts = Counter(name.lower() for name in [*names, *_IN_AN_ANSWER])
+    for name, path in reversed(list(zip(names, paths, strict=True))):
+        if counts[name.lower()] > 1:
+            other = path.replace(".", "_") if "." in path else f"event_{path}"
+            raise ConfigError(
+                f"keep: the answer would have two fields called {name!r}; give each its name, as in "
+                f"{{{other!r}: {path!r}}} (--keep {other}={path})"
+            )
+    return dict(zip(names, paths, strict=True))
+
+
+def _takes_one_value(specs: Specs) -> bool:
+    if table := table_in(specs):
+        return len(table.columns) == 1
+    spec = next(iter(specs.values()))
+    return len(specs) == 1 and spec.shape in ((), (1,)) and spec.dtype not in (STRING, BYTES)
+
+
+def _with_own_names(source: InputColumns, specs: Specs) -> InputColumns:
+    """``user.age`` feeds ``age``, unless the model has a ``user.age``."""
+    if source.kind != "features":
+        return source
+    known = table.names if (table := table_in(specs)) else list(specs)
+    return dataclasses.replace(
+        source, inputs=tuple(n if n in known else parts_of(n)[-1] for n in source.columns)
+    )
+
+
+def _check_count(source: InputColumns, specs: Specs) -> None:
+    """A DataFrame's rows would show these faults to the driver. In a stream they would fail every message."""
+    if table := table_in(specs):
+        named_columns(source, table, [pa.null()] * len(source.columns))
+    elif source.kind == "features":
+        spec, count = next(iter(specs.values())), len(source.columns)
+        size = count if None in spec.shape else math.prod(size or 0 for size in spec.shape)
+        if len(specs) > 1 or spec.dtype in (STRING, BYTES) or size != count:
+            raise ConfigError(
+                f"a list makes one vector of {count} numbers, but the model takes {show_specs(specs)}"
+            )

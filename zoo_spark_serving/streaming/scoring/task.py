@@ -1,0 +1,89 @@
+"""What a stream's worker does with the results: the sink's records, the tally, and the check on its model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import pyarrow as pa
+
+from ...errors import BadRowsError
+from ...runtime.blocks import MEMORY_BUDGET
+from ...runtime.reading.columns import Column
+from ...spark.task import Scores, Task
+from .breaker import failing_model, fails_nearly_all, is_failing
+from .extras import extras_of, with_extras
+from .tally import COLUMN, METRICS, Tally, details, tally_of
+
+_MOST_HELD_BYTES = 4 * MEMORY_BUDGET
+
+Slice = tuple[list[Column], list[pa.Array]]
+
+
+@dataclass(frozen=True)
+class MessageTask:
+    """Stands where a ``Task`` does. A batch has the task's own ``width`` columns, and then those that ride along."""
+
+    task: Task
+    width: int
+    results: pa.Schema
+    """What Spark gets, before the tally."""
+    make_records: Any = None
+    """A sink's ``Records.make``."""
+    has_kept_columns: bool = False
+    """The last column is then their JSON."""
+    answers_in_json: bool = False
+    max_error_rate: float | None = None
+    is_guarded: bool = False
+    """The results go to the sink before the driver has judged them."""
+
+    @cached_property
+    def schema(self) -> pa.Schema:
+        events = self.task.plan.events
+        tally = METRICS | details(len(events.counted) if events else 0)
+        return self.results.append(pa.field(COLUMN, pa.struct(tally)))
+
+    def score(self, batches: Iterable[Sequence[Column]]) -> Scores:
+        slices = (self._finished(columns, arrays) for columns, arrays in self.task.score(batches))
+        return self._guarded(slices) if self.is_guarded else (each for each, _ in slices)
+
+    def _finished(self, columns: list[Column], arrays: list[pa.Array]) -> tuple[Slice, Tally]:
+        results = dict(zip(self.task.plan.schema.names, arrays, strict=True))
+        if self.make_records:
+            results |= self._records(columns, results)
+        tally = tally_of(results)
+        if tally.failed and self.task.plan.settings.on_error == "fail":  # The sink refused an answer.
+            why = tally["model_error"] or tally["input_error"]
+            raise BadRowsError(f'a message failed at {why} (on_error="record" keeps going)')
+        type = self.schema.field(COLUMN).type
+        results[COLUMN] = pa.concat_arrays([pa.array([dict(tally)], type), pa.nulls(tally["rows"] - 1, type)])
+        results["_kept"] = results.get("kept")
+        return (columns, [results[name] for name in self.schema.names]), tally
+
+    def _records(self, columns: list[Column], results: dict[str, pa.Array]) -> dict[str, pa.Array]:
+        riding = columns[self.width :]
+        extras = extras_of(results, riding.pop() if self.has_kept_columns else None)
+        given = {name: results[name] for name in ("reply", "error", "model_version")}
+        if extras and self.answers_in_json:
+            return self.make_records(
+                columns[0], riding, given | {"reply": with_extras(given["reply"], extras)}
+            )
+        return self.make_records(columns[0], riding, given | extras)
+
+    def _guarded(self, slices: Iterator[tuple[Slice, Tally]]) -> Scores:
+        """A dead letter cannot be taken back. So while the model fails nearly everything, none leaves the task."""
+        held: list[Slice] = []
+        total, nbytes = Tally(), 0
+        for each, tally in slices:
+            held.append(each)
+            total, nbytes = Tally.sum([total, tally]), nbytes + sum(array.nbytes for array in each[1])
+            if not fails_nearly_all(total, self.max_error_rate):
+                yield from held
+                held, nbytes = [], 0
+            elif nbytes > _MOST_HELD_BYTES and is_failing(total, self.max_error_rate):
+                break
+        if is_failing(total, self.max_error_rate):
+            raise failing_model(total, self.task.plan.version)
+        yield from held

@@ -1,0 +1,1 @@
+"""A running stream as its operator sees it: the log, metrics and health."""
