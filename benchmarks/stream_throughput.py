@@ -1,16 +1,18 @@
-"""Messages a second from Kafka to Kafka, on a backlog: ``python -m benchmarks.stream_throughput``."""
+"""Messages a second from Kafka to Kafka, on a backlog: ``python -m benchmarks.stream_throughput [events]``."""
 
 from __future__ import annotations
 
 import statistics
+import sys
 from typing import Any
 
 import numpy as np
 import orjson
 
 from .harness import report
-from .stream_jobs import BASELINE, CONTENDERS, OURS, PARTITIONS, Bench, bench, requests
+from .stream_jobs import BASELINE, FOLLOWING, OURS, PARTITIONS, WORKLOADS, Bench, bench
 
+CONTENDERS = BASELINE, OURS, FOLLOWING
 MESSAGES, MAX_BATCH, ROUNDS = 300_000, 10_000, 3
 WARM_UP_BATCHES = 10
 """Each query gets generated code of its own, which the JVM has yet to compile."""
@@ -36,14 +38,15 @@ def predictions(rig: Bench, topic: str) -> np.ndarray:
     return np.array([found[key] for key in range(MESSAGES)])
 
 
-def main() -> None:
-    with bench() as rig:
-        backlog, values = rig.topic(), requests(10_000)
+def main(work: str = "requests") -> None:
+    with bench(work=work) as rig:
+        backlog, values = rig.topic(), WORKLOADS[work].messages(10_000)
         for key in range(MESSAGES):
             rig.producer.produce(backlog, values[key % len(values)], str(key), partition=key % PARTITIONS)
         rig.producer.flush()
         warm = {name: predictions(rig, drain(rig, name, backlog)[1]) for name in CONTENDERS}
-        np.testing.assert_allclose(warm[OURS], warm[BASELINE], atol=1e-5)
+        for name in CONTENDERS:
+            np.testing.assert_allclose(warm[name], warm[BASELINE], atol=1e-5)
         turns = [{name: round(drain(rig, name, backlog)[0]) for name in CONTENDERS} for _ in range(ROUNDS)]
     rate = {name: statistics.median(turn[name] for turn in turns) for name in CONTENDERS}
     rows = [
@@ -55,8 +58,8 @@ def main() -> None:
         }
         for name in CONTENDERS
     ]
-    report("stream-throughput", rows)
+    report(f"stream-throughput-{work}", rows)
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

@@ -45,6 +45,7 @@ def _secure_listener(folder, port):
         "ssl.keystore.type": "PKCS12",
         "ssl.keystore.location": str(folder / "broker.p12"),
         "ssl.keystore.password": "keystore",
+        "transaction.state.log.num.partitions": "1",
     }
 
 
@@ -111,7 +112,7 @@ def start_job(tmp_path):
         job.kill()
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def driver():
     """Calls functions in a process that has no session yet, so ``serve`` starts one with the connector."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+import urllib.request
 import uuid
 from dataclasses import dataclass
 
@@ -14,6 +15,9 @@ import confluent_kafka as ck
 import psutil
 import redis
 import torch
+from confluent_kafka.admin import AdminClient
+
+from zoo_spark_serving.streaming.kafka.broker import DevBroker
 
 PASSWORD = "correct-horse-7731"
 PATIENCE_SECONDS = 180
@@ -26,6 +30,22 @@ def wait_for(condition, what, explain=str):
         assert time.monotonic() < deadline, f"gave up waiting for {what}\n{explain()}"
         time.sleep(0.05)
     return outcome
+
+
+def get(url):
+    """The status and the text. Nobody listening gives (None, "")."""
+    try:
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as page:
+            return page.status, page.read().decode()
+    except urllib.error.HTTPError as error:
+        return error.code, error.read().decode()
+    except OSError:
+        return None, ""
+
+
+def metrics_at(port):
+    page = get(f"http://127.0.0.1:{port}/metrics")[1]
+    return {name: float(value) for name, value in re.findall(r"^zoo_spark_serving_(\S+) (\S+)$", page, re.M)}
 
 
 class Scale(torch.nn.Module):
@@ -82,6 +102,26 @@ class Kafka:
         self._producer = ck.Producer(
             {**self._client, "enable.idempotence": True, "message.max.bytes": 8 << 20}
         )
+
+    def __reduce__(self):
+        """Another process gets clients of its own, and cannot stop the broker."""
+        return Kafka, (DevBroker(self.broker.folder, self.broker.port), self.secure_address)
+
+    @property
+    def admin(self):
+        self._admin = getattr(self, "_admin", None) or AdminClient(self._client)
+        return self._admin
+
+    def committed(self, group):
+        """The sum of a group's offsets, as Kafka's own tools read them."""
+        (asked,) = self.admin.list_consumer_group_offsets([ck.ConsumerGroupTopicPartitions(group)]).values()
+        return sum(partition.offset for partition in asked.result().topic_partitions)
+
+    def recreate(self, topic):
+        self.admin.delete_topics([topic])[topic].result()
+        wait_for(lambda: topic not in self.admin.list_topics().topics, "the topic to go")
+        self.broker.create_topics([topic])
+        self._producer = ck.Producer(self._client)
 
     def secure_options(self):
         login = "org.apache.kafka.common.security.plain.PlainLoginModule required"
@@ -155,7 +195,8 @@ class Kafka:
 
 
 class RedisServer:
-    def __init__(self, folder, port):
+    def __init__(self, folder, port, *settings):
+        self._settings = list(map(str, settings))
         self.port, self.address, self._folder = port, f"127.0.0.1:{port}", folder
         self.client = redis.Redis("127.0.0.1", port)
 
@@ -170,12 +211,16 @@ class RedisServer:
             "--appendonly",
             "yes",
         ]
-        self._process = subprocess.Popen(["redis-server", *settings], stdout=subprocess.DEVNULL)
+        self._process = subprocess.Popen(
+            ["redis-server", *settings, *self._settings], stdout=subprocess.DEVNULL
+        )
         wait_for(self._answers, "Redis")
 
     def stop(self):
         self._process.terminate()
         self._process.wait()
+
+    close = stop
 
     def _answers(self):
         with contextlib.suppress(redis.ConnectionError):

@@ -48,8 +48,9 @@ def test_lines_are_scored_exactly_once_across_a_replay(run, spark, tmp_path):
     )
     with pytest.raises(ConfigError, match="written under another checkpoint"):
         run(checkpoint="new")
+    Scorer(**TRIPLE).save(tmp_path / "models" / "1")
     with pytest.raises(ConfigError, match="another layout"):
-        run(model=ModelVersions(tmp_path))
+        run(model=ModelVersions(tmp_path / "models", isolate=False))
 
 
 def test_whole_files(run, spark, tmp_path):

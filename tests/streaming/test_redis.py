@@ -1,15 +1,18 @@
 """Zoo's Redis protocol, against a real server and BigDL's real client."""
 
+import contextlib
 import json
 import subprocess
+import threading
 
 import pyspark
 import pytest
 
-from tests.streaming.harness import PASSWORD, Scale, export, request, wait_for
+from tests.streaming.harness import PASSWORD, RedisServer, Scale, export, request, wait_for
 from zoo_spark_serving import ConfigError, Scorer, decode
 from zoo_spark_serving.streaming import ModelVersions, RedisSink, RedisSource, serve
 from zoo_spark_serving.streaming.kafka.broker import free_port
+from zoo_spark_serving.streaming.redis.client import Queue
 
 pytestmark = pytest.mark.skipif(
     pyspark.__version__.startswith("3."), reason="needs Spark 4's Python data sources"
@@ -91,6 +94,25 @@ def test_entries_stay_until_their_batch_commits(spark, redis_server, tmp_path):
     assert answer(client, "q", "c") == {b"value": b"[[1,8.0]]", b"model_version": b"1"}
     assert client.xlen("q") == 0
     assert client.ttl("cluster-serving_q:a") == -1 < client.ttl("cluster-serving_q:c")
+
+
+def test_a_cluster_and_a_replica_are_refused_and_a_demoted_primary_is_waited_out(tmp_path, redis_server):
+    from zoo_spark_serving.streaming.redis.data_source import _ResultWriter
+
+    with contextlib.closing(
+        RedisServer(tmp_path, free_port(), "--cluster-enabled", "yes", "--cluster-port", free_port())
+    ) as node:
+        node.start()
+        assert "cluster mode" in Queue(node.address, "q").trouble()
+    queue, client = Queue(redis_server.address, "demoted"), redis_server.client
+    client.replicaof("127.0.0.1", free_port())
+    try:
+        assert "is a replica" in queue.trouble()
+        threading.Timer(0.7, client.replicaof, ("no", "one")).start()
+        _ResultWriter(queue, 0).write(iter([(b"a", b"[1]", None, "v1", b'{"id":7}', None)]))
+    finally:
+        client.replicaof("no", "one")
+    assert answer(client, "demoted", "a") == {b"value": b"[1]", b"model_version": b"v1", b"keep": b'{"id":7}'}
 
 
 def test_set_up_faults_are_named_without_the_password(spark, redis_server, tmp_path):

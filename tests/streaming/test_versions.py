@@ -1,19 +1,27 @@
 """Following a folder of model versions."""
 
+import dataclasses
 import json
 import logging
 import shutil
+import subprocess
+import sys
 import weakref
+from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
 import torch
+from pyspark.sql import functions as F
 
 from tests.isolation import deadly
 from tests.streaming.harness import Scale, drop_lines, export, observed, request, serve_what_waits, wait_for
-from zoo_spark_serving import ConfigError, Scorer, TensorSpec
+from zoo_spark_serving import ConfigError, Scorer, Split, TensorSpec
+from zoo_spark_serving.models.pickling.pickled import Pickled
 from zoo_spark_serving.processing import Argmax
-from zoo_spark_serving.streaming import FileSource, ModelVersions, ParquetSink, serve
+from zoo_spark_serving.spark import shipping
+from zoo_spark_serving.storage.scratch import ScratchFolder
+from zoo_spark_serving.streaming import FileSource, ForeachBatchSink, ModelVersions, ParquetSink, serve
 from zoo_spark_serving.streaming.checkpoint import Checkpoint
 from zoo_spark_serving.streaming.versions import rehearsal
 from zoo_spark_serving.streaming.versions.following import Follower
@@ -202,3 +210,128 @@ def test_a_live_update_and_a_replay(spark, models, tmp_path, caplog):
     drop_lines(tmp_path / "in" / "c", request([2, 2]))
     serve_what_waits(*job, tmp_path / "cp", spark=spark)
     assert outcomes() == [*expected, ("v9", [[18, 18]])]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("v9 90\nv10 10\n", "v9 (90%) and v10 (10%)"),
+        ("\ufeffv10: 25%\r\n\r\nv9: 75 %\r\n", "v9 (75%) and v10 (25%)"),
+        ("v9=0.5, v10.pt2=.5", "v9 (50%) and v10 (50%)"),
+        ("v9 100\nv10 0", "v9"),
+        ("v9 90\nbroken 10", "v9"),
+        ("v9 90\nv10 1", "shares add up to 100"),
+        ("v9 90\nv10", "shares add up to 100"),
+        ("v9 50\nv9 50", "shares add up to 100"),
+        ("v9 90\nv11 10", "names 'v11', which is not there"),
+    ],
+)
+def test_current_may_give_two_versions_with_shares(follow, models, text, expected):
+    shutil.copy(models / "v9.pt2", models / "v10.pt2")
+    (models / "broken.pt2").write_text("junk")
+    (models / "CURRENT").write_text(text)
+    try:
+        assert follow(isolate=False).for_batch(0).name == expected
+    except ConfigError as error:
+        assert expected in str(error)
+
+
+class Lookup(Scale):
+    """Scores a made-up sample, and fails on any larger number."""
+
+    def forward(self, x):
+        return super().forward(x) + torch.zeros(3)[x.long()]
+
+
+def test_a_canary_by_key_and_a_rollback_that_costs_no_message(spark, models, tmp_path, caplog):
+    def answers(name, count=200):
+        drop_lines(
+            tmp_path / "in" / name, *(b'{"user": "%d", "x": [%d, 1]}' % (n, n + 5) for n in range(count))
+        )
+        query.processAllAvailable()
+        rows = batches.pop()
+        assert [row.prediction for row in rows] == [
+            [(int(row.user) + 5) * int(row.model_version[1:]), int(row.model_version[1:])] for row in rows
+        ]
+        return {
+            version: {row.user for row in rows if row.model_version == version}
+            for version in {row.model_version for row in rows}
+        }
+
+    def point_at(text, name):
+        (models / "CURRENT").write_text(text)
+        wait_for(lambda: query._flow._follower.newest.name == name, name)
+
+    def start():
+        sink = ForeachBatchSink(lambda rows, _: batches.append(rows.collect()))
+        versions = ModelVersions(models, poll_seconds=0.1, isolate=False)
+        return serve(
+            versions, ByUser(tmp_path / "in"), sink, checkpoint=tmp_path / "cp", fields="x", keep="user"
+        )
+
+    batches = []
+    (tmp_path / "in").mkdir()
+    export(Scale(10), models / "v10.pt2")
+    export(Lookup(11), models / "v11.pt2")
+    (models / "CURRENT").write_text("v9 80\nv10 20")
+    query = start()
+    try:
+        few = answers("a")
+        point_at("v10 50\nv9 50", "v9 (50%) and v10 (50%)")
+        half = answers("b")
+        assert 20 < len(few["v10"]) < 60 < len(half["v10"]) < 140 and few["v10"] < half["v10"]
+        point_at("v10", "v10")
+        assert answers("c").keys() == {"v10"}
+        point_at("v11", "v11")
+        assert answers("d", count=5).keys() == {"v10"}
+        assert "v11 is in doubt" in caplog.text and "rolled back" not in caplog.text
+        assert answers("e").keys() == {"v10"}
+        assert "v11 is rolled back" in caplog.text and "index" in caplog.text
+        query.stop()
+        query = start()
+        assert query._flow._follower.newest.name == "v10"
+    finally:
+        query.stop()
+
+
+class ByUser(FileSource):
+    def open(self, spark, max_batch):
+        key = F.get_json_object(F.col("value").cast("string"), "$.user").cast("binary")
+        return dataclasses.replace(super().open(spark, max_batch), key=key)
+
+
+def test_a_keyed_split_may_be_a_version(spark, tmp_path):
+    members = {name: Scorer(Scale(factor), example=[1.0, 2.0]) for name, factor in (("a", 1), ("b", 2))}
+    Scorer(Split(members, key="user")).save(tmp_path / "models" / "v1")
+    drop_lines(tmp_path / "in" / "a", *(b'{"user": "%d", "x": [1, 1]}' % n for n in range(20)))
+    job = (
+        ModelVersions(tmp_path / "models", isolate=False),
+        FileSource(tmp_path / "in"),
+        ParquetSink(tmp_path / "out"),
+    )
+    serve_what_waits(*job, tmp_path / "cp", spark=spark, fields="x", keep="user")
+    rows = spark.read.parquet(str(tmp_path / "out"))
+    expected = "IF(pmod(xxhash64('', user), 1000000) < 500000, 'v1/a', 'v1/b')"
+    assert rows.count() == rows.where(f"model_version = {expected} AND error IS NULL").count() == 20
+
+
+def test_a_passing_models_file_is_emptied_once_it_is_dropped(spark, monkeypatch):
+    monkeypatch.setattr(shipping, "LARGEST_BROADCAST", 0)
+    shipped = shipping.ship(spark, Pickled(b"weights" * 100, "the model"), is_passing=True)
+    copies = [shipped.content(), shipping._outbox().path / shipped.file_name]
+    assert all(copy.stat().st_size > 700 for copy in copies)
+    del shipped
+    assert [copy.stat().st_size for copy in copies] == [0, 0]
+    assert spark.newSession().range(2).count() == 2
+
+
+def test_the_folders_of_a_killed_process_are_swept():
+    code = "from zoo_spark_serving.storage.scratch import *; f = ScratchFolder(); print(f.path, flush=True); input()"
+    with subprocess.Popen(
+        [sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as other:
+        theirs, mine = Path(other.stdout.readline().strip()), ScratchFolder()
+        assert theirs.is_dir()
+        other.kill()
+    ScratchFolder().remove()
+    assert mine.path.is_dir() and not theirs.parent.exists()

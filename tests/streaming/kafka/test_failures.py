@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import sys
-import urllib.request
 from pathlib import Path
 
 import javaproperties
@@ -15,7 +14,7 @@ import yaml
 
 import zoo_spark_serving
 from tests.isolation import deadly
-from tests.streaming.harness import PASSWORD, Scale, export, request
+from tests.streaming.harness import PASSWORD, Scale, export, get, metrics_at, request
 from zoo_spark_serving.streaming.kafka import connector, maven
 from zoo_spark_serving.streaming.kafka.broker import free_port
 
@@ -81,6 +80,7 @@ def test_kafka_to_kafka_loses_nothing(kafka, start_job, tmp_path):
         kafka.broker.stop()
         try:
             job.wait_for_log("the stream is waiting: no Kafka broker answered")
+            assert [get(f"http://127.0.0.1:{port}/{page}")[0] for page in ("healthz", "readyz")] == [200, 503]
         finally:
             kafka.broker.start()
         job.wait_for_batches(3)
@@ -91,11 +91,7 @@ def test_kafka_to_kafka_loses_nothing(kafka, start_job, tmp_path):
     job.wait_for(
         lambda: int(job.batches[-1]["batch"]) == last_batch(tmp_path / "checkpoint", "offsets"), "the log"
     )
-    page = (
-        urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        .open(f"http://127.0.0.1:{port}/metrics")
-        .read()
-    )
+    exposed = metrics_at(port)
     listening = {c.laddr.ip for c in job.process.net_connections() if c.laddr.port == port}
     job.stop()
 
@@ -110,10 +106,6 @@ def test_kafka_to_kafka_loses_nothing(kafka, start_job, tmp_path):
     stored = [path.read_bytes() for path in (tmp_path / "checkpoint").rglob("*") if path.is_file()]
     assert not any(PASSWORD.encode() in content for content in stored)
 
-    exposed = {
-        name: float(value)
-        for name, value in re.findall(r"^zoo_spark_serving_(\S+) (\S+)$", page.decode(), re.M)
-    }
     assert listening == {"127.0.0.1"}
     assert exposed["rows_total"] == sum(int(batch["rows"]) for batch in job.batches)
     assert exposed['errors_total{stage="decode"}'] == sum(int(batch["errors"]) for batch in job.batches) > 0

@@ -1,0 +1,53 @@
+import json
+
+import pyarrow as pa
+import pytest
+from pyspark.sql import functions as F
+
+from zoo_spark_serving import Scorer
+from zoo_spark_serving.models.base import Placement
+from zoo_spark_serving.runtime.plan import Reply
+from zoo_spark_serving.runtime.reading.events.registry.client import Registry
+from zoo_spark_serving.runtime.scoring.pipeline import Pipeline
+from zoo_spark_serving.scorer import planner_of
+from zoo_spark_serving.streaming import Messages
+from zoo_spark_serving.streaming.scoring.extras import extras_of, with_extras
+from zoo_spark_serving.streaming.scoring.selection import Selection
+
+
+@pytest.fixture(scope="session")
+def reader(spark):
+    """Plans as ``serve`` does, and gives a function that scores messages in this process.
+
+    That gives each message's default answer, with the ``stage`` of a failure.
+    """
+    frame = spark.createDataFrame([], "value binary")
+
+    def planned(model, fields=None, keep=None, registry=None):
+        messages = Messages(frame, "value", F.lit(None), {}, registry=registry and Registry.of(registry))
+        scorer = model if isinstance(model, Scorer) else Scorer(model)
+        job, columns = Selection.of(messages, fields, keep).plan(planner_of(scorer), Reply.PREDICTIONS)
+        pipeline = Pipeline(job.plan, job.steps, job.load(Placement()), Placement())
+
+        def score(*events):
+            values = [
+                each if isinstance(each, bytes | None) else json.dumps(each).encode() for each in events
+            ]
+            batch = [
+                pa.array(values, pa.binary()),
+                *[pa.nulls(len(values), pa.string())] * (len(columns) - 1),
+            ]
+            return [
+                row for _, arrays in pipeline.score([batch]) for row in answers(job.plan.schema.names, arrays)
+            ]
+
+        return score
+
+    return planned
+
+
+def answers(names, arrays):
+    results = dict(zip(names, arrays, strict=True))
+    replies = with_extras(results["reply"], extras_of(results, None)).to_pylist()
+    for reply, error in zip(replies, results["error"].to_pylist(), strict=True):
+        yield json.loads(reply) | ({"stage": error["stage"]} if error else {})

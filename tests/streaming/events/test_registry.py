@@ -1,0 +1,163 @@
+"""Confluent-framed messages, as Confluent's own serializers write them."""
+
+import contextlib
+import datetime
+import decimal
+import json
+import logging
+import random
+import shutil
+import threading
+
+import pytest
+from confluent_kafka.schema_registry import Schema, SchemaReference, SchemaRegistryClient
+
+import zoo_spark_serving as zs
+from tests.streaming import registries
+from tests.streaming.harness import PASSWORD
+from tests.streaming.registries import LoopbackRegistry, avro, json_schema, order_class, protobuf, record
+from zoo_spark_serving.errors import OutageError
+from zoo_spark_serving.models import outages
+from zoo_spark_serving.runtime.reading.events.registry import client, schemas
+from zoo_spark_serving.runtime.reading.events.registry.client import Registry
+from zoo_spark_serving.streaming import KafkaSource
+
+FIELDS = ["amount", "user.age"]
+USER = record("User", age="long")
+ORDER = record("Order", id="string", amount="double", user=USER)
+EVENT = {"id": "a", "amount": 12.5, "user": {"age": 31}}
+NOON = datetime.datetime(2024, 5, 6, 12, tzinfo=datetime.timezone.utc)
+
+
+@pytest.fixture
+def registry(monkeypatch):
+    monkeypatch.setattr(outages, "RETRY_DELAYS", (0.01, 0.01, 0.01))
+    with contextlib.closing(LoopbackRegistry(f"scorer:{PASSWORD}")) as server:
+        yield server
+
+
+@pytest.fixture
+def scoring(reader):
+    scorer = zs.Scorer(lambda x: x, inputs={"x": zs.TensorSpec("float64", (2,))})
+    return lambda url, keep="id": reader(scorer, FIELDS, keep, url)
+
+
+def check_every_kind_of_schema(url, scoring):
+    Order = order_class()
+    money = {"type": "bytes", "logicalType": "decimal", "precision": 9, "scale": 2}
+    moment = {"type": "long", "logicalType": "timestamp-millis"}
+    later = record("Order", user=USER, at=["null", moment], amount=money, id="string")
+    SchemaRegistryClient({"url": url}).register_schema("user", Schema(json.dumps(USER), "AVRO"))
+    referring = Schema(
+        json.dumps(record("Order", id="string", amount="float", user="User")),
+        "AVRO",
+        [SchemaReference("User", "user", 1)],
+    )
+    order = Order(
+        id="proto", amount=12.5, user={"age": 31}, tier="GOLD", at=NOON, tip={"value": 0}, sizes=[1, 2]
+    )
+    messages = [
+        avro(url, ORDER)(EVENT),
+        avro(url, later, "later")(EVENT | {"amount": decimal.Decimal("12.50"), "at": NOON}),
+        avro(url, referring, "referring")(EVENT),
+        json_schema(url, "json")(EVENT),
+        EVENT,
+        protobuf(url, Order, "proto")(order),
+        protobuf(url, Order, "proto")(Order(user={})),
+        protobuf(url, Order, "proto")(Order(amount=1)),
+        b"\0\0\1\0\0abc",
+    ]
+    *answers, zeros, unset, unknown = scoring(url, ["id", "at", "tier", "tip", "sizes"])(*messages)
+    assert [each.get("predictions") or each for each in answers] == [[[12.5, 31]]] * 6
+    assert answers[1]["at"] == answers[5]["at"] == "2024-05-06T12:00:00+00:00"
+    assert answers[5].items() >= {"id": "proto", "tier": "GOLD", "tip": 0, "sizes": [1, 2]}.items()
+    assert (
+        zeros.items() >= {"predictions": [[0, 0]], "id": "", "tier": "FREE", "tip": None, "sizes": []}.items()
+    )
+    assert "'user' is null" in unset["error"]
+    assert (
+        unknown["stage"] == "decode"
+        and "id 65536" in unknown["error"]
+        and "does not have it" in unknown["error"]
+    )
+
+
+def test_every_kind_and_version_of_schema_on_one_topic(registry, scoring):
+    check_every_kind_of_schema(registry.url_with_login, scoring)
+
+
+@pytest.mark.skipif(not shutil.which("mvn"), reason="needs Maven")
+def test_the_same_with_a_real_registry(scoring, tmp_path):
+    with registries.apicurio(tmp_path / "log") as url:
+        Registry.of(url).check()
+        check_every_kind_of_schema(url, scoring)
+
+
+def test_each_schema_is_fetched_once_and_an_unknown_one_again_later(registry, scoring, monkeypatch):
+    score, known = scoring(registry.url_with_login), avro(registry.url_with_login, ORDER)(EVENT)
+    early = b"\0\0\0\0\2" + known[5:]
+    for _ in range(3):
+        assert [each.get("stage") for each in score(known, early)] == [None, "decode"]
+    assert registry.asked == [1, 2]
+    avro(registry.url_with_login, ORDER | {"doc": "the same fields"})(EVENT)
+    later = schemas.time.monotonic() + 11
+    monkeypatch.setattr(schemas.time, "monotonic", lambda: later)
+    assert score(early)[0]["predictions"] == [[12.5, 31]]
+
+
+def test_a_damaged_message_costs_itself_alone(registry, scoring):
+    url, chance, Order = registry.url_with_login, random.Random(0), order_class()
+    whole = [
+        avro(url, ORDER)(EVENT),
+        protobuf(url, Order, "proto")(Order(**EVENT)),
+        json_schema(url, "json")(EVENT),
+    ]
+    cut = [message[:length] for message in (whole[0], whole[2]) for length in range(1, len(message))]
+    noise = [message[:5] + chance.randbytes(chance.randrange(30)) for message in whole for _ in range(100)]
+    got = scoring(url)(*whole, *cut, whole[0] + b"\0", b"\0\xff\xff\xff\xff", *noise, *whole)
+    assert [each["predictions"] for each in got[:3] + got[-3:]] == [[[12.5, 31]]] * 6
+    assert {each.get("stage") for each in got[3 : 5 + len(cut)]} == {"decode"}
+
+
+def test_an_encrypted_field_never_reaches_the_model(registry, scoring):
+    message = avro(registry.url_with_login, ORDER)(EVENT)
+    rule = {"name": "pii", "kind": "TRANSFORM", "mode": "WRITEREAD", "type": "ENCRYPT", "tags": ["PII"]}
+    registry.schemas[0]["ruleSet"] = {"domainRules": [rule]}
+    assert "such as encryption" in scoring(registry.url_with_login)(message)[0]["error"]
+
+
+@pytest.mark.parametrize("status", [500, 503, 429])
+def test_an_outage_is_waited_out(registry, scoring, status, monkeypatch, caplog):
+    caplog.set_level(logging.DEBUG)
+    message = avro(registry.url_with_login, ORDER)(EVENT)
+    caplog.clear()
+    registry.failing_with = status
+    threading.Timer(0.3, setattr, (registry, "failing_with", None)).start()
+    assert scoring(registry.url_with_login)(message)[0]["predictions"] == [[12.5, 31]]
+    assert "does not answer" in caplog.text and PASSWORD not in caplog.text
+    registry.failing_with = status
+    monkeypatch.setattr(client, "PATIENCE_SECONDS", 0)
+    with pytest.raises(OutageError, match="no row is to blame"):
+        scoring(registry.url_with_login)(message)
+
+
+def test_a_wrong_address_or_login_is_the_jobs_fault_and_shows_no_password(registry, scoring):
+    message, wrong = avro(registry.url_with_login, ORDER)(EVENT), f"{PASSWORD}-x"
+    faults = {
+        "refuses this job's login": {"url": registry.url, "basic.auth.user.info": f"scorer:{wrong}"},
+        "not as a schema registry": f"{registry.url_with_login}/api",
+        "must be an http": f"http://scorer:{PASSWORD}/x@127.0.0.1:1",
+        "Unrecognized properties: pasword": {"url": registry.url, "pasword": PASSWORD},
+    }
+    for text, settings in faults.items():
+        for attempt in (lambda s: Registry.of(s).check(), lambda s: scoring(s)(message)):
+            with pytest.raises(zs.ConfigError, match=text) as caught:
+                attempt(settings)
+            assert PASSWORD not in str(caught.value)
+    source = KafkaSource("k:1", "t", schema_registry=registry.url_with_login)
+    assert PASSWORD not in repr([source, Registry.of(registry.url_with_login)])
+
+
+def test_without_a_registry_the_message_says_what_it_looks_like(registry):
+    with pytest.raises(zs.DecodeError, match=r"Confluent's wire format.*schema_registry"):
+        zs.decode(avro(registry.url_with_login, ORDER)(EVENT))

@@ -1,0 +1,113 @@
+"""Results to a catalog table and to a function, and ``prepare``."""
+
+import json
+import uuid
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from pyspark.sql import functions as F
+
+import zoo_spark_serving as zs
+from tests.streaming.harness import drop_lines, serve_what_waits
+from zoo_spark_serving.cli.main import main
+from zoo_spark_serving.streaming import FileSource, ForeachBatchSink, Messages, ParquetSink, Source
+
+
+def noting(tally):
+    def model(x):
+        with tally.open("a") as file:
+            file.write("".join(f"{amount}\n" for amount in x[:, 0]))
+        return x.sum(1)
+
+    return zs.Scorer(model, inputs={"x": zs.TensorSpec("float32", (2,))})
+
+
+def drop_events(path, *amounts):
+    drop_lines(path, *(json.dumps({"id": f"e{n}", "amount": n, "age": 100}).encode() for n in amounts))
+
+
+@pytest.fixture
+def table(spark, tmp_path):
+    spark.sql(f"CREATE DATABASE {(name := f'db_{uuid.uuid4().hex}')} LOCATION '{tmp_path}/db'")
+    yield f"{name}.scores"
+    spark.sql(f"DROP DATABASE {name} CASCADE")
+
+
+def test_the_command_writes_a_table_exactly_once_across_a_replay(spark, table, tmp_path, capsys):
+    def run(*more):
+        paths = [f"--{name}={tmp_path / name}" for name in ("model", "input", "checkpoint")]
+        query = "SELECT *, length(value) AS size FROM messages WHERE event NOT LIKE '%e13%'"
+        flags = [
+            "--trust",
+            "--until-caught-up",
+            "--fields=amount,age",
+            "--prepare",
+            query,
+            "--output-table",
+            table,
+        ]
+        return main(["stream", *paths, *flags, *more])
+
+    with pytest.warns(UserWarning, match="trust=True"):
+        noting(tmp_path / "tally").save(tmp_path / "model")
+    drop_events(tmp_path / "input" / "a", 7, 8, 13)
+    drop_lines(tmp_path / "input" / "b", b'{"id": "bad"}')
+    assert run("--keep=event_id=id,size") == 0
+    assert "rows=3 errors=1 errors_input=1 left_out=1" in capsys.readouterr().err
+    for commit in (tmp_path / "checkpoint" / "commits").glob("*0*"):
+        commit.unlink()
+    drop_events(tmp_path / "input" / "c", 9)
+    assert run("--keep=size,event_id=id") == 0
+    rows = spark.table(table).orderBy("event_id").collect()
+    assert [(row.event_id, row.size, row.prediction) for row in rows] == [
+        ("bad", 13, None), ("e7", 37, 107), ("e8", 37, 108), ("e9", 37, 109),
+    ]  # fmt: skip
+    assert (rows[0].original, rows[0].error.stage) == (b'{"id": "bad"}', "input")
+    assert run("--keep=event_id=id") == 1
+    assert "size is int there and absent here" in capsys.readouterr().err
+
+
+def test_a_function_reads_rows_that_were_scored_once_from_parquet_columns(spark, tmp_path):
+    def twice(rows, batch_id):
+        seen.append(
+            (batch_id, rows.count(), rows.where("error IS NULL").select("id", "who", "prediction").collect())
+        )
+
+    seen = []
+    (tmp_path / "in").mkdir()
+    users = [{"name": "a", "age": 1.0}, {"name": "b", "age": None}]
+    pq.write_table(
+        pa.table({"id": [1, 2], "amount": [70.0, 80.0], "user": users}), tmp_path / "in" / "a.parquet"
+    )
+    route = FileSource(tmp_path / "in", kind="parquet"), ForeachBatchSink(twice)
+    options = {"fields": ["amount", "user.age"], "keep": {"id": "id", "who": "user.name"}}
+    (metrics,) = serve_what_waits(noting(tmp_path / "tally"), *route, tmp_path / "cp", **options)
+    assert seen == [(0, 2, [(1, "a", 71)])] and (metrics["rows"], metrics["errors_input"]) == (2, 1)
+    assert (tmp_path / "tally").read_text().split().count("70.0") == 1
+
+
+class Ticks(Source):
+    def open(self, spark, max_batch):
+        frame = (
+            spark.readStream.format("rate").load().selectExpr("value AS n", "CAST(value AS STRING) AS value")
+        )
+        return Messages(frame, "value", F.col("n").cast("string").cast("binary"), {"n": F.col("n")})
+
+
+@pytest.mark.parametrize(
+    ("prepare", "message"),
+    [
+        (lambda df: df.select("value"), r"dropped the columns \['n'\]"),
+        (lambda df: None, "must return the stream"),
+        (lambda df: df.where("country = 'DE'"), r"have the columns \['n', 'value', 'event'\]"),
+        (lambda df: df.select("*", F.lit(1).alias("N")), "two columns called 'n'"),
+        (lambda df: df.union(df), "not a second stream"),
+        (lambda df: df.withColumn("amount", F.lit("1")), "must be a number, but 'amount' is string"),
+    ],
+)
+def test_a_prepare_that_cannot_work_starts_nothing(spark, tmp_path, prepare, message):
+    arguments = noting(tmp_path / "tally"), Ticks(), ParquetSink(tmp_path / "out"), tmp_path / "cp"
+    with pytest.raises(zs.ConfigError, match=message):
+        serve_what_waits(*arguments, fields=["amount", "age"], prepare=prepare)
+    assert not (tmp_path / "cp").exists()
