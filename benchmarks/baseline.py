@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import io
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +12,9 @@ import numpy as np
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
-def baseline_udf(spark: Any, model: Any, batch_size: int, shape: Any = None, make_decoder: Any = None) -> Any:
+def baseline_udf(
+    spark: Any, model: Any, batch_size: int, shape: Any = None, make_decoder: Any = None, columns: int = 1
+) -> Any:
     """The weights are broadcast, and loaded once per worker. ``make_decoder()`` turns a batch into arrays."""
     import torch
     from pyspark.ml.functions import predict_batch_udf
@@ -25,10 +28,14 @@ def baseline_udf(spark: Any, model: Any, batch_size: int, shape: Any = None, mak
         loaded = torch.load(io.BytesIO(weights.value), weights_only=False)
         decode = make_decoder() if make_decoder else lambda batch: [batch]
 
-        def predict(batch: np.ndarray) -> np.ndarray:
+        def predict(*batches: np.ndarray) -> np.ndarray:
+            batch = batches[0] if columns == 1 else np.stack(batches, axis=1)
             with torch.inference_mode():
                 return loaded(*map(torch.from_numpy, decode(batch))).numpy()
 
+        # Spark counts the parameters.
+        named = [inspect.Parameter(f"x{at}", inspect.Parameter.POSITIONAL_ONLY) for at in range(columns)]
+        predict.__signature__ = inspect.Signature(named)
         return predict
 
     shapes = shape and [list(shape)]

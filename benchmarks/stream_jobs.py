@@ -55,8 +55,8 @@ def events(count: int) -> list[str]:
 class Workload:
     messages: Callable[[int], list[str]]
     width: int
-    decoder: Any
-    """For the peer's UDF."""
+    udf: dict[str, Any]
+    """Options of the peer's UDF."""
     peer: Callable[[Any, DataFrame], DataFrame]
     """From that UDF and the messages to those with the column ``answer``, a struct."""
     options: dict[str, Any]
@@ -80,8 +80,10 @@ def _peer_on_events(udf: Any, messages: DataFrame) -> DataFrame:
 
 
 WORKLOADS = {
-    "requests": Workload(requests, 128, zoo_json_decoder, _peer_on_requests, {}),
-    "events": Workload(events, len(FIELDS), None, _peer_on_events, {"fields": FIELDS, "keep": "id"}),
+    "requests": Workload(requests, 128, {"make_decoder": zoo_json_decoder}, _peer_on_requests, {}),
+    "events": Workload(
+        events, len(FIELDS), {"columns": len(FIELDS)}, _peer_on_events, {"fields": FIELDS, "keep": "id"}
+    ),
 }
 
 
@@ -90,7 +92,7 @@ class Bench:
         self._spark, self._broker, self._numbers, self._work = spark, broker, itertools.count(), work
         self._model = datasets.mlp(work.width, 64, 10)
         self.scorer = zs.Scorer(self._model, example=[0.5] * work.width)
-        self._peer = baseline_udf(spark, self._model, 4096, make_decoder=work.decoder)
+        self._peer = baseline_udf(spark, self._model, 4096, **work.udf)
         self._client = {"bootstrap.servers": broker.address, "log_level": 0}
         self.producer = kafka.Producer({**self._client, "queue.buffering.max.messages": 10**6})
 

@@ -7,9 +7,14 @@ follow: true
 checkpoint: checkpoints/churn    # one for each job; on a cluster, on storage that outlives the driver
 
 kafka: localhost:9092
-input_topic: requests
+input_topic: customer-events     # or a list, or input_pattern: 'customer-.*'
 output_topic: predictions
 dead_letter_topic: dead-letters
+group_id: churn-scorer           # so that Kafka's own tools show the lag
+# schema_registry: http://localhost:8081   # for Confluent's Avro, Protobuf and JSON Schema
+
+fields: [amount, user.age]       # the model's inputs; leave it out for a table model, or for encoded requests
+keep: [user.id]                  # copied into each answer
 # reply: auto                    # answer in the request's own protocol, not the default JSON
 
 # kafka_properties: client.properties   # SASL and TLS, in the file that Kafka's own tools take
@@ -18,4 +23,4 @@ kafka_option:
   compression.type: lz4
 
 max_batch: 10000                 # messages in a micro-batch; lower it for a slow model
-metrics: 9464                    # Prometheus, on loopback; 0.0.0.0:9464 opens it to the network
+metrics: 9464                    # Prometheus and /healthz, on loopback; 0.0.0.0:9464 opens it to the network

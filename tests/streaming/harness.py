@@ -175,14 +175,14 @@ class Kafka:
         return records
 
     @contextlib.contextmanager
-    def load(self, topic):
-        """Keeps sending numbered messages, each tenth of them bad. Yields {place: number}."""
+    def load(self, topic, value_of=lambda n: request([n, 1]) if n % 10 else b"{bad"):
+        """Keeps sending numbered messages, by default each tenth of them bad. Yields {place: number}."""
         sent, done = {}, threading.Event()
 
         def keep_sending():
             while not done.wait(0.05):
                 numbers = range(len(sent), len(sent) + 20)
-                messages = [(b"%d" % n, request([n, 1]) if n % 10 else b"{bad") for n in numbers]
+                messages = [(b"%d" % n, value_of(n)) for n in numbers]
                 sent.update(zip(self.send(topic, messages), numbers, strict=True))
 
         sender = threading.Thread(target=keep_sending)

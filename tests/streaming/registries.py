@@ -101,7 +101,8 @@ def apicurio(log):
     if not home.exists():
         home.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=home.parent) as work:
-            goal = "org.apache.maven.plugins:maven-dependency-plugin:2.8:copy"  # Later ones ask for a parent POM that is missing.
+            # Later versions of the plug-in ask for a parent POM that is missing.
+            goal = "org.apache.maven.plugins:maven-dependency-plugin:2.8:copy"
             subprocess.run(
                 ["mvn", "-q", "-B", goal, f"-Dartifact={APICURIO}", f"-DoutputDirectory={work}"],
                 check=True,

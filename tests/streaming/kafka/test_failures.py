@@ -168,5 +168,6 @@ def test_the_demo_shows_the_whole_loop(start_job):
     rounds = re.findall(r"500 answers from (\w+), ([\d.]+)% right", demo.log)
     assert [version for version, _ in rounds] == ["v1", "v2"]
     assert float(rounds[0][1]) < 90 < float(rounds[1][1])
-    assert "went to the topic 'dead-letters'" in demo.log
-    assert "batch=0 rows=" in demo.log and "errors_decode=1" in demo.log and "WARNING" not in demo.log
+    assert "went to the topic 'dead-letters': expected the field 'image.pixels'" in demo.log
+    assert 'the first: {"scan_id":"scan-0","predictions":[' in demo.log
+    assert "batch=0 rows=" in demo.log and "errors_input=1" in demo.log and "WARNING" not in demo.log

@@ -1,4 +1,4 @@
-"""``demo --kafka``: a broker, a job, requests, a bad message and a live model update, in one command."""
+"""``demo --kafka``: a broker, a job, events, a bad message and a live model update, in one command."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
     from .digits import Digits
 
-REQUESTS, ANSWERS, DEAD = "digits", "answers", "dead-letters"
+EVENTS, ANSWERS, DEAD = "scans", "answers", "dead-letters"
 _PATIENCE_SECONDS = 180
 
 
@@ -38,20 +38,23 @@ def run(args: argparse.Namespace) -> int:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kafka-demo-")))
         _say("Starting Kafka on loopback, and Spark")
         broker = stack.enter_context(DevBroker(folder / "broker", free_port()))
-        broker.create_topics([REQUESTS, ANSWERS, DEAD], partitions=1)
+        broker.create_topics([EVENTS, ANSWERS, DEAD], partitions=1)
         spark = stack.enter_context(spark_session("Kafka demo", with_connector({}), verbose=args.verbose))
         _say("Serving a digit classifier that has had little training")
         first = digits.train(steps=4)
         _publish(first, folder / "models" / "v1")
         query = serve(
             ModelVersions(folder / "models", poll_seconds=0.5),
-            KafkaSource(broker.address, REQUESTS),
+            KafkaSource(broker.address, EVENTS),
             KafkaSink(broker.address, ANSWERS, dead_letter_topic=DEAD),
             checkpoint=folder / "checkpoint",
+            fields="image.pixels",
+            keep="scan_id",
             spark=spark,
         )
         stack.callback(query.stop)
         client = stack.enter_context(contextlib.closing(_Client(broker.address, query)))
+        _say(f"Sending events such as {_event(0, first.images[0][:3]).decode().replace(']', ', ...]')}")
         _show_round(client, first)
         _show_dead_letter(client)
         _say("Publishing a better version while the stream runs")
@@ -62,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 class _Client:
-    """An application that sends requests and waits for what comes of them."""
+    """An application that sends events and waits for what comes of them."""
 
     def __init__(self, address: str, query: StreamingQuery) -> None:
         kafka = require("confluent_kafka", "kafka")
@@ -73,7 +76,7 @@ class _Client:
 
     def ask(self, values: list[bytes]) -> list[Any]:
         for position, value in enumerate(values):
-            self._producer.produce(REQUESTS, value, key=str(position))
+            self._producer.produce(EVENTS, value, key=str(position))
         self._producer.flush()
         replies: dict[int, Any] = {}
         deadline = time.monotonic() + _PATIENCE_SECONDS
@@ -95,12 +98,13 @@ def _publish(trained: Digits, path: Path) -> None:
     Scorer(trained.model, example=trained.images[0], postprocess=Argmax()).save(path)
 
 
-def _request(image: Any) -> bytes:
-    return json.dumps({"instances": [image.tolist()]}).encode()
+def _event(number: int, pixels: Any) -> bytes:
+    image = {"width": 8, "pixels": pixels.tolist()}
+    return json.dumps({"scan_id": f"scan-{number}", "scanner": "front desk", "image": image}).encode()
 
 
 def _show_round(client: _Client, data: Digits) -> None:
-    replies = client.ask([_request(image) for image in data.images])
+    replies = client.ask([_event(number, image) for number, image in enumerate(data.images)])
     answers = [json.loads(reply.value()) for reply in replies]
     right = sum(
         answer["predictions"] == [label] for answer, label in zip(answers, data.labels.tolist(), strict=True)
@@ -111,14 +115,14 @@ def _show_round(client: _Client, data: Digits) -> None:
 
 
 def _show_dead_letter(client: _Client) -> None:
-    (letter,) = client.ask([b'{"instances": [[0.5, 0.25'])
+    (letter,) = client.ask([b'{"scan_id": "scan-500", "image": {"width": 8}}'])
     reason = dict(letter.headers())["zs.error.message"].decode()
-    _say(f"A message that was cut short went to the topic {letter.topic()!r}: {reason}")
+    _say(f"An event without pixels went to the topic {letter.topic()!r}: {reason}")
 
 
 def _await_version(client: _Client, data: Digits, version: str) -> None:
     deadline = time.monotonic() + _PATIENCE_SECONDS
-    while json.loads(client.ask([_request(data.images[0])])[0].value())["model_version"] != version:
+    while json.loads(client.ask([_event(0, data.images[0])])[0].value())["model_version"] != version:
         if time.monotonic() > deadline:
             raise ScoringError(f"version {version} did not take over in time")
         time.sleep(1)
