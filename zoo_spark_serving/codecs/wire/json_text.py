@@ -45,14 +45,17 @@ def parse_each(payloads: Sequence[bytes], limits: Limits) -> list[Any]:
     documents: list[Any] = []
     for start in range(0, len(payloads), _CHECKED_TOGETHER):
         some = payloads[start : start + _CHECKED_TOGETHER]
-        loaded = list(map(_loaded, some))
-        is_whole = _lost_nothing(
-            [text for text, each in zip(some, loaded, strict=True) if each is not None], loaded, limits
-        )
-        documents += (
-            each if is_whole and each is not None else _parsed_or_error(text, limits)
+        try:
+            sound, loaded = some, list(map(orjson.loads, some))
+        except orjson.JSONDecodeError:
+            loaded = list(map(_loaded, some))
+            sound = [text for text, each in zip(some, loaded, strict=True) if each is not None]
+        if not _lost_nothing(sound, loaded, limits):
+            loaded = [None] * len(some)
+        documents += [
+            _parsed_or_error(text, limits) if each is None else each
             for text, each in zip(some, loaded, strict=True)
-        )
+        ]
     return documents
 
 
@@ -63,14 +66,17 @@ def _loaded(text: bytes) -> Any:
         return None
 
 
-def _lost_nothing(texts: list[bytes], documents: list[Any], limits: Limits) -> bool:
+def _lost_nothing(texts: Sequence[bytes], documents: list[Any], limits: Limits) -> bool:
     """Each text is valid JSON, so no string or bracket reaches from one into the next."""
     structure = _structure(joined := b" ".join(texts))
     try:
         _check_nesting(structure, limits)
     except DecodeError:
         return False
-    return not _has_long_integer(joined) and _has_every_key(documents, structure)
+    if _has_long_integer(joined):
+        return False
+    outermost_keys = sum(len(each) for each in documents if type(each) is dict)
+    return outermost_keys == structure.count(b":") or _has_every_key(documents, structure)
 
 
 def _parsed_or_error(payload: bytes, limits: Limits) -> Any:

@@ -219,8 +219,9 @@ def _replaced(array: pa.Array, wanted: np.ndarray, values: Sequence[object]) -> 
 
 
 def _lengths(array: pa.Array) -> np.ndarray:
-    return pc.binary_length(array).fill_null(0).to_numpy().astype(np.int64)
+    lengths = pc.binary_length(array)
+    return (lengths.fill_null(0) if lengths.null_count else lengths).to_numpy().astype(np.int64)
 
 
 def _mask(array: pa.Array) -> np.ndarray:
-    return array.fill_null(False).to_numpy(zero_copy_only=False)
+    return (array.fill_null(False) if array.null_count else array).to_numpy(zero_copy_only=False)

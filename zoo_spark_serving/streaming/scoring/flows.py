@@ -11,7 +11,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import pyarrow as pa
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql.streaming import DataStreamWriter
@@ -26,7 +25,7 @@ from ..versions.lineup import Version
 from .breaker import NEARLY_ALL, Breaker
 from .selection import Selection
 from .stage import Stage, stage_for
-from .tally import COLUMN, METRICS, Tally, details
+from .tally import COLUMN, METRICS, Tally
 
 log = logging.getLogger(__name__)
 
@@ -64,19 +63,15 @@ def flow_for(model: Scorer | Follower, selection: Selection, output: Output, bre
     stage = stage_for(model, selection, output)
     scored = stage.score(selection.messages.frame, is_guarded=True)
     output.check(scored.drop(COLUMN))
-    if (writer := output.stream(_observed(scored, stage).drop(COLUMN))) is not None:
+    if (writer := output.stream(_observed(scored).drop(COLUMN))) is not None:
         return _WholeStream(writer, stage, breaker)
     return _BatchByBatch(stage, selection, output, breaker)
 
 
-def _observed(scored: DataFrame, stage: Stage) -> DataFrame:
-    def total(name: str, type: pa.DataType) -> Any:
-        value = f"{COLUMN}.{name}"
-        return F.expr(f"max({value})" if type == pa.string() else f"coalesce(sum({value}), 0)").alias(name)
-
-    for title, fields in (METRICS_NAME, METRICS), (DETAILS_NAME, details(len(stage.counted_fields))):
-        scored = scored.observe(title, *(total(*field) for field in fields.items()))
-    return scored
+def _observed(scored: DataFrame) -> DataFrame:
+    totals = (F.expr(f"coalesce(sum({COLUMN}.{name}), 0) AS {name}") for name in METRICS)
+    texts = F.expr(f"concat_ws('\\n', collect_list({COLUMN}.json)) AS tallies")
+    return scored.observe(METRICS_NAME, *totals).observe(DETAILS_NAME, texts)
 
 
 class _WholeStream(Flow):
@@ -91,10 +86,8 @@ class _WholeStream(Flow):
         )
 
     def outcome(self, progress: dict[str, Any]) -> Outcome:
-        observed = progress.get("observedMetrics", {})
-        return Outcome(
-            self._stage.version, Tally.sum(observed.get(name, {}) for name in (METRICS_NAME, DETAILS_NAME))
-        )
+        texts = progress.get("observedMetrics", {}).get(DETAILS_NAME, {}).get("tallies", "")
+        return Outcome(self._stage.version, Tally.of_texts(texts.splitlines()))
 
     def judge(self, outcome: Outcome) -> None:
         self._breaker.judge([(outcome.version, outcome.tally)], self._stage.max_error_rate)
@@ -147,8 +140,8 @@ class _BatchByBatch(Flow):
         rows = stage.score(messages).persist()
         cached.callback(rows.unpersist)
         self._readings += 1
-        tallies = rows.select(COLUMN).where(f"{COLUMN} IS NOT NULL").collect()
-        return _Scored(stage, rows.drop(COLUMN), Tally.sum(row[0].asDict() for row in tallies))
+        tallies = rows.where(f"{COLUMN} IS NOT NULL").select(f"{COLUMN}.json").collect()
+        return _Scored(stage, rows.drop(COLUMN), Tally.of_texts(row[0] for row in tallies))
 
 
 class _Following(_BatchByBatch):

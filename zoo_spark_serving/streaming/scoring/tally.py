@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -24,16 +25,15 @@ METRICS = {
     **dict.fromkeys((f"{phase}_seconds" for phase in PHASES), pa.float64()),
 }
 """What a query's progress shows."""
-
-
-def details(fields: int) -> dict[str, pa.DataType]:
-    """The rest: an error of each side as an example, and how many of the events lacked each field."""
-    counts = ["events", *(f"absent_{position}" for position in range(fields))] if fields else []
-    return {"input_error": pa.string(), "model_error": pa.string(), **dict.fromkeys(counts, pa.int64())}
+TYPE = pa.struct({**METRICS, "json": pa.string()})
+"""The whole tally is in ``json``, since Spark generates code for each aggregate in every task."""
 
 
 class Tally(dict[str, Any]):
-    """By the names of ``METRICS`` and ``details``. What it lacks is 0."""
+    """The ``METRICS``, an error of each side as an example, and how many ``events`` lacked each field.
+
+    What it lacks is 0.
+    """
 
     def __missing__(self, name: str) -> Any:
         return 0
@@ -44,6 +44,14 @@ class Tally(dict[str, Any]):
         for name, value in (item for part in parts for item in part.items() if item[1] is not None):
             total[name] = value if isinstance(value, str) else total[name] + value
         return total
+
+    @classmethod
+    def of_texts(cls, texts: Iterable[str]) -> Tally:
+        return cls.sum(map(json.loads, texts))
+
+    def as_column(self) -> pa.Array:
+        first = pa.array([{**self, "json": json.dumps(self)}], TYPE)
+        return pa.concat_arrays([first, pa.nulls(self["rows"] - 1, TYPE)])
 
     @property
     def errors(self) -> dict[str, int]:

@@ -15,7 +15,7 @@ from ...runtime.reading.columns import Column
 from ...spark.task import Scores, Task
 from .breaker import failing_model, fails_nearly_all, is_failing
 from .extras import extras_of, with_extras
-from .tally import COLUMN, METRICS, Tally, details, tally_of
+from .tally import COLUMN, TYPE, Tally, tally_of
 
 _MOST_HELD_BYTES = 4 * MEMORY_BUDGET
 
@@ -41,9 +41,7 @@ class MessageTask:
 
     @cached_property
     def schema(self) -> pa.Schema:
-        events = self.task.plan.events
-        tally = METRICS | details(len(events.counted) if events else 0)
-        return self.results.append(pa.field(COLUMN, pa.struct(tally)))
+        return self.results.append(pa.field(COLUMN, TYPE))
 
     def score(self, batches: Iterable[Sequence[Column]]) -> Scores:
         slices = (self._finished(columns, arrays) for columns, arrays in self.task.score(batches))
@@ -57,8 +55,7 @@ class MessageTask:
         if tally.failed and self.task.plan.settings.on_error == "fail":  # The sink refused an answer.
             why = tally["model_error"] or tally["input_error"]
             raise BadRowsError(f'a message failed at {why} (on_error="record" keeps going)')
-        type = self.schema.field(COLUMN).type
-        results[COLUMN] = pa.concat_arrays([pa.array([dict(tally)], type), pa.nulls(tally["rows"] - 1, type)])
+        results[COLUMN] = tally.as_column()
         results["_kept"] = results.get("kept")
         return (columns, [results[name] for name in self.schema.names]), tally
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,8 @@ from ....models.activity import doing
 from ....tensors import Limits
 from .registry.client import Registry
 from .registry.schemas import Schemas
+
+_BRACE = ord("{")
 
 Document = dict[str, Any] | DecodeError | InputError
 """An event, or why the message is none."""
@@ -31,14 +34,13 @@ class DocumentReader:
 
     def read(self, payloads: list[Any]) -> list[Document]:
         with doing("decode", len(payloads)):
-            texts = [payload for payload in payloads if self._is_plain_json(payload)]
-            parsed = iter(json_text.parse_each(texts, self.limits))
-            if len(texts) == len(payloads):
-                return list(parsed)
-            return [next(parsed) if self._is_plain_json(each) else self._read_one(each) for each in payloads]
-
-    def _is_plain_json(self, payload: Any) -> bool:
-        return payload is not None and payload[:1] == b"{" and len(payload) <= self.limits.max_payload_bytes
+            most = self.limits.max_payload_bytes
+            are_plain = [bool(each) and each[0] == _BRACE and len(each) <= most for each in payloads]
+            if all(are_plain):
+                return json_text.parse_each(payloads, self.limits)
+            parsed = iter(json_text.parse_each(list(itertools.compress(payloads, are_plain)), self.limits))
+            pairs = zip(payloads, are_plain, strict=True)
+            return [next(parsed) if is_plain else self._read_one(each) for each, is_plain in pairs]
 
     def _read_one(self, payload: bytes | None) -> Document:
         if payload is None:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import datetime
 import decimal
 import functools
+import itertools
 import json
+import operator
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -47,6 +49,18 @@ def values_at(events: Sequence[dict[str, Any]], name: str, parts: Sequence[str])
     return values
 
 
+def values_of_all(events: Sequence[dict[str, Any]], names: Sequence[str]) -> dict[str, list[Any]]:
+    """Of those names that are plain keys, in one pass. Empty unless every event has each of them."""
+    keys = [name for name in names if name.isidentifier()]
+    if len(keys) < 2:
+        return {}
+    try:
+        values = list(itertools.chain.from_iterable(map(operator.itemgetter(*keys), events)))
+    except KeyError:
+        return {}
+    return {key: values[position :: len(keys)] for position, key in enumerate(keys)}
+
+
 def _entry(value: Any, part: str) -> Any:
     is_there = type(value) is list and part.isdecimal() and int(part) < len(value)
     return value[int(part)] if is_there else ABSENT
@@ -54,8 +68,11 @@ def _entry(value: Any, part: str) -> Any:
 
 def texts_of(values: Sequence[Any], as_json: bool) -> list[Any]:
     """None for null or absent. Unless ``as_json``, what JSON would put in quotes comes without them."""
-    if not as_json and set(map(type, values)) <= {str, type(None)}:
+    types = set(map(type, values))
+    if not as_json and types <= {str, type(None)}:
         return list(values)
+    if types == {str}:
+        return list(map(orjson.dumps, values))
     write = _json_of if as_json else _text_of
     return [None if value is None or value is ABSENT else write(value) for value in values]
 

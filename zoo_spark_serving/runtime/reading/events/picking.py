@@ -16,7 +16,7 @@ from ...blocks import Failures
 from ..binder import Binder
 from ..columns import Column
 from . import tensors
-from .fields import ABSENT, Absent, parts_of, values_at
+from .fields import ABSENT, Absent, parts_of, values_at, values_of_all
 from .spec import Events
 
 
@@ -39,8 +39,9 @@ class Picker:
         self._spellings = functools.lru_cache(256)(self._spellings_in)
 
     def pick(self, events: list[dict[str, Any]]) -> Picks:
-        picks, names = Picks(), dict.fromkeys(self._events.input_fields)
-        values = {name: self.values(events, name) for name in names}
+        picks, names = Picks(), list(dict.fromkeys(self._events.input_fields))
+        found = values_of_all(events, names)
+        values = {name: found.get(name) or self.values(events, name) for name in names}
         gaps = {name: rows for name, each in values.items() if (rows := _gaps(each))}
         self._refuse_strangers(events, values, gaps, picks)
         for name, each in values.items():

@@ -102,10 +102,10 @@ class EventReader:
     def _note_others(self, documents: list[Document], found: EventSlice) -> None:
         """The kept fields and the routing keys, which even a message that fails may have."""
         spec, events = self._spec, [each if type(each) is dict else {} for each in documents]
-        found.events = sum(type(each) is dict for each in documents)
+        found.events = list(map(type, documents)).count(dict)
         for name, path in spec.keep.items():
             values = values_at(events, path, parts_of(path))
-            found.absent[path] = sum(value is ABSENT for value in values) - len(events) + found.events
+            found.absent[path] = values.count(ABSENT) - len(events) + found.events
             found.kept[name] = pa.array(texts_of(values, spec.keeps_json), pa.string())
         for name in spec.keys:
             found.keys[name] = np.array(texts_of(values_at(events, name, parts_of(name)), False), object)
