@@ -1,5 +1,6 @@
 """The README's examples run as they are written, and the docs' links lead somewhere."""
 
+import json
 import re
 import shlex
 from pathlib import Path
@@ -41,6 +42,20 @@ def test_the_scoring_page(spark):
 def test_the_isolation_page():
     exec(blocks("docs/isolation.md", "python")[0], names := {})
     assert len(names["scored"]) == 4
+
+
+def test_the_events_page_and_a_source_and_sink_of_ones_own(spark, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(blocks("docs/events.md", "python")[0], names := {})
+    exec(blocks("docs/streaming.md", "python")[-1], names)
+    bodies = spark.createDataFrame([("k", json.dumps(names["events"][0]))], "id string, body string")
+    bodies.write.saveAsTable("documented_events", path=str(tmp_path / "table"))
+    route = names["TableSource"]("documented_events"), names["JsonSink"](tmp_path / "out")
+    options = names["options"] | {"keep": "user.country", "checkpoint": tmp_path / "own"}
+    names["serve"](names["scorer"], *route, **options).awaitTermination()
+    spark.sql("DROP TABLE documented_events")
+    written = spark.read.json(str(tmp_path / "out")).select("id", "country", "prediction")
+    assert written.collect() == [("k", "DE", 43.5)]
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,12 @@ import pytest
 
 import zoo_spark_serving as zs
 from tests.batch.jobs import check_nights, expected, frame, outcomes, scorer
+from tests.streaming.harness import drop_lines, serve_what_waits
 from zoo_spark_serving.batch.outputs.committed import CommittedOutput
 from zoo_spark_serving.cli import score as score_command
 from zoo_spark_serving.cli.main import main
+from zoo_spark_serving.spark.session import spark_settings
+from zoo_spark_serving.streaming import FileSource, TableSink
 
 
 def test_nights_in_a_delta_folder(spark, tmp_path):
@@ -76,3 +79,24 @@ def test_a_column_that_delta_refuses_is_found_before_scoring(spark, tmp_path):
     with pytest.raises(zs.ConfigError, match=r"cannot hold these columns.*invalid character"):
         scorer(tmp_path / "log").run(rows, "x", path=tmp_path / "out", format="delta")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_stream_writes_a_delta_table_exactly_once_across_a_replay(spark, tmp_path):
+    def run():
+        with spark_settings(spark, {"spark.sql.sources.default": "delta"}):
+            serve_what_waits(model, *route, tmp_path / "cp", fields=["a", "b"], keep="a")
+
+    model = {"model": lambda x: x.sum(1), "example": [1.0, 1.0]}
+    route = FileSource(tmp_path / "in"), TableSink("streamed")
+    drop_lines(tmp_path / "in" / "1", b'{"a": 1, "b": 2}', b'{"a": 2}')
+    run()
+    for commit in (tmp_path / "cp" / "commits").glob("*0*"):
+        commit.unlink()
+    drop_lines(tmp_path / "in" / "2", b'{"a": 3, "b": 4}')
+    run()
+    assert sorted(spark.table("streamed").select("a", "prediction").collect()) == [
+        ("1", 3),
+        ("2", None),
+        ("3", 7),
+    ]
+    assert spark.sql("DESCRIBE DETAIL streamed").first().format == "delta"

@@ -96,6 +96,22 @@ def test_entries_stay_until_their_batch_commits(spark, redis_server, tmp_path):
     assert client.ttl("cluster-serving_q:a") == -1 < client.ttl("cluster-serving_q:c")
 
 
+def test_an_events_kept_fields_stand_beside_its_result(spark, redis_server, tmp_path):
+    redis_server.client.xadd("events", {"uri": "a", "data": '{"id": 7, "amount": 1, "age": 2}'})
+    route = (
+        RedisSource(redis_server.address, "events"),
+        RedisSink(redis_server.address, "events", reply="topN(1)"),
+    )
+    scorer = Scorer(Scale(2), example=[1.0, 2.0])
+    query = serve(scorer, *route, checkpoint=tmp_path, fields=["amount", "age"], keep="id")
+    try:
+        query.processAllAvailable()
+    finally:
+        query.stop()
+    result = answer(redis_server.client, "events", "a")
+    assert (result[b"value"], result[b"keep"]) == (b"[[1,4.0]]", b'{"id":7}')
+
+
 def test_a_cluster_and_a_replica_are_refused_and_a_demoted_primary_is_waited_out(tmp_path, redis_server):
     from zoo_spark_serving.streaming.redis.data_source import _ResultWriter
 

@@ -1,5 +1,6 @@
 """Results to a catalog table and to a function, and ``prepare``."""
 
+import contextlib
 import json
 import uuid
 
@@ -9,9 +10,12 @@ import pytest
 from pyspark.sql import functions as F
 
 import zoo_spark_serving as zs
-from tests.streaming.harness import drop_lines, serve_what_waits
+from tests.streaming.harness import drop_lines, get, metrics_at, serve_what_waits
 from zoo_spark_serving.cli.main import main
 from zoo_spark_serving.streaming import FileSource, ForeachBatchSink, Messages, ParquetSink, Source
+from zoo_spark_serving.streaming.job import StreamJob
+from zoo_spark_serving.streaming.kafka.broker import free_port
+from zoo_spark_serving.streaming.supervision import supervise
 
 
 def noting(tally):
@@ -85,6 +89,31 @@ def test_a_function_reads_rows_that_were_scored_once_from_parquet_columns(spark,
     (metrics,) = serve_what_waits(noting(tmp_path / "tally"), *route, tmp_path / "cp", **options)
     assert seen == [(0, 2, [(1, "a", 71)])] and (metrics["rows"], metrics["errors_input"]) == (2, 1)
     assert (tmp_path / "tally").read_text().split().count("70.0") == 1
+
+
+def test_the_endpoint_stays_up_while_the_query_restarts(spark, tmp_path):
+    def write(rows, batch_id):
+        if not states:
+            raise OSError("the database is away")
+        written.extend(row.prediction for row in rows.collect())
+
+    def start():
+        if monitor.health.state != "starting":
+            states.extend(get(f"http://127.0.0.1:{port}/{page}") for page in ("healthz", "readyz"))
+        return job.start(noting(tmp_path / "tally"), spark, monitor)
+
+    states, written, port = [], [], free_port()
+    drop_events(tmp_path / "in" / "a", 7)
+    route = FileSource(tmp_path / "in"), ForeachBatchSink(write)
+    job = StreamJob(*route, tmp_path / "cp", ["amount", "age"], until_caught_up=True, metrics=port)
+    with contextlib.closing(job.monitor()) as monitor:
+        supervise(start, lambda: False)
+        shown = metrics_at(port)
+    assert [(status, json.loads(text)["state"]) for status, text in states] == [
+        (200, "restarting"),
+        (503, "restarting"),
+    ]
+    assert (written, shown["restarts_total"], shown["rows_total"]) == ([107], 1, 1)
 
 
 class Ticks(Source):

@@ -91,6 +91,12 @@ def test_the_same_with_a_real_registry(scoring, tmp_path):
     with registries.apicurio(tmp_path / "log") as url:
         Registry.of(url).check()
         check_every_kind_of_schema(url, scoring)
+        # Java's serializer registers a schema as text, where Python's sends a descriptor.
+        text = 'syntax = "proto3"; message Order { string id = 1; double amount = 2; User user = 3; } '
+        text += "message User { int64 age = 1; }"
+        id = SchemaRegistryClient({"url": url}).register_schema("text", Schema(text, "PROTOBUF"))
+        message = b"\0" + id.to_bytes(4, "big") + b"\0" + order_class()(**EVENT).SerializeToString()
+        assert scoring(url)(message)[0].items() >= {"id": "a", "predictions": [[12.5, 31]]}.items()
 
 
 def test_each_schema_is_fetched_once_and_an_unknown_one_again_later(registry, scoring, monkeypatch):

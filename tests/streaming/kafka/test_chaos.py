@@ -65,7 +65,13 @@ class Rig:
         self.traffic, self.group = Traffic(registry), f"group-{events}"
         self.traffic.release()
         self.publish(deadly.double, "1")
-        flags = {"model": folder / "models", "follow": True, "trust": True, "fields": "amount,age", "keep": "id"}
+        flags = {
+            "model": folder / "models",
+            "follow": True,
+            "trust": True,
+            "fields": "amount,age",
+            "keep": "id",
+        }
         flags |= {"kafka": kafka.address, "input_topic": events, "output_topic": answers}
         flags |= {"dead_letter_topic": dead, "schema_registry": registry.url, "group_id": self.group}
         flags |= {"checkpoint": folder / "checkpoint", "max_batch": MAX_BATCH, "metrics": self.port}

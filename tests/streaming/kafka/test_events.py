@@ -271,3 +271,21 @@ def test_an_answer_that_the_topic_refuses_stops_a_job_that_fails_at_the_first_er
     route = KafkaSource(kafka.address, requests), KafkaSink(kafka.address, answers), tmp_path
     told = driver(outcome_of, {"model": double, "inputs": INPUTS, "on_error": "fail"}, *route, keep="id")
     assert "BadRowsError" in told and "at most 8192" in told and not kafka.read(answers)
+
+
+def ragged(x):
+    return [[[1.0], [2.0, 3.0]]] * len(x)
+
+
+def test_so_does_a_ragged_prediction(kafka, driver, tmp_path):
+    requests, answers = kafka.topic("in"), kafka.topic("out")
+    send(kafka, requests, [event(1)])
+    model = {
+        "model": zs.Model(ragged, output_type="array<array<double>>"),
+        "inputs": INPUTS,
+        "on_error": "fail",
+    }
+    told = driver(
+        outcome_of, model, KafkaSource(kafka.address, requests), KafkaSink(kafka.address, answers), tmp_path
+    )
+    assert "BadRowsError" in told and "ragged" in told and not kafka.read(answers)
