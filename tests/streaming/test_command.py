@@ -40,7 +40,7 @@ def zoo_job(tmp_path, text):
 
 def test_the_job_files_in_conf():
     source, sink = route_of(job_of(CONF / "stream.yaml", "--reply"))
-    assert (source.topic, sink.dead_letter_topic, sink.reply) == ("requests", "dead-letters", "auto")
+    assert (source.topic, sink.dead_letter_topic, sink.reply) == ("customer-events", "dead-letters", "auto")
     assert route_of(job_of(CONF / "stream-redis.yaml"))[1] == RedisSink("localhost:6379", expire_seconds=3600)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import uuid
 
 import pyarrow as pa
@@ -89,6 +90,24 @@ def test_a_function_reads_rows_that_were_scored_once_from_parquet_columns(spark,
     (metrics,) = serve_what_waits(noting(tmp_path / "tally"), *route, tmp_path / "cp", **options)
     assert seen == [(0, 2, [(1, "a", 71)])] and (metrics["rows"], metrics["errors_input"]) == (2, 1)
     assert (tmp_path / "tally").read_text().split().count("70.0") == 1
+
+
+def test_prepare_finds_the_fields_of_every_event_that_the_model_reads(spark, tmp_path):
+    def prepare(messages):
+        return messages.withColumns({n: F.get_json_object("event", f"$.{n}") for n in ("note", "odd")})
+
+    notes, rows = ["plain", 'a "NaN" \\', "-Infinity", "x" * 100_000], []
+    pairs = list(zip(notes, [1.5, math.nan, -math.inf, math.inf], strict=True))
+    lines = [
+        json.dumps({"amount": -n, "note": note, "odd": odd, "age": 1}) for n, (note, odd) in enumerate(pairs)
+    ]
+    drop_lines(tmp_path / "in" / "a", *map(str.encode, lines), ("\ufeff" + lines[0]).encode())
+    route = FileSource(tmp_path / "in"), ForeachBatchSink(lambda scored, _: rows.extend(scored.collect()))
+    options = {"fields": ["amount", "age"], "keep": ["note", "odd"], "prepare": prepare}
+    serve_what_waits(noting(tmp_path / "tally"), *route, tmp_path / "cp", **options)
+    assert [(row.note, row.odd, row.prediction) for row in rows] == [
+        (note, json.dumps(odd), 1 - n % 4) for n, (note, odd) in enumerate([*pairs, pairs[0]])
+    ]
 
 
 def test_the_endpoint_stays_up_while_the_query_restarts(spark, tmp_path):

@@ -43,6 +43,7 @@ def scoring(reader):
 
 
 def check_every_kind_of_schema(url, scoring):
+    check_protobuf_schemas_as_text(url, scoring)
     Order = order_class()
     money = {"type": "bytes", "logicalType": "decimal", "precision": 9, "scale": 2}
     moment = {"type": "long", "logicalType": "timestamp-millis"}
@@ -82,6 +83,22 @@ def check_every_kind_of_schema(url, scoring):
     )
 
 
+def check_protobuf_schemas_as_text(url, scoring):
+    """As Java's serializer registers them. Python's sends descriptors."""
+    registry, start = SchemaRegistryClient({"url": url}), 'syntax = "proto3"; package text;\n'
+    registry.register_schema("text-user", Schema(start + "message User { int64 age = 1; }", "PROTOBUF"))
+    text = start + 'import "text/user.proto";\nimport "google/protobuf/timestamp.proto";\n'
+    text += (
+        "message Order { string id = 1; double amount = 2; User user = 3; google.protobuf.Timestamp at = 5; }"
+    )
+    id = registry.register_schema(
+        "text", Schema(text, "PROTOBUF", [SchemaReference("text/user.proto", "text-user", 1)])
+    )
+    message = b"\0" + id.to_bytes(4, "big") + b"\0" + order_class()(**EVENT, at=NOON).SerializeToString()
+    (answer,) = scoring(url, "at")(message)
+    assert (answer["at"], answer["predictions"]) == (NOON.isoformat(), [[12.5, 31]])
+
+
 def test_every_kind_and_version_of_schema_on_one_topic(registry, scoring):
     check_every_kind_of_schema(registry.url_with_login, scoring)
 
@@ -91,12 +108,6 @@ def test_the_same_with_a_real_registry(scoring, tmp_path):
     with registries.apicurio(tmp_path / "log") as url:
         Registry.of(url).check()
         check_every_kind_of_schema(url, scoring)
-        # Java's serializer registers a schema as text, where Python's sends a descriptor.
-        text = 'syntax = "proto3"; message Order { string id = 1; double amount = 2; User user = 3; } '
-        text += "message User { int64 age = 1; }"
-        id = SchemaRegistryClient({"url": url}).register_schema("text", Schema(text, "PROTOBUF"))
-        message = b"\0" + id.to_bytes(4, "big") + b"\0" + order_class()(**EVENT).SerializeToString()
-        assert scoring(url)(message)[0].items() >= {"id": "a", "predictions": [[12.5, 31]]}.items()
 
 
 def test_each_schema_is_fetched_once_and_an_unknown_one_again_later(registry, scoring, monkeypatch):

@@ -23,6 +23,7 @@ Prepare = Callable[[DataFrame], DataFrame]
 
 EVENT = "event"
 _ORIGINAL = "_original"
+_UP_TO_A_BARE_WORD = r'\G((?:[^"NI-]++|-(?!I)|"(?:[^"\\]++|\\.)*+")*+)(NaN|-?Infinity)'
 
 
 def prepared(messages: Messages, prepare: Prepare) -> Messages:
@@ -31,7 +32,7 @@ def prepared(messages: Messages, prepare: Prepare) -> Messages:
     if messages.input and messages.holds_requests:
         helpers[_ORIGINAL] = value = column_named(messages.input)
         if EVENT not in map(str.lower, frame.columns):
-            helpers[EVENT] = _as_json(value, messages.registry)
+            helpers[EVENT] = _as_spark_reads_it(_as_json(value, messages.registry))
     result = _checked(prepare, frame.withColumns(helpers) if helpers else frame, frame.columns)
     added = [name for name in result.columns if name not in (*frame.columns, *helpers)]
     envelope = messages.envelope
@@ -68,6 +69,14 @@ def _checked(prepare: Prepare, frame: DataFrame, needed: list[str]) -> DataFrame
     if sum(leaves.apply(at).isStreaming() for at in range(leaves.size())) > 1:
         raise ConfigError("prepare may join static tables, but not a second stream")
     return result
+
+
+def _as_spark_reads_it(text: Column) -> Column:
+    """``get_json_object`` finds no field at all in JSON that has a bare NaN or a byte order mark."""
+    quoted = F.regexp_replace(F.regexp_replace(text, "^\ufeff", ""), _UP_TO_A_BARE_WORD, '$1"$2"')
+    return F.when(
+        text.contains("NaN") | text.contains("Infinity") | text.startswith("\ufeff"), quoted
+    ).otherwise(text)
 
 
 def _as_json(value: Column, registry: Registry | None) -> Column:

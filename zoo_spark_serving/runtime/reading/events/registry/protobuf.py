@@ -2,34 +2,25 @@
 
 from __future__ import annotations
 
-import base64
-import binascii
 import datetime
 import decimal
 import functools
-import importlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from .....errors import ConfigError, DecodeError, require
+from .....errors import DecodeError, require
 from .client import EXTRA
-
-_MODULES = {"google/": "google", "confluent/": "confluent_kafka.schema_registry.confluent"}
-"""Where the files are that every producer has, and no registry need hold."""
+from .descriptors import descriptors_of
 
 Convert = Callable[[Any], Any]
-
-
-def is_built_in(file_name: str) -> bool:
-    return file_name.startswith(("google/protobuf/", "google/type/", "confluent/"))
 
 
 def protobuf_reader(text: str, referenced: Mapping[str, str]) -> Callable[[bytes], Any]:
     pool = require("google.protobuf.descriptor_pool", EXTRA).DescriptorPool()
     factory = require("google.protobuf.message_factory", EXTRA)
-    for name, other in referenced.items():
-        _add(pool, _descriptor(other, name))
-    _add(pool, file := _descriptor(text, "the message's own schema.proto"))
+    *imported, file = descriptors_of({**referenced, "the message's own schema.proto": text})
+    for each in (*imported, file):
+        pool.Add(each)
 
     @functools.lru_cache(64)
     def class_at(indexes: tuple[int, ...]) -> tuple[Any, Convert]:
@@ -47,29 +38,6 @@ def protobuf_reader(text: str, referenced: Mapping[str, str]) -> Callable[[bytes
         return convert(kind.FromString(body[start:]))
 
     return read
-
-
-def _descriptor(text: str, name: str) -> Any:
-    try:
-        content = base64.b64decode(text, validate=True)
-    except (binascii.Error, ValueError):
-        raise ConfigError(
-            "the schema registry gives a Protobuf schema as text, though it was asked for format=serialized, as "
-            "Confluent's own Python client asks. Use a registry, or a version of it, that knows this format"
-        ) from None
-    file = require("google.protobuf.descriptor_pb2", EXTRA).FileDescriptorProto.FromString(content)
-    file.name = name
-    return file
-
-
-def _add(pool: Any, file: Any) -> None:
-    for name in filter(is_built_in, file.dependency):
-        folder, _, rest = name.removesuffix(".proto").partition("/")
-        module = f"{_MODULES[folder + '/']}.{rest.replace('/', '.')}_pb2"
-        built_in = type(file).FromString(importlib.import_module(module).DESCRIPTOR.serialized_pb)
-        built_in.name = name
-        _add(pool, built_in)
-    pool.Add(file)
 
 
 def _indexes(body: bytes) -> tuple[tuple[int, ...], int]:

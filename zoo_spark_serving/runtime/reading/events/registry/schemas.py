@@ -13,6 +13,8 @@ from .....codecs.wire import json_text
 from .....errors import DecodeError, ScoringError, describe, require
 from .....tensors import Limits
 from .client import EXTRA, Registry
+from .descriptors import is_built_in
+from .protobuf import protobuf_reader
 
 Read = Callable[[bytes], Any]
 """Takes what follows the schema's id."""
@@ -75,8 +77,6 @@ class Schemas:
         if schema.schema_type == "JSON":
             return lambda body: json_text.parse(body, self._limits)
         if schema.schema_type == "PROTOBUF":
-            from .protobuf import is_built_in, protobuf_reader
-
             return protobuf_reader(schema.schema_str, dict(self._referenced(schema, is_built_in)))
         return _avro_reader(schema.schema_str, dict(self._referenced(schema)))
 
