@@ -20,6 +20,7 @@ from zoo_spark_serving.errors import OutageError
 from zoo_spark_serving.models import outages
 from zoo_spark_serving.runtime.reading.events.registry import client, schemas
 from zoo_spark_serving.runtime.reading.events.registry.client import Registry
+from zoo_spark_serving.spark.session import spark_settings
 from zoo_spark_serving.streaming import KafkaSource
 
 FIELDS = ["amount", "user.age"]
@@ -178,3 +179,24 @@ def test_a_wrong_address_or_login_is_the_jobs_fault_and_shows_no_password(regist
 def test_without_a_registry_the_message_says_what_it_looks_like(registry):
     with pytest.raises(zs.DecodeError, match=r"Confluent's wire format.*schema_registry"):
         zs.decode(avro(registry.url_with_login, ORDER)(EVENT))
+
+
+@pytest.mark.parametrize("zone", ["America/New_York", "GMT+8", "UTC"])
+def test_an_instant_reaches_a_table_model_as_it_does_from_a_dataframe(spark, registry, reader, zone):
+    scorer = zs.Scorer(
+        zs.Model(lambda df: df["at"].dt.hour, takes="table"),
+        example={"at": datetime.datetime(2020, 1, 1), "n": 1},
+    )
+    moment = {"type": "long", "logicalType": "timestamp-millis"}
+    framed = avro(url := registry.url_with_login, record("Visit", at=moment, n="long"))({"at": NOON, "n": 1})
+    texts = ["2024-05-06T12:00:00Z", "2024-05-06T14:00:00.123+02:00", "2024-05-06 07:00:00-0500"]
+    others = ["2024-05-06T03:00:00", "2024-13-06T12:00:00Z", 1714996800000]
+    with spark_settings(spark, {"spark.sql.session.timeZone": zone}):
+        hour = spark.createDataFrame([(NOON,)], "at timestamp").selectExpr("hour(at)").first()[0]
+        for fields in None, ["at", "n"]:
+            got = reader(scorer, fields, None, url)(framed, *({"at": at, "n": 1} for at in texts + others))
+            assert [each.get("predictions") or each["stage"] for each in got] == [[hour]] * 4 + [
+                [3],
+                "input",
+                "input",
+            ]

@@ -93,6 +93,8 @@ def test_registry_events_from_several_topics_with_a_join_and_a_shadow(kafka, dri
     ]
     letters = {each.value: each.headers["zs.error.message"] for each in kafka.read(dead)}
     assert letters.keys() == {unknown, b"\0junk"} and b"'bonus'" in letters[unknown]
+    kept = {each.value: json.loads(each.headers["zs.keep"]) for each in kafka.read(dead)}
+    assert kept[unknown] == {"id": "e3", "tier": None}
     assert not any(PASSWORD.encode() in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
 
 

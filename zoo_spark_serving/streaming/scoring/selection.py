@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
-from pyspark.sql import Column
+from pyspark.sql import Column, SparkSession
 from pyspark.sql import functions as F
 
 from ...columns.table import table_in
@@ -75,7 +75,9 @@ class Selection:
         inputs = [input_column(frame, name) for name in columns]
         dataclasses.replace(events.source, columns=columns).check_types([type for _, type in inputs])
         events = dataclasses.replace(events, columns=columns, keys=tuple(keys), registry=messages.registry)
-        events = dataclasses.replace(events, keep=keep, keeps_json=reply is not None)
+        events = dataclasses.replace(
+            events, keep=keep, keeps_json=reply is not None, zone=_zone_of(frame.sparkSession)
+        )
         assert messages.input is not None
         source = InputColumns("column", (messages.input, *columns))
         routing = (
@@ -119,6 +121,13 @@ class Selection:
         job = planner.plan(source, **options)
         _check_count(job.plan.source, job.plan.signature.inputs)
         return job, Events(job.plan.source)
+
+
+def _zone_of(spark: SparkSession) -> str:
+    """A region or an offset. Java also takes names such as PST and GMT+8."""
+    zones = spark._jvm.java.time.ZoneId
+    name = zones.of(spark.conf.get("spark.sql.session.timeZone"), zones.SHORT_IDS).normalized().getId()
+    return "UTC" if name == "Z" else name
 
 
 def _names_in(given: Any, argument: str) -> list[str]:

@@ -81,7 +81,9 @@ def tally_of(results: Mapping[str, pa.Array]) -> Tally:
     tally |= {f"{phase}_seconds": timings[phase] for phase in PHASES}
     if error.null_count < len(error):
         stages, messages = error.drop_null().flatten()
-        for stage, count in Counter(stages.to_pylist()).items():
+        for stage, count in reversed(
+            Counter(stages.to_pylist()).most_common()
+        ):  # The commonest is the example.
             side = "input" if stage in INPUT_STAGES else "model"
             tally[f"errors_{stage}"] = count
             tally[f"{side}_error"] = f"stage {stage!r}: {messages[pc.index(stages, stage).as_py()].as_py()}"

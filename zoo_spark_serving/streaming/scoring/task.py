@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from ...errors import BadRowsError
 from ...runtime.blocks import MEMORY_BUDGET
@@ -64,8 +65,11 @@ class MessageTask:
         extras = extras_of(results, riding.pop() if self.has_kept_columns else None)
         given = {name: results[name] for name in ("reply", "error", "model_version")}
         if extras and self.answers_in_json:
-            return self.make_records(
-                columns[0], riding, given | {"reply": with_extras(given["reply"], extras)}
+            given["reply"] = with_extras(given["reply"], extras)
+            # A dead letter's value is the message itself.
+            failed, kept = given["error"].is_valid(), extras.get("keep")
+            extras = (
+                {"keep": pc.if_else(failed, kept, None)} if kept is not None and failed.true_count else {}
             )
         return self.make_records(columns[0], riding, given | extras)
 

@@ -176,3 +176,18 @@ def test_torch_is_not_imported(tmp_path):
         "assert 'torch' not in sys.modules"
     )
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+@pytest.mark.parametrize("cities", [["Köln", "Paris", "Rome"], ["Bonn", "Paris", "東京"]])
+def test_categories_that_xgboost_stores_damaged_are_refused_and_the_way_out_works(cities):
+    rows = pd.DataFrame({"a": 0.0, "city": pd.Categorical(cities * 30)})
+    model = xgboost.XGBRegressor(enable_categorical=True, n_estimators=5).fit(
+        rows, rows.city.cat.codes * 10.0
+    )
+    try:
+        scorer = zs.Scorer(model)
+    except zs.ConfigError as error:
+        assert "not ASCII" in str(error) and 'takes="table"' in str(error)
+        scorer = zs.Scorer(zs.Model(lambda df: model.predict(df.astype(rows.dtypes)), takes="table"))
+    got = scorer.predict(rows[:3].astype({"city": str}))["prediction"].to_pylist()
+    assert got == model.predict(rows[:3]).tolist()

@@ -5,11 +5,13 @@ from __future__ import annotations
 import json
 import re
 import sys
+import warnings
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
+from ....columns.reading import is_valid
 from ....errors import ConfigError, require, reraised
 from .fitted import NUMBER, UNKNOWN, Fitted, as_category
 
@@ -59,7 +61,30 @@ def _of_xgboost(booster: Any) -> list[Fitted]:
             f"the model has the category columns {names}, but XGBoost stores categories only since 3.1, and "
             f"guessed codes would give wrong answers. {_OWN_CATEGORIES}"
         )
-    return [NUMBER if values is None else as_category(values, False) for _, values in stored.to_arrow()]
+    for name, values in (columns := stored.to_arrow()):
+        if values is not None and pa.types.is_string(values.type):
+            _check_undamaged(name, values.view(pa.binary()).to_pylist())
+    return [NUMBER if values is None else as_category(values, False) for _, values in columns]
+
+
+def _check_undamaged(name: str, categories: list[bytes]) -> None:
+    """XGBoost 3.2 cuts the categories' bytes by their lengths in characters, so all after an "ö" are shifted."""
+    if all(map(bytes.isascii, categories)) or _stores_any_text():
+        return
+    told = f"XGBoost has stored the categories of {name!r} damaged, as it does with those that are not ASCII"
+    if not (all(map(bytes.isascii, categories[:-1])) and is_valid(pa.array(categories).view(pa.string()))):
+        raise ConfigError(f"{told}. {_OWN_CATEGORIES}")
+    warnings.warn(f"{told}, so rows with the last one will fail. {_OWN_CATEGORIES}", stacklevel=2)
+
+
+def _stores_any_text() -> bool:
+    import pandas as pd
+
+    matrix = sys.modules["xgboost"].DMatrix(
+        pd.DataFrame({"c": pd.Categorical(["öl"])}), enable_categorical=True
+    )
+    ((_, stored),) = matrix.get_categories(export_to_arrow=True).to_arrow()
+    return stored.view(pa.binary()).to_pylist() == ["öl".encode()]
 
 
 def _of_lightgbm(booster: Any) -> list[Fitted]:

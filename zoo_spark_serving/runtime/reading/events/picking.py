@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from ....columns.table import TableSpec, some, table_in
 from ....errors import InputError
@@ -15,6 +16,7 @@ from ....tensors import BYTES, STRING, Specs, TensorSpec
 from ...blocks import Failures
 from ..binder import Binder
 from ..columns import Column
+from ..tables import named_columns
 from . import tensors
 from .fields import ABSENT, Absent, parts_of, values_at, values_of_all
 from .spec import Events
@@ -36,6 +38,7 @@ class Picker:
     def __init__(self, events: Events, specs: Specs, takes_missing: bool, binder: Binder) -> None:
         self._events, self._takes_missing, self._table = events, takes_missing, table_in(specs)
         self._specs = {} if self._table else _specs_by_field(events, specs, binder)
+        self._types = _types_by_field(events, self._table) if self._table else {}
         self._spellings = functools.lru_cache(256)(self._spellings_in)
 
     def pick(self, events: list[dict[str, Any]]) -> Picks:
@@ -46,7 +49,9 @@ class Picker:
         self._refuse_strangers(events, values, gaps, picks)
         for name, each in values.items():
             self._fill(name, each, gaps.get(name, []), events, picks)
-            picks.columns[name] = each if self._table else self._for_tensor(name, each, picks.failures)
+            picks.columns[name] = (
+                self._for_table(name, each) if self._table else self._for_tensor(name, each, picks.failures)
+            )
         return picks
 
     def holders(self, documents: list[Any], name: str) -> list[Any]:
@@ -111,6 +116,11 @@ class Picker:
         spec = self._specs.get(name)
         return self._takes_missing and spec is not None and not spec.shape and spec.dtype.startswith("float")
 
+    def _for_table(self, name: str, values: list[Any]) -> Column:
+        from .times import in_zone  # which needs pandas
+
+        return in_zone(values, self._types.get(name, pa.null()), self._events.zone)
+
     def _for_tensor(self, name: str, values: list[Any], failures: Failures) -> Column:
         spec = self._specs.get(name)
         if spec is None or spec.dtype in (STRING, BYTES):
@@ -133,6 +143,14 @@ def _specs_by_field(events: Events, specs: Specs, binder: Binder) -> dict[str, T
         return {source.columns[0]: first} if len(specs) == 1 else {}
     fed = binder.inputs(source.inputs, list(specs), are_columns=True)
     return {name: specs[input] for name, input in zip(source.columns, fed, strict=True)}
+
+
+def _types_by_field(events: Events, table: TableSpec) -> dict[str, pa.DataType]:
+    source = events.source
+    found = named_columns(source, table, [pa.null()] * len(source.columns)) or {}
+    return {
+        source.columns[found[each.name]]: each.likely_type for each in table.columns if each.name in found
+    }
 
 
 def _gaps(values: list[Any]) -> list[int]:

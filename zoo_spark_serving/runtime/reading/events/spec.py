@@ -29,6 +29,8 @@ class Events:
     keeps_json: bool = False
     """A kept string gets its quotes too."""
     registry: Registry | None = None
+    zone: str = "UTC"
+    """The Spark session's."""
 
     @property
     def input_fields(self) -> list[str]:
