@@ -72,7 +72,7 @@ def _peer_on_requests(udf: Any, messages: DataFrame) -> DataFrame:
 
 
 def _peer_on_events(udf: Any, messages: DataFrame) -> DataFrame:
-    """Spark parses only the fields that are needed. Eight columns cross to Python quicker than an array of them."""
+    """Spark parses only the fields that are needed. Sending them as one array is no quicker."""
     schema = ", ".join(["id string", *(f"{name} float" for name in FIELDS)])
     parsed = messages.withColumn("event", F.from_json(F.col("value").cast("string"), schema))
     prediction = udf(*(F.col("event")[name] for name in FIELDS))
