@@ -12,7 +12,7 @@ PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 OLD := $(abspath .venv-old)
 OLD_TESTS ?= $(addprefix tests/,batch/test_lake.py batch/test_keys.py batch/test_tables.py \
 	runtime/test_bad_rows.py runtime/test_parts.py runtime/test_predict.py \
-	contract/test_names.py contract/test_signature.py spark/test_bindings.py spark/test_transform.py spark/test_tables.py batch/test_text_files.py cli/test_score.py \
+	contract/test_names.py contract/test_signature.py spark/test_bindings.py spark/test_shortcuts.py spark/test_transform.py spark/test_tables.py batch/test_text_files.py cli/test_score.py \
 	isolation/test_on_spark.py)
 
 .PHONY: zip demo test test-all test-old lint bench bench-peers gpu-check install java clean

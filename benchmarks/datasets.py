@@ -20,13 +20,14 @@ Maker = Callable[[int, np.random.Generator], Any]
 
 
 def parquet(name: str, rows: int, make: Maker) -> str:
-    """A folder with the columns ``id`` and ``x``."""
+    """A folder with the columns ``id`` and ``x``, or those of a dict that ``make`` gives."""
     folder = ARTIFACTS / f"{name}-{rows}"
     if not (folder / "_SUCCESS").exists():
         folder.mkdir(parents=True, exist_ok=True)
         files = max(FILES, rows // 150_000)
         for number, ids in enumerate(np.array_split(np.arange(rows), files)):
-            table = pa.table({"id": ids, "x": make(len(ids), np.random.default_rng(number))})
+            made = make(len(ids), np.random.default_rng(number))
+            table = pa.table({"id": ids, **(made if isinstance(made, dict) else {"x": made})})
             pq.write_table(table, folder / f"part-{number:03}.parquet", use_dictionary=False)
         (folder / "_SUCCESS").touch()
     return str(folder)
@@ -48,6 +49,10 @@ def floats(width: int) -> Maker:
         return pa.ListArray.from_arrays(np.arange(rows + 1, dtype=np.int32) * width, values)
 
     return make
+
+
+def scalars(names: list[str]) -> Maker:
+    return lambda rows, random: {name: random.standard_normal(rows) for name in names}
 
 
 def payloads(format: str, spoilt: bool = False) -> Maker:

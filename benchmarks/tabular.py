@@ -1,57 +1,65 @@
-"""Small models, where moving and decoding the data is the cost: ``python -m benchmarks.tabular [WORK ...]``.
-
-Each work runs twice: on enough rows to show the cost per row, and as a short job, where starting it counts too.
-"""
+"""Small models, where moving and decoding the data is the cost: ``python -m benchmarks.tabular [WORK ...]``."""
 
 from __future__ import annotations
 
 import sys
 from typing import Any
 
+from pyspark.sql import functions as F
+
 import zoo_spark_serving as zs
 
 from . import datasets
 from .baseline import baseline_udf, scored_by, zoo_arrow_decoder, zoo_json_decoder
-from .harness import drain, race, report, session, use_pool
+from .harness import race, report, session
 
 ROUNDS = 5
-BASELINE = "predict_batch_udf"
+BASELINE, KEPT = "predict_batch_udf", "transform, keep"
+PEER_BATCH = 4096
 
 
-def transformed(scorer: zs.Scorer, spark: Any, path: str) -> Any:
-    return scorer.transform(spark.read.parquet(path), "x", keep=["id"])
+def transformed(scorer: zs.Scorer, spark: Any, path: str, input: Any = "x") -> Any:
+    """The two lines as the README has them."""
+    return scorer.transform(spark.read.parquet(path), input).select("id", "prediction")
 
 
-def ceiling(spark: Any, path: str) -> dict[str, Any]:
-    """The most that ``transform`` could reach: Spark sends the column to Python, which only returns the ids."""
-
-    def run() -> None:
-        use_pool(spark, "ceiling")
-        drain(
-            spark.read.parquet(path).mapInArrow(
-                lambda batches: (b.select(["id"]) for b in batches), "id long"
-            )
-        )
-
-    return {"Spark alone, no scoring": run}
+def kept(scorer: zs.Scorer, spark: Any, path: str, input: Any = "x") -> Any:
+    return scorer.transform(spark.read.parquet(path), input, keep=["id"])
 
 
 def tensors(spark: Any, rows: int) -> list[dict[str, Any]]:
     path, model = datasets.parquet("floats128", rows, datasets.floats(128)), datasets.mlp(128, 64, 10)
-    peer, scorer = baseline_udf(spark, model, 4096, [128]), zs.Scorer(model, example=[0.5] * 128)
+    peer, scorer = baseline_udf(spark, model, PEER_BATCH, [128]), zs.Scorer(model, example=[0.5] * 128)
     udf = scorer.udf()
     frames = {
         BASELINE: lambda: scored_by(peer, spark, path),
         "transform": lambda: transformed(scorer, spark, path),
+        KEPT: lambda: kept(scorer, spark, path),
         "score_parquet": lambda: scorer.score_parquet(spark, path, "x", keep=["id"]),
-        "udf": lambda: spark.read.parquet(path).select("id", udf("x").alias("s")).select("id", "s.*"),
+        "udf": lambda: spark.read.parquet(path).select("id", udf("x")["prediction"].alias("prediction")),
     }
-    return race(spark, "128 floats", rows, frames, ROUNDS, others=ceiling(spark, path))
+    return race(spark, "128 floats", rows, frames, ROUNDS)
+
+
+def columns(spark: Any, rows: int) -> list[dict[str, Any]]:
+    names, model = [f"x{number}" for number in range(32)], datasets.mlp(32, 64, 10)
+    path, scorer = (
+        datasets.parquet("doubles32", rows, datasets.scalars(names)),
+        zs.Scorer(model, example=[0.5] * 32),
+    )
+    peer = baseline_udf(spark, model, PEER_BATCH, columns=len(names))
+    features = [F.col(name).cast("float") for name in names]
+    frames = {
+        BASELINE: lambda: spark.read.parquet(path).select("id", peer(*features).alias("prediction")),
+        "transform": lambda: transformed(scorer, spark, path, names),
+        KEPT: lambda: kept(scorer, spark, path, names),
+    }
+    return race(spark, "32 columns", rows, frames, ROUNDS)
 
 
 def wide(spark: Any, rows: int) -> list[dict[str, Any]]:
     path, model = datasets.parquet("floats16", rows, datasets.floats(16)), datasets.mlp(16, 64, 768)
-    peer, scorer = baseline_udf(spark, model, 4096, [16]), zs.Scorer(model, example=[0.5] * 16)
+    peer, scorer = baseline_udf(spark, model, PEER_BATCH, [16]), zs.Scorer(model, example=[0.5] * 16)
     frames = {
         BASELINE: lambda: scored_by(peer, spark, path),
         "transform": lambda: transformed(scorer, spark, path),
@@ -64,33 +72,32 @@ def _payloads(spark: Any, format: str, make_decoder: Any, rows: int) -> list[dic
     spoilt = datasets.parquet(f"{format}-spoilt", rows, datasets.payloads(format, spoilt=True))
     model = datasets.mlp(128, 64, 10)
     peer, scorer = (
-        baseline_udf(spark, model, 4096, make_decoder=make_decoder),
+        baseline_udf(spark, model, PEER_BATCH, make_decoder=make_decoder),
         zs.Scorer(model, example=[0.5] * 128),
     )
     frames = {
         BASELINE: lambda: scored_by(peer, spark, clean),
         "transform": lambda: transformed(scorer, spark, clean),
         "transform, 1% bad": lambda: transformed(scorer, spark, spoilt),
-        "score_parquet": lambda: scorer.score_parquet(spark, clean, "x", keep=["id"]),
+        KEPT: lambda: kept(scorer, spark, clean),
     }
-    return race(spark, format, rows, frames, ROUNDS, others=ceiling(spark, clean))
+    return race(spark, format, rows, frames, ROUNDS)
 
 
 WORK = {
-    "tensors": (tensors, 1_800_000, 600_000),
-    "wide": (wide, 120_000, 40_000),
-    "json": (lambda spark, rows: _payloads(spark, "zoo-json", zoo_json_decoder, rows), 600_000, 120_000),
-    "arrow": (lambda spark, rows: _payloads(spark, "zoo-arrow", zoo_arrow_decoder, rows), 600_000, 120_000),
+    "tensors": (tensors, 1_800_000),
+    "columns": (columns, 1_800_000),
+    "wide": (wide, 120_000),
+    "json": (lambda spark, rows: _payloads(spark, "zoo-json", zoo_json_decoder, rows), 600_000),
+    "arrow": (lambda spark, rows: _payloads(spark, "zoo-arrow", zoo_arrow_decoder, rows), 600_000),
 }
 
 
 def main(names: list[str]) -> None:
     for name in names or WORK:
-        work, *sizes = WORK[name]
+        work, rows = WORK[name]
         with session() as spark:
-            full, short = (work(spark, rows) for rows in sizes)
-        rows = [{**row, "short job": other["ratio"]} for row, other in zip(full, short, strict=True)]
-        report(f"tabular-{name}", rows)
+            report(f"tabular-{name}", work(spark, rows))
 
 
 if __name__ == "__main__":

@@ -2,10 +2,13 @@
 
 import os
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from zoo_spark_serving.storage.cache import CONVERSIONS
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -13,6 +16,9 @@ os.environ["PYSPARK_PYTHON"] = sys.executable
 os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
 # These JVMs live too briefly to repay the optimising compiler, which would take one of two cores.
 os.environ.setdefault("SPARK_SUBMIT_OPTS", "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC")
+
+_conversions = tempfile.TemporaryDirectory()  # so that no run passes on what an earlier one left
+os.environ[CONVERSIONS] = _conversions.name
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -25,6 +26,10 @@ if TYPE_CHECKING:
     from .tensors import Limits, TensorSpec
 
 __version__ = "0.1.0"
+
+# These libraries send usage statistics unless told not to before they are imported.
+for _switch in ("ORT_DISABLE_TELEMETRY", "MLFLOW_DISABLE_TELEMETRY", "HF_HUB_DISABLE_TELEMETRY"):
+    os.environ.setdefault(_switch, "1")
 
 __all__ = [
     "BadRowsError", "ConfigError", "DecodeError", "Ensemble", "InputError", "Limits", "Model", "ModelError",

@@ -105,10 +105,9 @@ class _Writer(MLWriter):
     def saveImpl(self, path: str) -> None:
         scorer, spark = self._stage.scorer, self.sparkSession
         setup, version = planner_of(scorer).setup, planner_of(scorer).describe().version
-        precision = f"-{setup.settings.precision}" if setup.settings.precision else ""
         ours = {
             "formatVersion": _FORMAT_VERSION,
-            "modelVersion": version.removesuffix(precision),
+            "modelVersion": version.removesuffix(planner_of(scorer).version_suffix),
             "settings": dataclasses.asdict(setup.settings),
             "allowedRoot": setup.allowed_root,
         }

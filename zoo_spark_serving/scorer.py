@@ -51,6 +51,7 @@ class Scorer:
         on_error: str = "record",
         max_error_rate: float | None = None,
         precision: str | None = None,
+        tolerance: float | None = None,
         limits: Limits | None = None,
         allowed_root: str | os.PathLike[str] | None = None,
         trust: bool = False,
@@ -59,7 +60,16 @@ class Scorer:
     ) -> None:
         limits = Limits() if limits is None else limits
         settings = Settings(
-            batch_size, str(device), engine, precision, on_error, max_error_rate, limits, timeout, isolate
+            batch_size,
+            str(device),
+            engine,
+            precision,
+            on_error,
+            max_error_rate,
+            limits,
+            timeout,
+            isolate,
+            tolerance,
         )
         package = with_steps(opener(trust).open(model), format, preprocess, postprocess)
         own_codec = None if isinstance(format, str) else format
@@ -98,7 +108,7 @@ class Scorer:
         many: bool = False,
     ) -> DataFrame:
         """What ``transform(spark.read.parquet(path), ...)`` gives, with the files read by the Python workers."""
-        from .spark.parquet.scoring import score_parquet
+        from .spark.score_parquet import score_parquet
 
         return score_parquet(self._planner, spark, path, input, output=output, keep=keep, many=many)
 
@@ -139,7 +149,10 @@ class Scorer:
         )
 
     def udf(self, *, many: bool = False) -> Callable[..., Column]:
-        """An iterator pandas UDF that returns ``struct<prediction, error, model_version>``."""
+        """An iterator pandas UDF that returns ``struct<prediction, error, model_version>``.
+
+        From Spark 4.1 on, calling it on columns gives an Arrow UDF with the same results, which is quicker.
+        """
         from .spark.transform import PANDAS_UDF
         from .spark.udfs import make_udf
 

@@ -221,6 +221,6 @@ def test_a_members_padding_does_not_show():
     assert predictions(table) == [2, 1, 3, 1]
 
 
-def test_another_engine_is_refused():
+def test_another_engine_is_refused_without_a_torch_member():
     with pytest.raises(zs.ConfigError, match="cannot be used for this model"):
-        zs.Scorer(zs.Ensemble([mlp()]), engine="onnx").predict(ROWS)
+        zs.Scorer(zs.Ensemble([np.negative]), engine="onnx").predict(ROWS)

@@ -39,7 +39,9 @@ def given_rows(monkeypatch):
     def give(*rows):
         own = tuple({"x": np.float32([row])} for row in rows)
         monkeypatch.setattr(
-            planner, "trials_for", lambda run, proven: trials_for(run, dataclasses.replace(proven, rows=own))
+            planner,
+            "trials_for",
+            lambda run, proven, _: trials_for(run, dataclasses.replace(proven, rows=own)),
         )
 
     return give
@@ -84,12 +86,13 @@ CASES = {
 }
 
 
+@pytest.mark.parametrize("engine", ["onnx", "openvino"])
 @pytest.mark.parametrize("case", CASES)
-def test_an_operator_fares_as_in_torch(case, by_graph, given_rows):
+def test_an_operator_fares_as_in_torch(case, engine, by_graph, given_rows):
     function, rows = CASES[case]
     given_rows(USUAL, USUAL[::-1])
     module = Formula(function)
-    scorer = zs.Scorer(module, engine="onnx", example=np.float32(USUAL))
+    scorer = zs.Scorer(module, engine=engine, example=np.float32(USUAL))
     assert_each_as_torch(scorer, module, rows)
     by_graph.clear()
     assert_each_as_torch(scorer, module, [USUAL])

@@ -14,6 +14,7 @@ import pytest
 from tests.streaming.harness import PASSWORD, PATIENCE_SECONDS, Job, Kafka, RedisServer
 from zoo_spark_serving.errors import ConfigError
 from zoo_spark_serving.spark.java import find_java
+from zoo_spark_serving.storage.cache import cache_folder
 from zoo_spark_serving.streaming.kafka import maven
 from zoo_spark_serving.streaming.kafka.broker import KAFKA, DevBroker, free_port
 
@@ -74,7 +75,7 @@ def redis_server(tmp_path_factory):
 @pytest.fixture(scope="session")
 def zoo_python():
     """The Python of an environment with BigDL's real client, which needs an old pyarrow."""
-    home = maven.cache_folder() / "test-zoo-client-v2"
+    home = cache_folder() / "test-zoo-client-v2"
     python = home / "bin" / "python"
     if not python.exists():
         base = sys.executable if sys.version_info < (3, 12) else shutil.which("python3.11")

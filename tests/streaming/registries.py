@@ -29,7 +29,7 @@ from google.protobuf import (
 
 from tests.streaming.harness import get, wait_for
 from zoo_spark_serving.spark.java import find_java
-from zoo_spark_serving.streaming.kafka import maven
+from zoo_spark_serving.storage.cache import cache_folder
 from zoo_spark_serving.streaming.kafka.broker import free_port
 
 APICURIO = "io.apicurio:apicurio-registry-app:3.0.9:tar.gz:all"
@@ -97,7 +97,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 @contextlib.contextmanager
 def apicurio(log):
     """A real registry, which keeps its schemas in memory. Gives the URL of its Confluent API."""
-    home, port = maven.cache_folder() / "test-apicurio-3.0.9", free_port()
+    home, port = cache_folder() / "test-apicurio-3.0.9", free_port()
     if not home.exists():
         home.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=home.parent) as work:

@@ -318,7 +318,7 @@ def test_a_keyed_split_may_be_a_version(spark, tmp_path):
 def test_a_passing_models_file_is_emptied_once_it_is_dropped(spark, monkeypatch):
     monkeypatch.setattr(shipping, "LARGEST_BROADCAST", 0)
     shipped = shipping.ship(spark, Pickled(b"weights" * 100, "the model"), is_passing=True)
-    copies = [shipped.content(), shipping._outbox().path / shipped.file_name]
+    copies = [shipped.content(), shipping.outbox().path / shipped.file_name]
     assert all(copy.stat().st_size > 700 for copy in copies)
     del shipped
     assert [copy.stat().st_size for copy in copies] == [0, 0]

@@ -9,8 +9,8 @@ from pyspark.sql import DataFrame
 
 from ..errors import ConfigError
 from ..runtime.planning.planner import Planner
-from ..spark.parquet.scoring import score_parquet
 from ..spark.sampling import IdleCoresWarning
+from ..spark.score_parquet import score_parquet
 from ..spark.task import Watch
 from ..spark.transform import transform
 from .gate import failure_budget

@@ -37,7 +37,7 @@ _Model = Annotated[
 _OF_THE_MODEL = ("method", "params", "task", "takes", "output_type")
 _PASSED_AS_GIVEN = (
     "example", "format", "batch_size", "device", "engine", "precision", "on_error", "max_error_rate",
-    "allowed_root", "trust", "timeout", "isolate",
+    "allowed_root", "trust", "timeout", "isolate", "tolerance",
 )  # fmt: skip
 
 
@@ -56,8 +56,12 @@ class ModelOptions(Options):
     postprocess: Yaml = option("steps after it, as in '[Softmax, {TopK: {k: 3}}]'")
     batch_size: Count | Literal["auto"] | None = option("instances per model call, or auto", metavar="N")
     device: Text | None = option("auto, cpu or cuda")
-    engine: Text | None = option("torch, onnx or auto")
+    engine: Text | None = option("torch, onnx, openvino or auto")
     precision: Text | None = option("a lower precision to run in: int8, bf16 or fp16")
+    tolerance: Number | None = option(
+        "with --engine auto, allow any precision whose outputs stay within this relative error",
+        metavar="SHARE",
+    )
     on_error: Literal["record", "fail"] | None = option(
         "record a bad row (the default), or fail at the first"
     )

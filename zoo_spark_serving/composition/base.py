@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import abc
+import copy
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
+from ..engines.base import Choice, Trials
 from ..errors import ConfigError
 from ..models.base import ModelInfo, Package, Placement, Versioned, uses_gpu
 from ..models.loaded import Batch, LoadedModel
@@ -17,6 +19,7 @@ from ..names import Order
 from ..processing.saving import is_built_in
 from ..processing.steps import parts_of
 from .answers import gather, named, require_agreement, take
+from .engines import Choose, MemberEngines
 from .member import Member, label
 from .running import LoadedMember, in_order
 from .signature import shared_name_orders
@@ -65,6 +68,15 @@ class Composed(abc.ABC):
     @abc.abstractmethod
     def load(self, placement: Placement) -> LoadedModel: ...
 
+    def with_engines(self, choose: Choose, make_trials: Callable[[], Trials]) -> Choice | None:
+        """A copy whose members run on the engines that ``choose`` gives them. None if it has no torch member."""
+        changed, engines = copy.copy(self), MemberEngines(choose, make_trials)
+        changed._change_members(engines)
+        return engines.choice(changed)
+
+    @abc.abstractmethod
+    def _change_members(self, change: Callable[[Member], Member]) -> None: ...
+
     @classmethod
     def from_saved(cls: Any, members: Any, **settings: Any) -> Composed:
         """The reverse of ``opened_members`` and ``settings``."""
@@ -108,6 +120,9 @@ class OfOpenMembers(Composed):
 
     def opened_members(self) -> list[Member]:
         return self._members
+
+    def _change_members(self, change: Callable[[Member], Member]) -> None:
+        self._members = list(map(change, self._members))
 
     @abc.abstractmethod
     def _predict(self, members: list[LoadedMember], batch: Batch) -> Versioned: ...

@@ -84,6 +84,13 @@ class PerKey(Composed):
     def _in_memory(self) -> Iterator[Member]:
         return (member.open() for member in self._members.values() if isinstance(member, Sealed))
 
+    def _change_members(self, change: Callable[[Member], Member]) -> None:
+        """Those that stay in files are opened on the workers, and run there as they are."""
+        self._members = {
+            name: Sealed(change(each.open())) if isinstance(each, Sealed) else each
+            for name, each in self._members.items()
+        }
+
     def settings(self) -> dict[str, Any]:
         return {"key": self._key, "max_loaded": self._max_loaded}
 

@@ -78,7 +78,7 @@ class LoadedMember:
                 f"it routes on the column {column!r}, but the first of the models per key does not"
             )
         parts = []
-        for block in self._model_inputs(batch.tensors):
+        for block in self.model_inputs(batch.tensors):
             size = self._info.max_batch or len(block)
             for part in (block[start : start + size] for start in range(0, len(block), size)):
                 keys = {column: batch.keys[column][part.rows] for column in self._info.key_columns}
@@ -88,7 +88,7 @@ class LoadedMember:
                 parts.append((self.name, part.rows, answer))
         return gather(parts, batch.is_dry_run)
 
-    def _model_inputs(self, given: Tensors) -> list[Block]:
+    def model_inputs(self, given: Tensors) -> list[Block]:
         if is_table(given) and self._takes_table:
             block, step = Block.of_rows(np.arange(len(given[TABLE])), given), self._package.preprocess
             return [block] if step is None else preprocessed(step, block, {TABLE: TableSpec()}, self._info)

@@ -70,6 +70,9 @@ class Shadow(Composed):
     def _in_memory(self) -> list[Member]:
         return self.opened_members() if isinstance(self._shadow, Sealed) else [self._main]
 
+    def _change_members(self, change: Callable[[Member], Member]) -> None:
+        self._main = change(self._main)  # The shadow stays as it is, so that it can fail nothing.
+
     def settings(self) -> dict[str, Any]:
         return {"share_gpu": self._share_gpu}
 

@@ -25,6 +25,32 @@ class Trials:
     """The job's rows, each by itself."""
     refused: list[Tensors] = field(default_factory=list)
     """Those of either kind that torch raises on. They are in neither list above."""
+    sample: list[Tensors] = field(default_factory=list)
+    """With a tolerance: more of the job's rows, in small batches."""
+    answers: dict[int, Any] = field(default_factory=dict)
+    """Of ``eager``, by the ``id`` of a batch in these lists."""
+    exported: Any = None
+    """The graph, once an engine has made it, for the others to use."""
+
+    def accept(self, batch: Tensors) -> bool:
+        """Runs torch on a batch that is to join one of the lists, and notes its answer or its refusal."""
+        try:
+            self.answers[id(batch)] = self.eager(copied(batch))
+        except Exception:
+            self.refused.append(batch)
+        return id(batch) in self.answers
+
+
+@dataclass(frozen=True)
+class Choice:
+    recipe: Recipe
+    report: str
+    speed: float = 1.0
+    """As a multiple of eager torch's, where it was timed."""
+    is_notable: bool = False
+    """A fallback, or less exact results, which should be seen without setting up logging."""
+    wants_rows: bool = False
+    """It was made without enough of them to use the tolerance."""
 
 
 @dataclass(frozen=True)

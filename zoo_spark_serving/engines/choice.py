@@ -2,56 +2,79 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import functools
 import logging
-import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 
 from ..errors import ConfigError, MissingExtraError, describe
-from ..models.base import Predict, Recipe
-from ..tensors import Tensors
-from .base import Engine, Trials, Verified, copied, resized
+from ..models.base import Recipe
+from .base import Choice, Engine, Trials, Verified, resized
 from .half_precision import HalfPrecision
 from .onnx import OnnxRuntime
+from .openvino import OpenVino
+from .timing import WORTH_SWITCHING, seconds_per_call
+from .tolerance.search import FEWEST_ROWS, Search, has_enough_rows
 
 log = logging.getLogger("zoo_spark_serving")
 
-ENGINES: tuple[Engine, ...] = (OnnxRuntime(), HalfPrecision())
-
-_WORTH_SWITCHING = 1.1
-_COARSE_SECONDS = 0.02
-
-
-@dataclass(frozen=True)
-class Choice:
-    recipe: Recipe
-    report: str
-    speed: float = 1.0
-    """As a multiple of eager torch's, where it was timed."""
-    is_notable: bool = False
-    """A fallback, or less exact results, which should be seen without setting up logging."""
+ENGINES: tuple[Engine, ...] = (OnnxRuntime(), HalfPrecision(), OpenVino())
 
 
 def choose_engine(
-    recipe: Recipe, name: str, precision: str | None, make_trials: Callable[[], Trials]
+    recipe: Recipe,
+    name: str,
+    precision: str | None,
+    tolerance: float | None,
+    make_trials: Callable[[], Trials],
 ) -> Choice:
-    """``name`` and ``precision`` are the Scorer's settings."""
+    """``name``, ``precision`` and ``tolerance`` are the Scorer's settings."""
+    choice = _choice(name, precision, tolerance, recipe, make_trials)
+    if choice.report != getattr(recipe, "runs_on", "torch"):
+        log.log(logging.WARNING if choice.is_notable else logging.INFO, "engine: %s", choice.report)
+    return choice
+
+
+def _choice(
+    name: str,
+    precision: str | None,
+    tolerance: float | None,
+    recipe: Recipe,
+    make_trials: Callable[[], Trials],
+) -> Choice:
     own, make_trials = getattr(recipe, "runs_on", "torch"), functools.cache(make_trials)
+    if name == "torch" and not precision:
+        return Choice(recipe, own)
+    for_members = functools.partial(_choice, name, precision, tolerance)
+    if hasattr(recipe, "with_engines") and (choice := recipe.with_engines(for_members, make_trials)):
+        return choice
+    if tolerance is not None:
+        return _within(tolerance, name, recipe, make_trials)
     able = [
         engine for engine in ENGINES if precision in engine.precisions and (precision or engine.name != own)
     ]
     named = [engine for engine in able if engine.name == name]
     if named or precision:
-        choice = _as_asked((named or able)[0], recipe, precision, make_trials)
-    elif able and name == "auto" and own in ("torch", "numpy"):
-        choice = max(
-            (_if_faster(engine, recipe, make_trials) for engine in able), key=lambda each: each.speed
-        )
-    else:
-        return Choice(recipe, own)
-    log.log(logging.WARNING if choice.is_notable else logging.INFO, "engine: %s", choice.report)
-    return choice
+        return _as_asked((named or able)[0], recipe, precision, make_trials)
+    tried = [engine for engine in able if not getattr(engine, "only_with_tolerance", False)]
+    if tried and name == "auto" and own in ("torch", "numpy"):
+        return max((_if_faster(engine, recipe, make_trials) for engine in tried), key=lambda each: each.speed)
+    return Choice(recipe, own)
+
+
+def _within(tolerance: float, name: str, recipe: Recipe, make_trials: Callable[[], Trials]) -> Choice:
+    if (own := getattr(recipe, "runs_on", "torch")) != "torch":
+        return Choice(recipe, f"{own}, since a tolerance applies only to torch models", is_notable=True)
+    with contextlib.suppress(ValueError):  # Without trials, the plain choice says why.
+        if has_enough_rows(trials := make_trials()):
+            engines = [
+                each for each in ENGINES if isinstance(each, OnnxRuntime) and name in ("auto", each.name)
+            ]
+            return Search(recipe, trials, tolerance).best(engines)
+    exact = _choice(name, None, None, recipe, make_trials)
+    report = f"{exact.report}. It stays float32, since a tolerance is judged on {FEWEST_ROWS} or more of a job's rows"
+    return dataclasses.replace(exact, report=report, is_notable=True, wants_rows=True)
 
 
 def _verified(
@@ -87,26 +110,8 @@ def _if_faster(engine: Engine, recipe: Recipe, make_trials: Callable[[], Trials]
         return Choice(
             recipe, f"torch, since {engine.title} cannot be used: {describe(error)}", is_notable=True
         )
-    if speed < _WORTH_SWITCHING:
+    if speed < WORTH_SWITCHING:
         return Choice(recipe, f"torch, since {engine.title} ran at {speed:.2f}x its speed")
     return Choice(
         verified.recipe, f"{engine.name}, {speed:.2f}x the speed of eager torch, {verified.measured}", speed
     )
-
-
-def seconds_per_call(predicts: Sequence[Predict], batch: Tensors) -> list[float]:
-    import torch
-
-    def once(predict: Predict) -> float:
-        copy, started, cpu_started = copied(batch), time.perf_counter(), time.thread_time()
-        predict(copy)
-        # A busy driver would decide by chance on the wall clock. The thread's own can be coarse.
-        cpu_seconds = time.thread_time() - cpu_started
-        return cpu_seconds if cpu_seconds > _COARSE_SECONDS else time.perf_counter() - started
-
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        return [min(times) for times in zip(*([once(p) for p in predicts] for _ in range(3)), strict=True)]
-    finally:
-        torch.set_num_threads(threads)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -44,12 +44,14 @@ class Comparison:
 class EnginePair:
     eager: Predict
     other: Predict
+    known: Mapping[int, Any] = field(default_factory=dict)
+    """As ``Trials.answers``."""
 
     def compare(self, batch: Tensors) -> Comparison:
         """Raises ``HandedBack`` where the other engine does."""
         got = _by_path(self.other(copied(batch)))
         try:
-            wanted = _by_path(self.eager(copied(batch)))
+            wanted = _by_path(self.known[id(batch)] if id(batch) in self.known else self.eager(copied(batch)))
         except Exception as error:
             shapes = ", ".join(show_shape(tensor.shape) for tensor in batch.values())
             raise ValueError(f"it answers a batch of {shapes} that torch refuses ({error})") from error
@@ -57,6 +59,15 @@ class EnginePair:
             raise ValueError("its outputs have other shapes or types than torch's")
         errors = {path: _errors(_by_row(wanted[path]), _by_row(got[path])) for path in wanted}
         return Comparison(batch, errors, {path: _sizes(_by_row(wanted[path])) for path in wanted})
+
+    def taken(self, batches: Sequence[Tensors]) -> list[Tensors]:
+        """Those that the other engine does not hand back."""
+        found = []
+        for batch in batches:
+            with contextlib.suppress(HandedBack):
+                self.other(copied(batch))
+                found.append(batch)
+        return found
 
     def compare_taken(self, batches: Sequence[Tensors]) -> list[Comparison]:
         """Leaves out the batches that are handed back."""

@@ -15,7 +15,7 @@ WEIGHTS = "weights"
 
 _FOREIGN = {
     ".pb": "TensorFlow", ".h5": "Keras", ".keras": "Keras", ".tflite": "TensorFlow Lite", ".params": "MXNet",
-    ".caffemodel": "Caffe", ".prototxt": "Caffe", ".xml": "OpenVINO", ".model": "BigDL", ".bigdl": "BigDL",
+    ".caffemodel": "Caffe", ".prototxt": "Caffe", ".model": "BigDL", ".bigdl": "BigDL",
 }  # fmt: skip
 _LFS_POINTER = b"version https://git-lfs"
 

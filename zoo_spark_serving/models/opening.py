@@ -141,9 +141,10 @@ def fetch(uri: Any) -> Path:
         folder = tempfile.mkdtemp(prefix="zoo-model-")
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
         remote.download(local := Path(folder, remote.name or "model"))
-        # This is where exporters put an ONNX model's weights.
-        if local.suffix == ".onnx" and (weights := remote.beside(f"{remote.name}.data")).exists():
-            weights.download(Path(f"{local}.data"))
+        # This is where exporters put the weights.
+        name = {".onnx": f"{local.name}.data", ".xml": f"{local.stem}.bin"}.get(local.suffix)
+        if name and (weights := remote.beside(name)).exists():
+            weights.download(local.with_name(name))
         return local
 
 

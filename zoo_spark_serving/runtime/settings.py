@@ -33,6 +33,7 @@ class Settings:
     limits: Limits = field(default_factory=Limits)
     timeout: float | None = None
     isolate: bool | str = "auto"
+    tolerance: float | None = None
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -47,6 +48,7 @@ class Settings:
         self._require("max_error_rate", is_share, "a share from 0 to 1")
         self._require("limits", isinstance(self.limits, Limits), "a zs.Limits")
         self._check_isolation()
+        self._check_tolerance()
         able = dict.fromkeys(["torch", *(e.name for e in ENGINES if self.precision in e.precisions), "auto"])
         self._require("engine", self.engine in able, f"{' or '.join(map(repr, able))} for {self.precision}")
 
@@ -76,6 +78,17 @@ class Settings:
             raise ConfigError("timeout needs a supervised process to stop, which isolate=False rules out")
         if self.always_isolates and not CAN_ISOLATE:
             raise ConfigError("timeout and isolate=True need Linux or macOS")
+
+    def _check_tolerance(self) -> None:
+        if (share := self.tolerance) is None:
+            return
+        self._require(
+            "tolerance",
+            isinstance(share, float) and 0 < share < 1,
+            "a share above 0 and below 1, such as 0.05",
+        )
+        self._require("engine", self.engine != "torch", "'auto', 'onnx' or 'openvino' to use a tolerance")
+        self._require("precision", self.precision is None, "left out, since tolerance chooses one")
 
     def _require(self, name: str, holds: Any, expected: str) -> None:
         if not holds:

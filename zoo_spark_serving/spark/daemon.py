@@ -21,7 +21,8 @@ _ARROW_MODULES = (
     "pyarrow.parquet",
     "pandas",
     "pyspark.worker",
-    "zoo_spark_serving.spark.parquet.scoring",
+    "zoo_spark_serving.spark.parquet.direct",
+    "zoo_spark_serving.spark.bindings.packing.unpacking",
     "zoo_spark_serving.models.kinds.torch.module",
 )
 

@@ -27,6 +27,12 @@ def column_named(name: str) -> Column:
     return F.col(quoted(name))
 
 
+def call_name(arguments: Sequence[Any]) -> str:
+    """What Spark would call our UDF's result, had we added no arguments of our own."""
+    names = (str(each).removeprefix("Column<'").removesuffix("'>") for each in arguments)
+    return f"score({', '.join(names)})"
+
+
 def find_column(df: DataFrame, name: str, role: str) -> tuple[Column, T.StructField]:
     """A column, or a field such as ``request.features``."""
     exact = [field for field in df.schema if field.name == name]

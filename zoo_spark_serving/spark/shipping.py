@@ -84,7 +84,7 @@ def _send_for_a_while(spark: SparkSession, pickled: Pickled) -> Shipped:
 
     shipped = _send(spark, pickled, suffix=f"-{uuid.uuid4().hex}")
     weakref.finalize(
-        shipped, _empty, [_outbox().path / shipped.file_name, Path(SparkFiles.get(shipped.file_name))]
+        shipped, _empty, [outbox().path / shipped.file_name, Path(SparkFiles.get(shipped.file_name))]
     )
     return shipped
 
@@ -103,7 +103,7 @@ def _send(spark: SparkSession, pickled: Pickled, suffix: str = "") -> Shipped:
             pickled.digest, pickled.nbytes, broadcast=spark.sparkContext.broadcast(pickled.to_bytes())
         )
     shipped = Shipped(pickled.digest, pickled.nbytes, suffix=suffix)
-    path = _outbox().path / shipped.file_name
+    path = outbox().path / shipped.file_name
     if not path.exists():
         pickled.write(path.with_suffix(".part"))
         path.with_suffix(".part").rename(path)
@@ -115,5 +115,5 @@ def _send(spark: SparkSession, pickled: Pickled, suffix: str = "") -> Shipped:
 
 
 @functools.cache
-def _outbox() -> ScratchFolder:
+def outbox() -> ScratchFolder:
     return ScratchFolder()

@@ -9,21 +9,24 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import pyarrow as pa
 from pyspark.sql import Column, DataFrame
-from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from ..codecs.base import Codec
 from ..columns.table import table_in
 from ..errors import ConfigError
 from ..names import Order, settled_positions
+from ..runtime.planning.first_rows import FirstRows
 from ..runtime.planning.job import Job, Setup
 from ..runtime.planning.planner import Planner
 from ..runtime.reading.columns import InputColumns
 from ..runtime.reading.pairs import takes_pairs
 from ..runtime.reading.tables import table_source
 from .bindings.arrow import arrow_udf, has_arrow_udf, map_in_arrow
+from .bindings.crossing import Crossing, behind_a_barrier, packed
 from .bindings.own_columns import knowing_own_columns
+from .parquet.plain_scan import PlainScan
 from .sampling import first_rows, warn_of_idle_cores
 from .schema import (
     assembled_names,
@@ -55,13 +58,12 @@ def transform(
     **options: Any,
 ) -> DataFrame:
     """``options`` are those of ``plan_transform``."""
-    planned = plan_transform(planner, df, input, **options)
+    planned = plan_transform(planner, df, input, may_read_files=binding is None, **options)
     if planner not in _checked_for_idle_cores:
         _checked_for_idle_cores.add(planner)
         warn_of_idle_cores(planned.rows)
-    return planned.score(
-        planned.rows, Task.prepare(df.sparkSession, planner, planned.job, slot, watch), binding
-    )
+    task = Task.prepare(df.sparkSession, planner, planned.job, slot, watch)
+    return planned.score_files(task) if planned.scan else planned.score(planned.rows, task, binding)
 
 
 @dataclass(frozen=True)
@@ -72,9 +74,11 @@ class PlannedTransform:
     """The DataFrame, with the columns ``added`` for the expressions in its input."""
     added: list[str]
     inputs: list[Column]
+    types: Sequence[pa.DataType]
     kept: list[tuple[Column, T.StructField]] | None
     names: list[str]
     """Of the result columns."""
+    scan: PlainScan | None
 
     def score(self, df: DataFrame, task: Task, binding: str | None = None) -> DataFrame:
         """``df`` is ``rows``, or some of them."""
@@ -82,15 +86,28 @@ class PlannedTransform:
         if binding != MAP_IN_ARROW:
             return self._through_udf(df, task, binding)
         every = [find_column(df, name, "keep") for name in df.columns] if self.kept is None else self.kept
-        scored = self._without_added(map_in_arrow(task, df, self.inputs, every, self.names))
+        way = self._packed(df, task) or Crossing(df, self.inputs, task)
+        scored = map_in_arrow(way.work, way.rows, way.inputs, len(self.inputs), every, self.names)
+        return self._knowing_own_columns(scored.drop(*self.added) if self.added else scored, df, task)
+
+    def score_files(self, task: Task) -> DataFrame:
+        assert self.scan is not None
+        return self._knowing_own_columns(self.scan.scored(task, self.names), self.rows, task)
+
+    def _knowing_own_columns(self, scored: DataFrame, df: DataFrame, task: Task) -> DataFrame:
         return knowing_own_columns(scored, lambda: self._through_udf(df, task, fastest_udf_binding()))
 
-    def _through_udf(self, df: DataFrame, task: Task, binding: str) -> DataFrame:
-        names = dict(zip(self.job.plan.schema.names, self.names, strict=True))
-        return self._without_added(_spread(df, udf_of(task, binding)(*self.inputs), self.kept, names))
+    def _packed(self, df: DataFrame, task: Task) -> Crossing | None:
+        return packed(df, self.inputs, self.types, task)
 
-    def _without_added(self, df: DataFrame) -> DataFrame:
-        return df.drop(*self.added) if self.added else df
+    def _through_udf(self, df: DataFrame, task: Task, binding: str) -> DataFrame:
+        way = self._packed(df, task) or Crossing(behind_a_barrier(df), self.inputs, task)
+        holder = f"scored_{uuid.uuid4().hex}"
+        scored = udf_of(way.work, binding)(*way.inputs).alias(holder)
+        pairs = zip(task.schema.names, self.names, strict=True)
+        results = [column_named(holder)[field].alias(name) for field, name in pairs]
+        columns = ["*"] if self.kept is None else [column for column, _ in self.kept]
+        return way.rows.select(*columns, scored).select("*", *results).drop(holder, *self.added, *way.added)
 
 
 def plan_transform(
@@ -103,6 +120,7 @@ def plan_transform(
     many: bool = False,
     reply: str | Codec | None = None,
     timings: bool = False,
+    may_read_files: bool = False,
 ) -> PlannedTransform:
     if not hasattr(df, "isStreaming"):
         raise ConfigError(
@@ -114,11 +132,16 @@ def plan_transform(
     if source.kind == "features" and given is not None:
         source = dataclasses.replace(source, inputs=own_names(df, given))
     kept = None if keep is None else [find_column(df, name, "keep") for name in keep]
-    job, inputs = plan_for(planner, df, source, many=many, reply=reply, timings=timings)
+    scan = None
+    if may_read_files and keep is not None and _fastest_binding(kept, source) == MAP_IN_ARROW:
+        scan = PlainScan.of(df, source, planner.setup.info.key_columns, keep)
+    job, inputs, types = plan_for(
+        planner, df, source, scan.first_rows() if scan else None, many=many, reply=reply, timings=timings
+    )
     names = result_names(
         output, job.plan.schema.names, df.columns if kept is None else [f.name for _, f in kept]
     )
-    return PlannedTransform(job, source, df, added, inputs, kept, names)
+    return PlannedTransform(job, source, df, added, inputs, types, kept, names, scan)
 
 
 def source_in(df: DataFrame, input: Any, setup: Setup) -> InputColumns:
@@ -144,21 +167,20 @@ def source_in(df: DataFrame, input: Any, setup: Setup) -> InputColumns:
 
 
 def plan_for(
-    planner: Planner, df: DataFrame, source: InputColumns, **options: Any
-) -> tuple[Job, list[Column]]:
-    """The job, and the columns that it reads: the inputs, then the routing keys."""
+    planner: Planner, df: DataFrame, source: InputColumns, rows: FirstRows | None = None, **options: Any
+) -> tuple[Job, list[Column], Sequence[pa.DataType]]:
+    """The job, the columns that it reads (the inputs, then the routing keys), and the inputs' types."""
     columns, types = zip(*(input_column(df, name) for name in source.columns), strict=True)
     source.check_types(types)
     keys = [find_column(df, name, "routing key")[0].cast("string") for name in planner.setup.info.key_columns]
-    rows = (
-        None if df.isStreaming else first_rows(df, columns, with_nulls=source.for_table and len(columns) > 1)
-    )
+    if rows is None and not df.isStreaming:
+        rows = first_rows(df, columns, with_nulls=source.for_table and len(columns) > 1)
     job = planner.plan(source, rows, types, **options)
     if source.kind == "column":
         table = table_in(job.plan.signature.inputs)
         orders = [tuple(table.names)] if table else job.plan.name_orders
         _check_assembled_order(assembled_names(df, source.columns[0]), orders)
-    return job, [*columns, *keys]
+    return job, [*columns, *keys], types
 
 
 def _check_assembled_order(names: Sequence[str], orders: Sequence[Order]) -> None:
@@ -192,16 +214,3 @@ def udf_of(task: Work, binding: str) -> Callable[..., Column]:
     from .bindings.pandas import pandas_udf
 
     return pandas_udf(task)
-
-
-def _spread(
-    df: DataFrame, scored: Column, kept: Sequence[tuple[Column, T.StructField]] | None, names: dict[str, str]
-) -> DataFrame:
-    holder = f"scored_{uuid.uuid4().hex}"
-    results = [column_named(holder)[field].alias(name) for field, name in names.items()]
-    columns = ["*"] if kept is None else [column for column, _ in kept]
-    if '"udt"' in df.schema.json():
-        # Spark 4.3 fails when a UDF reads straight from a columnar scan that holds an ML vector. A filter that
-        # it cannot optimise away comes between them.
-        df = df.where(F.spark_partition_id() >= 0)
-    return df.select(*columns, scored.alias(holder)).select("*", *results).drop(holder)

@@ -5,17 +5,20 @@ from __future__ import annotations
 import functools
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import pyarrow as pa
 from pyspark.sql import Column, SparkSession
 from pyspark.sql import functions as F
 
 from ..columns.table import TableSpec, table_in
 from ..errors import ConfigError, InputError
 from ..runtime.planning.planner import Planner
-from .schema import column_named
-from .task import BY_POSITION, Task
+from .bindings.crossing import barrier_argument, has_columnar_input, takes_shortcuts
+from .schema import call_name, column_named
+from .task import BY_POSITION, Scores, Task
 from .transform import fastest_udf_binding, udf_of
 
 
@@ -31,9 +34,38 @@ def make_udf(planner: Planner, spark: SparkSession | None, binding: str, many: b
         )
     spark = spark or SparkSession.active()
     task, table = Task.prepare(spark, planner, job), table_in(job.plan.signature.inputs)
-    if table is None:
-        return udf_of(task, binding)
-    return _binding_by_name(udf_of(task, fastest_udf_binding()), table, len(job.plan.info.key_columns))
+    udf = _quick_when_called(spark, task, binding if table is None else fastest_udf_binding())
+    return udf if table is None else _binding_by_name(udf, table, len(job.plan.info.key_columns))
+
+
+def _quick_when_called(spark: SparkSession, task: Task, binding: str) -> Callable[..., Column]:
+    """SQL gets the UDF of ``binding`` as it is. A call from Python can do without pandas, and add a barrier."""
+    plain = udf_of(task, binding)
+    if not takes_shortcuts(spark):
+        return plain
+    has_barrier = has_columnar_input(spark)
+    quick = udf_of(_LastIgnored(task) if has_barrier else task, fastest_udf_binding())
+
+    @functools.wraps(plain)
+    def score(*columns: Any) -> Column:
+        if not has_barrier:
+            return quick(*columns)
+        return quick(*columns, barrier_argument()).alias(call_name(columns))
+
+    score.asNondeterministic = lambda: score  # type: ignore[attr-defined]
+    return score
+
+
+@dataclass(frozen=True)
+class _LastIgnored:
+    task: Task
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self.task.schema
+
+    def score(self, batches: Iterable[Sequence[Any]]) -> Scores:
+        return self.task.score(columns[:-1] for columns in batches)
 
 
 def _binding_by_name(udf: Callable[..., Column], table: TableSpec, keys: int) -> Callable[..., Column]:

@@ -8,7 +8,7 @@ from ...errors import ConfigError, did_you_mean
 from ..base import Codec
 from .arrow import ArrowCodec
 from .base import Format
-from .image import ImageCodec
+from .image import ImageCodec, ScaledImageCodec
 from .kserve.json import KServeCodec
 from .kserve.protobuf import KServeProtobufCodec
 from .mlflow import MlflowCodec
@@ -46,6 +46,8 @@ def codec_for(format: str | Codec) -> Codec | None:
         )
     if format.startswith("zoo-result:"):
         return ZooResultCodec(format.partition(":")[2])
+    if format.startswith("image:"):
+        return ScaledImageCodec(format.partition(":")[2])
     if format in FORMATS:
         return CODECS.get(format)
     advice = f"{did_you_mean(format, FORMATS, '')} The formats are {', '.join(FORMATS)}"

@@ -32,12 +32,13 @@ def image_kind(data: bytes) -> str | None:
     return "BMP" if data.startswith(b"BM") and data[14:18] in _BMP_HEADERS else None
 
 
-def decode_image(data: bytes, what: str, budget: Budget) -> np.ndarray:
+def decode_image(data: bytes, what: str, budget: Budget, least_side: int | None = None) -> np.ndarray:
+    """With ``least_side``, a JPEG comes at 1/2, 1/4 or 1/8 of its size if both sides keep that length."""
     kind = image_kind(data)
     if kind is None:
         raise DecodeError(f"{what} is not a JPEG, PNG, WebP or BMP image")
     try:
-        return _rgb(_upright(_load(data, kind, f"{what} (a {kind} image)", budget)))
+        return _rgb(_upright(_load(data, kind, f"{what} (a {kind} image)", budget, least_side)))
     except DecodeError:
         raise
     except Exception as error:  # Pillow's parsers raise a dozen unrelated types.
@@ -54,7 +55,7 @@ def encode_png(pixels: np.ndarray) -> bytes:
     return file.getvalue()
 
 
-def _load(data: bytes, kind: str, what: str, budget: Budget) -> Any:
+def _load(data: bytes, kind: str, what: str, budget: Budget, least_side: int | None) -> Any:
     from PIL import ImageFile
 
     # Not Image.open: it tries other formats, and applies its own size limit in place of the job's.
@@ -70,6 +71,8 @@ def _load(data: bytes, kind: str, what: str, budget: Budget) -> Any:
         budget.spend((image.height, image.width, 3), what)
         if kind == "PNG":  # Loading skips the checksums of the pixel data.
             opener(io.BytesIO(data)).verify()
+        if kind == "JPEG" and least_side:
+            image.draft(None, (least_side, least_side))
         image.load()
     finally:
         ImageFile.LOAD_TRUNCATED_IMAGES = lenient

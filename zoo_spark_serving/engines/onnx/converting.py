@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import io
+import json
 import logging
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
+from importlib import metadata, resources
 from typing import Any
 
 import numpy as np
@@ -23,34 +23,35 @@ from ...models.kinds.torch.files import ExportedModel, quiet_torch
 from ...models.kinds.torch.module import TorchModule
 from ...models.kinds.torch.programs import FlatProgram
 from ...models.pickling.pickled import Pickled
+from ...storage.cache import digest_of, remembered
 from ...tensors import Tensors
 from .guarded import GuardedOnnx
 from .self_checking import SelfChecking
 from .shapes import declared_conditions, shape_conditions
 
 
-def to_onnx(recipe: Recipe, batches: list[Tensors], quantise: bool, cpu_only: bool) -> GuardedOnnx:
+def to_onnx(recipe: Recipe, batches: list[Tensors]) -> GuardedOnnx:
     for module in ("onnxruntime", "onnxscript"):
         require(module, "onnx")
     if not isinstance(recipe, TorchModule | ExportedModel):
         raise ValueError("only a torch module or an exported program can be exported to ONNX")
     info = recipe.describe()
     module, declared = _module_and_conditions(recipe, list(batches[0]))
-    with _quiet(), tempfile.TemporaryDirectory() as folder:
-        program, checked = _programs(module, info, batches)
-        conditions = dict.fromkeys(declared + shape_conditions(program) + shape_conditions(checked))
-        path = Path(folder, "model.onnx")
-        _translated(checked).save(path, external_data=False)
-        graph = OnnxModel.from_file(_quantised(path) if quantise else path)
+    example, free = _example_and_free_axes(info, batches)
+    with quiet():
+        program = _exported(module, info, example, free)
+        digest = digest_of(_content_of(program))
+        header, _, graph = remembered(digest, lambda: _checked_graph(program, example, free)).partition(b"\n")
+        conditions = dict.fromkeys(declared + shape_conditions(program) + json.loads(header))
     structure = program.call_spec.out_spec
     return GuardedOnnx(
-        graph,
+        OnnxModel(graph),
         np.frombuffer(Pickled(recipe, "the model").to_bytes(), np.uint8),
         info,
         conditions=tuple(conditions),
         input_names=tuple(batches[0]),
         outputs=_pytree.tree_unflatten(list(range(structure.num_leaves)), structure),
-        gpu_goes_to_torch=cpu_only,
+        digest=digest,
         values_set_sizes=any(map(_takes_size_from_values, program.graph.nodes)),
     )
 
@@ -63,8 +64,7 @@ def _module_and_conditions(recipe: TorchModule | ExportedModel, names: list[str]
     return module, declared_conditions(program, [bound.index(name) for name in module.dtypes])
 
 
-def _programs(module: Any, info: ModelInfo, batches: list[Any]) -> tuple[Any, Any]:
-    """The module's export, which shows its operators, and a second export that has checks beside them."""
+def _example_and_free_axes(info: ModelInfo, batches: list[Any]) -> tuple[Tensors, dict[str, set[int]]]:
     names = list(batches[0])
     bound = dict(zip(input_names_for(names, info), names, strict=True))
     chosen = max(batches, key=lambda batch: all(1 not in tensor.shape for tensor in batch.values()))
@@ -73,10 +73,34 @@ def _programs(module: Any, info: ModelInfo, batches: list[Any]) -> tuple[Any, An
         new: {0, *np.flatnonzero(np.ptp([batch[old].shape for batch in batches], axis=0)).tolist()}
         for new, old in bound.items()
     }
+    return example, free
+
+
+def _exported(module: Any, info: ModelInfo, example: Tensors, free: dict[str, set[int]]) -> Any:
     program = export_module(module, info, example, free)
     if torch.__version__ < "2.7" and any("embedding_bag" in str(node.target) for node in program.graph.nodes):
         raise ValueError("torch 2.6 translates EmbeddingBag into a graph that crashes ONNX Runtime")
-    return program, export_program(SelfChecking(program), example, free)
+    return program
+
+
+def _content_of(program: Any) -> Iterator[Any]:
+    """The export, and not the module, whose pickle would not show a change in an imported class's code."""
+    yield from map(metadata.version, ("torch", "onnx", "onnxscript"))
+    ours = sorted(resources.files(__package__).iterdir(), key=lambda file: file.name)
+    yield from (file.read_bytes() for file in ours if file.name.endswith(".py"))
+    yield program.graph_module.print_readable(print_output=False)
+    yield [(spec.kind, spec.arg.name, spec.target) for spec in program.graph_signature.input_specs]
+    yield shape_conditions(program)
+    for name, tensor in {**program.state_dict, **program.constants}.items():
+        yield name, tensor.dtype, tensor.shape
+        yield tensor.detach().to_dense().contiguous().reshape(-1).view(torch.uint8).numpy()
+
+
+def _checked_graph(program: Any, example: Tensors, free: dict[str, set[int]]) -> bytes:
+    """Of a second export, which has checks beside the operators: a line with its conditions, then its ONNX."""
+    checked = export_program(SelfChecking(program), example, free)
+    conditions = json.dumps(shape_conditions(checked)).encode()
+    return b"%s\n%s" % (conditions, _translated(checked).model_proto.SerializeToString())
 
 
 def _takes_size_from_values(node: Any) -> bool:
@@ -95,19 +119,8 @@ def _translated(program: Any) -> Any:
         raise ValueError(f"it cannot be translated ({describe(cause)})") from error
 
 
-def _quantised(path: Path) -> Path:
-    """Matrix products only: ONNX Runtime's int8 convolutions without calibration are slower than float ones."""
-    onnx, quantization = require("onnx", "onnx"), require("onnxruntime.quantization", "onnx")
-    model, target = onnx.load(path), path.with_name("int8.onnx")
-    del model.graph.value_info[:]  # the quantiser transposes weights, and then trips over their noted shapes
-    quantization.quantize_dynamic(
-        model, target, op_types_to_quantize=["MatMul"], per_channel=True, reduce_range=True
-    )
-    return target
-
-
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """The exporters log and print a great deal that the user can do nothing about."""
     disabled = logging.root.manager.disable
     logging.disable(logging.CRITICAL)

@@ -6,7 +6,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,6 +15,7 @@ import numpy as np
 from ...models.base import ModelInfo, Placement, Predict
 from ...models.isolation import is_out_of_memory
 from ...models.kinds.onnx import OnnxModel
+from ...models.kinds.openvino import OpenVinoModel
 from ...models.loaded import failing_the_job, load_model
 from ...models.outputs import map_leaves
 from ...models.pickling.pickled import unpickle
@@ -38,6 +39,13 @@ class Span:
 
     low: float = 0
     high: float = math.inf
+    least: float = -math.inf
+    most: float = math.inf
+    """These two bound the values themselves, with their signs."""
+
+    def __and__(self, other: Span) -> Span:
+        ends = zip((max, min, max, min), astuple(self), astuple(other), strict=True)
+        return Span(*(narrower(one, two) for narrower, one, two in ends))
 
     def covers(self, tensor: Any) -> bool:
         """Never NaN or infinity, which ONNX Runtime may drop, nor negative integers, which it may wrap."""
@@ -45,14 +53,15 @@ class Span:
             return True
         is_float = tensor.dtype.kind == "f"
         high = min(self.high, LARGEST_ORDINARY) if is_float else self.high
-        if not (tensor.max().item() <= high and tensor.min().item() >= (-high if is_float else 0)):
+        least, most = max(-high if is_float else 0, self.least), min(high, self.most)
+        if not (tensor.max().item() <= most and tensor.min().item() >= least):
             return False
         return not self.low or np.abs(tensor).reshape(len(tensor), -1).max(axis=1).min().item() >= self.low
 
 
 @dataclass(frozen=True)
 class GuardedOnnx:
-    graph: OnnxModel
+    graph: OnnxModel | OpenVinoModel
     """Its last output says whether the checks inside it held."""
     eager: np.ndarray
     """The torch recipe, still pickled, so that a worker imports torch only if a batch needs it."""
@@ -63,21 +72,19 @@ class GuardedOnnx:
     """The batch's names, in the graph's order."""
     outputs: Any
     """The module's nest of dicts and tuples, holding positions in the graph's outputs."""
-    gpu_goes_to_torch: bool
+    gpu_goes_to_torch: bool = False
     values_set_sizes: bool = False
     """As in ``arange(lengths.max())``, where a huge value would take all the memory."""
     spans: dict[str, Span] = field(default_factory=dict)
     """For the inputs on which the graph agrees with torch only over part of the range."""
+    digest: str = ""
+    """Of all that the graph was made from."""
 
     def describe(self) -> ModelInfo:
         return self.info
 
     def load(self, placement: Placement) -> Predict:
-        @functools.cache
-        def eager() -> Predict:
-            with failing_the_job("the model"):
-                return load_model(unpickle(self.eager), placement)
-
+        eager = functools.cache(lambda: self.load_eager(placement))
         if placement.device != "cpu" and self.gpu_goes_to_torch:  # the engines were timed on a CPU
             return eager()
         graph = self.load_graph(placement)
@@ -90,6 +97,10 @@ class GuardedOnnx:
             return eager()(batch)
 
         return predict
+
+    def load_eager(self, placement: Placement) -> Predict:
+        with failing_the_job("the model"):
+            return load_model(unpickle(self.eager), placement)
 
     def load_graph(self, placement: Placement) -> Predict:
         """The graph by itself, which raises ``HandedBack`` for a batch that torch must take."""
@@ -124,7 +135,7 @@ def _trusted_outputs(graph: Predict, names: tuple[str, ...], tensors: list[Any])
     except Exception as error:
         if is_out_of_memory(error):
             raise
-        raise HandedBack(f"ONNX Runtime raised {error}") from None
+        raise HandedBack(f"the engine raised {error}") from None
     if not checks_held:
         raise HandedBack("an operator gets values on which ONNX Runtime and torch differ")
     if not all(map(is_finite, outputs)):

@@ -7,6 +7,7 @@ from .function import FunctionKind
 from .huggingface import HuggingFaceKind
 from .mlflow import MlflowKind
 from .onnx import OnnxKind
+from .openvino import OpenVinoKind
 from .tabular import TabularKind
 from .torch import TorchKind
 
@@ -17,6 +18,7 @@ KINDS: tuple[ModelKind, ...] = (
     HuggingFaceKind(),
     TabularKind(),
     OnnxKind(),
+    OpenVinoKind(),
     TorchKind(),
     FunctionKind(),
 )

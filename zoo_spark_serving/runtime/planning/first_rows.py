@@ -11,7 +11,7 @@ import pyarrow as pa
 from ..blocks import MEMORY_BUDGET
 from ..reading.columns import ONE_COLUMN, Column, holds_payloads, spread_positions, unpack
 
-FEW = 16
+FEW, MANY = 16, 64
 SAMPLE_BYTES = MEMORY_BUDGET // 4
 _WIDE = 1024
 _LONGER = (256, 4096, 65_536)
@@ -48,6 +48,13 @@ class FirstRows:
         if len(few[0]) < FEW or not any(map(holds_payloads, parts)):
             return few
         return self._fetch(min(max(int(SAMPLE_BYTES / _bytes_each(few)), FEW), _WIDE))
+
+    def wide_sample(self) -> Sequence[Column]:
+        """At least ``MANY``, unless they are very large."""
+        few = self._fetch(FEW)
+        if len(few[0]) < FEW:
+            return few
+        return self._fetch(min(max(int(MEMORY_BUDGET / _bytes_each(few)), FEW), _WIDE))
 
     def runs(self) -> Iterator[Sequence[Column]]:
         """The sample, then ever longer runs for as long as none of the rows will do."""

@@ -18,7 +18,9 @@ from ...codecs.detection import may_have_names
 from ...codecs.formats.raw import RawCodec
 from ...codecs.paths import PathCodec
 from ...columns.reading import is_binary, is_text
-from ...engines.choice import Choice, choose_engine
+from ...engines.base import Choice
+from ...engines.choice import choose_engine
+from ...engines.tolerance.search import FEWEST_ROWS
 from ...errors import ScoringError
 from ...models.base import Package, Placement, Recipe
 from ...models.loaded import LoadedModel, load_model
@@ -39,7 +41,7 @@ from .column_types import looks_raw
 from .contract import Contract, Given, check_names
 from .dry_run.screening import Screen
 from .dry_run.supervised import SupervisedRun, TrialProcess
-from .first_rows import Cost, FirstRows
+from .first_rows import MANY, Cost, FirstRows
 from .job import Description, Job, Setup
 from .mixing import with_batch_limit
 from .naming import Naming
@@ -85,6 +87,7 @@ class Planner:
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: part for name, part in vars(self).items() if name not in ("pool", "_trial")}
+        state |= {"_proofs": {}} if self.setup.settings.tolerance else {}  # whose engines hold a job's rows
         return {**state, "_loaded": {}, "_pair_planners": {}}  # these belong to one process
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -188,8 +191,15 @@ class Planner:
         return self._contract.for_job(Given(codec=self._codec), self._contract.naming)
 
     def version(self) -> str:
-        version = self._pickles.version(self.setup.package, self._has_other_steps)
-        return f"{version}-{precision}" if (precision := self.setup.settings.precision) else version
+        return self._pickles.version(self.setup.package, self._has_other_steps) + self.version_suffix
+
+    @property
+    def version_suffix(self) -> str:
+        """The options that change answers. Not what a tolerance chose, or a job could not resume on another CPU."""
+        settings, format = self.setup.settings, self.setup.package.format
+        scaled = format if isinstance(format, str) and format.startswith("image:") else None
+        parts = scaled, settings.precision, settings.tolerance and f"within-{settings.tolerance:g}"
+        return "".join(f"-{part}" for part in parts if part)
 
     def _load(self, recipe: Recipe, placement: Placement) -> LoadedModel:
         if (id(recipe), placement) not in self._loaded:
@@ -267,6 +277,15 @@ class Planner:
                 return search.own_rows(proven.signature.inputs, given.source, given.rows.sample())
         return ()
 
+    def _sample(self, proven: Proven, given: Given, naming: Naming) -> tuple[Tensors, ...]:
+        """Rows to calibrate and judge a lower precision on. None if there are too few."""
+        rows: tuple[Tensors, ...] = ()
+        with suppress_refusals():
+            if given.rows and given.rows.cost() <= Cost.WORK:
+                search, specs = self._contract.search(given, naming), proven.signature.inputs
+                rows = search.own_rows(specs, given.source, given.rows.wide_sample(), MANY)
+        return rows if len(rows) >= FEWEST_ROWS else ()
+
     def _check_binding(self, given: Given, naming: Naming, inputs: list[str]) -> None:
         source, binder = given.source, Binder(naming.orders, quiet=True)
         labels = source.names(())
@@ -286,15 +305,18 @@ class Planner:
     def _proof(self, proven: Proven, given: Given, naming: Naming) -> tuple[Proven, Choice]:
         """Tries batching and the engine once for each signature, and again when its first real rows come."""
         proofs = self._proofs.setdefault(_key(proven), [])
-        if not (proofs and proofs[-1][0].rows):
+        settings, recipe = self.setup.settings, self.setup.package.recipe
+        wants_sample = settings.tolerance and (not proofs or proofs[-1][1].wants_rows)
+        sample = self._sample(proven, given, naming) if wants_sample else ()
+        if sample or not (proofs and proofs[-1][0].rows):
             proven = dataclasses.replace(proven, rows=self._own_rows(proven, given, naming))
         if proven.rows or not proofs:
             run = self._contract.dry_run()
             was_limited = any(earlier.signature.max_batch for earlier, _ in proofs)
-            proven = with_batch_limit(proven, run, self.setup.package.recipe, was_limited)
-            settings, trials = self.setup.settings, functools.partial(trials_for, run, proven)
-            engine = choose_engine(self.setup.package.recipe, settings.engine, settings.precision, trials)
-            if engine.recipe is not self.setup.package.recipe:  # a graph takes one dtype
+            proven = with_batch_limit(proven, run, recipe, was_limited)
+            trials = functools.partial(trials_for, run, proven, sample)
+            engine = choose_engine(recipe, settings.engine, settings.precision, settings.tolerance, trials)
+            if engine.recipe is not recipe:  # a graph takes one dtype
                 proven = proven.with_signature(wider={})
             proofs.append((proven, engine))
         return proofs[-1]

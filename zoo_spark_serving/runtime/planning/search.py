@@ -89,12 +89,14 @@ class SignatureSearch:
         picks = (block[at : at + 1] for block in blocks for at in range(0, len(block), -(-len(block) // 4)))
         return self._first_working((specs, pick.tensors) for pick in picks)
 
-    def own_rows(self, specs: Specs, source: InputColumns, columns: Sequence[Column]) -> tuple[Tensors, ...]:
+    def own_rows(
+        self, specs: Specs, source: InputColumns, columns: Sequence[Column], count: int = FEW
+    ) -> tuple[Tensors, ...]:
         """A few of the job's rows that fit ``specs``, within a memory budget."""
         rows: list[Tensors] = []
-        room = MEMORY_BUDGET // 2
-        for block in self._read(specs, source, spread(columns, FEW)):
-            for position in range(min(len(block), FEW - len(rows))):
+        room = MEMORY_BUDGET // 2 * count // FEW
+        for block in self._read(specs, source, spread(columns, count)):
+            for position in range(min(len(block), count - len(rows))):
                 rows.append((row := block[np.array([position])]).tensors)
                 if (room := room - row.nbytes) < 0:
                     return tuple(rows[:-1] or rows)

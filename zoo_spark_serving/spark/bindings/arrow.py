@@ -10,7 +10,7 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from ..schema import spark_struct
-from ..task import Task, Work
+from ..task import Work
 
 
 def has_arrow_udf() -> bool:
@@ -29,19 +29,21 @@ def arrow_udf(task: Work) -> Callable[..., Column]:
 
 
 def map_in_arrow(
-    task: Task,
+    task: Work,
     df: DataFrame,
     inputs: Sequence[Column],
+    width: int,
     kept: Sequence[tuple[Column, T.StructField]],
     names: list[str],
 ) -> DataFrame:
+    """``width`` is the number of inputs that ``task`` makes of those that are sent."""
     columns = [*inputs, *(column for column, _ in kept)]
     sent = df.select(*(column.alias(f"c{position}") for position, column in enumerate(columns)))
-    results = spark_struct(task.plan.schema, names)
+    results = spark_struct(task.schema, names)
     # By position, since two kept columns may share a name.
     fields = enumerate([*(field for _, field in kept), *results])
     schema = T.StructType([T.StructField(f"c{n}", field.dataType, field.nullable) for n, field in fields])
-    width, output_names = len(inputs), schema.names
+    output_names = schema.names
 
     def score(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         return scored_batches(task, (batch.columns for batch in batches), width, output_names)
@@ -52,7 +54,7 @@ def map_in_arrow(
 
 
 def scored_batches(
-    task: Task, batches: Iterable[Sequence[pa.Array]], width: int, names: list[str]
+    task: Work, batches: Iterable[Sequence[pa.Array]], width: int, names: list[str]
 ) -> Iterator[pa.RecordBatch]:
     """The columns after the first ``width``, followed by the results."""
     for columns, results in task.score(batches):

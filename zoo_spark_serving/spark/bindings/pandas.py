@@ -13,7 +13,7 @@ from pyspark.sql import Column
 from pyspark.sql import functions as F
 
 from ...columns.reading import is_list, leaf_values, lengths_of, null_mask
-from ..schema import spark_struct
+from ..schema import call_name, spark_struct
 from ..task import Work
 from .pandas_guard import PARTS, guard, restore, restore_unguarded
 
@@ -25,9 +25,7 @@ def pandas_udf(task: Work) -> Callable[..., Column]:
     @functools.wraps(bare)
     def score(*columns: Any) -> Column:
         chosen = [F.col(column) if isinstance(column, str) else column for column in columns]
-        names = (str(column).removeprefix("Column<'").removesuffix("'>") for column in chosen)
-        scored = guarded(*(part for column in chosen for part in guard(column)))
-        return scored.alias(f"score({', '.join(names)})")  # or its name would spell out the guards
+        return guarded(*(part for column in chosen for part in guard(column))).alias(call_name(chosen))
 
     score.asNondeterministic = lambda: score  # type: ignore[attr-defined]
     return score

@@ -18,6 +18,7 @@ from .stores import NeedsSpark, Store, path_of
 _BATCH_BYTES = 2**22  # small enough to stay in the CPU's caches between reading and scoring
 _MAX_BATCH_ROWS = 8192
 _MAX_FILES = 20_000
+_CODECS = ("UNCOMPRESSED", "SNAPPY", "GZIP", "ZSTD", "BROTLI", "LZ4", "LZ4_RAW")
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -29,6 +30,8 @@ class RowGroup:
     file_shape: tuple[int, int]
     """The rows and row groups that the file had when it was listed."""
     nbytes: int
+    middle: int
+    """The offset in its file."""
     partition: Mapping[str, str | None]
     """The wanted columns that come from folder names, as text."""
 
@@ -69,8 +72,8 @@ def read_columns(
     with group.store.open(group.path) as file:
         if (shape := _shape_of(file.metadata)) != group.file_shape:
             raise OSError(
-                f"{group.path} changed after score_parquet listed it: expected {group.file_shape} rows and row "
-                f"groups, got {shape}. Call score_parquet again"
+                f"{group.path} changed after it was listed: expected {group.file_shape} rows and row "
+                f"groups, got {shape}. Read and score it again"
             )
         for batch in file.iter_batches(16, [group.index], stored, use_threads=False):
             # The footer's sizes are of encoded data, so only rows that were read tell how many will fit.
@@ -95,10 +98,23 @@ def _row_groups_of(store: Store, path: str, wanted: Mapping[str, pa.DataType]) -
     _check_calendar(path, metadata.metadata or {}, [wanted[name] for name in wanted if name not in partition])
     groups = ((index, metadata.row_group(index)) for index in range(metadata.num_row_groups))
     return [
-        RowGroup(store, path, index, _shape_of(metadata), group.total_byte_size, partition)
+        RowGroup(
+            store, path, index, _shape_of(metadata), group.total_byte_size, _middle(path, group), partition
+        )
         for index, group in groups
         if group.num_rows
     ]
+
+
+def _middle(path: str, group: Any) -> int:
+    first, last = group.column(0), group.column(group.num_columns - 1)
+    if first.compression not in _CODECS:
+        raise NeedsSpark(f"{path} is compressed with {first.compression}")
+    return (_start(first) + _start(last) + last.total_compressed_size) // 2
+
+
+def _start(chunk: Any) -> int:
+    return min(filter(None, (chunk.dictionary_page_offset, chunk.data_page_offset)))
 
 
 def _shape_of(metadata: Any) -> tuple[int, int]:

@@ -25,6 +25,7 @@ _MARKS = {
     "hudi": (".hoodie", "hoodie.properties"),
 }
 """By format: a folder in the table's own, and files in that."""
+_OUTAGE = re.compile(r"(Timeout|Connect|Socket|Throttled|InterruptedIO)Exception|Status Code: 5\d\d")
 _PARTITIONS = re.compile(r"(/[^/]+=[^/]*)+$")
 
 
@@ -105,8 +106,10 @@ def _is_marked(spark: SparkSession, table: TableFolder) -> bool:
         marks = HadoopLocation(spark, table.path) / folder
         # A Delta log may be long, and its folder's name says enough.
         return marks.exists() and (files == "*" or bool(fnmatch.filter(marks.names(), files)))
-    except Exception:  # It is missing, or above what the job may read.
-        return False
+    except Exception as error:
+        if _OUTAGE.search(str(error).partition("\n\tat ")[0]):  # which says nothing about the folder
+            raise
+        return False  # It is missing, or above what the job may read.
 
 
 def _refuse(table: TableFolder | None) -> None:

@@ -12,16 +12,13 @@ from xml.sax.saxutils import quoteattr
 
 from ...errors import ConfigError
 from ...spark.java import find_java
+from ...storage.cache import cache_folder
 
 log = logging.getLogger(__name__)
 
 CACHE_FORMAT = 1
 MIRROR_VARIABLE = "DEFAULT_ARTIFACT_REPOSITORY"
 """The variable by which Spark itself replaces Maven Central."""
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "zoo-spark-serving"
 
 
 def spark_jars_folder() -> Path:

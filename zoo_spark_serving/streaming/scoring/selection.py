@@ -68,7 +68,9 @@ class Selection:
         ]
         keep = {name: path for name, path in self.keep.items() if not self._is_column(path)}
         if not (keys or keep or self._reads_events(planner)):
-            return plan_for(planner, frame, source_in(frame, self.fields or messages.input, setup), **options)
+            return plan_for(
+                planner, frame, source_in(frame, self.fields or messages.input, setup), **options
+            )[:2]
         with concerning("fields") if self.fields else contextlib.nullcontext():
             job, events = self._planned_on_events(planner, options)
         columns = tuple(dict.fromkeys(name for name in events.source.columns if self._is_column(name)))

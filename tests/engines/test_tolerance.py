@@ -1,0 +1,260 @@
+"""``tolerance=``, OpenVINO, the cache of conversions, and engines in composed models."""
+
+import os
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import zoo_spark_serving as zs
+from tests.nets import mlp
+from zoo_spark_serving.engines import cpu
+from zoo_spark_serving.engines.onnx import converting, guarded
+from zoo_spark_serving.engines.tolerance import judging, search
+from zoo_spark_serving.models.base import Placement
+from zoo_spark_serving.models.kinds.openvino import openvino
+from zoo_spark_serving.runtime.reading.columns import ONE_COLUMN
+from zoo_spark_serving.scorer import planner_of
+from zoo_spark_serving.storage import cache
+
+IMAGES = np.random.default_rng(0).random((200, 3, 8, 8), np.float32)
+ROWS = np.random.default_rng(1).normal(size=(40, 4)).astype(np.float32)
+
+
+def convolutions():
+    torch.manual_seed(0)
+    layers = torch.nn.Conv2d(3, 8, 3), torch.nn.ReLU(), torch.nn.Flatten(), torch.nn.Linear(288, 5)
+    return torch.nn.Sequential(*layers).eval()
+
+
+def eager(module, rows):
+    return module(torch.from_numpy(rows)).detach().numpy()
+
+
+def scores(scorer, rows):
+    return np.array(scorer.predict(rows)["prediction"].to_pylist())
+
+
+def errors(got, wanted):
+    return np.linalg.norm(got - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
+
+
+@pytest.fixture
+def ranking(monkeypatch):
+    """Stands in for the clock: these precisions are the fastest, in this order."""
+
+    def rank(*precisions):
+        def candidate(engine, precision, graph, speed, make=search._Candidate):
+            return make(
+                engine, precision, graph, 9 - precisions.index(precision) if precision in precisions else 1
+            )
+
+        monkeypatch.setattr(search, "_Candidate", candidate)
+
+    return rank
+
+
+@pytest.mark.parametrize("engine", ["onnx", "openvino"])
+def test_calibrated_int8_stays_within_the_tolerance_and_odd_rows_go_to_torch(engine, ranking):
+    ranking("static int8")
+    module = convolutions()
+    scorer = zs.Scorer(module, engine=engine, tolerance=0.1)
+    got = errors(scores(scorer, IMAGES), eager(module, IMAGES))
+    assert np.median(got) > 1e-4 and got.max() < 0.1
+    assert f"{engine} static int8, 9.00x" in repr(
+        scorer
+    ) and "on 32 of the rows, the same top class in" in repr(scorer)
+    assert repr(scorer).endswith("-within-0.1')")
+    for odd in IMAGES[:4] * 3, IMAGES[:4] - 0.5, IMAGES[:4] / 100:
+        assert errors(scores(scorer, odd), eager(module, odd)).max() < 1e-5
+    assert np.isnan(scores(scorer, IMAGES[:2] * np.nan)).all()
+    assert not any(row.tobytes() in pickle.dumps(scorer) for row in IMAGES[1:])
+
+
+def test_rows_that_calibrate_do_not_judge(ranking, monkeypatch):
+    def noting(function, seen, batches_of):
+        return lambda first, given: (
+            seen.update(row.tobytes() for b in batches_of(given) for row in b["input"])
+            or function(first, given)
+        )
+
+    calibrating, judging_rows = set(), set()
+    monkeypatch.setattr(search, "calibrated", noting(search.calibrated, calibrating, list))
+    monkeypatch.setattr(
+        search, "judged", noting(search.judged, judging_rows, lambda cases: [b for b, _ in cases])
+    )
+    ranking("static int8")
+    scores(zs.Scorer(convolutions(), engine="onnx", tolerance=0.1), IMAGES)
+    assert len(calibrating) == len(judging_rows) == 32 and not calibrating & judging_rows
+
+
+def test_it_is_the_raw_output_that_counts_and_a_tight_tolerance_keeps_float32(ranking):
+    ranking("static int8", "float32")
+    scorer = zs.Scorer(convolutions(), engine="onnx", tolerance=1e-4, postprocess=lambda y: y * 0 + 1)
+    scorer.predict(IMAGES)
+    assert "engine='onnx float32" in repr(
+        scorer
+    ) and "Passed over: onnx static int8 (9.00x): relative error" in repr(scorer)
+
+
+def test_without_enough_rows_it_stays_float32_until_they_come(ranking, caplog):
+    ranking("static int8")
+    module = convolutions()
+    scorer = zs.Scorer(module, engine="onnx", tolerance=0.1, example=IMAGES[0])
+    assert errors(scores(scorer, IMAGES[:3]), eager(module, IMAGES[:3])).max() < 1e-5
+    assert "It stays float32" in caplog.text
+    scorer.predict(IMAGES)
+    assert "static int8" in repr(scorer)
+
+
+def test_a_worker_with_another_cpu_checks_for_itself(ranking, monkeypatch):
+    ranking("static int8")
+    module, batch = convolutions(), {"input": IMAGES[:8]}
+    scorer = zs.Scorer(module, engine="onnx", tolerance=0.1)
+    scorer.predict(IMAGES)
+    recipe, wanted = planner_of(scorer).plan(ONE_COLUMN).recipe, eager(module, IMAGES[:8])
+    monkeypatch.setattr(cpu, "instructions", lambda: frozenset(["another"]))
+    assert 1e-4 < errors(recipe.load(Placement())(batch), wanted).max() < 0.1
+    trusted = guarded._trusted_outputs
+    monkeypatch.setattr(guarded, "_trusted_outputs", lambda *args: [each * 0.8 for each in trusted(*args)])
+    with pytest.warns(UserWarning, match="this worker runs eager torch"):
+        assert errors(recipe.load(Placement())(batch), wanted).max() < 1e-6
+
+
+def test_the_error_is_the_worst_rows_and_each_output_counts_alone():
+    wanted = {"big": np.float32([[300, 400], [3, 4]]), "small": np.float32([1, 1]), "label": np.array([1, 2])}
+    for change, worst in (
+        ({"big": np.float32([[300, 400], [3, 5]])}, 0.2),
+        ({"small": np.float32([1.5, 1])}, 0.5),
+    ):
+        assert judging.judged(
+            lambda _, change=change: wanted | change, [({}, wanted)]
+        ).worst == pytest.approx(worst)
+    for change in {"label": np.array([1, 3])}, {"small": np.float32([1, np.nan])}:
+        assert judging.judged(lambda _, change=change: wanted | change, [({}, wanted)]).worst == np.inf
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"tolerance": 0.1}, "engine must be 'auto'"),
+        ({"tolerance": 5, "engine": "auto"}, "above 0 and below 1"),
+        ({"tolerance": 0.1, "engine": "auto", "precision": "int8"}, "precision must be left out"),
+    ],
+)
+def test_settings_that_contradict_a_tolerance(options, message):
+    with pytest.raises(zs.ConfigError, match=message):
+        zs.Scorer(mlp(), **options)
+
+
+class Scaled(torch.nn.Linear):
+    factor = 2
+
+    def forward(self, x):
+        return super().forward(x) * self.factor
+
+
+def test_a_conversion_is_paid_once_and_never_taken_for_anothers(tmp_path, monkeypatch):
+    def check(conversions):
+        assert errors(scores(zs.Scorer(module, engine="onnx"), ROWS), eager(module, ROWS)).max() < 1e-5
+        assert len(made) == conversions
+
+    module, made, convert = Scaled(4, 3), [], converting._checked_graph
+    monkeypatch.setenv(cache.CONVERSIONS, str(tmp_path))
+    monkeypatch.setattr(converting, "_checked_graph", lambda *args: made.append(1) or convert(*args))
+    check(1)
+    check(1)
+    monkeypatch.setattr(Scaled, "factor", 3)
+    check(2)
+    module.bias.data[0] += 1e-6
+    check(3)
+    for file in tmp_path.iterdir():
+        file.write_bytes(file.read_bytes()[:-1])
+    check(4)
+
+
+def test_the_cache_keeps_to_its_size_and_to_its_own_files(tmp_path, monkeypatch):
+    monkeypatch.setenv(cache.CONVERSIONS, str(tmp_path))
+    monkeypatch.setattr(cache, "_MOST_BYTES", 250)
+    (tmp_path / "mine.v1").write_bytes(b"x" * 999)
+    for age, letter in enumerate("abc"):
+        cache.remembered(letter * 64, lambda: b"x" * 100)
+        os.utime(tmp_path / f"{letter * 64}.v1", (age, age))
+    assert sorted(file.name[0] for file in tmp_path.iterdir()) == ["b", "c", "m"]
+    for unusable in "", str(tmp_path / "mine.v1" / "below"):
+        monkeypatch.setenv(cache.CONVERSIONS, unusable)
+        assert cache.remembered("b" * 64, lambda: b"new") == b"new"
+
+
+def test_each_torch_member_of_a_composed_model_gets_the_engine():
+    def composed():
+        inner = zs.Ensemble(
+            {"net": zs.Scorer(one, preprocess=np.abs), "rule": lambda x: one(torch.from_numpy(x)).detach()}
+        )
+        return zs.Shadow(zs.Split({"a": inner, "b": zs.PerKey({"eu": other}, key="region")}, key="user"), one)
+
+    one, other = mlp(), torch.nn.Linear(4, eager(mlp(), ROWS).shape[1])
+    rows = {"x": ROWS, "user": list(map(str, range(40))), "region": ["eu"] * 39 + ["mars"]}
+    scorer = zs.Scorer(composed(), engine="onnx")
+    got, wanted = scorer.predict(rows).to_pylist(), zs.Scorer(composed()).predict(rows).to_pylist()
+    assert repr(scorer).count("onnx, largest deviation") == 2 and "member 'eu'" in repr(scorer)
+    for mine, plain in zip(got, wanted, strict=True):
+        assert (mine["error"], mine["model_version"]) == (plain["error"], plain["model_version"])
+        np.testing.assert_allclose(mine["prediction"] or 0, plain["prediction"] or 0, atol=1e-5)
+
+
+def test_an_openvino_file_opens_scores_and_saves(tmp_path):
+    ov, weights = openvino(), np.random.default_rng(0).normal(size=(4, 3)).astype(np.float32)
+    x = ov.opset13.parameter([-1, 4], np.float32, name="features")
+    (tmp_path / "ir").mkdir()
+    ov.save_model(
+        ov.Model([ov.opset13.matmul(x, weights, False, False)], [x]), tmp_path / "ir" / "net.xml", False
+    )
+    zs.Scorer(tmp_path / "ir").save(tmp_path / "saved")
+    for path in "ir", "ir/net.xml", "saved":
+        scorer = zs.Scorer(tmp_path / path)
+        *good, bad = scorer.predict([*ROWS.tolist(), [1.0]]).to_pylist()
+        np.testing.assert_allclose([row["prediction"] for row in good], ROWS @ weights, atol=1e-5)
+        assert "'features': expected shape [4]" in bad["error"]["message"] and "engine='openvino'" in repr(
+            scorer
+        )
+    (tmp_path / "ir" / "net.bin").unlink()
+    with pytest.raises(zs.ConfigError, match=r"weights in net\.bin"):
+        zs.Scorer(tmp_path / "ir" / "net.xml")
+
+
+def test_an_operators_error_on_one_thread_is_not_answered_with_the_last_batch(tmp_path):
+    ov = openvino()
+    x = ov.opset13.parameter([-1, 2], np.int32, name="x")
+    ov.save_model(ov.Model([ov.opset13.gather_elements(x, x, 1)], [x]), tmp_path / "net.xml")
+    predict = planner_of(zs.Scorer(tmp_path / "net.xml")).setup.package.recipe.load(Placement(threads=1))
+    assert predict({"x": np.int32([[1, 0]])}).tolist() == [[0, 1]]
+    with pytest.raises(RuntimeError, match="GatherElement"):
+        predict({"x": np.int32([[17, 0]])})
+
+
+def test_integers_that_openvino_would_cut_go_to_torch():
+    class Remainder(torch.nn.Module):
+        def forward(self, ids):
+            return (ids * ids % 7).float()
+
+    scorer = zs.Scorer(Remainder(), engine="openvino", inputs={"ids": zs.TensorSpec("int64", (1,))})
+    for value in 5, 70_001, 2**31 + 3:
+        assert scores(scorer, [[value]] * 2).tolist() == [[value * value % 7]] * 2
+
+
+def test_no_library_sends_usage_statistics():
+    code = """
+import os, sys, zoo_spark_serving.models.kinds.openvino as ours
+ours.openvino()
+from huggingface_hub import constants
+from mlflow.environment_variables import MLFLOW_DISABLE_TELEMETRY
+assert not any(name.startswith("openvino_telemetry") for name in sys.modules)
+assert constants.HF_HUB_DISABLE_TELEMETRY and MLFLOW_DISABLE_TELEMETRY.get()
+assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
+"""
+    environment = {name: value for name, value in os.environ.items() if "TELEMETRY" not in name}
+    subprocess.run([sys.executable, "-c", code], env=environment, check=True)

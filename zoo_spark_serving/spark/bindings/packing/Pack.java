@@ -1,0 +1,70 @@
+import java.nio.ByteBuffer;
+import java.nio.ByteOrder;
+import org.apache.spark.sql.catalyst.InternalRow;
+import org.apache.spark.sql.catalyst.util.ArrayData;
+import org.apache.spark.sql.connector.catalog.FunctionCatalog;
+import org.apache.spark.sql.connector.catalog.Identifier;
+import org.apache.spark.sql.connector.catalog.functions.*;
+import org.apache.spark.sql.types.*;
+import org.apache.spark.sql.util.CaseInsensitiveStringMap;
+
+/**
+ * A catalog and its one function, which gives an array of floats, doubles, ints or longs as little-endian bytes.
+ * If any is null, as many bytes again follow, and one more: the first of them are 1 for each null.
+ *
+ * jvm.py compiles this with Janino, which comes with Spark and knows no generics.
+ */
+public class Pack implements FunctionCatalog, UnboundFunction, ScalarFunction {
+    private String name = "pack";
+    private DataType item;
+    private boolean isFraction;
+    private int width;
+
+    public void initialize(String name, CaseInsensitiveStringMap options) { this.name = name; }
+    public String name() { return name; }
+    public String description() { return "An array of numbers as bytes"; }
+    public Identifier[] listFunctions(String[] namespace) { return new Identifier[0]; }
+    public UnboundFunction loadFunction(Identifier identifier) { return this; }
+    public DataType[] inputTypes() { return new DataType[] {DataTypes.createArrayType(item)}; }
+    public DataType resultType() { return DataTypes.BinaryType; }
+    public Object produceResult(InternalRow row) { return invoke(row.getArray(0)); }
+
+    /** So Spark keeps its step apart from the UDF's, which then gets rows and needs no barrier. */
+    public boolean isDeterministic() { return false; }
+
+    public BoundFunction bind(StructType arguments) {
+        Pack bound = new Pack();
+        bound.item = ((ArrayType) arguments.fields()[0].dataType()).elementType();
+        bound.isFraction = bound.item instanceof FloatType || bound.item instanceof DoubleType;
+        bound.width = bound.item.defaultSize();
+        return bound;
+    }
+
+    public byte[] invoke(ArrayData array) {
+        if (array == null) return null;
+        int count = array.numElements();
+        for (int at = 0; at < count; at++) if (array.isNullAt(at)) return withNulls(array, count);
+        ByteBuffer bytes = allocate((long) count * width);
+        if (isFraction && width == 4) bytes.asFloatBuffer().put(array.toFloatArray());
+        else if (isFraction) bytes.asDoubleBuffer().put(array.toDoubleArray());
+        else if (width == 4) bytes.asIntBuffer().put(array.toIntArray());
+        else bytes.asLongBuffer().put(array.toLongArray());
+        return bytes.array();
+    }
+
+    private byte[] withNulls(ArrayData array, int count) {
+        ByteBuffer bytes = allocate(2L * count * width + 1);
+        for (int at = 0; at < count; at++) {
+            if (array.isNullAt(at)) bytes.put(count * width + at, (byte) 1);
+            else if (isFraction && width == 4) bytes.putFloat(at * 4, array.getFloat(at));
+            else if (isFraction) bytes.putDouble(at * 8, array.getDouble(at));
+            else if (width == 4) bytes.putInt(at * 4, array.getInt(at));
+            else bytes.putLong(at * 8, array.getLong(at));
+        }
+        return bytes.array();
+    }
+
+    private static ByteBuffer allocate(long size) {
+        return ByteBuffer.allocate(Math.toIntExact(size)).order(ByteOrder.LITTLE_ENDIAN);
+    }
+}
