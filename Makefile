@@ -39,9 +39,11 @@ bench: java install
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # Ray and Daft want another pyarrow, so they go in a folder that only their own runs put first on the path.
+# The benchmark gets a network with loopback alone.
 bench-peers: java install
 	$(INSTALL) --target artifacts/peers-lib --no-deps ray==2.61.0 daft==0.7.26 pyarrow==25.0.1 msgpack
-	$(BIN)/python -m benchmarks.peers $(ARGS)
+	$(BIN)/hf download --quiet microsoft/resnet-50 config.json preprocessor_config.json model.safetensors
+	HF_HUB_OFFLINE=1 unshare --map-root-user --net sh -c 'ip link set lo up && $(BIN)/python -m benchmarks.peers $(ARGS)'
 
 # It installs nothing, so that it runs on a machine without a network.
 gpu-check:

@@ -12,18 +12,17 @@ from .harness import ARTIFACTS
 def main() -> None:
     files = [*sorted(ARTIFACTS.glob("tabular-*.json")), *sorted(ARTIFACTS.glob("deep-*.json"))]
     rows = [row for file in files for row in json.loads(file.read_text())[1:]]
-    is_limit = [row["contender"].startswith(("Spark alone", "two plain")) for row in rows]
     figure = Figure(figsize=(8, 0.3 * len(rows) + 1), layout="constrained")
     axes = figure.subplots()
     bars = axes.barh(
         [f"{row['work']}: {row['contender']}" for row in rows],
         [row["ratio"] for row in rows],
-        color=["#bbbbbb" if limit else "#2a6fb0" for limit in is_limit],
+        color="#2a6fb0",
     )
     axes.bar_label(bars, fmt="%.2fx", padding=3)
     axes.axvline(1, color="black", linewidth=1)
     axes.invert_yaxis()
-    axes.set_xlabel("speed as a multiple of predict_batch_udf's; grey is a limit")
+    axes.set_xlabel("speed as a multiple of predict_batch_udf's")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(ARTIFACTS.parent / "docs" / "performance.png", dpi=110)
 

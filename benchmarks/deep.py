@@ -1,29 +1,25 @@
-"""Real models, where the model is the cost: ``python -m benchmarks.deep [resnet-tensors|resnet-jpegs|minilm]``."""
+"""Real models, where the model is the cost: ``python -m benchmarks.deep [resnet-jpegs|minilm]``."""
 
 from __future__ import annotations
 
-import contextlib
-import multiprocessing
+import functools
 import sys
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 import zoo_spark_serving as zs
 from zoo_spark_serving.composition.member import opener
-from zoo_spark_serving.models.base import Package, Placement
-from zoo_spark_serving.models.pickling.pickled import Pickled, unpickle
-from zoo_spark_serving.runtime.reading.columns import InputColumns
+from zoo_spark_serving.models.base import Package
 from zoo_spark_serving.scorer import planner_of
 
 from . import datasets
 from .baseline import baseline_udf, image_decoder, scored_by
-from .harness import race, report, session
+from .harness import race, report, session, timed, with_best_batch
+from .tabular import transformed
 
-ROUNDS = 5
+ROUNDS = 3
 RESNET, MINILM = "microsoft/resnet-50", "sentence-transformers/all-MiniLM-L6-v2"
 IMAGES, TEXTS = 128, 1500
 
@@ -40,98 +36,72 @@ def text_decoder() -> Any:
     return decode
 
 
-def image_tensors(rows: int, random: np.random.Generator) -> pa.Array:
-    (batch,) = image_decoder()(datasets.jpegs(rows, random))
-    return pa.ListArray.from_arrays(np.arange(rows + 1, dtype=np.int32) * batch[0].size, batch.ravel())
+def labels_kept(got: np.ndarray, expected: np.ndarray) -> str:
+    return f"keeps {np.mean(got.argmax(axis=1) == expected.argmax(axis=1)):.1%} of the top labels"
 
 
-class PlainProcesses:
-    """The limit: the scorer's engine and steps in two processes, on data already in memory, with nothing checked."""
-
-    def __init__(self, scorer: zs.Scorer, path: str, batch_size: int) -> None:
-        job = planner_of(scorer).plan(InputColumns("column", ("x",)))
-        pickled, files = (
-            Pickled((job.recipe, job.steps), "the model").to_bytes(),
-            sorted(Path(path).glob("*.parquet")),
-        )
-        context, self._pipes = multiprocessing.get_context("spawn"), []
-        for half in (files[::2], files[1::2]):
-            ours, theirs = context.Pipe()
-            context.Process(target=_serve, args=(theirs, pickled, half, batch_size), daemon=True).start()
-            self._pipes.append(ours)
-
-    def __call__(self) -> None:
-        for pipe in self._pipes:
-            pipe.send(None)
-        for pipe in self._pipes:
-            pipe.recv()
+def lowest_cosine(got: np.ndarray, expected: np.ndarray) -> str:
+    lengths = np.linalg.norm(got, axis=1) * np.linalg.norm(expected, axis=1)
+    return f"has a lowest cosine of {((got * expected).sum(axis=1) / lengths).min():.5f}"
 
 
-def _serve(pipe: Any, pickled: bytes, files: list[Path], batch_size: int) -> None:
-    recipe, steps = unpickle(pickled)
-    predict, name = recipe.load(Placement(threads=1)), next(iter(recipe.input_names))
-    column = pq.read_table(files)["x"].combine_chunks()
-    if pa.types.is_list(column.type):
-        rows, prepare = column.flatten().to_numpy().reshape(-1, 3, 224, 224), lambda batch: {name: batch}
-    elif pa.types.is_string(column.type):
-        rows, prepare = np.array(sorted(column.to_pylist(), key=len), object), steps.preprocess
-    else:
-        decode = image_decoder()
-        rows, prepare = column.to_pylist(), lambda batch: {name: decode(batch)[0]}
-    with contextlib.suppress(EOFError):  # the race is over
-        while pipe.recv() is None:
-            for start in range(0, len(rows), batch_size):
-                predict(prepare(rows[start : start + batch_size]))
-            pipe.send(None)
-
-
-def _race(
-    spark: Any, work: str, path: str, rows: int, peer: Any, scorer: zs.Scorer, batch: int
-) -> list[dict]:
-    frames = {
-        "predict_batch_udf": lambda: scored_by(peer, spark, path),
-        "transform": lambda: scorer.transform(spark.read.parquet(path), "x", keep=["id"]),
-        "score_parquet": lambda: scorer.score_parquet(spark, path, "x", keep=["id"]),
-    }
-    plain = {"two plain processes": PlainProcesses(scorer, path, batch)}
-    print(work, planner_of(scorer).describe().engine, flush=True)
-    return race(spark, work, rows, frames, ROUNDS, tolerance=1e-3, others=plain)
-
-
-def resnet(spark: Any, source: str) -> list[dict[str, Any]]:
-    package = opener().open(f"hf://{RESNET}")
-    module = package.recipe.module
-    if source == "tensors":
-        path = datasets.parquet("image-tensors", IMAGES, image_tensors)
-        peer = baseline_udf(spark, module, 32, shape=[3, 224, 224])
-        scorer = zs.Scorer(module, inputs={"x": zs.TensorSpec("float32", (3, 224, 224))}, engine="auto")
-    else:
-        path = datasets.parquet("jpegs", IMAGES, datasets.jpegs)
-        peer = baseline_udf(spark, module, 32, make_decoder=image_decoder)
-        scorer = zs.Scorer(Package(package.recipe, preprocess=package.preprocess), engine="auto")
-    return _race(spark, f"ResNet-50, {source}", path, IMAGES, peer, scorer, batch=4)
-
-
-def minilm(spark: Any) -> list[dict[str, Any]]:
-    path, package = datasets.parquet("texts", TEXTS, datasets.texts), opener().open(f"hf://{MINILM}")
-    peer = baseline_udf(spark, package.recipe.module, 32, make_decoder=text_decoder)
-    return _race(spark, "MiniLM", path, TEXTS, peer, zs.Scorer(package, engine="auto"), batch=16)
+@dataclass(frozen=True)
+class Work:
+    title: str
+    model: str
+    data: tuple[str, int, datasets.Maker]
+    make_decoder: Any
+    peer_batches: tuple[int, ...]
+    tolerance: float
+    accuracy: Any
 
 
 WORK = {
-    "resnet-tensors": lambda spark: resnet(spark, "tensors"),
-    "resnet-jpegs": lambda spark: resnet(spark, "JPEGs"),
-    "minilm": minilm,
+    "resnet-jpegs": Work(
+        "ResNet-50, JPEGs",
+        RESNET,
+        ("jpegs", IMAGES, datasets.jpegs),
+        image_decoder,
+        (1, 4, 16),
+        0.05,
+        labels_kept,
+    ),
+    "minilm": Work(
+        "MiniLM", MINILM, ("texts", TEXTS, datasets.texts), text_decoder, (1, 2, 4, 32), 0.044, lowest_cosine
+    ),
 }
+
+
+def compare(spark: Any, work: Work) -> list[dict[str, Any]]:
+    path, package = datasets.parquet(*work.data), opener().open(f"hf://{work.model}")
+    name, rows, maker = work.data
+    few = datasets.parquet(name, rows // 4, maker)
+    peer = with_best_batch(
+        spark,
+        lambda size: baseline_udf(spark, package.recipe.module, size, make_decoder=work.make_decoder),
+        lambda udf: scored_by(udf, spark, few),
+        work.peer_batches,
+    )
+    raw, inexact = Package(package.recipe, preprocess=package.preprocess), f"tolerance={work.tolerance}"
+    scorers = {
+        "engine=auto": zs.Scorer(raw, engine="auto"),
+        inexact: zs.Scorer(raw, engine="auto", tolerance=work.tolerance),
+    }
+    frames = {"predict_batch_udf": lambda: scored_by(peer, spark, path)}
+    for label, scorer in scorers.items():
+        frames[label] = functools.partial(transformed, scorer, spark, path)
+        print(
+            f"{label}: {timed(frames[label]):.0f} s to choose",
+            planner_of(scorer).describe().engine,
+            flush=True,
+        )
+    return race(spark, work.title, rows, frames, ROUNDS, tolerance=1e-3, inexact={inexact: work.accuracy})
 
 
 def main(names: list[str]) -> None:
     for name in names or WORK:
-        # Spark's default of 4,096 rows per read would hold 2.4 GB of image tensors.
-        with session(
-            {"spark.sql.parquet.columnarReaderBatchSize": "32"} if "tensors" in name else {}
-        ) as spark:
-            report(f"deep-{name}", WORK[name](spark))
+        with session() as spark:
+            report(f"deep-{name}", compare(spark, WORK[name]))
 
 
 if __name__ == "__main__":

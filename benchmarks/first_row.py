@@ -37,7 +37,7 @@ def first_rows(contender: str) -> Iterator[dict[str, Any]]:
             if contender == PEER:
                 scored_by(made[0], spark, path).first()
             else:
-                made[0].transform(spark.read.parquet(path), "x", keep=["id"]).first()
+                made[0].transform(spark.read.parquet(path), "x").select("id", "prediction").first()
 
         yield {"first": lambda: timed(first)}
 

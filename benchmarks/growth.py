@@ -10,7 +10,7 @@ from pyspark.sql import functions as F
 import zoo_spark_serving as zs
 
 from . import datasets
-from .harness import drain, interleaved, peak_worker_mb, report, session, timed, use_pool
+from .harness import PLAIN_PATH, drain, interleaved, peak_worker_mb, report, session, timed, use_pool
 
 
 def tenfold(
@@ -61,7 +61,7 @@ def large_payloads(spark: Any, rows: int = 3000) -> dict[str, Any]:
 
 
 def main() -> None:
-    with session() as spark:
+    with session(PLAIN_PATH) as spark:
         floats, json = datasets.floats(128), datasets.payloads("zoo-json")
         rows = [
             tenfold(spark, "128 floats, transform", 200_000, floats, "floats128", direct=False),

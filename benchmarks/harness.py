@@ -20,6 +20,9 @@ import psutil
 ARTIFACTS = Path(__file__).resolve().parent.parent / "artifacts"
 """Generated data and results. Delete it to start afresh."""
 
+PLAIN_PATH = {"spark.zoo_spark_serving.shortcuts": "false"}
+"""For a benchmark of something else, whose contenders must all take the same way to Python."""
+
 _IDLE_SECONDS = 60
 _POOL = "ZS_BENCHMARK_POOL"
 
@@ -89,6 +92,20 @@ def interleaved(
     return {name: statistics.median(each[name] for each in turns) for name in contenders}
 
 
+def with_best_batch(
+    spark: Any, make: Callable[[int], Any], score: Callable[[Any], Any], sizes: tuple[int, ...]
+) -> Any:
+    """The peer's UDF, made with the batch size at which it drains ``score(udf)`` the quickest."""
+    use_pool(spark, "tuning")
+    udfs = {str(size): make(size) for size in sizes}
+    runs = {size: functools.partial(lambda udf: drain(score(udf)), udf) for size, udf in udfs.items()}
+    for warm_up in runs.values():
+        warm_up()
+    seconds = interleaved(runs, 2)
+    print("seconds by the peer's batch size:", {size: round(took, 2) for size, took in seconds.items()})
+    return make(int(min(seconds, key=seconds.__getitem__)))
+
+
 def collected(df: Any) -> Any:
     return df.select("id", "prediction").toArrow()
 
@@ -110,8 +127,12 @@ def race(
     rounds: int,
     tolerance: float = 1e-4,
     others: Mapping[str, Callable[[], Any]] | None = None,
+    inexact: Mapping[str, Callable[[np.ndarray, np.ndarray], str]] | None = None,
 ) -> list[dict[str, Any]]:
-    """Check that all give the first one's results, which also warms them up, then time them, planning included."""
+    """Check that all give the first one's results, which also warms them up, then time them, planning included.
+
+    For a contender that is ``inexact``, print what its function says of its results and the first one's.
+    """
 
     def build(name: str) -> Any:
         use_pool(spark, f"{work}: {name}")
@@ -123,6 +144,9 @@ def race(
         got = predictions_by_id(collected(build(name)))
         scored = ~np.isnan(got[:, 0])
         assert len(got) == rows and (~scored).sum() == (rows // 100 if "1% bad" in name else 0), name
+        if name in (inexact or {}):
+            print(name, inexact[name](got, expected), flush=True)
+            continue
         np.testing.assert_allclose(
             got[scored], expected[scored], atol=tolerance, rtol=tolerance, err_msg=name
         )

@@ -18,7 +18,7 @@ from zoo_spark_serving.models.base import Package
 
 from . import datasets
 from .deep import IMAGES, MINILM, RESNET, TEXTS
-from .harness import drain, race, report, session, timed
+from .harness import PLAIN_PATH, drain, race, report, session, timed
 from .stream_jobs import OURS, bench
 
 ROUNDS, TIMEOUT = 5, 1.0
@@ -35,7 +35,7 @@ def _overhead(work: str, model: Any, path: str, rows: int, ways: tuple[str, ...]
 
     scorers = {f"isolate={isolate}": zs.Scorer(model, isolate=isolate) for isolate in (False, True)}
     found = []
-    with session() as spark:
+    with session(PLAIN_PATH) as spark:
         for way in ways:
             frames = {name: functools.partial(frame, way, scorer) for name, scorer in scorers.items()}
             found += race(spark, f"{work}, {way}", rows, frames, rounds, tolerance=1e-3)
@@ -84,7 +84,7 @@ def deadly_rows() -> list[dict]:
         # One task, so that what one row costs is not hidden behind another's.
         return scorer.transform(spark.read.parquet(path).coalesce(1).withColumn("x", x), "x", keep=["id"])
 
-    with session() as spark:
+    with session(PLAIN_PATH) as spark:
         clean, got = (scored(*cases[name]).toArrow().sort_by("id") for name in ("none", "both"))
         failed = {at: error["stage"] for at, error in enumerate(got["error"].to_pylist()) if error}
         assert failed == dict.fromkeys(crashes, "crash") | dict.fromkeys(hangs, "timeout"), failed

@@ -16,7 +16,7 @@ import zoo_spark_serving as zs
 
 from . import datasets
 from .deep import MINILM
-from .harness import ARTIFACTS, collected, predictions_by_id, report, session, timed
+from .harness import ARTIFACTS, PLAIN_PATH, collected, predictions_by_id, report, session, timed
 
 OUTPUT = ARTIFACTS / "nightly"
 PLAIN, FIRST, RERUN = "transform(...).write", "first run with a key", "rerun with 1% new rows"
@@ -41,7 +41,7 @@ def _night(spark: Any, scorer: zs.Scorer, path: str, rows: int) -> dict[str, flo
 
 def _nights(work: str, model: Any, files: Callable[[int], str], rows: int, rounds: int) -> list[dict]:
     scorer, warm_up = zs.Scorer(model), rows // 20
-    with session() as spark:
+    with session(PLAIN_PATH) as spark:
         _night(spark, scorer, files(warm_up + warm_up // 100), warm_up)
         turns = [_night(spark, scorer, files(rows + rows // 100), rows) for _ in range(rounds)]
     seconds = {name: statistics.median(each[name] for each in turns) for name in turns[0]}

@@ -23,6 +23,7 @@ from . import datasets
 from .apart import in_own_process
 from .baseline import baseline_udf, scored_by
 from .harness import ARTIFACTS, collected, drain, interleaved, predictions_by_id, report, session
+from .tabular import transformed
 
 ROUNDS = 3
 ROWS = {"tensors": 1_800_000, "images": 128}
@@ -98,14 +99,14 @@ def _on_spark(make: Callable[[Any], Callable[[str], Any]]) -> Iterator[Run]:
         yield lambda path, keep: (collected if keep else drain)(frame(path))
 
 
-def ours(work: Work, engine: str, direct: bool) -> Any:
+def ours(work: Work, direct: bool) -> Any:
     import zoo_spark_serving as zs
 
     options = {"preprocess": work.package.preprocess} if work.package else {"example": [0.5] * 128}
-    scorer = zs.Scorer(work.module, engine=engine, **options)
+    scorer = zs.Scorer(work.module, **options)
     if direct:
         return _on_spark(lambda spark: lambda path: scorer.score_parquet(spark, path, "x", keep=["id"]))
-    return _on_spark(lambda spark: lambda path: scorer.transform(spark.read.parquet(path), "x", keep=["id"]))
+    return _on_spark(lambda spark: functools.partial(transformed, scorer, spark))
 
 
 def batch_udf(work: Work) -> Any:
@@ -203,9 +204,8 @@ def daft_native(work: Work) -> Iterator[Run]:
 
 CONTENDERS = {
     "predict_batch_udf": batch_udf,
-    "transform": lambda work: ours(work, "torch", direct=False),
-    "score_parquet": lambda work: ours(work, "torch", direct=True),
-    "score_parquet, auto": lambda work: ours(work, "auto", direct=True),
+    "transform": lambda work: ours(work, direct=False),
+    "score_parquet": lambda work: ours(work, direct=True),
     "MLflow spark_udf": mlflow_udf,
     "Ray Data": ray_data,
     "Daft": daft_native,

@@ -13,7 +13,7 @@ import zoo_spark_serving as zs
 from zoo_spark_serving.spark.session import DAEMON
 
 from . import datasets
-from .harness import drain, interleaved, report, session, use_pool
+from .harness import PLAIN_PATH, drain, interleaved, report, session, use_pool
 
 ROUNDS, WARM_UPS = 15, 2
 SETTINGS = {
@@ -64,7 +64,7 @@ def main() -> None:
     }
     scorer = zs.Scorer(datasets.mlp(128, 64, 10), example=[0.5] * 128)
     rows = {name: {"setting": name} for name in SETTINGS}
-    with session() as spark:
+    with session(PLAIN_PATH) as spark:
         check_that_they_take_effect(spark)
 
         def score(path: str) -> None:

@@ -19,7 +19,7 @@ import zoo_spark_serving as zs
 from .datasets import FILES
 from .harness import ARTIFACTS, race, report, session
 
-ROWS, ROUNDS = 600_000, 5
+ROWS, ROUNDS = 600_000, 3
 NUMBERS = [f"n{number}" for number in range(24)]
 WORDS = [f"w{number}" for number in range(6)]
 
@@ -103,8 +103,8 @@ def compare(spark: Any, name: str, model: Any) -> list[dict[str, Any]]:
     frames = {
         "pandas UDF": lambda: with_both(scored_by(own())),
         "MLflow's spark_udf": lambda: scored_by(theirs()),
-        "transform": lambda: scorer.transform(spark.read.parquet(path), keep=["id"]),
-        "score_parquet": lambda: scorer.score_parquet(spark, path, keep=["id"]),
+        "transform": lambda: scorer.transform(spark.read.parquet(path)).select("id", "prediction"),
+        "transform, keep": lambda: scorer.transform(spark.read.parquet(path), keep=["id"]),
     }
     rows = race(spark, name, ROWS, frames, ROUNDS)
     faster_peer = max(row["rows/s"] for row in rows[:2])

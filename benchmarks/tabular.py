@@ -11,11 +11,12 @@ import zoo_spark_serving as zs
 
 from . import datasets
 from .baseline import baseline_udf, scored_by, zoo_arrow_decoder, zoo_json_decoder
-from .harness import race, report, session
+from .harness import race, report, session, with_best_batch
 
-ROUNDS = 5
+ROUNDS = 3
 BASELINE, KEPT = "predict_batch_udf", "transform, keep"
-PEER_BATCH = 4096
+PEER_BATCHES = 1024, 4096, 10_000
+"""The last is all the rows that Spark sends at once."""
 
 
 def transformed(scorer: zs.Scorer, spark: Any, path: str, input: Any = "x") -> Any:
@@ -27,9 +28,18 @@ def kept(scorer: zs.Scorer, spark: Any, path: str, input: Any = "x") -> Any:
     return scorer.transform(spark.read.parquet(path), input, keep=["id"])
 
 
+def tuned_peer(spark: Any, model: Any, path: str, *inputs: Any, **options: Any) -> Any:
+    def score(udf: Any) -> Any:
+        return spark.read.parquet(f"{path}/part-00[01].parquet").select("id", udf(*inputs or ["x"]))
+
+    return with_best_batch(
+        spark, lambda size: baseline_udf(spark, model, size, **options), score, PEER_BATCHES
+    )
+
+
 def tensors(spark: Any, rows: int) -> list[dict[str, Any]]:
     path, model = datasets.parquet("floats128", rows, datasets.floats(128)), datasets.mlp(128, 64, 10)
-    peer, scorer = baseline_udf(spark, model, PEER_BATCH, [128]), zs.Scorer(model, example=[0.5] * 128)
+    peer, scorer = tuned_peer(spark, model, path, shape=[128]), zs.Scorer(model, example=[0.5] * 128)
     udf = scorer.udf()
     frames = {
         BASELINE: lambda: scored_by(peer, spark, path),
@@ -47,8 +57,8 @@ def columns(spark: Any, rows: int) -> list[dict[str, Any]]:
         datasets.parquet("doubles32", rows, datasets.scalars(names)),
         zs.Scorer(model, example=[0.5] * 32),
     )
-    peer = baseline_udf(spark, model, PEER_BATCH, columns=len(names))
     features = [F.col(name).cast("float") for name in names]
+    peer = tuned_peer(spark, model, path, *features, columns=len(names))
     frames = {
         BASELINE: lambda: spark.read.parquet(path).select("id", peer(*features).alias("prediction")),
         "transform": lambda: transformed(scorer, spark, path, names),
@@ -59,7 +69,7 @@ def columns(spark: Any, rows: int) -> list[dict[str, Any]]:
 
 def wide(spark: Any, rows: int) -> list[dict[str, Any]]:
     path, model = datasets.parquet("floats16", rows, datasets.floats(16)), datasets.mlp(16, 64, 768)
-    peer, scorer = baseline_udf(spark, model, PEER_BATCH, [16]), zs.Scorer(model, example=[0.5] * 16)
+    peer, scorer = tuned_peer(spark, model, path, shape=[16]), zs.Scorer(model, example=[0.5] * 16)
     frames = {
         BASELINE: lambda: scored_by(peer, spark, path),
         "transform": lambda: transformed(scorer, spark, path),
@@ -72,7 +82,7 @@ def _payloads(spark: Any, format: str, make_decoder: Any, rows: int) -> list[dic
     spoilt = datasets.parquet(f"{format}-spoilt", rows, datasets.payloads(format, spoilt=True))
     model = datasets.mlp(128, 64, 10)
     peer, scorer = (
-        baseline_udf(spark, model, PEER_BATCH, make_decoder=make_decoder),
+        tuned_peer(spark, model, clean, make_decoder=make_decoder),
         zs.Scorer(model, example=[0.5] * 128),
     )
     frames = {

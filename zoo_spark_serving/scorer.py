@@ -188,6 +188,11 @@ class Scorer:
     def _is_isolated(self) -> bool:
         return self._planner.setup.settings.always_isolates
 
+    @property
+    def _has_an_engine(self) -> bool:
+        settings = self._planner.setup.settings
+        return settings.engine != "torch" or settings.precision is not None
+
     def _summary(self) -> dict[str, str]:
         known, settings = self._planner.describe(), self._planner.setup.settings
         return {

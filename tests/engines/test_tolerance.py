@@ -74,6 +74,15 @@ def test_calibrated_int8_stays_within_the_tolerance_and_odd_rows_go_to_torch(eng
     assert not any(row.tobytes() in pickle.dumps(scorer) for row in IMAGES[1:])
 
 
+def test_one_large_row_does_not_blur_its_neighbours_in_int8():
+    torch.manual_seed(0)
+    module, rows = torch.nn.Linear(192, 64), IMAGES.reshape(200, -1).copy()
+    scorer = zs.Scorer(module, precision="int8")
+    assert 1e-4 < errors(scores(scorer, rows), eager(module, rows)).max() < 0.05
+    rows[7, 0] = 255
+    assert errors(scores(scorer, rows), eager(module, rows)).max() < 0.05
+
+
 def test_rows_that_calibrate_do_not_judge(ranking, monkeypatch):
     def noting(function, seen, batches_of):
         return lambda first, given: (

@@ -1,5 +1,6 @@
 """Packing, the barrier and direct reading give the plain path's rows, bad ones too."""
 
+import functools
 import math
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -85,10 +86,9 @@ def test_packed_columns_of_mixed_types_for_a_vector_and_for_a_table(spark, tmp_p
         zs.Model(lambda frame: [repr(row) for row in frame.itertuples(index=False)], takes="table")
     )
     for scorer in identity("float64", 17), table:
-        assert (
-            same_as_plain(spark, lambda scorer=scorer: scorer.transform(df, names[::-1])).count(".invoke(")
-            == 4
-        )
+        score = functools.partial(scorer.transform, df, names[::-1])
+        with spark_settings(spark, {"spark.sql.debug.maxToStringFields": "99"}):
+            assert same_as_plain(spark, score).count(".invoke(") == 4
 
 
 def test_a_query_from_another_thread_and_from_another_session(spark):
@@ -141,6 +141,8 @@ def test_a_plain_scan_is_read_directly_with_sparks_order_and_partitions(spark, f
         plan = same_as_plain(spark, lambda: scored().withColumn("partition", F.spark_partition_id()))
         assert "FileScan" not in plan and scored().rdd.getNumPartitions() > 3
         assert scored().select(df.id).count() == 1040
+        named = scored().where("id > 0").withColumn("file", F.input_file_name()).collect()
+        assert any(row.file.endswith("part.parquet") for row in named)
 
 
 @pytest.mark.parametrize(
@@ -166,6 +168,25 @@ def test_anything_more_than_a_plain_scan_goes_through_spark(spark, files, frame)
     scored = identity("float32", 2).transform(df, "x", keep=["id"])
     assert "Range" not in plan_of(scored) and scored.select("id").collect() == df.select("id").collect()
     df.unpersist()
+
+
+def test_a_cached_result_is_refreshed_when_its_files_are_written(spark, files):
+    path = f"{files}/day=2"
+    scored = (
+        identity("float32", 2)
+        .transform(spark.read.parquet(path), "x", keep=["id"])
+        .select("id", "prediction")
+    )
+    scored.cache()
+    assert scored.count() == 40 and "InMemory" in plan_of(scored.select("id"))
+    spark.read.parquet(f"{files}/day=3").write.mode("append").parquet(path)
+    assert scored.count() == 340
+    scored.unpersist()
+
+
+def test_code_that_walks_through_the_catalogs_goes_on_working(spark):
+    catalog = jvm.pack_function(spark).partition(".")[0]
+    assert spark.sql(f"SHOW NAMESPACES IN {catalog}").collect() == []
 
 
 def test_a_folder_above_the_path_gives_no_column(spark, files):

@@ -35,6 +35,11 @@ class Member:
         if getattr(model, "_is_isolated", False):
             advice = "timeout and isolate have no effect on a member; give them to the outer Scorer"
             warnings.warn(f"{label(name)}: {advice}", stacklevel=2)
+        if getattr(model, "_has_an_engine", False):
+            advice = (
+                "engine, precision and tolerance have no effect on a member; give them to the outer Scorer"
+            )
+            warnings.warn(f"{label(name)}: {advice}", stacklevel=2)
         with concerning(label(name)):
             return cls.of(name, opener(trust).open(model))
 

@@ -26,6 +26,7 @@ from ..runtime.reading.tables import table_source
 from .bindings.arrow import arrow_udf, has_arrow_udf, map_in_arrow
 from .bindings.crossing import Crossing, behind_a_barrier, packed
 from .bindings.own_columns import knowing_own_columns
+from .bindings.warm_up import starting_a_worker
 from .parquet.plain_scan import PlainScan
 from .sampling import first_rows, warn_of_idle_cores
 from .schema import (
@@ -58,12 +59,13 @@ def transform(
     **options: Any,
 ) -> DataFrame:
     """``options`` are those of ``plan_transform``."""
-    planned = plan_transform(planner, df, input, may_read_files=binding is None, **options)
-    if planner not in _checked_for_idle_cores:
-        _checked_for_idle_cores.add(planner)
-        warn_of_idle_cores(planned.rows)
-    task = Task.prepare(df.sparkSession, planner, planned.job, slot, watch)
-    return planned.score_files(task) if planned.scan else planned.score(planned.rows, task, binding)
+    with starting_a_worker(df, planner.setup):
+        planned = plan_transform(planner, df, input, may_read_files=binding is None, **options)
+        if planner not in _checked_for_idle_cores:
+            _checked_for_idle_cores.add(planner)
+            warn_of_idle_cores(planned.rows)
+        task = Task.prepare(df.sparkSession, planner, planned.job, slot, watch)
+        return planned.score_files(task) if planned.scan else planned.score(planned.rows, task, binding)
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,9 @@ class PlannedTransform:
         return self._knowing_own_columns(self.scan.scored(task, self.names), self.rows, task)
 
     def _knowing_own_columns(self, scored: DataFrame, df: DataFrame, task: Task) -> DataFrame:
-        return knowing_own_columns(scored, lambda: self._through_udf(df, task, fastest_udf_binding()))
+        return knowing_own_columns(
+            scored, lambda: self._through_udf(df, task, fastest_udf_binding()), bool(self.scan)
+        )
 
     def _packed(self, df: DataFrame, task: Task) -> Crossing | None:
         return packed(df, self.inputs, self.types, task)

@@ -46,7 +46,7 @@ class OnnxRuntime:
         for name, span in spans.items():
             measured += f"; torch takes rows whose largest {name} is outside {span.low:g} to {span.high:g}"
         kept = sum(all(span.covers(row.batch[name]) for name, span in spans.items()) for row in own)
-        graph = dataclasses.replace(graph, spans=spans)
+        graph = dataclasses.replace(graph, spans=graph.spans | spans)
         return Verified(graph, measured, pair.other, taken[0].batch, kept >= len(trials.own) / 2)
 
     def _spans(self, graph: GuardedOnnx, pair: EnginePair, usual: list[Comparison]) -> dict[str, Span]:

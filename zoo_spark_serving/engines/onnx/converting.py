@@ -34,7 +34,9 @@ def to_onnx(recipe: Recipe, batches: list[Tensors]) -> GuardedOnnx:
     for module in ("onnxruntime", "onnxscript"):
         require(module, "onnx")
     if not isinstance(recipe, TorchModule | ExportedModel):
-        raise ValueError("only a torch module or an exported program can be exported to ONNX")
+        raise ValueError(
+            "only a torch module or an exported program can be exported to ONNX; others keep their engine"
+        )
     info = recipe.describe()
     module, declared = _module_and_conditions(recipe, list(batches[0]))
     example, free = _example_and_free_axes(info, batches)

@@ -42,9 +42,11 @@ class Span:
     least: float = -math.inf
     most: float = math.inf
     """These two bound the values themselves, with their signs."""
+    spread: float = math.inf
+    """How many times larger than its batch's median a row of floats may be."""
 
     def __and__(self, other: Span) -> Span:
-        ends = zip((max, min, max, min), astuple(self), astuple(other), strict=True)
+        ends = zip((max, min, max, min, min), astuple(self), astuple(other), strict=True)
         return Span(*(narrower(one, two) for narrower, one, two in ends))
 
     def covers(self, tensor: Any) -> bool:
@@ -56,7 +58,12 @@ class Span:
         least, most = max(-high if is_float else 0, self.least), min(high, self.most)
         if not (tensor.max().item() <= most and tensor.min().item() >= least):
             return False
-        return not self.low or np.abs(tensor).reshape(len(tensor), -1).max(axis=1).min().item() >= self.low
+        if not self.low and (self.spread == math.inf or not is_float):
+            return True
+        sizes = np.abs(tensor).reshape(len(tensor), -1).max(axis=1).astype(float)
+        return sizes.min() >= self.low and sizes.max() / self.spread <= np.quantile(
+            sizes, 0.5, method="lower"
+        )
 
 
 @dataclass(frozen=True)

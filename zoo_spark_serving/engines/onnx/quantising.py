@@ -18,7 +18,7 @@ from .guarded import GuardedOnnx, Span
 
 _PRODUCTS = ["MatMul", "Gemm"]
 _AROUND_CONVOLUTIONS = ["Conv", "Add", "Relu", "Clip", "MaxPool"]
-_MARGIN = 0.1
+_MARGIN, _SPREAD = 0.1, 4
 
 
 def with_dynamic_scales(guarded: GuardedOnnx) -> GuardedOnnx:
@@ -29,7 +29,9 @@ def with_dynamic_scales(guarded: GuardedOnnx) -> GuardedOnnx:
             model, target, op_types_to_quantize=["MatMul"], per_channel=True, reduce_range=True
         )
 
-    return _quantised(guarded, quantise, ["dynamic"])
+    # A batch shares one scale, so one large row would blur all the others.
+    spans = dict.fromkeys(guarded.input_names, Span(spread=_SPREAD))
+    return dataclasses.replace(_quantised(guarded, quantise, ["dynamic"]), spans=spans)
 
 
 def calibrated(guarded: GuardedOnnx, batches: Sequence[Any]) -> GuardedOnnx:

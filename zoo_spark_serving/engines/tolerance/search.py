@@ -81,7 +81,10 @@ class Search:
         exported = OnnxRuntime().convert(self._recipe, self._trials, None, cpu_only=True)
         ways: dict[str, Callable[[], GuardedOnnx]] = {"float32": lambda: self._float32[engine]}
         if engine.name == "onnx":
-            return ways | {"static int8": lambda: self._static, "int8": lambda: with_dynamic_scales(exported)}
+            # A batch shares its dynamic scales, so an outlier would blur its neighbours. Token ids have none.
+            if not any(tensor.dtype.kind == "f" for tensor in self._typical.values()):
+                ways["int8"] = lambda: with_dynamic_scales(exported)
+            return ways | {"static int8": lambda: self._static}
         ways["static int8"] = lambda: on_openvino(self._static)
         return ways | ({"bf16": lambda: on_openvino(exported, "bf16")} if has_bf16() else {})
 

@@ -110,4 +110,4 @@ def _fits(df: DataFrame, task: Task) -> bool:
     if settings.isModifiable("spark.sql.execution.arrow.maxBytesPerBatch"):
         return True
     rows = int(settings.get("spark.sql.execution.arrow.maxRecordsPerBatch"))
-    return 0 < rows * task.plan.signature.nbytes < _LARGEST_BINARY_BATCH
+    return 0 < rows * max(task.plan.signature.nbytes, 1) < _LARGEST_BINARY_BATCH

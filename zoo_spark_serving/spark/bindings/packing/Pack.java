@@ -1,9 +1,12 @@
 import java.nio.ByteBuffer;
 import java.nio.ByteOrder;
+import java.util.Map;
 import org.apache.spark.sql.catalyst.InternalRow;
 import org.apache.spark.sql.catalyst.util.ArrayData;
 import org.apache.spark.sql.connector.catalog.FunctionCatalog;
 import org.apache.spark.sql.connector.catalog.Identifier;
+import org.apache.spark.sql.connector.catalog.NamespaceChange;
+import org.apache.spark.sql.connector.catalog.SupportsNamespaces;
 import org.apache.spark.sql.connector.catalog.functions.*;
 import org.apache.spark.sql.types.*;
 import org.apache.spark.sql.util.CaseInsensitiveStringMap;
@@ -14,7 +17,7 @@ import org.apache.spark.sql.util.CaseInsensitiveStringMap;
  *
  * jvm.py compiles this with Janino, which comes with Spark and knows no generics.
  */
-public class Pack implements FunctionCatalog, UnboundFunction, ScalarFunction {
+public class Pack implements FunctionCatalog, SupportsNamespaces, UnboundFunction, ScalarFunction {
     private String name = "pack";
     private DataType item;
     private boolean isFraction;
@@ -28,6 +31,14 @@ public class Pack implements FunctionCatalog, UnboundFunction, ScalarFunction {
     public DataType[] inputTypes() { return new DataType[] {DataTypes.createArrayType(item)}; }
     public DataType resultType() { return DataTypes.BinaryType; }
     public Object produceResult(InternalRow row) { return invoke(row.getArray(0)); }
+
+    // For code that walks through a session's catalogs.
+    public String[][] listNamespaces() { return new String[0][]; }
+    public String[][] listNamespaces(String[] namespace) { return new String[0][]; }
+    public Map loadNamespaceMetadata(String[] namespace) { return new java.util.HashMap(); }
+    public void createNamespace(String[] namespace, Map metadata) { throw new UnsupportedOperationException(); }
+    public void alterNamespace(String[] namespace, NamespaceChange[] changes) { throw new UnsupportedOperationException(); }
+    public boolean dropNamespace(String[] namespace, boolean cascade) { return false; }
 
     /** So Spark keeps its step apart from the UDF's, which then gets rows and needs no barrier. */
     public boolean isDeterministic() { return false; }
