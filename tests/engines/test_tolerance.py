@@ -16,6 +16,7 @@ from zoo_spark_serving.engines.onnx import converting, guarded
 from zoo_spark_serving.engines.tolerance import judging, search
 from zoo_spark_serving.models.base import Placement
 from zoo_spark_serving.models.kinds.openvino import openvino
+from zoo_spark_serving.runtime.planning.first_rows import FirstRows
 from zoo_spark_serving.runtime.reading.columns import ONE_COLUMN
 from zoo_spark_serving.scorer import planner_of
 from zoo_spark_serving.storage import cache
@@ -98,6 +99,11 @@ def test_rows_that_calibrate_do_not_judge(ranking, monkeypatch):
     ranking("static int8")
     scores(zs.Scorer(convolutions(), engine="onnx", tolerance=0.1), IMAGES)
     assert len(calibrating) == len(judging_rows) == 32 and not calibrating & judging_rows
+
+
+def test_the_sample_has_each_kind_of_rows_that_take_turns():
+    (sample,) = FirstRows(lambda size: [list(range(128))[:size]]).wide_sample()
+    assert len(set(sample)) == 64 and 20 < sum(row % 2 for row in sample) < 44
 
 
 def test_it_is_the_raw_output_that_counts_and_a_tight_tolerance_keeps_float32(ranking):

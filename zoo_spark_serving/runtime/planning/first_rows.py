@@ -6,6 +6,7 @@ import enum
 import functools
 from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
 import pyarrow as pa
 
 from ..blocks import MEMORY_BUDGET
@@ -50,11 +51,12 @@ class FirstRows:
         return self._fetch(min(max(int(SAMPLE_BYTES / _bytes_each(few)), FEW), _WIDE))
 
     def wide_sample(self) -> Sequence[Column]:
-        """At least ``MANY``, unless they are very large."""
+        """``MANY``, drawn by a seeded lot. Evenly spaced ones could all be of one kind where the rows take turns."""
         few = self._fetch(FEW)
         if len(few[0]) < FEW:
             return few
-        return self._fetch(min(max(int(MEMORY_BUDGET / _bytes_each(few)), FEW), _WIDE))
+        columns = self._fetch(min(max(int(MEMORY_BUDGET / _bytes_each(few)), FEW), _WIDE))
+        return _taken(columns, np.random.default_rng(0).permutation(len(columns[0]))[:MANY].tolist())
 
     def runs(self) -> Iterator[Sequence[Column]]:
         """The sample, then ever longer runs for as long as none of the rows will do."""
@@ -77,7 +79,10 @@ def spread(columns: Sequence[Column], count: int) -> list[Column]:
     total = len(columns[0])
     if total <= count:
         return list(columns)
-    rows = spread_positions(total, count)
+    return _taken(columns, spread_positions(total, count))
+
+
+def _taken(columns: Sequence[Column], rows: list[int]) -> list[Column]:
     return [[c[row] for row in rows] if isinstance(c, list) else c.take(pa.array(rows)) for c in columns]
 
 
