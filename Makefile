@@ -6,28 +6,36 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 # uv installs no bytecode. Unless Python may write it, every worker compiles torch anew, which takes seconds.
 unexport PYTHONDONTWRITEBYTECODE
 # Two processes, each with whole files and one Spark session. ARGS=-n0 runs the tests in one.
-PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
+PYTEST := -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-# The oldest versions that setup.cfg allows. They shadow .venv's, so both share one torch.
-OLD := $(abspath .venv-old)
-OLD_TESTS ?= $(addprefix tests/,batch/test_lake.py batch/test_keys.py batch/test_tables.py \
-	runtime/test_bad_rows.py runtime/test_parts.py runtime/test_predict.py \
-	contract/test_names.py contract/test_signature.py spark/test_bindings.py spark/test_shortcuts.py spark/test_transform.py spark/test_tables.py batch/test_text_files.py cli/test_score.py \
-	isolation/test_on_spark.py)
+# A stack is a file of versions in tests/stacks, and gets an environment of its own.
+STACKS := $(basename $(notdir $(wildcard tests/stacks/databricks-*.txt)))
+STACK ?= databricks-16.4
+STACK_TESTS ?= $(shell cat tests/stacks/tests.list)
+# conda-forge has each Python, and CPU builds of torch. Without it, uv finds the Python and takes the CUDA build.
+CONDA ?= $(firstword $(shell command -v micromamba mamba conda))
+pin = $(shell sed -n 's/^\(. \)*$(1)==//p' $<)
 
-.PHONY: zip demo test test-all test-old lint bench bench-peers gpu-check install java clean
+.PRECIOUS: .venv-%/.installed
+.PHONY: zip demo test test-all test-deploy test-stack test-stacks test-old lint bench bench-peers gpu-check install java clean
 
 demo: java $(VENV)/.core
 	@$(BIN)/zoo-spark-serving demo
 
 test: java install
-	$(PYTEST) -m "not slow" $(ARGS)
+	$(BIN)/python $(PYTEST) -m "not slow and not deploy" $(ARGS)
+
+test-deploy: java install
+	$(BIN)/python $(PYTEST) -m deploy $(ARGS)
 
 test-all: java install
-	$(PYTEST) $(ARGS)
+	$(BIN)/python $(PYTEST) $(ARGS)
 
-test-old: java install $(OLD)/.installed
-	PYTHONPATH=$(OLD) SPARK_HOME=$(OLD)/pyspark $(PYTEST) -m "not slow" $(OLD_TESTS) $(ARGS)
+test-stack test-old: java .venv-$(STACK)/.installed
+	.venv-$(STACK)/bin/python $(PYTEST) -m "not slow and not deploy" $(STACK_TESTS) $(ARGS)
+
+test-stacks:
+	for stack in $(STACKS); do $(MAKE) test-stack STACK=$$stack || exit; done
 
 lint: install
 	$(BIN)/ruff check
@@ -62,7 +70,7 @@ java:
 	@$(PYTHON) -I zoo_spark_serving/spark/java.py
 
 clean:
-	rm -rf $(VENV) $(OLD) build dist *.egg-info
+	rm -rf $(VENV) $(VENV)-* build dist *.egg-info
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
@@ -77,7 +85,14 @@ $(VENV)/.dev: setup.cfg | $(BIN)/uv
 	$(INSTALL) --editable '.[dev]'
 	@touch $@ $(VENV)/.core
 
-$(OLD)/.installed: tests/oldest.txt | $(BIN)/uv
-	rm -rf $(OLD)
-	$(INSTALL) --target $(OLD) --no-deps --requirement $<
+# The install fails if setup.cfg would upgrade anything that the stack pins.
+.venv-%/.installed: tests/stacks/%.txt setup.cfg | $(BIN)/uv
+	rm -rf $(@D)
+ifdef CONDA
+	$(CONDA) create --yes --quiet --prefix $(abspath $(@D)) --override-channels --channel conda-forge \
+		python=$(call pin,python) 'pytorch=$(call pin,torch)=cpu_*' numpy=$(call pin,numpy)
+else
+	$(BIN)/uv venv --quiet --python $(call pin,python) $(@D)
+endif
+	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --requirement $< --editable '.[test]'
 	@touch $@

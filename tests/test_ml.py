@@ -29,7 +29,7 @@ def df(spark):
     return spark.createDataFrame(ROWS, list("abcd"))
 
 
-@pytest.mark.slow
+@pytest.mark.deploy
 def test_a_saved_pipeline_answers_the_same_in_a_new_process(df, tmp_path):
     model = mlp()
     stage = zs.ml.ScoringTransformer(scorer=zs.Scorer(model), inputCol="features", outputCol="scores")

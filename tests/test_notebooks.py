@@ -54,7 +54,7 @@ EXPECTED = {
 
 
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem)
-@pytest.mark.slow
+@pytest.mark.deploy
 def test_a_notebook_runs(path, tmp_path):
     notebook, (pictures, checks) = nbformat.read(path, 4), EXPECTED[path.stem]
     assert not any(cell.get("outputs") for cell in notebook.cells), "store it without outputs"

@@ -135,6 +135,16 @@ def require(module: str, extra: str) -> ModuleType:
         ) from None
 
 
+def require_torch() -> None:
+    """It is a dependency, but an install may have left it out for its size."""
+    try:
+        importlib.import_module("torch")
+    except ModuleNotFoundError as error:
+        raise MissingExtraError(
+            f"{error.name} is not installed here; install it with: pip install torch"
+        ) from None
+
+
 def describe(error: BaseException) -> str:
     """One bounded, printable line for the ``error`` column or a log."""
     text = str(error) if isinstance(error, ScoringError) else f"{type(error).__name__}: {error}"

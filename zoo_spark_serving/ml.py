@@ -46,7 +46,14 @@ def trusted() -> Iterator[None]:
 
 
 class ScoringTransformer(Transformer, HasInputCol, HasInputCols, HasOutputCol, MLReadable, MLWritable):
-    """Adds the Scorer's result columns. ``inputCols`` are scalar columns that make one vector."""
+    """A Spark ML stage that adds a Scorer's result columns, and is saved with its pipeline.
+
+    Args:
+        scorer: The ``zs.Scorer``.
+        inputCol: The input column: an ML vector, an array or a payload.
+        inputCols: Scalar columns that make one vector, in place of ``inputCol``.
+        outputCol: Another name for ``prediction``.
+    """
 
     def __init__(
         self,

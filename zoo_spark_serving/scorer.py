@@ -30,10 +30,41 @@ if TYPE_CHECKING:
 
 
 class Scorer:
-    """Runs a model over DataFrames, streams and local values. docs/scoring.md describes every option.
+    """Runs a model over DataFrames, streams and local values.
 
     Each row gets a ``prediction``, an ``error`` and a ``model_version``. A bad row gets a null prediction and
     an error, and costs no other row.
+
+    >>> scorer = Scorer(lambda x: x.sum(axis=1))
+    >>> scorer.predict([[1, 2], None])["prediction"].to_pylist()
+    [3, None]
+
+    Args:
+        model: A fitted estimator, a torch module, a function over NumPy batches, a file or folder,
+            ``"hf://owner/name"``, a composed model, or any of these in a ``zs.Model``.
+        inputs: ``{name: zs.TensorSpec}`` for one instance. By default the model or the first rows say.
+        example: One instance, as a row would hold it. Streams, UDFs and ``save`` need this or ``inputs``,
+            unless the model declares what it takes.
+        format: The wire format of a string or binary column, such as ``"seldon"`` or ``"text"``.
+        preprocess: A function over a batch, or a list of them, to run before the model. ``zs.processing`` has
+            some.
+        postprocess: The same, for the model's output.
+        batch_size: The most instances in one call. ``"auto"`` adapts to the model.
+        device: ``"cpu"``, ``"cuda"``, ``"cuda:N"``, or ``"auto"`` for a GPU where there is one.
+        engine: What runs a torch model: ``"torch"``, ``"onnx"``, ``"openvino"``, or ``"auto"`` to time them.
+        on_error: ``"record"``, or ``"fail"`` to stop at the first bad row.
+        max_error_rate: Stop once more than this share of the rows has failed.
+        precision: Force ``"int8"``, ``"bf16"`` or ``"fp16"``.
+        tolerance: The relative error in the model's output that an engine may trade for speed.
+        limits: A ``zs.Limits``, on the size of one row.
+        allowed_root: Rows are paths, and may name files under this folder only.
+        trust: Let a model file or folder run code and load pickles.
+        timeout: The seconds that one row may take.
+        isolate: ``True`` runs the model in a supervised process, where a crash costs one row. ``"auto"`` does
+            so with a ``timeout``, on a GPU, and when Spark tries a task again.
+
+    Raises:
+        ConfigError: The model cannot be opened, or an argument is wrong.
     """
 
     def __init__(
@@ -87,11 +118,17 @@ class Scorer:
         many: bool = False,
         reply: str | Codec | None = None,
     ) -> DataFrame:
-        """``df``, batch or streaming, with the three result columns.
+        """``df`` with the columns ``prediction``, ``error`` and ``model_version``.
 
-        ``input`` is a column, a list of scalar columns that make one vector, or ``{model input: column}``.
-        It may be left out where the model names its columns.
-        ``keep`` lists the columns to carry along; naming only a few is faster than the default of all.
+        Args:
+            df: A batch or streaming DataFrame.
+            input: A column, a list of scalar columns that make one vector, or ``{model input: column}``.
+                Leave it out where the model names its columns.
+            output: Another name for ``prediction``. With ``"y"``, the others are ``y_error`` and
+                ``y_model_version``.
+            keep: The columns to carry along. Naming a few is faster than the default of all.
+            many: A row may hold any number of instances, and its prediction has an entry for each.
+            reply: Adds a column that answers each request in this format, or with ``"auto"`` in its own.
         """
         from .spark.transform import transform
 
@@ -107,7 +144,15 @@ class Scorer:
         keep: Sequence[str] | None = None,
         many: bool = False,
     ) -> DataFrame:
-        """What ``transform(spark.read.parquet(path), ...)`` gives, with the files read by the Python workers."""
+        """The rows of ``transform(spark.read.parquet(path), ...)``, with the files read by the Python workers.
+
+        The order of the rows may differ. Where the workers cannot read the files, Spark does, with a warning.
+
+        Args:
+            spark: The session.
+            path: A Parquet file or folder.
+            input, output, keep, many: As for ``transform``.
+        """
         from .spark.score_parquet import score_parquet
 
         return score_parquet(self._planner, spark, path, input, output=output, keep=keep, many=many)
@@ -131,11 +176,24 @@ class Scorer:
         work_folder: str | os.PathLike[str] | None = None,
         progress: bool = True,
     ) -> Report:
-        """Score a batch DataFrame into a ``path`` or a catalog ``table``. docs/jobs.md describes every option.
+        """Score a batch DataFrame into files or a table, and return a ``zs.Report``.
 
-        With ``key``, the same call after a crash, or after new rows have come, scores only the keys that this
-        model version has not answered. Without it, the output appears whole or not at all. Nothing is published
-        if every row fails, or more of them than ``max_error_rate`` allows.
+        Args:
+            df, input, output, keep, many, reply: As for ``transform``.
+            path: Where to write, on any filesystem that Spark reaches.
+            table: A catalog table to write, in place of ``path``.
+            format: The output's format, such as ``"parquet"`` or ``"delta"``.
+            key: The column or columns that identify a row. The same call after a crash, or after new rows
+                have come, then scores only the keys that this model version has not answered. Without it, the
+                output appears whole or not at all.
+            partition_by: The output's partition columns.
+            overwrite: Replace an earlier output, once the new one is whole.
+            guard_formulas: In CSV, keep a spreadsheet from running a text cell as a formula.
+            work_folder: Where a keyed job keeps its unfinished work.
+            progress: Show a progress bar.
+
+        Raises:
+            BadRowsError: Every row failed, or more than ``max_error_rate`` allows. Nothing is published.
         """
         from .batch.outputs.target import Target
         from .batch.results import ResultColumns
@@ -151,7 +209,12 @@ class Scorer:
     def udf(self, *, many: bool = False) -> Callable[..., Column]:
         """An iterator pandas UDF that returns ``struct<prediction, error, model_version>``.
 
-        From Spark 4.1 on, calling it on columns gives an Arrow UDF with the same results, which is quicker.
+        It takes one column, the scalar columns of a vector, or a column for each input in the order that
+        ``repr(scorer)`` shows. From Spark 4.1 on, calling it gives an Arrow UDF with the same results, which
+        is quicker.
+
+        Args:
+            many: As for ``transform``.
         """
         from .spark.transform import PANDAS_UDF
         from .spark.udfs import make_udf
@@ -159,18 +222,36 @@ class Scorer:
         return make_udf(self._planner, None, PANDAS_UDF, many)
 
     def register(self, spark: SparkSession, name: str, *, many: bool = False) -> None:
-        """Make ``name(...)`` in SQL return the same struct as ``udf()``."""
+        """Make a SQL function that returns the same struct as ``udf()``.
+
+        Args:
+            spark: The session.
+            name: The function's name, as in ``SELECT name(features).prediction FROM ...``.
+            many: As for ``transform``.
+        """
         from .spark.transform import fastest_udf_binding
         from .spark.udfs import make_udf
 
         spark.udf.register(name, make_udf(self._planner, spark, fastest_udf_binding(), many))
 
     def predict(self, values: Any, *, many: bool = False, reply: str | Codec | None = None) -> pa.Table:
-        """The result columns for a list, ndarray, Series or Arrow array, or a dict of them. Needs no Spark."""
+        """The result columns as a ``pyarrow.Table``, computed in this process. Needs no Spark or Java.
+
+        Args:
+            values: The rows: a list, ndarray, Series or Arrow array, or a dict or table of columns.
+            many, reply: As for ``transform``.
+        """
         return local.predict(self._planner, values, many, reply)
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Write a model folder that ``Scorer(path)`` opens, locally or on any filesystem that Spark reads."""
+        """Write the model, its signature and its steps as a folder that ``Scorer(path)`` opens.
+
+        It warns if it has to pickle Python code, since such a folder needs ``trust=True``.
+
+        Args:
+            path: A local path, or a URI on any filesystem that Spark reads.
+            overwrite: Replace a saved model that is there.
+        """
         save_folder(self._planner.as_package(needs_signature=True), os.fspath(path), overwrite, opener())
 
     def __repr__(self) -> str:

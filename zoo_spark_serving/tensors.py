@@ -16,7 +16,13 @@ STRING, BYTES = "string", "bytes"
 
 @dataclass(frozen=True)
 class Limits:
-    """The most that one row may hold. Each is checked before memory is set aside."""
+    """The most that one row may hold. Each is checked before memory is set aside.
+
+    Args:
+        max_payload_bytes: Of a payload or a named file, also once it is decompressed.
+        max_nesting: Of tensor axes, JSON and Arrow schemas.
+        max_elements: Of all the row's tensors, with pixels and sparse tensors that are made dense.
+    """
 
     max_payload_bytes: int = 256 * 2**20
     max_nesting: int = 32
@@ -52,10 +58,12 @@ class Limits:
 
 @dataclass(frozen=True, init=False)
 class TensorSpec:
-    """The dtype and shape of one model input, for one instance. ``None`` is a free axis.
+    """The dtype and shape of one model input, for one instance.
 
-    ``dtype`` is a NumPy or torch dtype or its name, ``"string"`` or ``"bytes"``. With ``sparse=True`` a torch
-    model gets a sparse COO tensor.
+    Args:
+        dtype: A NumPy or torch dtype or its name, ``"string"`` or ``"bytes"``.
+        shape: Without the batch axis. ``None`` is a free axis.
+        sparse: A torch model gets a sparse COO tensor.
     """
 
     dtype: str

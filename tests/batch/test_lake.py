@@ -1,4 +1,4 @@
-"""Real Delta Lake and Iceberg. Delta has no build for the newest Spark, so `make test-old` runs these."""
+"""Real Delta Lake and Iceberg. Delta has no build for the newest Spark, so `make test-stack` runs these."""
 
 import os
 import subprocess
@@ -9,7 +9,7 @@ import pytest
 
 from zoo_spark_serving.streaming.kafka.maven import fetch_jars
 
-JARS = ("io.delta:delta-spark_2.12:3.3.2", "org.apache.iceberg:iceberg-spark-runtime-3.5_2.12:1.9.2")
+JARS = ("io.delta:delta-spark_2.12:3.2.0", "org.apache.iceberg:iceberg-spark-runtime-3.5_2.12:1.9.2")
 EXTENSIONS = (
     "io.delta.sql.DeltaSparkSessionExtension",
     "org.apache.iceberg.spark.extensions.IcebergSparkSessionExtensions",
@@ -17,7 +17,7 @@ EXTENSIONS = (
 SPARK = pyspark.__version__.rpartition(".")[0]
 
 
-@pytest.mark.skipif(SPARK != "3.5", reason="these jars are for Spark 3.5; see make test-old")
+@pytest.mark.skipif(SPARK != "3.5", reason="these jars are for Spark 3.5; see make test-stack")
 def test_the_checks_of_lake_py_pass_in_a_session_with_delta(tmp_path):
     settings = {
         "spark.driver.extraClassPath": ":".join(str(jar) for each in JARS for jar in fetch_jars(each)),

@@ -12,7 +12,7 @@ from pyspark.sql import functions as F
 
 import zoo_spark_serving as zs
 from tests.batch.jobs import expected, frame, outcomes, scorer, snapshot, take_scored
-from tests.test_readme import blocks
+from tests.test_docs import blocks
 from zoo_spark_serving.batch import gate
 from zoo_spark_serving.batch.report import Cause, LeftOut
 

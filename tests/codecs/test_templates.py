@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import zoo_spark_serving as zs
 from zoo_spark_serving import codecs
 from zoo_spark_serving.codecs.base import DecodeOptions
-from zoo_spark_serving.codecs.templates import learn_template
+from zoo_spark_serving.codecs.templates import json_numbers, learn_template
 from zoo_spark_serving.codecs.templates.byte_rows import ByteRows
 from zoo_spark_serving.runtime.blocks import Failures
 from zoo_spark_serving.runtime.reading.conform import Fitter
@@ -32,6 +32,15 @@ CASES = [
 SPLICES = [b"", b"[", b"]", b",", b"],[", b" ", b"null", b"true", b"NaN", b'"1"', b"-", b"0", b".5", b"e400"]
 SPLICES += [b"16777217", b"9007199254740993", b"1" * 30, b"=", b"\n", b"\x00", b"{}"]
 SPLICES += [b",-7.25e300", b",-7.25e300,1,2,3", b'"', b"==", b"A", b"/", b"\xff"]
+
+
+@pytest.fixture(scope="module", autouse=True, params=["simdjson", "orjson"])
+def parser(request):
+    """Python 3.14 installs without simdjson."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "orjson":
+            patch.setattr(json_numbers, "simdjson", None)
+        yield
 
 
 def payload(format, shapes, random):

@@ -88,7 +88,7 @@ def test_moving_over_from_mlflow(names, folder, monkeypatch):
 
 def test_composing(names, folder, capsys):
     for code, shown in zip(
-        snippets("composing.md"), ("|          old|", " NULL|         acme|", "NULL|"), strict=True
+        snippets("composing.md")[1:], ("|          old|", " NULL|         acme|", "NULL|"), strict=True
     ):
         exec(code, names)
         assert shown in capsys.readouterr().out

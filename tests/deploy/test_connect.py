@@ -9,7 +9,7 @@ from tests.deploy.environments import clean_variables, run
 from tests.deploy.servers import connect_server
 
 
-@pytest.mark.slow
+@pytest.mark.deploy
 def test_the_same_code_runs_through_spark_connect(tmp_path):
     client = [sys.executable, Path(__file__).with_name("connect_client.py"), tmp_path]
     with connect_server(tmp_path, sys.executable) as url:

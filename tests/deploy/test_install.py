@@ -21,7 +21,7 @@ def repository(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.deploy)])
 def test_the_installed_demo(origin, repository, tmp_path):
     python = core_environment(tmp_path / "env")
     if origin == "wheel":

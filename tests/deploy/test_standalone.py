@@ -42,7 +42,7 @@ def data(tmp_path):
     return "input: in\ncolumn: v\nkeep: [id]\noutput: out\n"
 
 
-@pytest.mark.slow
+@pytest.mark.deploy
 def test_a_killed_executor_costs_no_row_and_repeats_none(cluster, data, tmp_path):
     submit, python, workers = cluster
     stalled = tmp_path / "stalled"
@@ -75,7 +75,7 @@ def test_a_killed_executor_costs_no_row_and_repeats_none(cluster, data, tmp_path
     assert "spark-submit's spark.master wins" in log.read_text()
 
 
-@pytest.mark.slow
+@pytest.mark.deploy
 def test_a_retry_is_supervised_and_nothing_of_it_outlives_its_executor(cluster, data, tmp_path):
     submit, python, workers = cluster
     stalled = tmp_path / "stalled"
@@ -108,7 +108,7 @@ def test_a_retry_is_supervised_and_nothing_of_it_outlives_its_executor(cluster, 
     assert scored["error"][5500].as_py()["stage"] == "crash"
 
 
-@pytest.mark.slow
+@pytest.mark.deploy
 def test_an_executor_names_the_dependency_that_it_lacks(cluster, data, tmp_path):
     submit, python, _ = cluster
     x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", 2]) for name in "xy")

@@ -21,21 +21,36 @@ print(len(os.listdir("/proc/self/task")), "torch" in sys.modules, "pandas" in sy
 """
 
 
-def test_new_workers_are_preloaded_and_draw_their_own_random_numbers(spark):
-    def draw(_):
+def test_torch_is_preloaded_once_a_worker_needs_it_and_workers_draw_their_own_random_numbers(spark):
+    def on_new_workers(function):
+        """Spark drops a worker whose results are not read to their end."""
+        rows = spark.sparkContext.parallelize(range(2), 2)
+        return spark.sparkContext.runJob(rows, lambda _: [function()])
+
+    def score_without_torch():
+        import importlib.util
+
+        import zoo_spark_serving as zs
+
+        zs.Scorer(lambda x: x + 1).predict([1])
+        return importlib.util.find_spec("torch") and "torch" in sys.modules
+
+    def draw():
         import numpy as np
 
-        yield os.getpid(), np.random.random(), sys.modules["torch"].rand(1, dtype=float).item()
+        return os.getpid(), np.random.random(), sys.modules["torch"].rand(1, dtype=float).item()
 
     spark.sparkContext.environment["POOL"] = "unused so far"
     try:
-        drawn = spark.sparkContext.parallelize(range(2), 2).barrier().mapPartitions(draw).collect()
+        assert on_new_workers(score_without_torch) == on_new_workers(score_without_torch) == [False, False]
+        on_new_workers(lambda: __import__("torch").__name__)
+        drawn = on_new_workers(draw)
     finally:
         del spark.sparkContext.environment["POOL"]
     assert all(first != second for first, second in zip(*drawn, strict=True))
 
 
-@pytest.mark.parametrize(("extra", "expected"), [("missing", "1 True True"), ("threaded", "1 True False")])
+@pytest.mark.parametrize(("extra", "expected"), [("missing", "1 False True"), ("threaded", "1 False False")])
 def test_no_thread_is_running_at_the_fork(tmp_path, extra, expected):
     (tmp_path / "threaded.py").write_text(
         "import threading; threading.Thread(target=threading.Event().wait, daemon=True).start()"

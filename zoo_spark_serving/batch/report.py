@@ -47,7 +47,12 @@ class LeftOut:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """What ``Scorer.run`` did. Print it, or leave it as a notebook cell's last line."""
+    """What ``Scorer.run`` did. Print it, or leave it as a notebook cell's last line.
+
+    ``rows`` were scored in ``seconds``, and of those ``failed`` failed, for the causes in ``errors``.
+    ``skipped`` counts the rows that were not scored, and ``left_out`` says why. ``time_split`` has the
+    workers' seconds by phase, and ``versions`` the rows by ``model_version``.
+    """
 
     rows: int = 0
     """Those that this run gave to the model, including the ``failed`` ones."""

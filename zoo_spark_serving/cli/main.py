@@ -9,11 +9,18 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..spark.failures import explain
-from . import demo, dev_broker, inspect, score, stream
+from . import demo, dev_broker, inspect, pack, score, stream
 from .last_words import explain_a_crash
 
 PROGRAM = "zoo-spark-serving"
-COMMANDS = {"demo": demo, "score": score, "stream": stream, "inspect": inspect, "dev-broker": dev_broker}
+COMMANDS = {
+    "demo": demo,
+    "score": score,
+    "stream": stream,
+    "inspect": inspect,
+    "pack": pack,
+    "dev-broker": dev_broker,
+}
 """Each has a ``HELP`` line, ``add_arguments`` and ``run``, and may have a longer ``DESCRIPTION``."""
 
 

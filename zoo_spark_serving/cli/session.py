@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ..errors import ConfigError
-from ..spark.java import find_java
 from ..spark.session import is_local, launch_jvm, start_session, under_spark_submit
 from .options import Options, Pairs, Text, option
 
@@ -101,11 +100,8 @@ def _with_retries(master: str) -> str:
 
 
 def _launch_jvm(settings: Mapping[str, str], verbose: bool) -> "SparkConf":
-    from pyspark import __version__
-
     if under_spark_submit():
         return launch_jvm({})
-    find_java(8 if __version__.startswith("3.") else 17)
     # In local mode the driver also holds the executors' Arrow batches, and Spark's 1 GB is tight.
     os.environ.setdefault("SPARK_DRIVER_MEMORY", "4g")
     log: collections.deque[str] = collections.deque(maxlen=200)

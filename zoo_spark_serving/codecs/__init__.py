@@ -29,7 +29,12 @@ def decode(
     """What a payload holds: one ``{name: ndarray}`` per instance. Raises ``DecodeError``.
 
     Unnamed tensors are ``"0"``, ``"1"``, ...; sparse ones are made dense; images are upright RGB ``uint8``.
-    ``inputs`` settles what the wire leaves open, such as the dtype and shape of a ``raw`` payload.
+
+    Args:
+        payload: A request, as bytes or text.
+        format: Its format's name, or ``"auto"`` to recognise it.
+        inputs: Settles what the wire leaves open, such as the dtype and shape of a ``raw`` payload.
+        limits: A ``zs.Limits``.
     """
     options = DecodeOptions(limits or Limits(), inputs)
     _, request = read(payload, codec_for(format), options)
@@ -41,7 +46,12 @@ def decode(
 
 
 def encode(tensors: Mapping[str, Any], format: str | Codec) -> bytes | str:
-    """A payload from ``{name: ndarray}``: a string for the JSON, base64 and text formats, else bytes."""
+    """A request: a string for the JSON, base64 and text formats, else bytes.
+
+    Args:
+        tensors: ``{name: ndarray}``. No batch axis is added, so include one for Seldon and KServe.
+        format: A format's name, such as ``"zoo-json"``, ``"seldon"`` or ``"ndlist"``.
+    """
     codec = codec_for(format)
     if codec is None:
         raise ConfigError(f"encode needs a format other than 'auto': one of {', '.join(FORMATS[1:])}")

@@ -23,12 +23,12 @@ def is_list(type: pa.DataType) -> bool:
 
 
 def is_text(type: pa.DataType) -> bool:
-    return pa.types.is_string(type) or pa.types.is_large_string(type) or type == pa.string_view()
+    return pa.types.is_string(type) or pa.types.is_large_string(type) or str(type) == "string_view"
 
 
 def is_binary(type: pa.DataType) -> bool:
     checks = (pa.types.is_binary, pa.types.is_large_binary, pa.types.is_fixed_size_binary)
-    return any(check(type) for check in checks) or type == pa.binary_view()
+    return any(check(type) for check in checks) or str(type) == "binary_view"
 
 
 def is_plain_number(type: pa.DataType) -> bool:

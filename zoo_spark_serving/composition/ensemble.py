@@ -23,11 +23,15 @@ from .signature import shared_info, with_routing
 
 
 class Ensemble(OfOpenMembers):
-    """A model that combines the outputs of a list or dict of models.
+    """A model that combines the outputs of several.
 
-    ``combine`` is ``"mean"``, ``"median"``, ``"vote"`` or a function that gets the members' outputs for a batch,
-    as a list or dict like ``members``. A member that fails on a row fails that row, unless ``quorum`` others
-    have answered.
+    Args:
+        members: A list or dict of anything that ``Scorer`` takes, or of Scorers.
+        combine: ``"mean"``, ``"median"``, ``"vote"``, or a function that gets the members' outputs for a
+            batch, as a list or dict like ``members``.
+        weights: One for each member, for ``"mean"`` and ``"vote"``.
+        quorum: A row on which members fail is answered by the others, if this many remain.
+        trust: Let the members' files run code.
     """
 
     def __init__(

@@ -29,10 +29,13 @@ _NOT_MODELS = (".onnx.data", ".md", ".txt")
 
 
 class PerKey(Composed):
-    """A model that scores each row with the member that its ``key`` column names.
+    """A model that scores each row with the member that one of its columns names.
 
-    ``members`` is a dict, or a folder with a model folder or file for each key. A worker loads a member when it
-    first needs it, and keeps at most ``max_loaded``. An unknown key is that row's error.
+    Args:
+        members: A dict, or a folder with a model folder or file for each key.
+        key: The column. An unknown key is that row's error.
+        max_loaded: A worker loads a member when it first needs it, and keeps at most this many.
+        trust: Let the members' files run code.
     """
 
     def __init__(

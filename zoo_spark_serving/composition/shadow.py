@@ -23,10 +23,14 @@ from .signature import shared_info, with_routing
 
 
 class Shadow(Composed):
-    """A model that answers as ``main`` does, and adds the column ``shadow``: ``struct<prediction, error>``.
+    """A model that answers as one does, and records another's answer in the column ``shadow``.
 
-    Whatever goes wrong with ``shadow`` on a worker stays in that column. It runs on the CPU unless
-    ``share_gpu`` is set, since one fault on a GPU can break every model there.
+    Args:
+        main: The model that answers.
+        shadow: The model on trial. Its results and errors stay in its ``struct<prediction, error>``.
+        share_gpu: By default the shadow runs on the CPU, since one fault on a GPU can break every model
+            there.
+        trust: Let the members' files run code.
     """
 
     def __init__(self, main: Any, shadow: Any, *, share_gpu: bool = False, trust: bool = False) -> None:

@@ -25,10 +25,16 @@ _SPARK_SEED = 42
 
 
 class Split(OfOpenMembers):
-    """A model that sends each row to one of ``members``, and names it in ``model_version``.
+    """A model that sends each row to one of several, and names it in ``model_version``.
 
-    Members get consecutive shares of the buckets ``pmod(xxhash64(salt, cast(key as string)), 1000000)``, in
-    proportion to ``weights``. With ``key=None`` the model's inputs are hashed instead.
+    Members get consecutive shares of the buckets ``pmod(xxhash64(salt, cast(key as string)), 1000000)``.
+
+    Args:
+        members: A list or dict of anything that ``Scorer`` takes, or of Scorers.
+        weights: The members' shares. By default they are equal.
+        key: The column to hash. With None, the model's inputs are hashed.
+        salt: Give each experiment its own, or the same keys land in the first arm of all of them.
+        trust: Let the members' files run code.
     """
 
     def __init__(

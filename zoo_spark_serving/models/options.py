@@ -16,10 +16,15 @@ from .binding import parameters_in, takes_any_keyword
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """``source`` is anything that ``Scorer`` takes. docs/models.md says which options each kind of model has.
+    """A model with options. It goes wherever a model does, and an option that has no use there is refused.
 
-    ``method`` names what to call, and ``params`` are keyword arguments of every call. ``task`` is a Hugging Face
-    task. ``takes="table"`` gives a function a pandas DataFrame. ``output_type`` is Spark DDL for one prediction.
+    Args:
+        source: Anything that ``Scorer`` takes.
+        method: What to call, such as ``"predict_proba"`` or ``"encode"``.
+        params: Keyword arguments of every call.
+        task: A Hugging Face task.
+        takes: ``"table"`` gives a function a pandas DataFrame.
+        output_type: Spark DDL for one row's prediction.
     """
 
     source: Any

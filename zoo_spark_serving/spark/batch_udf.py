@@ -45,9 +45,15 @@ def predict_batch_udf(
     batch_size: int,
     input_tensor_shapes: Sequence[Sequence[int] | None] | Mapping[int, Sequence[int]] | None = None,
 ) -> Any:
-    """Takes the arguments of PySpark's function and gives the same column, so a bad row fails the job.
+    """PySpark's function of this name, made faster. It gives the same column, so a bad row fails the job.
 
     The result is also a model: ``Scorer(udf)`` records bad rows instead.
+
+    Args:
+        make_predict_fn: Runs once on each worker, and returns a function over NumPy batches.
+        return_type: The Spark type of one row's result.
+        batch_size: The most rows in one call.
+        input_tensor_shapes: The shape of each array column's rows, as a list or by position.
     """
     if not callable(make_predict_fn) or not isinstance(return_type, DataType):
         raise ConfigError(

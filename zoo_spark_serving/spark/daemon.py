@@ -1,7 +1,8 @@
 """Spark's worker daemon with the libraries already imported: ``spark.python.daemon.module``.
 
 Spark drops a worker after ``show()``, an error or a minute's rest. A new one is forked from the daemon, and so
-skips the seconds that importing takes. Nothing here may start a thread or touch a GPU before the fork.
+skips the seconds that importing takes. The daemon imports torch only once one of its workers does.
+Nothing here may start a thread or touch a GPU before the fork.
 """
 
 from __future__ import annotations
@@ -11,32 +12,33 @@ import gc
 import importlib
 import os
 import runpy
+import signal
 import sys
+from typing import Any
 
 from ..runtime.hosting.seeds import reseed
 
 _THREADS = "/proc/self/task"
-_TORCH_ONLY = "ZOO_SPARK_SERVING_PRELOAD_TORCH_ONLY"
+_NUMPY_ONLY = "ZOO_SPARK_SERVING_PRELOAD_NUMPY_ONLY"
 _ARROW_MODULES = (
     "pyarrow.parquet",
     "pandas",
     "pyspark.worker",
     "zoo_spark_serving.spark.parquet.direct",
     "zoo_spark_serving.spark.bindings.packing.unpacking",
-    "zoo_spark_serving.models.kinds.torch.module",
 )
 
 
 def preload() -> None:
-    _import("torch")
-    if _TORCH_ONLY in os.environ or not os.path.isdir(_THREADS):
+    _import("numpy")
+    if _NUMPY_ONLY in os.environ or not os.path.isdir(_THREADS):
         return
     # The one thread that importing pyarrow starts. It serves an allocator that Arrow does not use by default.
     os.environ.setdefault("JE_ARROW_MALLOC_CONF", "background_thread:false")
     threads = len(os.listdir(_THREADS))
     _import(*_ARROW_MODULES)
     if len(os.listdir(_THREADS)) > threads:  # an import cannot be taken back, so start again without them
-        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], {**os.environ, _TORCH_ONLY: "1"})
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], {**os.environ, _NUMPY_ONLY: "1"})
 
 
 def _import(*modules: str) -> None:
@@ -46,9 +48,35 @@ def _import(*modules: str) -> None:
             importlib.import_module(module)
 
 
+def _preload_torch(*_: Any) -> None:
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    _import("torch")
+    gc.freeze()
+
+
+class _TorchWatch:
+    """On a worker's ``sys.meta_path``. It finds nothing, and tells the daemon when torch is being imported."""
+
+    def __init__(self, daemon: int) -> None:
+        self._daemon = daemon
+
+    def find_spec(self, name: str, *_: Any) -> None:
+        # Not "torch" itself, which many libraries look up only to see if it is installed.
+        if name == "torch._C" and os.getppid() == self._daemon:
+            os.kill(self._daemon, signal.SIGUSR1)
+
+
+def _after_a_fork(daemon: int) -> None:
+    if os.getppid() == daemon:
+        signal.signal(signal.SIGUSR1, signal.SIG_DFL)
+        sys.meta_path.insert(0, _TorchWatch(daemon))
+        reseed()
+
+
 if __name__ == "__main__":
     preload()
     daemon = os.getpid()
-    os.register_at_fork(after_in_child=lambda: reseed() if os.getppid() == daemon else None)
+    signal.signal(signal.SIGUSR1, _preload_torch)
+    os.register_at_fork(after_in_child=lambda: _after_a_fork(daemon))
     gc.freeze()
     runpy.run_module("pyspark.daemon", run_name="__main__", alter_sys=True)

@@ -8,14 +8,29 @@ import shutil
 import subprocess
 import sys
 
+# From each Spark version on: the oldest Java that it starts on, and the first that it fails on.
+# Spark 3.5's Arrow cannot allocate on Java 21. Until 4.2, Hadoop's login needs a call that Java 24 removed.
+_JAVA_FOR_SPARK = {(0, 0): (8, 21), (4, 0): (17, 24), (4, 2): (17, None)}
+
 
 def find_java(minimum: int = 17) -> str:
     """The ``java`` that Spark's scripts would start."""
+    _raise_any(_problem(minimum))
+    return str(_java())
+
+
+def check_java_suits(spark: str) -> None:
+    """``spark`` is a version."""
+    release = tuple(map(int, spark.split(".")[:2]))
+    oldest, too_new = _JAVA_FOR_SPARK[max(start for start in _JAVA_FOR_SPARK if start <= release)]
+    _raise_any(_problem(oldest, too_new, spark))
+
+
+def _raise_any(problem: str | None) -> None:
     from ..errors import ConfigError
 
-    if problem := _problem(minimum):
+    if problem:
         raise ConfigError(problem)
-    return str(_java())
 
 
 def _java() -> str | None:
@@ -23,14 +38,19 @@ def _java() -> str | None:
     return shutil.which("java", path=os.path.join(home, "bin") if home else None)
 
 
-def _problem(minimum: int) -> str | None:
+def _problem(minimum: int, too_new: int | None = None, spark: str = "") -> str | None:
     java, home = _java(), os.environ.get("JAVA_HOME")
     version = _major_version(java) if java else None
-    if version is not None and version >= minimum:
-        return None
-    found = "none was found" if version is None else f"found Java {version}"
     where = f" in JAVA_HOME={home}" if home else ""
-    return f"Java {minimum} or newer is needed, but {found}{where}; install it with: {_install_command()}"
+    if version is None or version < minimum:
+        found = "none was found" if version is None else f"found Java {version}"
+        return f"Java {minimum} or newer is needed, but {found}{where}; install it with: {_install_command()}"
+    if too_new and version >= too_new:
+        return (
+            f"Spark {spark} fails on Java {too_new} and newer, but found Java {version}{where}; "
+            "install Java 17, and set JAVA_HOME to it"
+        )
+    return None
 
 
 def _major_version(java: str) -> int | None:

@@ -9,6 +9,8 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
+from .java import check_java_suits
+
 if TYPE_CHECKING:
     from pyspark import SparkConf
     from pyspark.sql import SparkSession
@@ -28,8 +30,10 @@ def under_spark_submit() -> bool:
 
 def launch_jvm(settings: Mapping[str, str]) -> SparkConf:
     """Returns the settings that it runs with. Only a running JVM can tell what spark-defaults.conf sets."""
-    from pyspark import SparkConf, SparkContext
+    from pyspark import SparkConf, SparkContext, __version__
 
+    if SparkContext._gateway is None and not under_spark_submit():
+        check_java_suits(__version__)
     SparkContext._ensure_initialized(conf=SparkConf(loadDefaults=False).setAll(list(settings.items())))
     return SparkConf()
 

@@ -30,6 +30,7 @@ from ..runtime.scoring.pipeline import Pipeline
 from ..runtime.supervised.assignment import Assignment
 from ..runtime.supervised.link import Pool
 from ..runtime.supervised.supervisor import Lessons, Supervisor
+from .notices import Notices
 from .session import is_local
 from .shipping import is_connect, ship
 from .surroundings import executor_home, surroundings
@@ -69,6 +70,7 @@ class Task:
     cargo: Cargo
     device: str
     shared_devices: tuple[str, ...]
+    notices: Notices
     watch: Watch | None = None
 
     @classmethod
@@ -89,7 +91,7 @@ class Task:
         plan = job.plan
         if watch:
             plan = dataclasses.replace(plan, settings=dataclasses.replace(plan.settings, max_error_rate=None))
-        task = _latest[planner] = cls(plan, cargo, device, SHARED_DEVICES, watch)
+        task = _latest[planner] = cls(plan, cargo, device, SHARED_DEVICES, Notices.of(spark), watch)
         return task
 
     @property
@@ -105,6 +107,10 @@ class Task:
         if first is None:  # an empty partition loads nothing
             return
         plan = self.plan if self.plan.source.columns else _with_source_for(first, self.plan)
+        if other := self.cargo.other_versions:
+            self.notices.warn(
+                f"A worker's answers may differ. {other}; zoo-spark-serving pack ships the driver's"
+            )
         context = TaskContext.get()
         placement = self._placement(context)
         is_shared = placement.device.partition(":")[0] in self.shared_devices

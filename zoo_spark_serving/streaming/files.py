@@ -25,9 +25,12 @@ _BATCH_FOLDER = f"{BATCH_COLUMN}="
 
 @dataclass(frozen=True)
 class FileSource(Source):
-    """A request is a line (``kind="lines"``), a file (``"whole"``), or a row's ``column`` (``"parquet"``).
+    """Reads the files that appear in a folder.
 
-    Without ``column``, the model's inputs are the Parquet columns that it names, or that ``fields`` does.
+    Args:
+        folder: Write each file under a name that starts with ``.`` or ``_``, then rename it.
+        kind: A request is a line (``"lines"``), a file (``"whole"``) or a row (``"parquet"``).
+        column: The Parquet column to score. Without it, those that the model or ``fields`` names.
     """
 
     folder: str | os.PathLike[str]
@@ -97,7 +100,10 @@ def _parquet_schema(spark: SparkSession, folder: str) -> object:
 
 @dataclass(frozen=True)
 class ParquetSink(Sink):
-    """One row for each message, exactly once. A failed one has its ``error`` and its ``original`` bytes."""
+    """Writes a row for each message to Parquet files in ``folder``, exactly once.
+
+    A failed message has its ``error`` and its ``original`` bytes.
+    """
 
     folder: str | os.PathLike[str]
 

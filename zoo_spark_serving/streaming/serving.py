@@ -47,16 +47,24 @@ def serve(
 ) -> StreamingQuery:
     """Score every message of ``source`` into ``sink``, and return the running query.
 
-    ``model`` is a Scorer, anything that Scorer takes, or ``ModelVersions``. ``fields`` picks its inputs from
-    each event: one field, a list of numbers that make a vector, or ``{model input: field}``; ``"user.age"`` is
-    nested. ``keep`` copies fields into the answer. ``prepare`` is a function from DataFrame to DataFrame that
-    runs before the scoring, such as a filter or a join.
-
-    ``spark`` is the active session unless given; with none, one is started. ``max_batch`` bounds a micro-batch,
-    in messages (in files, for files), and ``interval`` is the least number of seconds from one to the next.
-    ``until_caught_up`` ends the query once all that waits now is done. ``metrics`` is a port on loopback, or
-    ``host:port``, for Prometheus, ``/healthz`` and ``/readyz``. The job counts as stalled when messages have
-    waited ``stall_seconds`` and no batch has finished.
+    Args:
+        model: A Scorer, anything that Scorer takes, or ``ModelVersions`` for live updates.
+        source: A ``KafkaSource``, ``RedisSource``, ``FileSource``, or your own ``Source``.
+        sink: A ``KafkaSink``, ``RedisSink``, ``ParquetSink``, ``TableSink``, ``ForeachBatchSink``, or your
+            own ``Sink``.
+        checkpoint: The folder that holds the job's progress; one for each job.
+        fields: The model's inputs in each event: one field, a list of numbers that make a vector, or ``{model
+            input: field}``. ``"user.age"`` is nested.
+        keep: Fields to copy into the answer.
+        prepare: A function from DataFrame to DataFrame that runs before the scoring, such as a filter or a
+            join.
+        spark: By default the active session. With none, one is started.
+        max_batch: The most messages in a micro-batch; for files, the most files.
+        interval: The least number of seconds from one micro-batch to the next.
+        until_caught_up: End the query once all that waits now is done.
+        metrics: A port on loopback, or ``"host:port"``, for Prometheus, ``/healthz`` and ``/readyz``.
+        stall_seconds: The job counts as stalled when messages have waited this long and no batch has
+            finished.
     """
     job = StreamJob(
         source,

@@ -15,8 +15,10 @@ from pyspark.sql import functions as F
 import zoo_spark_serving as zs
 from tests.streaming.harness import PASSWORD, get, metrics_at, serve_what_waits, wait_for
 from tests.streaming.registries import LoopbackRegistry, avro, json_schema, order_class, protobuf, record
+from tests.test_docs import blocks
 from zoo_spark_serving.streaming import KafkaSink, KafkaSource, ParquetSink, serve
 from zoo_spark_serving.streaming.kafka.broker import free_port
+from zoo_spark_serving.streaming.serving import _new_session
 
 INPUTS = {"x": zs.TensorSpec("float32", (2,))}
 FIELDS = ["amount", "user.age"]
@@ -291,3 +293,23 @@ def test_so_does_a_ragged_prediction(kafka, driver, tmp_path):
         outcome_of, model, KafkaSource(kafka.address, requests), KafkaSink(kafka.address, answers), tmp_path
     )
     assert "BadRowsError" in told and "ragged" in told and not kafka.read(answers)
+
+
+def run_the_readmes_first_screen(changes):
+    spark, code = _new_session(needs_connector=True), blocks("README.md", "py")[0]
+    exec(blocks("README.md", "python")[0], names := {})
+    names["reviews"] = spark.createDataFrame([("Witty.",)], "text string")
+    for old, new in changes.items():
+        code = code.replace(f'"{old}"', repr(new))
+    exec(code, names)
+    names["query"].processAllAvailable()
+    names["query"].stop()
+    return names["scored"].first().prediction, len(names["embedded"].first().prediction)
+
+
+def test_the_readmes_first_screen(kafka, driver, tmp_path):
+    topics = {name: kafka.topic(name) for name in ("people", "scores")}
+    send(kafka, topics["people"], [{"zip": "10115", "age": 58}])
+    changes = {"localhost:9092": kafka.address, "state": str(tmp_path), **topics}
+    assert driver(run_the_readmes_first_screen, changes) == ("leaves", 384)
+    assert [record.json["predictions"] for record in kafka.read(topics["scores"])] == [["stays"]]

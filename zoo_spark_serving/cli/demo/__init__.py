@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 
+from ...errors import require_torch
+
 HELP = "train a small model and score payloads on local Spark"
 DESCRIPTION = "Train a digit classifier, then score Arrow and JSON payloads, a few of them broken."
 
@@ -13,6 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    require_torch()
     from . import batch, kafka
 
     return (kafka if args.kafka else batch).run(args)

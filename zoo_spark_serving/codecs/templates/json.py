@@ -5,23 +5,21 @@ from __future__ import annotations
 import itertools
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import orjson
-import simdjson
 
 from ...columns.casting import cast_numbers, exact_integers_below
 from ...tensors import BYTES, STRING, Tensors
 from ..base import Codec, DecodeOptions, Layout, Request
 from ..reading import declared
 from .byte_rows import ByteRows
-from .json_vectors import REFUSED, read_vectors
+from .json_numbers import NUMBER_AND_SPACE, REFUSED, ReadNumbers, number_reader
+from .json_vectors import read_vectors
 
 _CHUNK_BYTES = 2**20
-_NUMBER_AND_SPACE = b"0123456789+-.eE \t\r\n"
 _STRING_OR_NUMBERS = re.compile(rb'"(?:[^"\\]|\\.)*"|(?P<numbers>(?:\[[\[\s]*)?-?\d[\d\s,.eE+\-\[\]]*)')
 
 
@@ -32,7 +30,7 @@ class _Gap:
     dtype: np.dtype
     """What the model takes, which decides whether reading the numbers as doubles could matter."""
     skeleton: bytes
-    """The brackets and commas. simdjson flattens nested arrays without a look at their shape."""
+    """The brackets and commas. The reader flattens nested arrays without a look at their shape."""
     after: bytes
 
     @property
@@ -69,12 +67,12 @@ class JsonTemplate:
             text = payload[start:stop]
             if not _holds(text, tensor):
                 return None
-            skeleton = text.translate(None, _NUMBER_AND_SPACE)
+            skeleton = text.translate(None, NUMBER_AND_SPACE)
             gaps.append(_Gap(name, tensor.shape, np.dtype(specs[name].dtype), skeleton, payload[stop:end]))
         return cls(request.layout, payload[: spans[0][0]], gaps, options.limits.max_payload_bytes)
 
     def match(self, rows: ByteRows) -> Iterator[tuple[np.ndarray, Tensors]]:
-        sizes, parser = [gap.size for gap in self.gaps], simdjson.Parser()
+        sizes, parser = [gap.size for gap in self.gaps], number_reader()
         step = max(_CHUNK_BYTES // (8 * sum(sizes)), 1)
         candidates = np.flatnonzero(rows.lengths <= self.max_bytes)
         for start in range(0, len(candidates), step):
@@ -90,7 +88,7 @@ class JsonTemplate:
                 tensors: Tensors = {gap.name: part[taken].reshape(-1, *gap.shape) for gap, part in parts}
                 yield chunk[positions[taken]], tensors
 
-    def _read_vectors(self, rows: ByteRows, parser: simdjson.Parser) -> tuple[np.ndarray, np.ndarray] | None:
+    def _read_vectors(self, rows: ByteRows, parser: ReadNumbers) -> tuple[np.ndarray, np.ndarray] | None:
         """``_read_rows`` for the commonest case, one flat array. None for any other."""
         if len(self.gaps) > 1 or self.gaps[0].skeleton.count(b"[") != 1:
             return None
@@ -99,28 +97,28 @@ class JsonTemplate:
         read = read_vectors(rows[framed].trimmed(len(head), len(tail)), self.gaps[0].size, parser)
         return read and (framed[read[0]], read[1])
 
-    def _read_rows(self, rows: ByteRows, parser: simdjson.Parser) -> tuple[np.ndarray, np.ndarray]:
+    def _read_rows(self, rows: ByteRows, parser: ReadNumbers) -> tuple[np.ndarray, np.ndarray]:
         positions, buffers = [], []
         for position, row in enumerate(map(bytes, rows.views())):
             if row.startswith(self.before):
                 try:
-                    buffers += self._read_gaps(row, parser.parse)
+                    buffers += self._read_gaps(row, parser)
                 except REFUSED:
                     continue
                 positions.append(position)
         shape = len(positions), sum(gap.size for gap in self.gaps)
         return np.array(positions, np.int64), np.frombuffer(b"".join(buffers), np.float64).reshape(shape)
 
-    def _read_gaps(self, row: bytes, parse: Callable[[bytes], Any]) -> list[Any]:
+    def _read_gaps(self, row: bytes, parser: ReadNumbers) -> list[memoryview]:
         buffers, start = [], len(self.before)
         for gap in self.gaps:
             stop = len(row) - len(gap.after) if gap is self.gaps[-1] else row.index(gap.after, start)
             text = row[start:stop]
-            buffer = parse(b"[%b]" % text).as_buffer(of_type="d")
-            is_same = text.translate(None, _NUMBER_AND_SPACE) == gap.skeleton and row.startswith(
+            buffer = parser(b"[%b]" % text)
+            is_same = text.translate(None, NUMBER_AND_SPACE) == gap.skeleton and row.startswith(
                 gap.after, stop
             )
-            if not is_same or buffer.size != 8 * gap.size:
+            if not is_same or buffer.nbytes != 8 * gap.size:
                 raise ValueError("not this template")
             buffers.append(buffer)
             start = stop + len(gap.after)

@@ -16,6 +16,7 @@ import cloudpickle
 import numpy as np
 
 from ...errors import ConfigError, describe
+from ..libraries import versions_behind
 from . import reducers, stored_names
 from .classes import CODE_LOCK, is_class_id, own_classes
 from .culprit import find_culprit
@@ -23,19 +24,29 @@ from .culprit import find_culprit
 Buffers = list[pickle.PickleBuffer]
 
 
-def dumps(value: Any, what: str, buffers: Buffers | None = None) -> bytes:
-    """``loads`` reads it. Given ``buffers``, tensors and arrays go there, uncopied, in place of the pickle."""
+def dumps(value: Any, what: str, buffers: Buffers | None = None, modules: set[str] | None = None) -> bytes:
+    """``loads`` reads it. Given ``buffers``, tensors and arrays go there, uncopied, in place of the pickle.
+
+    ``modules`` gains those that the pickle's classes and functions come from.
+    """
     try:
         pickler = _by_value(value, buffers)
     except Exception:
-        return _by_name(value, what, buffers)
+        pickler = _by_name(value, what, buffers)
+    else:
+        _warn_of_globals(pickler, what)
+    if modules is not None:
+        modules |= pickler.modules
+    return pickler.pickled
+
+
+def _warn_of_globals(pickler: _Pickler, what: str) -> None:
     for function in filter(reducers.looks_up_globals, pickler.functions):
         warnings.warn(
             f"{function.__qualname__} in {what} calls globals(), where a worker finds only the names that the "
             "code also writes out; look them up in a dict of your own",
             stacklevel=2,
         )
-    return pickler.pickled
 
 
 def dumps_to_digest(value: Any, by_content: bool) -> bytes:
@@ -51,10 +62,18 @@ def dumps_to_digest(value: Any, by_content: bool) -> bytes:
         return pickler(value, [], own_code=False).pickled
 
 
-def _by_name(value: Any, what: str, buffers: Buffers | None) -> bytes:
+def libraries_of(value: Any) -> dict[str, str]:
+    """The versions of those that it needs, as far as its pickle shows them."""
+    for own_code in (True, False):
+        with contextlib.suppress(Exception):
+            return versions_behind(_Pickler(value, [], own_code).modules)
+    return {}
+
+
+def _by_name(value: Any, what: str, buffers: Buffers | None) -> _Pickler:
     """The user's modules may hold something that cannot travel, yet be installed where this is loaded."""
     try:
-        pickled = _Pickler(value, buffers, own_code=False).pickled
+        pickler = _Pickler(value, buffers, own_code=False)
     except Exception as error:
         raise refusal(value, what, error) from error
     culprit = find_culprit(value, lambda part: _by_value(part, []))
@@ -63,7 +82,7 @@ def _by_name(value: Any, what: str, buffers: Buffers | None) -> bytes:
         "Its code is not sent along or covered by model_version, so the workers need the same module installed",
         stacklevel=2,
     )
-    return pickled
+    return pickler
 
 
 def loads(pickled: Any, buffers: Iterable[Any] = ()) -> Any:
@@ -122,12 +141,15 @@ class _Pickler(cloudpickle.Pickler):
         # Only a pickle for the workers splits weights off. One in a saved folder keeps torch's own format.
         self._splits_weights, self._own_code, self._may_import = buffers is not None, own_code, may_import
         self.holds_code = False
+        self.modules: set[str] = set()
         self.functions: list[types.FunctionType] = []
         with CODE_LOCK, contextlib.ExitStack() as self._cleanup:
             self.dump(value)
         self.pickled = file.getvalue()
 
     def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, type | types.FunctionType | types.ModuleType):
+            self.modules.add(str(obj.__name__ if isinstance(obj, types.ModuleType) else obj.__module__))
         if self._own_code and type(obj) is types.ModuleType and reducers.is_users_own(obj):
             return reducers.reduce_module(obj)
         if isinstance(obj, reducers.CACHED_FUNCTION) and self._is_sent_by_value(obj.__wrapped__):

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..digests import short_digest
+from ..libraries import versions_behind
 from . import dumps, dumps_to_digest, loads
 from .classes import without_class_ids
 
@@ -24,8 +25,10 @@ class Pickled:
 
     def __init__(self, value: Any, what: str) -> None:
         buffers: list[pickle.PickleBuffer] = []
-        pickled = dumps(value, what, buffers)
+        modules: set[str] = set()
+        pickled = dumps(value, what, buffers, modules)
         self._pickled = pickled
+        self.libraries = versions_behind(modules)
         self._parts = [memoryview(pickled), *(buffer.raw() for buffer in buffers)]
         weights = hashlib.sha256()
         for part in self._parts[1:]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,10 +16,14 @@ from ...storage.remote import explained, location_of, without_secrets
 from ..base import Package, Recipe
 from ..digests import is_digest
 from ..files import MANIFEST, folder_marked_by, inside
+from ..libraries import suspecting
 from ..opening import ModelKind, Opener, first_answer, with_options
 from ..options import Model
+from ..pickling import libraries_of
 from . import parts
-from .manifest import content_digest, read_manifest, write_manifest
+from .manifest import content_digest, other_libraries, read_manifest, write_manifest
+
+log = logging.getLogger(__name__)
 
 
 class SavedFolderKind(ModelKind):
@@ -30,20 +35,29 @@ class SavedFolderKind(ModelKind):
 def open_folder(folder: Path, opener: Opener) -> Package:
     manifest = read_manifest(folder)
     try:
-        return Package(
-            preprocess=parts.read_steps(folder, manifest["preprocess"], opener.trust),
-            postprocess=parts.read_steps(folder, manifest["postprocess"], opener.trust),
-            format=parts.read_part(folder, manifest["format"], opener.trust),
-            recipe=_read_model(folder, manifest["model"], opener),
-            inputs={name: parts.spec_from_json(spec) for name, spec in (manifest["inputs"] or {}).items()}
-            or None,
-            version=str(manifest["version"] or content_digest(manifest)),
-            samples=parts.read_samples(folder, manifest["samples"]),
-            name_orders=tuple(tuple(map(str, order)) for order in manifest.get("name_orders", ())),
-            output_type=manifest.get("output_type"),
-        )
+        other = other_libraries(manifest)
+        with suspecting(other):
+            package = _read_package(folder, manifest, opener)
     except (KeyError, TypeError, AttributeError) as error:
         raise ConfigError(f"{MANIFEST} is damaged: {describe(error)}") from error
+    if other and manifest["model"]["kind"] == "pickle":
+        log.warning("%s holds a pickle, which only its own libraries are sure to read. %s", folder, other)
+    return package
+
+
+def _read_package(folder: Path, manifest: dict[str, Any], opener: Opener) -> Package:
+    return Package(
+        preprocess=parts.read_steps(folder, manifest["preprocess"], opener.trust),
+        postprocess=parts.read_steps(folder, manifest["postprocess"], opener.trust),
+        format=parts.read_part(folder, manifest["format"], opener.trust),
+        recipe=_read_model(folder, manifest["model"], opener),
+        inputs={name: parts.spec_from_json(spec) for name, spec in (manifest["inputs"] or {}).items()}
+        or None,
+        version=str(manifest["version"] or content_digest(manifest)),
+        samples=parts.read_samples(folder, manifest["samples"]),
+        name_orders=tuple(tuple(map(str, order)) for order in manifest.get("name_orders", ())),
+        output_type=manifest.get("output_type"),
+    )
 
 
 def _read_model(folder: Path, entry: dict[str, Any], opener: Opener) -> Recipe:
@@ -75,7 +89,7 @@ def write_folder(package: Package, folder: Path, kinds: Sequence[ModelKind]) -> 
         **({"name_orders": package.name_orders} if package.name_orders else {}),
         **({"output_type": package.output_type} if package.output_type else {}),
     }
-    write_manifest(folder, content)
+    write_manifest(folder, content, libraries_of((package.recipe, package.preprocess, package.postprocess)))
     entries = [content["model"], content["format"], *content["preprocess"], *content["postprocess"]]
     return [entry["reason"] for entry in entries if isinstance(entry, dict) and "reason" in entry]
 

@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import hashlib
 import json
+import platform
 from pathlib import Path
 from typing import Any
 
+from ... import __version__
 from ...errors import ConfigError
 from ..digests import short_digest
 from ..files import MANIFEST, inside, read_json
+from ..libraries import Versions, difference
 
 FORMAT_VERSION = 3
 """2 adds ``name_orders``; 3 adds tables, ``output_type`` and options. A folder gets the lowest that holds it."""
 
 
-def write_manifest(folder: Path, content: dict[str, Any]) -> None:
+def write_manifest(folder: Path, content: dict[str, Any], libraries: Versions) -> None:
     """Call this last: it vouches for the files that are there."""
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     digests = {path.relative_to(folder).as_posix(): _sha256(path) for path in files}
-    manifest = {"format_version": _format_of(content), **content, "files": digests}
+    writer = {"zoo-spark-serving": __version__, "python": platform.python_version(), "libraries": libraries}
+    manifest = {"format_version": _format_of(content), "written_with": writer, **content, "files": digests}
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", "utf-8")
 
 
@@ -50,6 +54,11 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         if _sha256(inside(folder, name)) != digest:
             raise ConfigError(f"{name} differs from what was saved; it is damaged or still being copied")
     return manifest
+
+
+def other_libraries(manifest: dict[str, Any]) -> str | None:
+    """A sentence, if the folder was written with other versions than are here. Early folders do not say."""
+    return difference(manifest.get("written_with", {}).get("libraries", {}), "It was saved with")
 
 
 def content_digest(manifest: dict[str, Any]) -> str:

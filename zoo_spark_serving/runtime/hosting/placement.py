@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import sys
 from collections.abc import Sequence
@@ -20,7 +21,7 @@ def place(
     if not count:
         raise ModelError(
             f"device={device!r} was asked for, but torch finds no GPU on this machine; "
-            "use device='auto' or 'cpu', or run on executors with GPUs"
+            "use device='auto' or 'cpu', or run on executors with GPUs and torch's CUDA build"
         )
     index = (
         int(device.partition(":")[2])
@@ -45,7 +46,7 @@ def may_have_gpu() -> bool:
 
 def _gpu_count() -> int:
     # Importing torch takes seconds, which an ONNX or NumPy model on a plain machine should not pay.
-    if not may_have_gpu() and "torch" not in sys.modules:
+    if "torch" not in sys.modules and not (may_have_gpu() and importlib.util.find_spec("torch")):
         return 0
     import torch
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from ...models.base import Placement, Recipe
+from ...models.libraries import difference, suspecting
 from ...models.loaded import LoadedModel, failing_the_job, load_model
 from ...models.pickling.pickled import Pickled, map_file, unpickle
 from ...tensors import Tensors
@@ -71,6 +72,8 @@ class Cargo:
     libraries: tuple[str, ...] = ()
     slot: str | None = None
     """Models that share one replace each other in memory."""
+    versions: tuple[tuple[str, str], ...] = ()
+    """Of its libraries, on the driver."""
 
     @classmethod
     def pack(
@@ -89,9 +92,15 @@ class Cargo:
         )
         libraries = tuple(name for names in needed for name in names)
         row = None if sample is None else send(Pickled(sample, "the sample"), True)
+        rest = row, libraries, slot, tuple((model.libraries | around.libraries).items())
         if model.classes & around.classes:
-            return cls(send(Pickled((recipe, steps), "the model"), False), None, row, libraries, slot)
-        return cls(send(model, False), send(around, True), row, libraries, slot)
+            return cls(send(Pickled((recipe, steps), "the model"), False), None, *rest)
+        return cls(send(model, False), send(around, True), *rest)
+
+    @property
+    def other_versions(self) -> str | None:
+        """A sentence, if this process has other versions of its libraries than the driver."""
+        return difference(dict(self.versions), "The driver has")
 
     @property
     def digests(self) -> tuple[str, ...]:
@@ -101,8 +110,9 @@ class Cargo:
     def load(self, placement: Placement, plan: Plan | None = None) -> tuple[LoadedModel, Steps]:
         """With a ``plan``, a model that is to run on a GPU is tried there first."""
         key, nbytes = (self.model.digest, placement), self.model.nbytes
-        model, steps = _models.get(key, lambda: self._load_model(placement, plan), nbytes, self.slot)
-        return model, steps or self.load_steps()
+        with suspecting(self.other_versions):
+            model, steps = _models.get(key, lambda: self._load_model(placement, plan), nbytes, self.slot)
+            return model, steps or self.load_steps()
 
     def load_steps(self) -> Steps:
         parcel = self.steps or self.model

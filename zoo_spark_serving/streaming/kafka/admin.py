@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -33,8 +34,8 @@ class Admin:
         self, spark: SparkSession, options: Mapping[str, str], explain: Callable[[Any], str]
     ) -> None:
         """``explain`` puts a Java exception into words."""
-        require_connector(spark)
-        self._java, self._kafka, self._explain = spark._jvm.java, spark._jvm.org.apache.kafka, explain
+        self._kafka = functools.reduce(getattr, require_connector(spark).split("."), spark._jvm)
+        self._java, self._explain = spark._jvm.java, explain
         self._isolation = options.get("kafka.isolation.level", "read_committed")
         properties = self._java.util.Properties()
         for name, value in options.items():

@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from py4j.protocol import Py4JError
 from pyspark.sql import SparkSession
 
 from ...errors import ConfigError
@@ -14,6 +15,8 @@ from .maven import fetch_jars, spark_jars_folder
 
 ARTIFACT = "spark-sql-kafka-0-10"
 _PROVIDER = "org.apache.spark.sql.kafka010.KafkaSourceProvider"
+_OFFSET_RANGE = "org.apache.spark.sql.kafka010.KafkaOffsetRange"
+_USUAL_PACKAGES = ("kafkashaded.org.apache.kafka", "org.apache.kafka")
 _GROUPS_THAT_SPARK_HAS = (
     "org.apache.hadoop", "org.slf4j", "org.scala-lang", "org.scala-lang.modules", "org.xerial.snappy",
     "com.google.code.findbugs",
@@ -55,11 +58,25 @@ def _jars_at(path: Path) -> list[Path]:
     return jars
 
 
-def require_connector(spark: SparkSession) -> None:
-    if not (has_class(spark, _PROVIDER) and has_class(spark, "org.apache.kafka.clients.admin.AdminClient")):
-        wanted = coordinate(spark._jvm.scala.util.Properties.versionNumberString(), spark.version)
-        raise ConfigError(
-            f"this Spark was started without its Kafka connector. Pass --packages {wanted} to spark-submit "
-            "(or --jars with that artifact and its dependencies), or set spark.jars.packages to it before "
-            "the session starts"
-        )
+def require_connector(spark: SparkSession) -> str:
+    """Returns the Java package of the Kafka client that the connector uses."""
+    if has_class(spark, _PROVIDER):
+        for package in (_package_in_use(spark), *_USUAL_PACKAGES):
+            if package and has_class(spark, f"{package}.clients.admin.AdminClient"):
+                return package
+    wanted = coordinate(spark._jvm.scala.util.Properties.versionNumberString(), spark.version)
+    raise ConfigError(
+        f"this Spark was started without its Kafka connector. Pass --packages {wanted} to spark-submit "
+        "(or --jars with that artifact and its dependencies), or set spark.jars.packages to it before "
+        "the session starts"
+    )
+
+
+def _package_in_use(spark: SparkSession) -> str | None:
+    """A vendor may have moved Kafka's classes. The connector's own signatures say where."""
+    try:
+        loader = spark._jvm.java.lang.Thread.currentThread().getContextClassLoader()
+        partition = loader.loadClass(_OFFSET_RANGE).getMethod("topicPartition", None).getReturnType()
+    except Py4JError:
+        return None
+    return str(partition.getName()).removesuffix(".common.TopicPartition")

@@ -24,10 +24,15 @@ _PRODUCER_BUFFER_BYTES = 32 * 2**20
 
 @dataclass(frozen=True)
 class KafkaSink(Sink):
-    """Without ``dead_letter_topic``, a failure is answered on ``topic``.
+    """Sends each answer to a Kafka topic, at least once, with its request's key and headers.
 
-    ``reply`` is None for ``{"predictions": [...], "model_version": "..."}``, ``"auto"`` for the request's
-    own protocol, or a format's name. ``options`` are Kafka client properties.
+    Args:
+        servers: The brokers, as ``"host:port,host:port"``.
+        topic: For the answers.
+        dead_letter_topic: Gets each bad message as it came. Without it, a failure is answered on ``topic``.
+        reply: None for ``{"predictions": [...], "model_version": "..."}``, ``"auto"`` for the request's own
+            protocol, or a format's name.
+        options: Kafka client properties.
     """
 
     servers: str

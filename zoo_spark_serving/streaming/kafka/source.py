@@ -35,11 +35,16 @@ THEN from_json(CAST(value AS STRING), 'uri STRING, data STRING') END
 
 @dataclass(frozen=True)
 class KafkaSource(Source):
-    """Reads ``topic``, several ``topics``, or each topic whose whole name matches the regular expression ``pattern``.
+    """Reads Kafka topics. A new job starts at the earliest offset.
 
-    ``schema_registry`` is a URL, or the settings of Confluent's ``SchemaRegistryClient``. With ``group_id``, offsets
-    are committed after each batch, for Kafka's tools to see the lag. ``options`` are Kafka client properties
-    (``security.protocol``) and the connector's (``minPartitions``).
+    Args:
+        servers: The brokers, as ``"host:port,host:port"``.
+        topic: The topic to read.
+        topics: Several, in place of ``topic``.
+        pattern: A regular expression, in place of ``topic``. Each topic whose whole name matches is read.
+        schema_registry: A URL, or the settings of Confluent's ``SchemaRegistryClient``.
+        group_id: Offsets are committed for this group after each batch, so that Kafka's tools see the lag.
+        options: Kafka client properties (``security.protocol``) and the connector's (``minPartitions``).
     """
 
     servers: str

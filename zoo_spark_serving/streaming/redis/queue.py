@@ -34,7 +34,12 @@ _RESULT_SCHEMA = pa.schema(
 
 @dataclass(frozen=True)
 class RedisSource(Source):
-    """Takes requests from the Redis stream ``name``, and removes them once their batch has committed."""
+    """Takes Zoo's requests from a Redis stream, and removes them once their batch has committed.
+
+    Args:
+        url: ``host:port``, or a ``redis://`` or ``rediss://`` URL.
+        name: The stream.
+    """
 
     url: str = field(repr=False)
     name: str = DEFAULT_NAME
@@ -86,7 +91,13 @@ class _RedisTracker(Tracker):
 
 @dataclass(frozen=True)
 class RedisSink(Sink):
-    """Stores each answer as the field ``value`` of the hash ``cluster-serving_<name>:<key>``."""
+    """Stores each answer as the field ``value`` of the hash ``cluster-serving_<name>:<key>``.
+
+    Args:
+        url, name: As for ``RedisSource``.
+        reply: The answers' format.
+        expire_seconds: How long an answer waits for its client. By default, for ever.
+    """
 
     url: str = field(repr=False)
     name: str = DEFAULT_NAME

@@ -21,10 +21,16 @@ Shares = dict[str, float]
 
 
 class ModelVersions:
-    """A folder with a model file or folder for each version. Other keywords are those of ``Scorer``.
+    """Versions of a model that take over from each other while a stream runs.
 
-    The good version with the highest name serves, unless a file ``CURRENT`` there names one, or two with their
-    shares. With ``zs.Model(folder, ...)``, every version has those options.
+    The good version with the highest name serves, unless a file ``CURRENT`` there names one, or two with
+    their shares.
+
+    Args:
+        folder: Holds a model file or folder for each version. In a ``zs.Model``, every version has its
+            options.
+        poll_seconds: How often to look for a new one.
+        scorer_options: Arguments of ``Scorer``.
     """
 
     def __init__(

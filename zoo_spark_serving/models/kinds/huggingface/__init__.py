@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ....errors import require_torch
 from ...base import Package, Recipe
 from ...files import WEIGHTS, inside, read_json
 from ...opening import ModelKind, Opener, with_options
@@ -31,6 +32,7 @@ class HuggingFaceKind(ModelKind):
         return None
 
     def open_uri(self, uri: str, opener: Opener) -> Package:
+        require_torch()
         from .download import open_hub_model
 
         return open_hub_model(uri.removeprefix("hf://"), opener.options, opener.trust)
@@ -38,6 +40,7 @@ class HuggingFaceKind(ModelKind):
     def open_path(self, path: Path, opener: Opener) -> Package | None:
         if not _is_model_folder(path, opener):
             return None
+        require_torch()
         from .folder import open_huggingface_folder
 
         return open_huggingface_folder(path, opener.options, opener.trust)
@@ -60,6 +63,7 @@ class HuggingFaceKind(ModelKind):
     def read(self, entry: dict[str, Any], folder: Path, opener: Opener) -> Recipe | None:
         if entry["kind"] != "huggingface":
             return None
+        require_torch()
         from .folder import open_with_library
         from .modules import read_module
 

@@ -9,7 +9,7 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from ....errors import describe
+from ....errors import describe, require_torch
 from ...base import Package, Recipe
 from ...files import WEIGHTS, refuse_foreign
 from ...opening import ModelKind, Opener
@@ -43,6 +43,7 @@ class TorchKind(ModelKind):
         """Whatever its name, since people give torch's files any."""
         if not zipfile.is_zipfile(path):
             refuse_foreign(path)
+        require_torch()
         from .files import open_torch_file
 
         return open_torch_file(path, opener.trust)

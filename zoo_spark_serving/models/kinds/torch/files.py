@@ -25,7 +25,7 @@ from ...base import ModelInfo, Placement, Predict, Recipe
 from ...files import first_bytes
 from ...options import Model
 from . import archive_audit
-from .devices import archive_for_cpu
+from .archives import read_program
 from .module import TorchModule, calling, torch_predict
 from .programs import FlatProgram, describe_program
 
@@ -51,7 +51,7 @@ class ExportedModel:
     def load(self, placement: Placement) -> Predict:
         from torch.export.passes import move_to_device_pass
 
-        with reraised(ModelError, "the exported program cannot load"):
+        with reraised(ModelError, "the exported program cannot load"), quiet_torch():
             # Devices are also written into the graph's operators, which Module.to leaves alone.
             module = FlatProgram(move_to_device_pass(self.program(), placement.device))
         return torch_predict(module, placement, self.info)
@@ -180,7 +180,7 @@ def _serialised(save: Any, model: Any) -> np.ndarray:
 
 def _load_program(archive: np.ndarray) -> Any:
     with quiet_torch():
-        return torch.export.load(archive_for_cpu(archive.data))
+        return read_program(archive.data)
 
 
 def _load_script(archive: np.ndarray, device: str) -> Any:

@@ -1,15 +1,26 @@
-"""The README's examples run as they are written, and the docs' links lead somewhere."""
+"""The examples of the README, the docs and the docstrings run as they are written, and links lead somewhere."""
 
+import csv
+import doctest
+import inspect
 import json
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
+import zoo_spark_serving as zs
 from zoo_spark_serving.cli.main import main
 
 ROOT = Path(__file__).resolve().parent.parent
+# jobs.md and events.md have tests of their own.
+PAGES_WITH_PYTHON = (
+    "composing", "engines", "formats", "huggingface", "install", "isolation", "migration", "models",
+    "processing", "scoring", "streaming", "tables", "tuning",
+)  # fmt: skip
 
 
 def blocks(page, language):
@@ -33,15 +44,44 @@ def test_the_readme(spark, tmp_path, monkeypatch, capsys):
     assert {row.id: row.error is None for row in scored.collect()} == {1: True, 2: False, 3: False}
 
 
-def test_the_scoring_page(spark):
-    names = {"spark": spark}
-    exec(blocks("docs/scoring.md", "python")[0], names)
-    assert len(names["good"].prediction) == 1
+@pytest.mark.parametrize("page", PAGES_WITH_PYTHON)
+def test_a_pages_first_example_runs_by_itself(page, spark, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code = blocks(f"docs/{page}.md", "python")[0]
+    assert "assert " in code, "an example shows its result by asserting it"
+    exec(code, {})
 
 
-def test_the_isolation_page():
-    exec(blocks("docs/isolation.md", "python")[0], names := {})
-    assert len(names["scored"]) == 4
+@pytest.mark.parametrize("page", ["cli", "files"])
+def test_a_pages_first_commands_run(page, spark, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    *setup, command = blocks(f"docs/{page}.md", "sh")[0].splitlines()
+    subprocess.run("\n".join(setup).replace("python ", f"{sys.executable} "), shell=True, check=True)
+    words = [str(tmp_path / word) if word.endswith(".csv") else word for word in shlex.split(command)[1:]]
+    assert main(words) == 0, capsys.readouterr().err
+    with open(tmp_path / "scored.csv") as file:
+        assert [row["prediction"] for row in csv.DictReader(file)] == ["3.5", ""]
+    assert "Scored 1 of 2 rows" in capsys.readouterr().out
+
+
+def public_calls():
+    methods = [each for name, each in vars(zs.Scorer).items() if not name.startswith("_")]
+    streaming = [getattr(zs.streaming, name) for name in zs.streaming.__all__]
+    everything = [*(getattr(zs, name) for name in zs.__all__), *methods, *streaming, zs.ml.ScoringTransformer]
+    left_out = (zs.Report, zs.streaming.Messages, zs.streaming.Output)  # users get these, or subclass them
+    is_error = lambda each: isinstance(each, type) and issubclass(each, Exception)  # noqa: E731
+    return [each for each in everything if callable(each) and each not in left_out and not is_error(each)]
+
+
+@pytest.mark.parametrize("call", public_calls(), ids=lambda call: call.__qualname__)
+def test_help_names_every_argument(call):
+    names = set(inspect.signature(call).parameters) - {"self"}
+    assert names <= set(re.findall(r"\w+", call.__doc__))
+
+
+def test_the_scorers_own_example():
+    (example,) = doctest.DocTestFinder(recurse=False).find(zs.Scorer, globs={"Scorer": zs.Scorer})
+    assert tuple(doctest.DocTestRunner().run(example)) == (0, 2)
 
 
 def test_the_events_page_and_a_source_and_sink_of_ones_own(spark, tmp_path, monkeypatch):

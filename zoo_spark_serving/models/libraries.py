@@ -1,0 +1,71 @@
+"""The versions of a model's libraries, to compare where it was made with where it runs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from importlib import metadata
+
+from ..errors import ScoringError, TrustError
+
+Versions = Mapping[str, str]
+"""By the name that ``import`` takes."""
+
+_PACKAGE = __name__.partition(".")[0]
+_DISTRIBUTIONS = {
+    "sklearn": ("scikit-learn",),
+    "PIL": ("pillow",),
+    "xgboost": ("xgboost", "xgboost-cpu"),
+    "onnxruntime": ("onnxruntime", "onnxruntime-gpu"),
+    "mlflow": ("mlflow", "mlflow-skinny"),
+}
+_BEHIND_OUR_CLASSES = {
+    "models.kinds.torch": ("torch",),
+    "models.kinds.huggingface": ("torch", "transformers"),
+    "models.kinds.onnx": ("onnxruntime",),
+    "models.kinds.openvino": ("openvino",),
+    "models.kinds.mlflow": ("mlflow",),
+    "processing.text": ("tokenizers",),
+}
+"""These hold a model as bytes, so a pickle of them does not name its library."""
+_OF_NO_ACCOUNT = {_PACKAGE, "cloudpickle", *sys.stdlib_module_names}
+
+
+def versions_behind(modules: Iterable[str]) -> dict[str, str]:
+    """Of the installed libraries that the ``modules`` of a pickle's classes and functions stand for."""
+    names = set()
+    for module in modules:
+        names.add(module.partition(".")[0])
+        for ours, libraries in _BEHIND_OUR_CLASSES.items():
+            names.update(libraries if module.startswith(f"{_PACKAGE}.{ours}") else ())
+    return {name: version for name in sorted(names - _OF_NO_ACCOUNT) if (version := installed(name))}
+
+
+@functools.cache
+def installed(name: str) -> str | None:
+    """Imports nothing. A build's own suffix, such as ``+cpu``, is left off."""
+    for distribution in _DISTRIBUTIONS.get(name, (name,)):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            return metadata.version(distribution).partition("+")[0]
+    return None
+
+
+def difference(versions: Versions, whose: str) -> str | None:
+    """A sentence on those that are installed here in another version. ``whose`` is its beginning."""
+    other = [name for name, version in versions.items() if installed(name) not in (None, version)]
+    theirs = ", ".join(f"{_DISTRIBUTIONS.get(name, (name,))[0]} {versions[name]}" for name in other)
+    ours = ", ".join(str(installed(name)) for name in other)
+    return f"{whose} {theirs}, but this Python has {ours}" if other else None
+
+
+@contextlib.contextmanager
+def suspecting(cause: str | None) -> Iterator[None]:
+    """Adds the likely ``cause``, if there is one, to our error from the block."""
+    try:
+        yield
+    except ScoringError as error:
+        if cause and not isinstance(error, TrustError):
+            error.args = (f"{error.args[0]}. {cause}",)
+        raise
