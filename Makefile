@@ -31,8 +31,11 @@ test-deploy: java install
 test-all: java install
 	$(BIN)/python $(PYTEST) $(ARGS)
 
+# conda-forge's torch needs its own C++ library, and a wheel that is imported first would load the system's.
+# The compiled protobuf 4.24 crashes on the messages that the tests build.
 test-stack test-old: java .venv-$(STACK)/.installed
-	.venv-$(STACK)/bin/python $(PYTEST) -m "not slow and not deploy" $(STACK_TESTS) $(ARGS)
+	LD_PRELOAD=$(wildcard $(abspath .venv-$(STACK))/lib/libstdc++.so.6) PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION=python \
+		.venv-$(STACK)/bin/python $(PYTEST) -m "not slow and not deploy" $(STACK_TESTS) $(ARGS)
 
 test-stacks:
 	for stack in $(STACKS); do $(MAKE) test-stack STACK=$$stack || exit; done

@@ -4,6 +4,7 @@ import functools
 
 import numpy as np
 import pandas as pd
+import pytest
 from sklearn.compose import make_column_transformer
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
@@ -51,10 +52,13 @@ def pipeline():
     return make_pipeline(columns, LogisticRegression()).fit(customers(), labels(customers()))
 
 
+def xgboost_with_categories():
+    return pytest.importorskip("xgboost", "3.1", "earlier ones do not store a model's categories")
+
+
 @functools.cache
 def xgboost_classifier():
-    import xgboost
-
+    xgboost = xgboost_with_categories()
     model = xgboost.XGBClassifier(n_estimators=8, enable_categorical=True, n_jobs=1)
     return model.fit(with_categories(customers()), leaves(customers()))
 

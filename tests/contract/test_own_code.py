@@ -2,6 +2,7 @@
 
 import enum
 import importlib
+import inspect
 import os
 import subprocess
 import sys
@@ -244,7 +245,10 @@ def test_mlflow_models_that_bundle_a_module_of_one_name(flavour, tmp_path, on_wo
         if flavour == "pyfunc":
             mlflow.pyfunc.save_model(python_model=Scaling(), **options)
         else:
-            mlflow.pytorch.save_model(Net(), serialization_format="pickle", **options)
+            has_formats = "serialization_format" in inspect.signature(mlflow.pytorch.save_model).parameters
+            mlflow.pytorch.save_model(
+                Net(), **options, **{"serialization_format": "pickle"} if has_formats else {}
+            )
     sys.modules.pop("features", None)
     models = [tmp_path / "1", tmp_path / "100"]
     scorers = [zs.Scorer(model, trust=True) for model in (*models, zs.Ensemble(models, trust=True))]

@@ -11,7 +11,12 @@ from packaging.version import Version
 import zoo_spark_serving as zs
 from tests.released.test_stored import approximately
 from tests.stacks.freeze import SAVED
+from zoo_spark_serving.composition.member import opener
+from zoo_spark_serving.models import libraries
+from zoo_spark_serving.models.base import Placement
 from zoo_spark_serving.models.libraries import installed
+from zoo_spark_serving.models.pickling.pickled import Pickled
+from zoo_spark_serving.runtime.scoring.cargo import Cargo
 
 FOLDERS = sorted(path.parent for path in SAVED.glob("*/*/zoo-model.json"))
 
@@ -28,7 +33,7 @@ def assert_answers_as_stored(folder):
 
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda path: f"{path.parent.name}-{path.name}")
 def test_a_folder_gives_the_same_answers_or_names_the_newer_version_that_it_needs(folder):
-    newer = [v for name, v in written_with(folder).items() if Version(v) > Version(installed(name))]
+    newer = [v for name, v in written_with(folder).items() if Version(v) > Version(installed(name) or v)]
     try:
         assert_answers_as_stored(folder)
     except zs.ConfigError as error:
@@ -65,6 +70,26 @@ def test_a_pickle_from_other_versions_gets_a_warning_and_a_failure_names_them(tm
     file.write_text(json.dumps(manifest | {"model": {"kind": "of tomorrow"}}))
     with pytest.raises(zs.ConfigError, match=said):
         zs.Scorer(tmp_path, trust=True)
+
+
+@pytest.mark.parametrize("suffix", [".ubj", ".json"])
+def test_an_xgboost_that_would_misread_a_file_refuses_it(suffix, tmp_path, monkeypatch):
+    xgboost = pytest.importorskip("xgboost", "3.1")
+    later = xgboost.Booster(model_file=SAVED / "databricks-18/xgboost/weights/model.ubj")
+    later.save_model(path := tmp_path / f"model{suffix}")
+    monkeypatch.setattr(libraries, "installed", lambda name: "3.0.0")
+    with pytest.raises(zs.ConfigError, match=r"xgboost 3\.0\.0 would load it with wrong answers"):
+        zs.Scorer(path)
+    assert_answers_as_stored(SAVED / "databricks-17.3/xgboost")
+
+
+def test_a_worker_with_such_an_xgboost_fails_the_job(monkeypatch):
+    pytest.importorskip("xgboost", "3.1")
+    recipe = opener().open(SAVED / "databricks-18/xgboost").recipe
+    cargo = Cargo.pack(recipe, Pickled(recipe, "the model"), None)
+    monkeypatch.setattr(libraries, "installed", lambda name: "3.0.0")
+    with pytest.raises(zs.ModelError, match="wrong answers"):
+        cargo.load(Placement())
 
 
 def test_a_bare_file_from_a_later_torch_names_it(tmp_path):

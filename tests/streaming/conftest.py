@@ -15,7 +15,7 @@ from tests.streaming.harness import PASSWORD, PATIENCE_SECONDS, Job, Kafka, Redi
 from zoo_spark_serving.errors import ConfigError
 from zoo_spark_serving.spark.java import find_java
 from zoo_spark_serving.storage.cache import cache_folder
-from zoo_spark_serving.streaming.kafka import maven
+from zoo_spark_serving.streaming.kafka import connector, maven
 from zoo_spark_serving.streaming.kafka.broker import KAFKA, DevBroker, free_port
 
 # With NumPy 1.25 or later the client fails in predict(), on comparing its own result with a string.
@@ -113,10 +113,16 @@ def start_job(tmp_path):
         job.kill()
 
 
+def _choose_a_connector():
+    """Not every Maven mirror has the one for Spark 3.5.2."""
+    coordinate = connector.installed_coordinate().replace(":3.5.2", ":3.5.1")
+    connector.installed_coordinate = lambda: coordinate
+
+
 @pytest.fixture(scope="session")
 def driver():
     """Calls functions in a process that has no session yet, so ``serve`` starts one with the connector."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _choose_a_connector) as pool:
         yield lambda function, *args, **options: pool.submit(function, *args, **options).result(
             PATIENCE_SECONDS
         )

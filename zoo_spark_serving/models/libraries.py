@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from importlib import metadata
 
-from ..errors import ScoringError, TrustError
+from ..errors import ConfigError, ScoringError, TrustError
 
 Versions = Mapping[str, str]
 """By the name that ``import`` takes."""
@@ -31,6 +32,24 @@ _BEHIND_OUR_CLASSES = {
 }
 """These hold a model as bytes, so a pickle of them does not name its library."""
 _OF_NO_ACCOUNT = {_PACKAGE, "cloudpickle", *sys.stdlib_module_names}
+_MISREAD_BEFORE = {"xgboost": "3.1"}
+"""Earlier versions load a later model without an error, and answer wrongly. XGBoost loses its intercept."""
+
+
+def release(version: str) -> list[int]:
+    """Major and minor, for comparing."""
+    return [int(number) for number in re.findall(r"\d+", str(version))[:2]]
+
+
+def refuse_misreading(versions: Versions, kind: type[ScoringError] = ConfigError) -> None:
+    """``versions`` made the model."""
+    for name, since in _MISREAD_BEFORE.items():
+        made, here = versions.get(name), installed(name)
+        if made and here and release(here) < release(since) <= release(made):
+            raise kind(
+                f"the model comes from {name} {made}, and {name} {here} would load it with wrong answers; "
+                f"install {name} {since} or later here, or train the model with {here}"
+            )
 
 
 def versions_behind(modules: Iterable[str]) -> dict[str, str]:

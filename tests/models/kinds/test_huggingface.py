@@ -54,8 +54,8 @@ def test_minilm_from_text_to_a_unit_vector():
 
 def test_every_pooling_and_a_dense_layer_also_after_saving(tmp_path):
     from sentence_transformers import SentenceTransformer
-    from sentence_transformers.sentence_transformer import modules
 
+    modules = pytest.importorskip("sentence_transformers.sentence_transformer.modules")
     modes = ["lasttoken", "cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean"]
     encoder = modules.Transformer(tiny_bert(tmp_path / "bert"), max_seq_length=20)
     stages = [encoder, modules.Pooling(8, modes), modules.Dense(48, 5), modules.Normalize()]
@@ -91,6 +91,11 @@ def test_a_plain_encoder_gives_a_vector_per_token_and_a_digest_that_ignores_its_
     assert first == second
 
 
+def pil_processor(kind):
+    is_default = transformers.__version__.startswith("4.")
+    return getattr(transformers, f"{kind}ImageProcessor{'' if is_default else 'Pil'}")
+
+
 @pytest.mark.parametrize(
     ("kind", "settings", "is_translated"),
     [
@@ -102,7 +107,7 @@ def test_a_plain_encoder_gives_a_vector_per_token_and_a_digest_that_ignores_its_
     ],
 )
 def test_image_processors_become_our_steps_only_where_those_agree(kind, settings, is_translated, tmp_path):
-    processor = getattr(transformers, f"{kind}ImageProcessorPil")(**settings)
+    processor = pil_processor(kind)(**settings)
     processor.save_pretrained(tmp_path)
     steps, pixels = image_steps(tmp_path, trust=False), picture(3, 50)
     expected = processor(Image.fromarray(pixels), return_tensors="np")["pixel_values"]
@@ -111,7 +116,7 @@ def test_image_processors_become_our_steps_only_where_those_agree(kind, settings
 
 
 def test_a_cap_on_the_longer_side_is_kept(tmp_path):
-    processor = transformers.DetrImageProcessorPil(size={"shortest_edge": 32, "longest_edge": 200})
+    processor = pil_processor("Detr")(size={"shortest_edge": 32, "longest_edge": 200})
     processor.save_pretrained(tmp_path)
     pixels = picture(10, 200)
     expected = processor(Image.fromarray(pixels), return_tensors="np")["pixel_values"]
@@ -119,14 +124,14 @@ def test_a_cap_on_the_longer_side_is_kept(tmp_path):
 
 
 def test_the_librarys_own_processor_is_not_given_a_long_strip(tmp_path):
-    transformers.LevitImageProcessorPil().save_pretrained(tmp_path)
+    pil_processor("Levit")().save_pretrained(tmp_path)
     with pytest.raises(zs.InputError, match="2000x1 would grow"):
         image_steps(tmp_path, trust=False)(picture(1, 2000)[None])
 
 
 def without_tokenizer(folder):
     for name in "vocab.txt", "tokenizer.json":
-        (folder / name).unlink()
+        (folder / name).unlink(missing_ok=True)
 
 
 @pytest.mark.parametrize(

@@ -25,8 +25,15 @@ def pt2(tmp_path_factory):
     return path
 
 
+OLD_NAMES = {"models/model.json": "exported_program.json", "sample_inputs/model.pt": "example_inputs.pt"}
+
+
 def rewritten(source, target, member, change):
     with zipfile.ZipFile(source) as old, zipfile.ZipFile(target, "w") as new:
+        if "serialized_exported_program.json" in old.namelist():  # before torch 2.8
+            member = OLD_NAMES.get(member, member)
+        if not any(name.endswith(member) for name in old.namelist()):
+            pytest.skip(f"this torch writes no {member}")
         for name in old.namelist():
             new.writestr(name, change(old.read(name)) if name.endswith(member) else old.read(name))
     return target

@@ -239,7 +239,7 @@ def readers(reader, linear):
 def test_no_events_outcome_depends_on_its_neighbours(readers, events):
     def outcomes(answers):
         return [
-            json.dumps(np.round(each, 6).tolist() if type(each) is float else each)
+            json.dumps(float(f"{round(each, 6):.10g}") if type(each) is float else each)
             for each in predictions(answers)
         ]
 

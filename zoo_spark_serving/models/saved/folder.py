@@ -16,12 +16,12 @@ from ...storage.remote import explained, location_of, without_secrets
 from ..base import Package, Recipe
 from ..digests import is_digest
 from ..files import MANIFEST, folder_marked_by, inside
-from ..libraries import suspecting
+from ..libraries import difference, refuse_misreading, suspecting
 from ..opening import ModelKind, Opener, first_answer, with_options
 from ..options import Model
 from ..pickling import libraries_of
 from . import parts
-from .manifest import content_digest, other_libraries, read_manifest, write_manifest
+from .manifest import content_digest, libraries_in, read_manifest, write_manifest
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,8 @@ class SavedFolderKind(ModelKind):
 def open_folder(folder: Path, opener: Opener) -> Package:
     manifest = read_manifest(folder)
     try:
-        other = other_libraries(manifest)
+        refuse_misreading(libraries_in(manifest))
+        other = difference(libraries_in(manifest), "It was saved with")
         with suspecting(other):
             package = _read_package(folder, manifest, opener)
     except (KeyError, TypeError, AttributeError) as error:

@@ -12,7 +12,7 @@ from ... import __version__
 from ...errors import ConfigError
 from ..digests import short_digest
 from ..files import MANIFEST, inside, read_json
-from ..libraries import Versions, difference
+from ..libraries import Versions
 
 FORMAT_VERSION = 3
 """2 adds ``name_orders``; 3 adds tables, ``output_type`` and options. A folder gets the lowest that holds it."""
@@ -56,9 +56,9 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-def other_libraries(manifest: dict[str, Any]) -> str | None:
-    """A sentence, if the folder was written with other versions than are here. Early folders do not say."""
-    return difference(manifest.get("written_with", {}).get("libraries", {}), "It was saved with")
+def libraries_in(manifest: dict[str, Any]) -> Versions:
+    """Those that wrote the folder. The first release did not record them."""
+    return manifest.get("written_with", {}).get("libraries", {})
 
 
 def content_digest(manifest: dict[str, Any]) -> str:

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from ...errors import ModelError
 from ...models.base import Placement, Recipe
-from ...models.libraries import difference, suspecting
+from ...models.libraries import difference, refuse_misreading, suspecting
 from ...models.loaded import LoadedModel, failing_the_job, load_model
 from ...models.pickling.pickled import Pickled, map_file, unpickle
 from ...tensors import Tensors
@@ -110,6 +111,7 @@ class Cargo:
     def load(self, placement: Placement, plan: Plan | None = None) -> tuple[LoadedModel, Steps]:
         """With a ``plan``, a model that is to run on a GPU is tried there first."""
         key, nbytes = (self.model.digest, placement), self.model.nbytes
+        refuse_misreading(dict(self.versions), ModelError)
         with suspecting(self.other_versions):
             model, steps = _models.get(key, lambda: self._load_model(placement, plan), nbytes, self.slot)
             return model, steps or self.load_steps()

@@ -37,7 +37,7 @@ def with_error_answers(
     """``messages`` has one for each failed row."""
     if not failed.any():
         return answers
-    pairs = zip(messages, versions.filter(failed).to_pylist(), strict=True)
+    pairs = zip(messages, versions.filter(pa.array(failed)).to_pylist(), strict=True)
     errors = [json_text.dump({"error": message, "model_version": version}) for message, version in pairs]
     return pc.replace_with_mask(answers, pa.array(failed), pa.array(errors, pa.binary()))
 

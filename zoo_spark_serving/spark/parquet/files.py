@@ -107,10 +107,11 @@ def _row_groups_of(store: Store, path: str, wanted: Mapping[str, pa.DataType]) -
 
 
 def _middle(path: str, group: Any) -> int:
-    first, last = group.column(0), group.column(group.num_columns - 1)
+    first, *_ = chunks = [group.column(index) for index in range(group.num_columns)]
     if first.compression not in _CODECS:
         raise NeedsSpark(f"{path} is compressed with {first.compression}")
-    return (_start(first) + _start(last) + last.total_compressed_size) // 2
+    # As Spark's reader has it. Some writers leave gaps between the chunks, which do not count.
+    return _start(first) + sum(chunk.total_compressed_size for chunk in chunks) // 2
 
 
 def _start(chunk: Any) -> int:

@@ -91,7 +91,8 @@ class _Headers:
         return headers.where(~_mask(pc.starts_with(headers.keys, PREFIX)))
 
     def where(self, wanted: np.ndarray) -> _Headers:
-        return _Headers(self.rows[wanted], self.keys.filter(wanted), self.values.filter(wanted))
+        mask = pa.array(wanted)
+        return _Headers(self.rows[wanted], self.keys.filter(mask), self.values.filter(mask))
 
     def bytes_by_row(self, count: int) -> np.ndarray:
         sizes = _lengths(self.keys) + _lengths(self.values) + _HEADER_FRAMING_BYTES
@@ -145,7 +146,7 @@ def records(outcomes: Outcomes, answers: Topic, dead: Topic | None) -> dict[str,
             value = pc.if_else(failed, outcomes.original, value)
         else:
             value = with_error_answers(
-                value, oversized, message.filter(oversized).to_pylist(), outcomes.version
+                value, oversized, message.filter(pa.array(oversized)).to_pylist(), outcomes.version
             )
         room = failures.room - _bytes_by_row(ours, count)
         cut = failed & (label_bytes + _lengths(value) > room)

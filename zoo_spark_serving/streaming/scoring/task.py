@@ -69,7 +69,9 @@ class MessageTask:
             # A dead letter's value is the message itself.
             failed, kept = given["error"].is_valid(), extras.get("keep")
             extras = (
-                {"keep": pc.if_else(failed, kept, None)} if kept is not None and failed.true_count else {}
+                {"keep": pc.if_else(failed, kept, None)}
+                if kept is not None and pc.any(failed).as_py()
+                else {}
             )
         return self.make_records(columns[0], riding, given | extras)
 

@@ -168,6 +168,7 @@ def test_the_version_follows_the_fit_and_the_options():
 
 
 def test_torch_is_not_imported(tmp_path):
+    tables.xgboost_with_categories()
     program = (
         "import sys, zoo_spark_serving as zs; from tests import tables\n"
         f"zs.Scorer(zs.Ensemble([tables.xgboost_classifier()] * 2)).save({str(tmp_path / 'm')!r})\n"
@@ -181,8 +182,10 @@ def test_torch_is_not_imported(tmp_path):
 @pytest.mark.parametrize("cities", [["Köln", "Paris", "Rome"], ["Bonn", "Paris", "東京"]])
 def test_categories_that_xgboost_stores_damaged_are_refused_and_the_way_out_works(cities):
     rows = pd.DataFrame({"a": 0.0, "city": pd.Categorical(cities * 30)})
-    model = xgboost.XGBRegressor(enable_categorical=True, n_estimators=5).fit(
-        rows, rows.city.cat.codes * 10.0
+    model = (
+        tables.xgboost_with_categories()
+        .XGBRegressor(enable_categorical=True, n_estimators=5)
+        .fit(rows, rows.city.cat.codes * 10.0)
     )
     try:
         scorer = zs.Scorer(model)

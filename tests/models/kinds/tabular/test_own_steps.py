@@ -21,6 +21,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import zoo_spark_serving as zs
 from tests.models.kinds.tabular.test_estimators import answers
+from tests.tables import xgboost_with_categories
 
 RANDOM = np.random.default_rng(0)
 X = pd.DataFrame(
@@ -96,6 +97,8 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_narrow_types_in_another_order_give_the_librarys_answers(name):
     model, frame = CASES[name]
+    if "XGB" in repr(model):
+        xgboost_with_categories()
     rows = pa.Table.from_pandas(X, AS_SPARK_HAS_THEM)
     np.testing.assert_allclose(answers(model.fit(frame, Y), rows), model.predict(frame), rtol=1e-6)
 

@@ -55,6 +55,11 @@ def all_match(cells: pa.Array, pattern: str) -> bool:
     return pc.all(pc.match_substring_regex(cells, pattern), min_count=0).as_py()
 
 
+def _count(flags: pa.Array) -> int:
+    """Not ``true_count``, which can end the process in pyarrow 15."""
+    return pc.sum(flags, min_count=0).as_py()
+
+
 @dataclass
 class Spelling:
     """What one column of one file shows about its numbers."""
@@ -77,17 +82,15 @@ class Spelling:
         plain = {mark: Notation(mark).plain(cells) for mark in _OTHER_MARK}
         point, comma = plain["."].is_valid(), plain[","].is_valid()
         self.filled += len(cells) - cells.null_count
-        self.numbers += pc.or_(point, comma).true_count
-        self.padded += pc.match_substring_regex(cells, r"^0\d").true_count
-        self.witnesses.update(
-            {".": pc.and_not(point, comma).true_count, ",": pc.and_not(comma, point).true_count}
-        )
+        self.numbers += _count(pc.or_(point, comma))
+        self.padded += _count(pc.match_substring_regex(cells, r"^0\d"))
+        self.witnesses.update({".": _count(pc.and_not(point, comma)), ",": _count(pc.and_not(comma, point))})
         self.fractional_under |= {mark for mark, numbers in plain.items() if not are_int64(numbers)}
         differs = pc.not_equal(plain["."], plain[","])
         if (first := pc.index(differs, True).as_py()) >= 0:
             self.first_ambiguous = self.first_ambiguous or (lines[first], cells[first].as_py())
             for mark in _OTHER_MARK:
-                self.ambiguous[mark] += pc.match_substring(cells.filter(differs), mark).true_count
+                self.ambiguous[mark] += _count(pc.match_substring(cells.filter(differs), mark))
 
 
 def shown_notation(witnesses: Counter[str], ambiguous: Counter[str], delimiter: str) -> Notation | None:

@@ -13,6 +13,7 @@ from ....errors import ConfigError, InputError, did_you_mean, require
 from ....processing.text import panics_as_errors
 from ....tensors import STRING, Tensors, TensorSpec
 from ...base import ModelInfo, Package, Placement, Predict
+from ...libraries import installed, release
 from ...options import Model
 from ..torch.module import torch_predict
 from .choice import EMBEDDING, RANKING
@@ -100,6 +101,7 @@ class SentenceModel:
 def open_encoder(folder: Path, task: str, trust: bool) -> SentenceModel:
     """The folder must have passed the checks of ``open_huggingface_folder``: the library makes none of them."""
     library = require("sentence_transformers", "sentences")
+    _check_library(task)
     kind = library.CrossEncoder if task == RANKING else library.SentenceTransformer
     with quiet_transformers() as transformers:
         dtype = "torch_dtype" if transformers.__version__.startswith("4.") else "dtype"
@@ -116,7 +118,16 @@ def open_encoder(folder: Path, task: str, trust: bool) -> SentenceModel:
     return SentenceModel(task, _copy_of(model))
 
 
+def _check_library(task: str) -> None:
+    if task == RANKING and release(version := installed("sentence_transformers") or "5") < [5]:
+        raise ConfigError(
+            f"a CrossEncoder needs sentence-transformers 5, and this is {version}; upgrade it, or give the model "
+            'as "hf://owner/name" without a task'
+        )
+
+
 def open_live_encoder(model: Any, task: str, options: Model) -> Package:
+    _check_library(task)
     if options.task not in (None, task, *["feature-extraction"] * (task == EMBEDDING)):
         raise ConfigError(f"task={options.task!r} was asked for, but a {type(model).__name__}'s is {task!r}")
     return replace(SentenceModel(task, _copy_of(model), is_live=True).as_package(), task=options.task)

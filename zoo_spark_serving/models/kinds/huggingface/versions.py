@@ -20,6 +20,7 @@ import torch
 
 from ....errors import ConfigError
 from ...files import read_json
+from ...libraries import release
 
 _TRIAL_FILE = "trial.json"
 _TRIAL_TOKENS = 48
@@ -62,7 +63,7 @@ def check_version(folder: Path, model: Any, installed: str) -> None:
     advice = f"open it with transformers {version}"
     for key, value in _unread_settings(written, model.config, _source_of(model)):
         # Keys that an older version wrote are translated by the library itself, or were never read.
-        is_new = _release(version) > _release(installed) and not _is_without_effect(key, value)
+        is_new = release(version) > release(installed) and not _is_without_effect(key, value)
         if _needs_reading(key, value, installed) or (
             is_new and (not trial or _SHOWS_ON_LONG_TEXTS.search(key))
         ):
@@ -120,10 +121,6 @@ def _is_without_effect(key: str, value: Any) -> bool:
         return set(value) == {"full_attention"}
     is_plain = (key, value) in (("position_embedding_type", "absolute"), ("partial_rotary_factor", 1))
     return is_plain or key in _WITHOUT_EFFECT or key.startswith(("pooler_", "summary_"))
-
-
-def _release(version: str) -> list[int]:
-    return [int(number) for number in re.findall(r"\d+", str(version))[:2]]
 
 
 def _trial_answer(model: Any) -> list[float]:

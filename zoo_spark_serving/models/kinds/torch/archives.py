@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ....errors import ConfigError, describe
+from ...libraries import release
 from .archive_audit import members
 from .devices import archive_for_cpu
 
@@ -39,7 +40,7 @@ def read_program(content: Any) -> Any:
         except Exception as error:
             graphs = (archive.read(entries[layout[0]]) for layout in _OLD_LAYOUTS if layout[0] in entries)
             writer = _WRITER.search(next(graphs, b""))
-            if writer is None or _minor(writer[1].decode()) == _minor(torch.__version__):
+            if writer is None or release(writer[1].decode()) == release(torch.__version__):
                 raise
             raise _other_torch(writer[1].decode(), error) from error
 
@@ -51,13 +52,9 @@ def _from_parts(*parts: bytes) -> Any:
 
 
 def _other_torch(writer: str, error: Exception) -> ConfigError:
-    if _minor(writer) > _minor(torch.__version__):
+    if release(writer) > release(torch.__version__):
         return ConfigError(
             f"it needs torch {writer}, which wrote it, and this is {torch.__version__}; upgrade torch, or "
             f"save the model again under torch {torch.__version__}"
         )
     return ConfigError(f"torch {writer} wrote it, and {torch.__version__} cannot load it: {describe(error)}")
-
-
-def _minor(version: str) -> list[int]:
-    return [int(number) for number in version.split(".")[:2]]
