@@ -6,6 +6,8 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
+from .version import __version__ as __version__
+
 if TYPE_CHECKING:
     from . import ml, processing, streaming
     from .batch.report import Report
@@ -24,8 +26,6 @@ if TYPE_CHECKING:
     from .scorer import Scorer
     from .spark.batch_udf import predict_batch_udf
     from .tensors import Limits, TensorSpec
-
-__version__ = "0.1.0"
 
 # These libraries send usage statistics unless told not to before they are imported.
 for _switch in ("ORT_DISABLE_TELEMETRY", "MLFLOW_DISABLE_TELEMETRY", "HF_HUB_DISABLE_TELEMETRY"):

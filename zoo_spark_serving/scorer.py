@@ -37,7 +37,7 @@ class Scorer:
 
     >>> scorer = Scorer(lambda x: x.sum(axis=1))
     >>> scorer.predict([[1, 2], None])["prediction"].to_pylist()
-    [3, None]
+    [3.0, None]
 
     Args:
         model: A fitted estimator, a torch module, a function over NumPy batches, a file or folder,

@@ -21,13 +21,15 @@ def repository(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.deploy)])
+@pytest.mark.deploy
+@pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_the_installed_demo(origin, repository, tmp_path):
     python = core_environment(tmp_path / "env")
     if origin == "wheel":
         uv("build", "--wheel", repository, "--out-dir", tmp_path / "dist")
     source = next((tmp_path / "dist").glob("*.whl")) if origin == "wheel" else f"git+{repository.as_uri()}"
     uv("pip", "install", "--python", python, "--no-deps", source)
+    assert list((tmp_path / "env").glob("lib/*/site-packages/zoo_spark_serving/**/Pack.java"))
     (tmp_path / "home").mkdir()
 
     result = run(python.with_name("zoo-spark-serving"), "demo", cwd=tmp_path / "home", env=clean_variables())

@@ -32,7 +32,7 @@ def however_small(monkeypatch):
 
 
 def plan_of(df):
-    return df._jdf.queryExecution().executedPlan().treeString(False, False, 999, False)
+    return df._jdf.queryExecution().executedPlan().toString()
 
 
 def same_as_plain(spark, score):
@@ -87,7 +87,8 @@ def test_packed_columns_of_mixed_types_for_a_vector_and_for_a_table(spark, tmp_p
     )
     for scorer in identity("float64", 17), table:
         score = functools.partial(scorer.transform, df, names[::-1])
-        assert same_as_plain(spark, score).count(".invoke") == 4
+        with spark_settings(spark, {"spark.sql.debug.maxToStringFields": "99"}):
+            assert same_as_plain(spark, score).count(".invoke") == 4
 
 
 def test_a_query_from_another_thread_and_from_another_session(spark):

@@ -30,7 +30,7 @@ from ..models.kinds.factory import FactoryModel
 from ..runtime.hosting.cache import Cache
 from ..tensors import show_shape
 from .bindings.arrow import has_arrow_udf
-from .pandas_conversion import can_convert, from_pandas, to_pandas
+from .bindings.pandas_conversion import can_convert, from_pandas, to_pandas
 from .schema import arrow_type
 
 _SAFE_CASTS = "spark.sql.execution.pandas.convertToArrowArraySafely"

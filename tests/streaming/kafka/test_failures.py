@@ -51,6 +51,7 @@ def spark_submit():
     )
 
 
+@pytest.mark.deploy
 def test_kafka_to_kafka_loses_nothing(kafka, start_job, tmp_path):
     requests, answers, dead = (kafka.topic(name) for name in ("in", "out", "dead"))
     export(Scale(2), tmp_path / "model.pt2")

@@ -8,8 +8,8 @@ import platform
 from pathlib import Path
 from typing import Any
 
-from ... import __version__
 from ...errors import ConfigError
+from ...version import __version__
 from ..digests import short_digest
 from ..files import MANIFEST, inside, read_json
 from ..libraries import Versions

@@ -12,7 +12,7 @@ from typing import Any
 import pyarrow as pa
 from pyspark.sql import types as T
 
-from .schema import arrow_type
+from ..schema import arrow_type
 
 
 def to_pandas(column: pa.Array) -> Any:
