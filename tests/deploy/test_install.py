@@ -7,6 +7,8 @@ import pytest
 
 from tests.deploy.environments import ROOT, clean_variables, core_environment, run, uv
 
+pytestmark = pytest.mark.deploy
+
 
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
@@ -21,15 +23,28 @@ def repository(tmp_path_factory):
     return folder
 
 
-@pytest.mark.deploy
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_the_installed_demo(origin, repository, tmp_path):
-    python = core_environment(tmp_path / "env")
-    if origin == "wheel":
-        uv("build", "--wheel", repository, "--out-dir", tmp_path / "dist")
-    source = next((tmp_path / "dist").glob("*.whl")) if origin == "wheel" else f"git+{repository.as_uri()}"
+def installed(source, folder):
+    """The Python of a new environment, once that is seen to have every file of the package."""
+    python = core_environment(folder)
     uv("pip", "install", "--python", python, "--no-deps", source)
-    assert list((tmp_path / "env").glob("lib/*/site-packages/zoo_spark_serving/**/Pack.java"))
+    (package,) = folder.glob("lib/*/site-packages/zoo_spark_serving")
+    assert files_in(package) == files_in(ROOT / "zoo_spark_serving")
+    return python
+
+
+def files_in(package):
+    return {path.relative_to(package) for path in package.rglob("*.*") if path.suffix != ".pyc"}
+
+
+def test_an_install_from_git_scores(repository, tmp_path):
+    python = installed(f"git+{repository.as_uri()}", tmp_path / "env")
+    code = "import zoo_spark_serving as zs; print(zs.Scorer(lambda x: -x).predict([1.5])['prediction'][0])"
+    assert run(python, "-c", code, cwd=tmp_path, env=clean_variables()).stdout == "-1.5\n"
+
+
+def test_the_demo_from_a_wheel(repository, tmp_path):
+    uv("build", "--wheel", repository, "--out-dir", tmp_path / "dist")
+    python = installed(next((tmp_path / "dist").glob("*.whl")), tmp_path / "env")
     (tmp_path / "home").mkdir()
 
     result = run(python.with_name("zoo-spark-serving"), "demo", cwd=tmp_path / "home", env=clean_variables())

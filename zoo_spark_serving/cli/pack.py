@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import importlib.util
 import json
 import os
 import re
@@ -50,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError(f"{args.output} exists; choose another --output, or pass --overwrite")
     left_out = _files_of(_chosen([name for given in args.without for name in given.split(",")]))
     packer, environment = _environment()
-    environment.files = [file for file in environment.files if _source_of(file.target) not in left_out]
+    environment.files = [file for file in environment.files if not _is_within(left_out, file.target)]
     environment.files += [packer.File(*pair) for pair in _own_files_from_outside()]
     for warning in _warnings():
         print(f"warning: {warning}", file=sys.stderr)
@@ -94,16 +93,15 @@ def _chosen(without: list[str]) -> list[metadata.Distribution]:
 
 
 def _files_of(distributions: Collection[metadata.Distribution]) -> set[str]:
-    """Relative to the environment, as in the archive."""
-    return {os.path.relpath(file.locate(), sys.prefix) for each in distributions for file in each.files or ()}
+    """Relative to the environment, as in the archive. A package's folder stands for what was written there later."""
+    files = (
+        os.path.relpath(file.locate(), sys.prefix) for each in distributions for file in each.files or ()
+    )
+    return {file.removesuffix(f"{os.sep}__init__.py") for file in files}
 
 
-def _source_of(path: str) -> str:
-    """Bytecode that was written after the install is in no package's list."""
-    try:
-        return importlib.util.source_from_cache(path)
-    except ValueError:
-        return path
+def _is_within(places: set[str], path: str) -> bool:
+    return bool(path) and (path in places or _is_within(places, os.path.dirname(path)))
 
 
 def _own_files_from_outside() -> Iterator[tuple[str, str]]:
