@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
+from .requirements import install_command
+
 MAX_MESSAGE_CHARS = 600
 ISOLATE_ADVICE = "With isolate=True (--isolate), a row that does this costs only itself"
 
@@ -131,17 +133,18 @@ def require(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise MissingExtraError(
-            f"{error.name} is not installed here; install it with: pip install 'zoo-spark-serving[{extra}]'"
+            f"{error.name} is not installed here; install it with: {install_command(extra)}"
         ) from None
 
 
-def require_torch() -> None:
+def require_torch(extra: str | None = None) -> None:
     """It is a dependency, but an install may have left it out for its size."""
     try:
         importlib.import_module("torch")
     except ModuleNotFoundError as error:
+        also = f" && {install_command(extra)}" if extra else ""
         raise MissingExtraError(
-            f"{error.name} is not installed here; install it with: pip install torch"
+            f"{error.name} is not installed here; install it with: pip install torch{also}"
         ) from None
 
 

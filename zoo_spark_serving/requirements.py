@@ -6,7 +6,9 @@ It runs after ``pip install --no-deps``, so it imports the standard library alon
 from __future__ import annotations
 
 import argparse
+import contextlib
 import re
+import shlex
 from collections.abc import Collection
 from importlib import metadata
 
@@ -23,6 +25,17 @@ def requirements(extras: Collection[str] = ()) -> list[str]:
         elif re.split(r"[^\w.-]", line)[0] not in HEAVY:
             lines.append(line)
     return list(dict.fromkeys(lines))
+
+
+def install_command(extra: str) -> str:
+    """An install that has left out torch or pyspark must not get them back with the extra."""
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        if not all(any(metadata.distributions(name=name)) for name in HEAVY):
+            base = requirements()
+            return shlex.join(
+                ["pip", "install", *(line for line in requirements([extra]) if line not in base)]
+            )
+    return f"pip install '{DISTRIBUTION}[{extra}]'"
 
 
 def main() -> None:

@@ -41,7 +41,8 @@ class Scorer:
 
     Args:
         model: A fitted estimator, a torch module, a function over NumPy batches, a file or folder,
-            ``"hf://owner/name"``, a composed model, or any of these in a ``zs.Model``.
+            ``"hf://owner/name"``, a composed model, or any of these in a ``zs.Model``, which
+            takes options such as ``method="predict_proba"``.
         inputs: ``{name: zs.TensorSpec}`` for one instance. By default the model or the first rows say.
         example: One instance, as a row would hold it. Streams, UDFs and ``save`` need this or ``inputs``,
             unless the model declares what it takes.

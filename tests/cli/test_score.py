@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -74,6 +75,39 @@ def test_a_spreadsheet_keeps_its_order_cells_and_bad_lines(score, tmp_path):
     assert re.search(r"1  decode: .*column 'x' holds 'n/a'", printed)
     assert re.search(r"load [\d.]+ s, decode [\d.]+ s, model [\d.]+ s", printed)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in [1].csv", "out.csv"]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
+def test_one_of_several_inputs_is_a_vector_of_columns(suffix, spark, tmp_path, monkeypatch, capsys):
+    inputs = {"scale": TensorSpec("int64"), "v": TensorSpec("float32", (2,))}
+    scorer = Scorer(lambda scale, v: scale * (v[:, 0] * 10 + v[:, 1]), inputs=inputs)
+    monkeypatch.setattr(score_command, "build_scorer", lambda job: scorer)
+    rows = pd.DataFrame({"b": [2, 2], "n": [3, 3], "a.x": [1.5, None if suffix == "parquet" else "n/a"]})
+    write = {"jsonl": lambda path: rows.to_json(path, orient="records", lines=True)}.get(suffix)
+    (write or getattr(rows, f"to_{suffix}"))(path := tmp_path / f"in.{suffix}")
+    flags = ["--input", str(path), "--output", str(tmp_path / "out.jsonl"), "--keep", "n"]
+
+    assert main(["score", "--model", "m", *flags, "--column", "v=a.x,scale=n,v=b"]) == 0, capsys.readouterr()
+
+    good, bad = json_lines(tmp_path / "out.jsonl")
+    assert good["prediction"] == 51 and bad["error"] and not bad.get("prediction")
+
+
+def test_a_dirty_json_cell_is_named_and_so_is_what_it_does_to_its_column(
+    spark, tmp_path, monkeypatch, caplog
+):
+    inputs = {"scale": TensorSpec("int64"), "v": TensorSpec("float32", (2,))}
+    monkeypatch.setattr(
+        score_command, "build_scorer", lambda job: Scorer(lambda scale, v: v.sum(1), inputs=inputs)
+    )
+    (tmp_path / "in.jsonl").write_text('{"n": 1, "v": [1, 2]}\n{"n": 1, "v": ["x", 2]}\n')
+    flags = ["--input", str(tmp_path / "in.jsonl"), "--output", str(tmp_path / "out.jsonl")]
+
+    assert main(["score", "--model", "m", *flags, "--column", "scale=n,v=v"]) == 0
+
+    good, bad = json_lines(tmp_path / "out.jsonl")
+    assert good["prediction"] == 3 and bad["error"]["message"].startswith("input 'v' mixes")
+    assert "every value of 'v'" in caplog.text
 
 
 def test_a_folder_of_json_files_to_parquet(score, tmp_path):

@@ -73,6 +73,9 @@ def test_it_has_neither_torch_nor_pyspark_and_says_so_when_one_is_needed(light, 
     for command in (["inspect", tmp_path / "model.pt2", "--as", "model"], ["demo"]):
         said = in_(light, "-m", "zoo_spark_serving", *command, check=False).stderr
         assert said.endswith("error: torch is not installed here; install it with: pip install torch\n")
+    (tmp_path / "model.onnx").write_bytes(b"\x08\x09")
+    said = in_(light, "-m", "zoo_spark_serving", "inspect", tmp_path / "model.onnx", check=False).stderr
+    assert "pip install 'onnxruntime>=" in said  # and not this package, which would bring torch
 
 
 def test_executors_get_the_models_library_from_the_archive(light, submit, tmp_path):

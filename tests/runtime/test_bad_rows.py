@@ -98,7 +98,10 @@ def test_bisection_costs_a_few_calls_and_keeps_the_cause():
     calls.clear()
     errors = scorer.predict(np.arange(1024))["error"].drop_null().to_pylist()
     assert errors == [
-        {"stage": "model", "message": "the model failed on x []: ValueError: not 500 \\x1b[31m"}
+        {
+            "stage": "model",
+            "message": "the model failed on this row (shapes: x []): ValueError: not 500 \\x1b[31m",
+        }
     ]
     assert len(calls) == 21
 

@@ -53,12 +53,18 @@ def pairs(value: Any) -> dict[str, str]:
     }
 
 
-def names_or_pairs(value: Any) -> list[str] | dict[str, str]:
-    """``a,b``, or ``x=a,y=b``, or the list or mapping of a job file."""
+def names_or_pairs(value: Any) -> list[str] | dict[str, str | list[str]]:
+    """``a,b``, or ``x=a,y=b``, or the list or mapping of a job file. ``x=a,x=b`` gives x a list."""
     if isinstance(value, dict):
-        return pairs(value)
+        lists = {str(key): names(item) for key, item in value.items() if isinstance(item, list)}
+        return {**pairs({key: "" if str(key) in lists else item for key, item in value.items()}), **lists}
     listed = names(value)
-    return pairs(listed) if isinstance(value, str) and all("=" in name for name in listed) else listed
+    if not (isinstance(value, str) and all("=" in name for name in listed)):
+        return listed
+    grouped: dict[str, list[str]] = {}
+    for key, item in (name.split("=", 1) for name in listed):
+        grouped.setdefault(key, []).append(item)
+    return {key: items if len(items) > 1 else items[0] for key, items in grouped.items()}
 
 
 def location(value: Any) -> str:

@@ -56,6 +56,8 @@ def run(args: argparse.Namespace) -> int:
     args.output.parent.mkdir(parents=True, exist_ok=True)
     with reraised(ConfigError, f"cannot write {args.output}"):
         environment.pack(str(args.output), force=True, compress_level=1)
+    os.umask(mask := os.umask(0))
+    args.output.chmod(0o666 & ~mask)  # The packers leave it to its owner alone.
     print(_how_to_use(args.output))
     return 0
 

@@ -56,7 +56,8 @@ class _InputOptions(Options):
     input: PathOrUri | None = option("the file, folder or pattern to read", metavar="PATH")
     input_table: Text | None = option("a table to read, in place of --input", metavar="NAME")
     column: Annotated[Any, Checked(names_or_pairs)] = option(
-        "the model's input: a column, number columns (a,b or 'pixel_*'), or INPUT=COLUMN,...; "
+        "the model's input: a column, number columns (a,b or 'pixel_*'), or INPUT=COLUMN,... "
+        "(repeat an INPUT to make it a vector); "
         "without it, those that a table model names, or else each JSON record is a request"
     )
     where: Text | None = option("score only the rows for which this SQL condition holds", metavar="SQL")

@@ -47,6 +47,10 @@ def serve(
 ) -> StreamingQuery:
     """Score every message of ``source`` into ``sink``, and return the running query.
 
+    For example::
+
+        serve("model", KafkaSource(servers, "in"), KafkaSink(servers, "out"), checkpoint="state")
+
     Args:
         model: A Scorer, anything that Scorer takes, or ``ModelVersions`` for live updates.
         source: A ``KafkaSource``, ``RedisSource``, ``FileSource``, or your own ``Source``.
@@ -54,7 +58,7 @@ def serve(
             own ``Sink``.
         checkpoint: The folder that holds the job's progress; one for each job.
         fields: The model's inputs in each event: one field, a list of numbers that make a vector, or ``{model
-            input: field}``. ``"user.age"`` is nested.
+            input: field}``. ``"user.age"`` is nested, and a field may be an object that holds them all.
         keep: Fields to copy into the answer.
         prepare: A function from DataFrame to DataFrame that runs before the scoring, such as a filter or a
             join.

@@ -110,7 +110,10 @@ def test_image_processors_become_our_steps_only_where_those_agree(kind, settings
     processor = pil_processor(kind)(**settings)
     processor.save_pretrained(tmp_path)
     steps, pixels = image_steps(tmp_path, trust=False), picture(3, 50)
-    expected = processor(Image.fromarray(pixels), return_tensors="np")["pixel_values"]
+    # Left to guess, version 4 takes a height of 3 for the channels.
+    expected = processor(
+        Image.fromarray(pixels), return_tensors="np", input_data_format="channels_last"
+    ).pixel_values
     np.testing.assert_allclose(steps(pixels[None]), expected, atol=1e-5)
     assert isinstance(steps, ImageProcessor) != is_translated
 

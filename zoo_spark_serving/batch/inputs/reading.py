@@ -12,6 +12,7 @@ from pyspark.sql import DataFrame, SparkSession
 from ...columns.table import table_in
 from ...runtime.planning.planner import Planner
 from ...spark.parquet.table_folders import read_delta
+from ...spark.schema import column_named
 from ...tensors import STRING
 from ..paths import format_by_name
 from ..report import LeftOut
@@ -19,7 +20,7 @@ from ..source import InputRows
 from .condition import filtered, require_rows
 from .job import InputJob
 from .listing import Listing, list_files
-from .selection import patterns_of, select, select_input
+from .selection import patterns_of, select, select_input, with_vectors
 from .text.binding import model_input
 from .text.layout import Needs
 from .text.records import TextOptions
@@ -68,7 +69,7 @@ def _keep(job: InputJob, columns: list[str]) -> list[str] | None:
 
 def _typed(rows: DataFrame, planner: Planner, job: InputJob, left_out: tuple[LeftOut, ...] = ()) -> InputRows:
     is_named = job.column or not _own_columns(planner)[0]
-    input = select_input(job.column or [], rows.columns) if is_named else None
+    input = with_vectors(select_input(job.column or [], rows.columns), column_named) if is_named else None
     keep = _keep(job, rows.columns)
     rows = filtered(rows, job.where) if job.where else rows
     require_rows(rows, job.where, left_out)

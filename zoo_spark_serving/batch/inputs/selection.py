@@ -4,16 +4,39 @@ from __future__ import annotations
 
 import fnmatch
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from pyspark.sql import Column
+from pyspark.sql import functions as F
 
 from ...errors import ConfigError, did_you_mean
 
-Input = str | list[str] | dict[str, str]
-Wanted = list[str] | dict[str, str]
+Named = Mapping[str, str | list[str]]
+"""For each of the model's inputs: its column, or the number columns that make it a vector."""
+Input = str | list[str] | Named
+Wanted = list[str] | Named
 
 
 def patterns_of(wanted: Wanted) -> tuple[str, ...]:
-    return tuple(wanted.values() if isinstance(wanted, dict) else wanted)
+    parts = wanted if isinstance(wanted, list) else wanted.values()
+    return tuple(name for part in parts for name in ([part] if isinstance(part, str) else part))
+
+
+def vector_columns(input: Input) -> list[str]:
+    """Those that are one number of a vector."""
+    if isinstance(input, str | list):
+        return [] if isinstance(input, str) else input
+    return [name for part in input.values() if isinstance(part, list) for name in part]
+
+
+def with_vectors(input: Input, column: Callable[[str], Column]) -> Any:
+    """As ``transform`` takes it."""
+    if isinstance(input, str | list):
+        return input
+    return {
+        name: F.array(*map(column, part)) if isinstance(part, list) else part for name, part in input.items()
+    }
 
 
 def select_input(wanted: Wanted, columns: Sequence[str]) -> Input:
@@ -22,12 +45,22 @@ def select_input(wanted: Wanted, columns: Sequence[str]) -> Input:
     if isinstance(wanted, list):
         selected = select(wanted, columns, "--column")
         return selected[0] if len(selected) == 1 else selected
-    named = {name: select([pattern], columns, "--column") for name, pattern in wanted.items()}
-    if several := [name for name, selected in named.items() if len(selected) > 1]:
+    return {
+        name: _one(name, part, columns)
+        if isinstance(part, str)
+        else [_one(name, each, columns) for each in part]
+        for name, part in wanted.items()
+    }
+
+
+def _one(input: str, pattern: str, columns: Sequence[str]) -> str:
+    first, *others = selected = select([pattern], columns, "--column")
+    if others:
         raise ConfigError(
-            f"--column: the input {several[0]!r} takes one column, not {_some(named[several[0]])}"
+            f"--column: the input {input!r} takes one column, not {_some(selected)}; to make it a vector, name "
+            f"each in the model's order: {input}={first},{input}={others[0]}"
         )
-    return {name: selected[0] for name, selected in named.items()}
+    return first
 
 
 def columns_of(input: Input) -> list[str]:

@@ -46,8 +46,16 @@ _OF_KAFKA = ("kafka", "kafka_option", "kafka_properties", "kafka_jars")
 _OF_A_KAFKA_SOURCE = ("schema_registry", "group_id")
 
 
+def _one_field_each(value: Any) -> list[str] | dict[str, str]:
+    if isinstance(given := names_or_pairs(value), list):
+        return given
+    if not all(isinstance(field, str) for field in given.values()):
+        raise ValueError("expected one field for each name")
+    return pairs(given)
+
+
 def _fields(value: Any) -> list[str] | dict[str, str]:
-    given = names_or_pairs(value)
+    given = _one_field_each(value)
     if isinstance(given, list) and any("=" in name for name in given):
         raise ValueError("expected a list of fields, or INPUT=FIELD for each of them")
     return given
@@ -55,7 +63,7 @@ def _fields(value: Any) -> list[str] | dict[str, str]:
 
 def _kept(value: Any) -> list[str] | dict[str, str]:
     """Some may have a name of their own, and others not."""
-    given = names_or_pairs(value)
+    given = _one_field_each(value)
     if isinstance(given, dict) or not any("=" in each for each in given):
         return given
     kept = pairs([each if "=" in each else f"{each.rpartition('.')[2]}={each}" for each in given])

@@ -83,7 +83,11 @@ class Planner:
         self._names_may_show = True
         self._chooses_pairs = inputs is None and example is None and takes_pairs(package.recipe)
         self._pair_planners: dict[tuple[str, ...], Planner] = {}
-        self._naming, self._engine = self._contract.naming, settings.engine
+        own_engine = getattr(package.recipe, "runs_on", "torch")
+        self._naming, self._engine = (
+            self._contract.naming,
+            settings.engine if own_engine == "torch" else own_engine,
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: part for name, part in vars(self).items() if name not in ("pool", "_trial")}

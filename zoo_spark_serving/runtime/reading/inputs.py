@@ -97,9 +97,17 @@ class InputReader:
                 if held > MEMORY_BUDGET and len(column) > 1:
                     self._rows_at_once = max(min(sum(map(len, parts[-1])), len(column)) // 2, 1)
                     return None
+            _name_the_input(fitter.failures, name)
         if held < MEMORY_BUDGET // 4:
             self._rows_at_once = max(self._rows_at_once, 2 * len(column))
         return parts
+
+
+def _name_the_input(failures: Failures, name: str) -> None:
+    """A cell's own text names no tensor, so its codec calls that "0"."""
+    for row, (stage, message) in failures.by_row.items():
+        if message.startswith("input '0' "):
+            failures.by_row[row] = stage, message.replace("'0'", repr(name), 1)
 
 
 def reader_for(

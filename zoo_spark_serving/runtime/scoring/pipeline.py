@@ -229,7 +229,8 @@ class Pipeline:
                 part.failures.add_instance(batch, position, "postprocess", describe(error))
             else:
                 shapes = ", ".join(f"{name} {show_shape(t.shape[1:])}" for name, t in batch.tensors.items())
-                message = f"the model failed on {'this row' if is_table(batch.tensors) else shapes}: {describe(error)}"
+                row = "this row" if is_table(batch.tensors) else f"this row (shapes: {shapes})"
+                message = f"the model failed on {row}: {describe(error)}"
                 part.failures.add_instance(batch, position, "model", message)
 
         started = time.perf_counter()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
@@ -9,11 +11,11 @@ from ....names import same_names
 from ....runtime.planning.planner import Planner
 from ....spark.schema import column_named, quoted
 from ...source import PARSED
-from ..selection import Input, columns_of
+from ..selection import Input, columns_of, with_vectors
 from .table import PROBLEM, TextTable
 
 
-def model_input(rows: DataFrame, table: TextTable, planner: Planner) -> tuple[DataFrame, Input]:
+def model_input(rows: DataFrame, table: TextTable, planner: Planner) -> tuple[DataFrame, Any]:
     """Null for an unreadable row: a model that takes missing values would answer for its other cells."""
     setup, input, columns = planner.setup, table.input, columns_of(table.input)
     cells = [column_named(table.parsed.get(name, name)) for name in columns]
@@ -26,11 +28,11 @@ def model_input(rows: DataFrame, table: TextTable, planner: Planner) -> tuple[Da
     if setup.info.takes_missing and not isinstance(input, dict) and table.has_number_inputs:
         return _with_input(rows, table, F.array(*cells)), PARSED
     if not table.parsed and not table.compared:
-        return rows, input
+        return rows, with_vectors(input, column_named)
     # A struct's field goes by its own name, as a column does.
     named = dict(zip(columns, cells, strict=True))
     whole = F.struct(*(cell.alias(name) for name, cell in named.items()))
-    return _with_input(rows, table, whole), _as_fields(_named_if_partly(input, planner))
+    return _with_input(rows, table, whole), with_vectors(_as_fields(_named_if_partly(input, planner)), F.col)
 
 
 def _named_if_partly(input: Input, planner: Planner) -> Input:
@@ -48,9 +50,13 @@ def _with_input(rows: DataFrame, table: TextTable, whole: Column) -> DataFrame:
 
 
 def _as_fields(input: Input) -> Input:
-    if isinstance(input, dict):
-        return {name: _field(column) for name, column in input.items()}
-    return _field(input) if isinstance(input, str) else list(map(_field, input))
+    if isinstance(input, str | list):
+        return _fields(input)
+    return {name: _fields(part) for name, part in input.items()}
+
+
+def _fields(part: str | list[str]) -> str | list[str]:
+    return _field(part) if isinstance(part, str) else list(map(_field, part))
 
 
 def _field(name: str) -> str:

@@ -112,6 +112,8 @@ class CsvFile:
         first = next(line.strip() for line in head if line.strip())
         encoded = UNDECODED.search("".join(head)) or "\0" in first
         hint = "name the file's encoding with --encoding" if encoded else "check --column and --delimiter"
+        if any("=" in column for column in self._options.columns):
+            hint += ". Beside named inputs, each column needs its input's name, as in user=id,x=a,x=b"
         return (
             f"{name}: no header names {', '.join(map(repr, self._options.columns))} in the first "
             f"{_HEADER_WITHIN_LINES} lines; the file starts with {first[:200]!r}; {hint}"

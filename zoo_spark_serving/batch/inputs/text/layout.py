@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,7 +13,7 @@ from ....columns.table import TableSpec
 from ....errors import ConfigError, reraised
 from ..condition import mentions, wants_number
 from ..job import NoRowsError
-from ..selection import Input, Wanted, columns_of, matching, select, select_input
+from ..selection import Input, Wanted, columns_of, matching, select, select_input, vector_columns
 from . import kinds
 from .json_file import PAYLOAD
 from .numbers import Spelling
@@ -20,6 +21,8 @@ from .order import settled
 from .records import TextOptions
 from .survey import Survey
 from .table import Reading, TextTable
+
+log = logging.getLogger(__name__)
 
 Kinds = dict[str, kinds.ValueKind]
 
@@ -57,7 +60,17 @@ def lay_out(
     compared = {name: f"_zs_compared_{at}" for at, name in enumerate(for_condition)}
     readings |= {column: for_model[name] for name, column in parsed.items()}
     readings |= {column: for_condition[name] for name, column in compared.items()}
+    if not verbatim:
+        _note_mixed(merged)
     return TextTable(options, input, readings, parsed, compared)
+
+
+def _note_mixed(merged: Kinds) -> None:
+    if names := [name for name, kind in merged.items() if kind == kinds.MIXED]:
+        log.warning(
+            "no one type holds every value of %s, so where it is kept, it is written as JSON text in all rows",
+            ", ".join(map(repr, names[:10])),
+        )
 
 
 def _for_model(
@@ -71,7 +84,7 @@ def _for_model(
         if (
             _is_a_number_cell(cells[name], name, surveys, csv)
             if name in cells
-            else isinstance(input, list) or (csv and not needs.text and _mostly_numbers(name, surveys))
+            else name in vector_columns(input) or (csv and not needs.text and _mostly_numbers(name, surveys))
         ):
             numeric.append(name)
     return readings | _as_numbers(numeric, surveys, options)
@@ -121,6 +134,8 @@ def _model_types(input: Input, table: TableSpec | None) -> dict[str, pa.DataType
     """For each of the file's columns that is a table model's: the type that the model asks for, if it says."""
     if table is None or (isinstance(input, str) and not table.find([input])):
         return {}
+    if not isinstance(input, list) and vector_columns(input):
+        raise ConfigError("--column: a table model takes one column for each of its names")
     columns, types = columns_of(input), {each.name: each.type or each.seen for each in table.columns}
     names = list(input) if isinstance(input, dict) else columns
     with reraised(ConfigError, "--column"):

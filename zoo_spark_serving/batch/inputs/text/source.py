@@ -26,7 +26,7 @@ from ...report import LeftOut
 from ..condition import filtered, require_rows, typed_folders
 from ..job import EXAMPLES, NoRowsError
 from ..listing import FILE_URI, Listing, files_left_out, name_of
-from ..selection import Wanted, matching
+from ..selection import Wanted, matching, vector_columns
 from . import kinds
 from .layout import Needs, lay_out
 from .records import TextOptions, text_lines
@@ -95,7 +95,9 @@ def _surveyed(
     lines: DataFrame, wanted: Wanted, options: TextOptions, needs: Needs
 ) -> tuple[list[Survey], TextOptions]:
     """And the options, without the model's columns where JSON records turn out to be requests."""
-    is_several = needs.table is not None or (isinstance(wanted, list) and _may_be_several(wanted))
+    is_several = needs.table is not None or (
+        _may_be_several(wanted) if isinstance(wanted, list) else bool(vector_columns(wanted))
+    )
     surveys = _surveys(lines, options, numeric=options.format == "csv" or is_several)
     if not wanted and options.format == "jsonl" and options.columns and _hold_requests(surveys, options):
         options = dataclasses.replace(options, columns=(), optional=())

@@ -32,7 +32,7 @@ class HuggingFaceKind(ModelKind):
         return None
 
     def open_uri(self, uri: str, opener: Opener) -> Package:
-        require_torch()
+        require_torch("hf")
         from .download import open_hub_model
 
         return open_hub_model(uri.removeprefix("hf://"), opener.options, opener.trust)
@@ -40,7 +40,7 @@ class HuggingFaceKind(ModelKind):
     def open_path(self, path: Path, opener: Opener) -> Package | None:
         if not _is_model_folder(path, opener):
             return None
-        require_torch()
+        require_torch("hf")
         from .folder import open_huggingface_folder
 
         return open_huggingface_folder(path, opener.options, opener.trust)
@@ -63,7 +63,7 @@ class HuggingFaceKind(ModelKind):
     def read(self, entry: dict[str, Any], folder: Path, opener: Opener) -> Recipe | None:
         if entry["kind"] != "huggingface":
             return None
-        require_torch()
+        require_torch("hf")
         from .folder import open_with_library
         from .modules import read_module
 
