@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import logging
 from collections.abc import Iterator
 
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import Column, DataFrame, SparkSession
+from pyspark.sql.types import NumericType
 
 from ...columns.table import table_in
 from ...runtime.planning.planner import Planner
@@ -20,7 +22,7 @@ from ..source import InputRows
 from .condition import filtered, require_rows
 from .job import InputJob
 from .listing import Listing, list_files
-from .selection import patterns_of, select, select_input, with_vectors
+from .selection import patterns_of, select, select_input, vector_columns, with_vectors
 from .text.binding import model_input
 from .text.layout import Needs
 from .text.records import TextOptions
@@ -68,8 +70,9 @@ def _keep(job: InputJob, columns: list[str]) -> list[str] | None:
 
 
 def _typed(rows: DataFrame, planner: Planner, job: InputJob, left_out: tuple[LeftOut, ...] = ()) -> InputRows:
+    number = functools.partial(_number_column, rows)
     is_named = job.column or not _own_columns(planner)[0]
-    input = with_vectors(select_input(job.column or [], rows.columns), column_named) if is_named else None
+    input = with_vectors(select_input(job.column or [], rows.columns), number) if is_named else None
     keep = _keep(job, rows.columns)
     rows = filtered(rows, job.where) if job.where else rows
     require_rows(rows, job.where, left_out)
@@ -79,7 +82,21 @@ def _typed(rows: DataFrame, planner: Planner, job: InputJob, left_out: tuple[Lef
 def _parquet(listing: Listing, planner: Planner, job: InputJob) -> InputRows:
     rows, listing = parquet_rows(listing)
     source = _typed(rows, planner, job, listing.left_out)
-    return source if job.where or listing.options else dataclasses.replace(source, parquet=listing.paths[0])
+    needs_spark = job.where or listing.options or _has_named_vectors(job)
+    return source if needs_spark else dataclasses.replace(source, parquet=listing.paths[0])
+
+
+def _has_named_vectors(job: InputJob) -> bool:
+    return isinstance(job.column, dict) and bool(vector_columns(job.column))
+
+
+def _number_column(rows: DataFrame, name: str) -> Column:
+    """Spark would cast text in an array to a number, and fail the job on one bad cell."""
+    if not isinstance(type := rows.schema[name].dataType, NumericType):
+        raise ConfigError(
+            f"--column: {name!r} is part of a vector, so it must be a number, got {type.simpleString()}"
+        )
+    return column_named(name)
 
 
 def _files(listing: Listing, job: InputJob) -> InputRows:
