@@ -93,6 +93,12 @@ def test_one_of_several_inputs_is_a_vector_of_columns(suffix, spark, tmp_path, m
     assert good["prediction"] == 51 and bad["error"] and not bad.get("prediction")
 
 
+def test_a_text_column_is_no_part_of_a_vector(score, tmp_path):
+    pd.DataFrame({"a": [1.0], "b": ["2"]}).to_parquet(tmp_path / "in.parquet")
+    status, printed = score("in.parquet", "out.jsonl", "--column", "x=a,x=b")
+    assert status == 1 and "'b' is part of a vector, so it must be a number, got string" in printed
+
+
 def test_a_dirty_json_cell_is_named_and_so_is_what_it_does_to_its_column(
     spark, tmp_path, monkeypatch, caplog
 ):

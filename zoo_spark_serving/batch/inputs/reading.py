@@ -12,6 +12,7 @@ from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql.types import NumericType
 
 from ...columns.table import table_in
+from ...errors import ConfigError
 from ...runtime.planning.planner import Planner
 from ...spark.parquet.table_folders import read_delta
 from ...spark.schema import column_named
