@@ -41,6 +41,8 @@ def test_a_night_without_new_rows_succeeds_and_rewrites_no_good_row(spark, tmp_p
     untouched = snapshot(tmp_path)
     assert model.run(frame(spark, range(5)), "x", **job).skipped == 5
     assert model.run(frame(spark, range(0)), "x", **job).rows == 0
+    with pytest.warns(UserWarning, match="overwrite replaced nothing"):
+        model.run(frame(spark, range(0)), "x", overwrite=True, **job)
     with pytest.raises(
         zs.BadRowsError, match=r"none of the 2 rows .*not counting 1 that"
     ):  # old answers do not hide a bad night

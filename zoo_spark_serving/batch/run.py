@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import time
+import warnings
 from typing import Any
 
 from ..errors import ConfigError, did_you_mean
@@ -53,6 +54,11 @@ def run(
             refuse_made_up_keys(source.rows, output.target.key)
             source = without_keyless_records(source, output.target.key, limit)
             if source.rows.isEmpty():  # which no signature could be learnt from
+                if output.target.overwrite:
+                    warnings.warn(
+                        "the input has no rows with a key, so overwrite replaced nothing: any earlier output stays",
+                        stacklevel=2,
+                    )
                 return Report(seconds=time.monotonic() - started, left_out=source.left_out)
         job = (KeyedJob if output.target.key else WholeJob)(planner, source, results, output)
         announce("Scoring")
