@@ -15,7 +15,7 @@ from zoo_spark_serving.engines import cpu
 from zoo_spark_serving.engines.onnx import converting, guarded
 from zoo_spark_serving.engines.tolerance import judging, search
 from zoo_spark_serving.models.base import Placement
-from zoo_spark_serving.models.kinds.openvino import openvino
+from zoo_spark_serving.models.kinds.openvino import has_bf16, openvino
 from zoo_spark_serving.runtime.planning.first_rows import FirstRows
 from zoo_spark_serving.runtime.reading.columns import ONE_COLUMN
 from zoo_spark_serving.scorer import planner_of
@@ -73,6 +73,23 @@ def test_calibrated_int8_stays_within_the_tolerance_and_odd_rows_go_to_torch(eng
         assert errors(scores(scorer, odd), eager(module, odd)).max() < 1e-5
     assert np.isnan(scores(scorer, IMAGES[:2] * np.nan)).all()
     assert not any(row.tobytes() in pickle.dumps(scorer) for row in IMAGES[1:])
+
+
+@pytest.fixture
+def bf16():
+    if not has_bf16():
+        pytest.skip("this CPU has no bf16 instructions")
+
+
+@pytest.mark.parametrize("options", [{"tolerance": 0.05}, {"precision": "bf16"}])
+def test_openvino_computes_in_bf16_only_when_asked(options, ranking, bf16):
+    ranking("bf16")
+    module = convolutions()
+    wanted, scorer = eager(module, IMAGES), zs.Scorer(module, engine="openvino", **options)
+    got = errors(scores(scorer, IMAGES), wanted)
+    assert np.median(got) > 1e-4 and got.max() < 0.05 and "bf16" in repr(scorer)
+    assert np.isnan(scores(scorer, IMAGES[:2] * np.nan)).all()
+    assert errors(scores(zs.Scorer(module, engine="openvino"), IMAGES), wanted).max() < 1e-5
 
 
 def test_one_large_row_does_not_blur_its_neighbours_in_int8():
