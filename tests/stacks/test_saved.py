@@ -4,6 +4,7 @@ import json
 import shutil
 import zipfile
 
+import numpy as np
 import pytest
 import torch
 from packaging.version import Version
@@ -81,6 +82,43 @@ def test_an_xgboost_that_would_misread_a_file_refuses_it(suffix, tmp_path, monke
     with pytest.raises(zs.ConfigError, match=r"xgboost 3\.0\.0 would load it with wrong answers"):
         zs.Scorer(path)
     assert_answers_as_stored(SAVED / "databricks-17.3/xgboost")
+
+
+def save_with_joblib(model, path):
+    pytest.importorskip("joblib").dump(model, path := path.with_suffix(".joblib.gz"))
+    return path
+
+
+def save_with_skops(model, path):
+    pytest.importorskip("skops.io").dump(model, path := path.with_suffix(".skops"))
+    return path
+
+
+def save_with_mlflow(model, path):
+    pytest.importorskip("mlflow.xgboost").save_model(model, path, pip_requirements=[])
+    return path
+
+
+def save_inside_a_pyfunc(model, path):
+    pyfunc = pytest.importorskip("mlflow.pyfunc")
+
+    class Wrapper(pyfunc.PythonModel):
+        def predict(self, context, model_input):
+            return model.predict(model_input)
+
+    pyfunc.save_model(path, python_model=Wrapper(), pip_requirements=[])
+    return path
+
+
+@pytest.mark.parametrize("save", [save_with_joblib, save_with_skops, save_with_mlflow, save_inside_a_pyfunc])
+def test_such_an_xgboost_refuses_a_model_inside_another_file(save, tmp_path, monkeypatch):
+    xgboost = pytest.importorskip("xgboost", "3.1")
+    rows, methods = np.random.default_rng(0).normal(size=(20, 3)), dict(vars(xgboost.Booster))
+    path = save(xgboost.XGBRegressor(n_estimators=2).fit(rows, rows[:, 0] + 100), tmp_path / "model")
+    monkeypatch.setattr(libraries, "installed", lambda name: "3.0.0")
+    with pytest.raises(zs.ScoringError, match=r"xgboost 3\.0\.0 would load it with wrong answers"):
+        zs.Scorer(path, trust=True).predict(rows)
+    assert all(vars(xgboost.Booster)[name] is method for name, method in methods.items())
 
 
 def test_a_worker_with_such_an_xgboost_fails_the_job(monkeypatch):

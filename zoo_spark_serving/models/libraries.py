@@ -41,11 +41,16 @@ def release(version: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", str(version))[:2]]
 
 
+def misreads_later_models(name: str) -> bool:
+    here = installed(name)
+    return here is not None and release(here) < release(_MISREAD_BEFORE[name])
+
+
 def refuse_misreading(versions: Versions, kind: type[ScoringError] = ConfigError) -> None:
     """``versions`` made the model."""
     for name, since in _MISREAD_BEFORE.items():
         made, here = versions.get(name), installed(name)
-        if made and here and release(here) < release(since) <= release(made):
+        if made and misreads_later_models(name) and release(since) <= release(made):
             raise kind(
                 f"the model comes from {name} {made}, and {name} {here} would load it with wrong answers; "
                 f"install {name} {since} or later here, or train the model with {here}"

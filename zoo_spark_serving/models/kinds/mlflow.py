@@ -33,6 +33,7 @@ from ..pickling.bundled import BundledCode
 from ..pickling.classes import own_classes
 from .tabular.describing import describe_estimator
 from .tabular.estimator import Estimator
+from .tabular.misreading import with_xgboost_checked
 from .tabular.null_groups import by_null_pattern
 from .tabular.threads import limit_threads
 
@@ -93,7 +94,7 @@ class PyfuncModel:
 
     def load(self, placement: Placement) -> Predict:
         refuse_gpu(placement, "a pyfunc model chooses its own device")
-        pyfunc, folder = require("mlflow.pyfunc", "mlflow"), Path(tempfile.mkdtemp(prefix="zoo-mlflow-"))
+        folder = Path(tempfile.mkdtemp(prefix="zoo-mlflow-"))
 
         def predict(batch: Tensors) -> Any:
             with code.visible():
@@ -104,8 +105,8 @@ class PyfuncModel:
             inside(folder, name).parent.mkdir(parents=True, exist_ok=True)
             content.tofile(inside(folder, name))
         code = _code_in(folder)
-        with code.visible(), own_classes():
-            model = pyfunc.load_model(str(folder))
+        with code.visible():
+            model = _pyfunc_in(folder)
         if placement.threads:
             with contextlib.suppress(NotImplementedError, AttributeError):
                 limit_threads(model.get_raw_model(), placement.threads)
@@ -173,9 +174,13 @@ def _pyfunc_recipe(folder: Path, model: Any) -> PyfuncModel:
 def _estimator_in(folder: Path) -> Any:
     code = _code_in(folder)
     with code.visible():
-        with own_classes():
-            estimator = require("mlflow.pyfunc", "mlflow").load_model(str(folder)).get_raw_model()
-        return with_own_code(estimator, may_import=code.names)
+        return with_own_code(_pyfunc_in(folder).get_raw_model(), may_import=code.names)
+
+
+def _pyfunc_in(folder: Path) -> Any:
+    pyfunc = require("mlflow.pyfunc", "mlflow")
+    with own_classes():
+        return with_xgboost_checked(lambda: pyfunc.load_model(str(folder)))
 
 
 def _code_in(folder: Path) -> BundledCode:

@@ -13,12 +13,9 @@ import pyarrow as pa
 
 from ....columns.reading import is_valid
 from ....errors import ConfigError, require, reraised
-from ...libraries import refuse_misreading
 from .fitted import NUMBER, UNKNOWN, Fitted, as_category
+from .misreading import check_xgboost_model
 
-_INTERCEPTS_AS_A_LIST = re.compile(
-    rb'base_score("\s*:\s*"|S(L.{8}|[iU].))\[', re.DOTALL
-)  # in JSON, or UBJSON
 _OWN_CATEGORIES = (
     'Pass zs.Model(function, takes="table"), with a function that gives those columns the CategoricalDtype that '
     "they were fitted with, and calls the model"
@@ -133,8 +130,7 @@ def _categories_unplaced() -> ConfigError:
 def read_xgboost(path: Path) -> Any:
     """As the class that saved it, so that a classifier's ``predict`` still gives labels."""
     xgboost = require("xgboost", "xgboost")
-    if _INTERCEPTS_AS_A_LIST.search(content := bytearray(path.read_bytes())):
-        refuse_misreading({"xgboost": "3.1 or later"})
+    check_xgboost_model(content := bytearray(path.read_bytes()))
     with reraised(ConfigError, "XGBoost cannot read it"):
         model = xgboost.Booster(model_file=content)
         kind = json.loads(model.attr("scikit_learn") or "{}").get("_estimator_type")

@@ -12,6 +12,7 @@ from ....errors import ConfigError, MissingExtraError, require, require_trust, r
 from ...files import first_bytes
 from ...pickling.classes import own_classes
 from . import boosters
+from .misreading import with_xgboost_checked
 
 Reader = Callable[[Path, bool], Any]
 """From a file, and whether it is trusted, to the object in it."""
@@ -55,8 +56,8 @@ def _read_pickle(path: Path, trust: bool) -> Any:
     require_trust(trust, "it is a pickle", "or save the model with skops")
     import joblib
 
-    with reraised(ConfigError, "it cannot be unpickled here"), own_classes():
-        return joblib.load(path)
+    with reraised(ConfigError, "it cannot be unpickled here", unless=ConfigError), own_classes():
+        return with_xgboost_checked(lambda: joblib.load(path))
 
 
 def _read_skops(path: Path, trust: bool) -> Any:
@@ -65,8 +66,8 @@ def _read_skops(path: Path, trust: bool) -> Any:
         unknown = skops.get_untrusted_types(file=path)
     if unknown:
         require_trust(trust, f"it holds types that skops does not vouch for ({', '.join(unknown[:5])})")
-    with reraised(ConfigError, "skops cannot read it"):
-        return skops.load(path, trusted=unknown)
+    with reraised(ConfigError, "skops cannot read it", unless=ConfigError):
+        return with_xgboost_checked(lambda: skops.load(path, trusted=unknown))
 
 
 def _read_old_xgboost(path: Path, trust: bool) -> Any:
