@@ -52,7 +52,7 @@ class Work:
     data: tuple[str, int, datasets.Maker]
     make_decoder: Any
     peer_batches: tuple[int, ...]
-    tolerance: float
+    tolerances: tuple[float, ...]
     accuracy: Any
 
 
@@ -63,11 +63,17 @@ WORK = {
         ("jpegs", IMAGES, datasets.jpegs),
         image_decoder,
         (1, 4, 16),
-        0.05,
+        (0.02, 0.05),
         labels_kept,
     ),
     "minilm": Work(
-        "MiniLM", MINILM, ("texts", TEXTS, datasets.texts), text_decoder, (1, 2, 4, 32), 0.044, lowest_cosine
+        "MiniLM",
+        MINILM,
+        ("texts", TEXTS, datasets.texts),
+        text_decoder,
+        (1, 2, 4, 32),
+        (0.044,),
+        lowest_cosine,
     ),
 }
 
@@ -82,11 +88,9 @@ def compare(spark: Any, work: Work) -> list[dict[str, Any]]:
         lambda udf: scored_by(udf, spark, few),
         work.peer_batches,
     )
-    raw, inexact = Package(package.recipe, preprocess=package.preprocess), f"tolerance={work.tolerance}"
-    scorers = {
-        "engine=auto": zs.Scorer(raw, engine="auto"),
-        inexact: zs.Scorer(raw, engine="auto", tolerance=work.tolerance),
-    }
+    raw = Package(package.recipe, preprocess=package.preprocess)
+    inexact = {f"tolerance={each}": zs.Scorer(raw, engine="auto", tolerance=each) for each in work.tolerances}
+    scorers = {"engine=auto": zs.Scorer(raw, engine="auto"), **inexact}
     frames = {"predict_batch_udf": lambda: scored_by(peer, spark, path)}
     for label, scorer in scorers.items():
         frames[label] = functools.partial(transformed, scorer, spark, path)
@@ -95,7 +99,9 @@ def compare(spark: Any, work: Work) -> list[dict[str, Any]]:
             planner_of(scorer).describe().engine,
             flush=True,
         )
-    return race(spark, work.title, rows, frames, ROUNDS, tolerance=1e-3, inexact={inexact: work.accuracy})
+    return race(
+        spark, work.title, rows, frames, ROUNDS, tolerance=1e-3, inexact=dict.fromkeys(inexact, work.accuracy)
+    )
 
 
 def main(names: list[str]) -> None:
