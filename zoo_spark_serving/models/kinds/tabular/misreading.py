@@ -33,6 +33,7 @@ def with_xgboost_checked(load: Callable[[], Loaded]) -> Loaded:
         loaded = load()
         if "xgboost" not in sys.modules:
             return loaded
+        del loaded  # or the model would be in memory twice
     with CODE_LOCK, _checking(sys.modules["xgboost"].Booster):
         return load()
 
