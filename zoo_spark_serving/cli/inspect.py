@@ -123,17 +123,17 @@ def _example_lines(args: argparse.Namespace, package: Package, specs: Specs) -> 
 def _example_record(table: TableSpec, codec: Any) -> str:
     import json
 
-    from ..columns.cells import made_up_table
+    from ..checks.probes import made_up_table
 
     if codec.name != "json":
         raise ConfigError(f"cannot write an example as {codec.name}: a table model's example is plain JSON")
-    record = made_up_table(table).arrow.to_pylist()[0]
+    record = made_up_table(table).to_pylist()[0]
     return json.dumps(list(record.values()) if table.by_position else record, default=str, ensure_ascii=False)
 
 
 def _example_tensors(package: Package, specs: Specs, codec: Any) -> str | bytes:
+    from ..checks.probes import made_up
     from ..codecs import encode
-    from ..models.samples import made_up
     from ..tensors import as_batch_of_one
 
     instance = package.samples[0] if package.samples else _rounded(made_up(specs, size=8))

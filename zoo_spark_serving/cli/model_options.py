@@ -34,7 +34,7 @@ def _isolation(value: Any) -> bool | str:
 _Model = Annotated[
     Any, Checked(lambda value: value if isinstance(value, dict) else location(value), is_path=True)
 ]
-_OF_THE_MODEL = ("method", "params", "task", "takes", "output_type")
+_OF_THE_MODEL = ("method", "params", "task", "takes", "output_type", "long_text", "costly", "deterministic")
 _PASSED_AS_GIVEN = (
     "example", "format", "batch_size", "device", "engine", "precision", "on_error", "max_error_rate",
     "allowed_root", "trust", "timeout", "isolate", "tolerance",
@@ -49,6 +49,11 @@ class ModelOptions(Options):
     task: Text | None = option("the Hugging Face task, where the model does not show it")
     takes: Literal["auto", "table"] | None = option("table gives a saved function a pandas DataFrame")
     output_type: Text | None = option("Spark DDL for one row's prediction", metavar="DDL")
+    long_text: Literal["error", "cut", "chunk"] | None = option(
+        "what becomes of a text past the model's limit"
+    )
+    costly: Switch = option("calls cost money: make no trial calls, and send no row twice", False)
+    deterministic: Switch = option("the model gives a row the same answer anywhere, which is checked", True)
     inputs: Yaml = option("the signature, as in '{x: {dtype: float32, shape: [64]}}'")
     example: Yaml = option("one instance as a row holds it, as in '[0.5, 1.0]'")
     format: Text | None = option("the wire format of the payloads; detected unless given")

@@ -22,6 +22,7 @@ from .options import (
     Text,
     add_options,
     load_job,
+    names,
     names_or_pairs,
     option,
     text,
@@ -74,6 +75,11 @@ class _InputOptions(Options):
     )
     delimiter: Annotated[str, Checked(_delimiter)] | None = option(
         "of CSV input; found from the header unless given", metavar="CHAR"
+    )
+    missing: Annotated[Any, Checked(lambda value: names(value or []))] = option(
+        "the CSV cells that are a missing value to a table model, besides blank ones; by default those of pandas, "
+        "such as NA and null",
+        metavar="CELLS",
     )
     decimal: Literal[".", ","] | None = option(
         "the decimal mark of CSV input, if its numbers leave it open", metavar="MARK"

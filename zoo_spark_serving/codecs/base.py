@@ -97,3 +97,8 @@ class Codec(Protocol):
 
 def is_built_in(codec: Codec) -> bool:
     return type(codec).__module__.startswith(f"{__package__}.")
+
+
+def gives_order(codec: Codec | None) -> bool:
+    """Whether a request's tensors are meant in their order, whatever their names. A user's own codec says so by it."""
+    return codec is not None and bool(getattr(codec, "gives_order", not is_built_in(codec)))

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import datetime
-
 import pyarrow as pa
 
 from ..errors import InputError
 from .ddl import ddl_of
 from .reading import is_binary, is_list, is_number, is_text
-from .table import ColumnSpec, Table, TableSpec
-from .writing import nest
+from .table import NUMBER, ColumnSpec, Table, TableSpec, column_of, is_series
 
 
 def can_feed(given: pa.DataType, wanted: pa.DataType) -> bool:
@@ -28,7 +25,7 @@ def can_feed(given: pa.DataType, wanted: pa.DataType) -> bool:
 
 
 def mismatch(name: str, given: pa.DataType, wanted: pa.DataType) -> str:
-    expected = "a number" if wanted == pa.float64() else ddl_of(wanted)
+    expected = "a number" if wanted == NUMBER else ddl_of(wanted)
     return f"column {name!r}: expected {expected}, as the model was fitted on, got {ddl_of(given)}"
 
 
@@ -47,6 +44,17 @@ def conformed(array: pa.Array, column: ColumnSpec, wanted: pa.DataType | None) -
         raise InputError(f"column {column.name!r}: expected {ddl_of(wanted)}, got {got}") from None
 
 
+def with_fitted_types(table: Table, spec: TableSpec) -> Table:
+    """Each column for which the model has a type, as Arrow of exactly that type."""
+    typed = {c: table.columns[c.name] for c in spec.columns if c.type is not None and c.name in table.columns}
+    return table.replacing(
+        {
+            c.name: conformed(column_of(cells) if is_series(cells) else cells, c, c.type)
+            for c, cells in typed.items()
+        }
+    )
+
+
 def _cast(array: pa.Array, wanted: pa.DataType) -> pa.Array:
     if pa.types.is_floating(wanted):  # Arrow rounds a decimal correctly only by way of text.
         return (array.cast(pa.string()) if pa.types.is_decimal(array.type) else array).cast(
@@ -62,26 +70,3 @@ def _cast(array: pa.Array, wanted: pa.DataType) -> pa.Array:
     ):
         raise ValueError("the time of day would be lost")
     return cast
-
-
-def made_up_table(spec: TableSpec) -> Table:
-    """One row."""
-    return Table.of({column.name: _made_up(column) for column in spec.columns})
-
-
-def _made_up(column: ColumnSpec) -> pa.Array:
-    type = column.likely_type
-    if column.example is not None:
-        return conformed(pa.array([column.example]), column, type)
-    return _one_of(type.value_type if pa.types.is_dictionary(type) else type)
-
-
-def _one_of(type: pa.DataType) -> pa.Array:
-    if is_list(type):
-        return nest(_one_of(type.value_type), (1, 1))
-    if pa.types.is_struct(type):
-        return pa.StructArray.from_arrays([_one_of(each.type) for each in type], [each.name for each in type])
-    if pa.types.is_date(type) or pa.types.is_timestamp(type):
-        return pa.array([datetime.datetime(2020, 1, 1)]).cast(type)
-    is_plain = is_number(type) or is_text(type) or is_binary(type)
-    return pa.array(["0" if pa.types.is_decimal(type) else "1"]).cast(type) if is_plain else pa.nulls(1, type)

@@ -1,79 +1,52 @@
-"""A table as a pandas DataFrame.
-
-A column's dtype follows from its Arrow type alone, never from the values in a batch.
-"""
+"""A table as the pandas DataFrame that Spark's ``toPandas()`` gives for its columns."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import copy
+import importlib
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from ..errors import InputError
 from ..tensors import SparseTensor, Tensors
-from .cells import conformed
-from .reading import is_list, is_number, is_text
-from .table import TABLE, Table, TableSpec
+from .conversions import CONVERSIONS, FORMS, as_category
+from .reading import is_list, is_plain_number, is_text
+from .structs import is_vector
+from .table import TABLE, WHOLE_TABLE, Table, TableSpec, is_series, type_of_cells
 from .writing import nest
 
 
-@dataclass(frozen=True)
-class AsObjects:
-    """Python values, with the mark for a missing one that the model saw when it was fitted."""
-
-    missing: Any = np.nan
-
-
-@dataclass(frozen=True)
-class AsCategory:
-    """A pandas category with exactly the model's categories, so that the codes are the same in every batch."""
-
-    categories: pa.Array
-    unknown_is_missing: bool
-
-
-@dataclass(frozen=True)
-class AsLevels:
-    """Fractions that are categories. A float32 column holds only their roundings."""
-
-    levels: tuple[float, ...]
-
-
-@dataclass(frozen=True)
-class AsPlain:
-    """For a column that users' code reads: NumPy's dtypes, as pandas reads a file. See ``null_patterns``."""
-
-    missing_text: Any = np.nan
-
-
-Dtype = AsObjects | AsCategory | AsLevels | AsPlain
-Dtypes = Mapping[str, Dtype]
-
-
-def frame_for(
-    batch: Tensors, spec: TableSpec, dtypes: Dtypes | None = None, fill_absent: bool = False
-) -> Any:
-    """The model's own columns in its own order. An open table gets all that came."""
-    arrow = _as_arrow(batch, spec)
+def table_for(batch: Tensors, spec: TableSpec) -> Table:
+    """The model's own columns in its own order. A model without columns of its own gets all that came."""
+    table = _as_table(batch, spec)
     if spec.is_open:
-        return to_frame(dict(zip(arrow.schema.names, arrow.columns, strict=True)), dtypes)
-    found, arrays = spec.positions(arrow.schema.names), {}
-    for column in spec.columns:
-        if column.name in found:
-            arrays[column.name] = conformed(arrow.column(found[column.name]), column, column.type)
-        elif fill_absent:
-            arrays[column.name] = pa.nulls(arrow.num_rows, column.likely_type)
-    return to_frame(arrays, dtypes, {column.name for column in spec.columns if not column.nullable})
+        return table
+    given = list(table.columns)
+    return table.renamed({own: given[position] for own, position in spec.positions(given).items()})
 
 
-def _as_arrow(batch: Tensors, spec: TableSpec) -> pa.RecordBatch:
+def frame_of(table: Table, categories: Mapping[str, pa.Array] | None = None) -> Any:
+    """A copy that the model may change. ``categories`` are those that boosted trees have stored."""
+    import pandas as pd
+
+    columns, categories = {}, categories or {}
+    for name, cells in table.columns.items():
+        series = _own_copy(cells) if is_series(cells) else series_of(cells)
+        conversion = CONVERSIONS.get(table.conversions.get(name, ""))
+        if conversion and conversion.fits(type_of_cells(cells)):
+            series = conversion.convert(pd.Series(series, copy=False))
+        label = cells.name if is_series(cells) and str(cells.name) == name else name
+        columns[label] = as_category(series, categories[name]) if name in categories else series
+    frame = pd.DataFrame(columns, copy=False)
+    return FORMS[table.conversions[WHOLE_TABLE]](frame) if WHOLE_TABLE in table.conversions else frame
+
+
+def _as_table(batch: Tensors, spec: TableSpec) -> Table:
     """Tensors come here beside members that take no table, after ``preprocess``, or with ``inputs=``."""
     if isinstance(table := batch.get(TABLE), Table):
-        return table.arrow
+        return table
     dense = {name: t.to_dense() if isinstance(t, SparseTensor) else t for name, t in batch.items()}
     first = next(iter(dense.values()))
     if len(dense) == 1 and first.ndim == 2 and not spec.is_open and not is_list(spec.columns[0].likely_type):
@@ -81,99 +54,87 @@ def _as_arrow(batch: Tensors, spec: TableSpec) -> pa.RecordBatch:
     elif not spec.is_open:
         tensors = list(dense.values())
         dense = {name: tensors[position] for name, position in spec.positions(list(dense), True).items()}
-    return Table.of({name: nest(pa.array(t.ravel()), t.shape) for name, t in dense.items()}).arrow
+    return Table({name: nest(pa.array(t.ravel()), t.shape) for name, t in dense.items()})
 
 
-def to_frame(arrays: Mapping[str, pa.Array], dtypes: Dtypes | None = None, never_null: Any = ()) -> Any:
-    import pandas as pd
-
-    columns = {}
-    for name, array in arrays.items():
-        if (how := (dtypes or {}).get(name)) is None:
-            columns[name] = _values(array, name in never_null)
-        else:
-            columns[name] = _as_fitted(array, how, name)
-    return pd.DataFrame(columns, copy=False)
+def _own_copy(series: Any) -> Any:
+    series = series.reset_index(drop=True).copy()
+    if series.dtype == object and not {dict, list, np.ndarray}.isdisjoint(map(type, series.values)):
+        return objects_of(copy.deepcopy(series.tolist()))
+    return series
 
 
-def _as_fitted(array: pa.Array, how: Dtype, name: str) -> Any:
-    if isinstance(how, AsObjects):
-        return _objects(array, how.missing)
-    if isinstance(how, AsCategory):
-        return _category(array, how, name)
-    return _levels(array, how) if isinstance(how, AsLevels) else _plain(array, how)
-
-
-def _levels(array: pa.Array, how: AsLevels) -> np.ndarray:
-    levels = pa.array(how.levels)
-    known = levels.take(pc.index_in(array, levels))
-    rounded = levels.take(pc.index_in(array, pa.array(np.array(how.levels, np.float32).astype(np.float64))))
-    return pc.coalesce(known, rounded, array).to_numpy(zero_copy_only=False, writable=True)
-
-
-def _plain(array: pa.Array, how: AsPlain) -> Any:
-    import pandas as pd
-
-    if _changes_with_nulls(array):
-        wide = pa.int64() if pa.types.is_signed_integer(array.type) else array.type
-        return np.full(len(array), np.nan) if array.null_count else np.array(array.cast(wide))
-    if pa.types.is_timestamp(array.type) and pd.__version__ < "3":  # the unit that pandas would have chosen
-        array = array.cast(pa.timestamp("ns", array.type.tz))
-    return _objects(array, how.missing_text) if is_text(array.type) else _values(array, False)
-
-
-def _changes_with_nulls(array: pa.Array) -> bool:
-    return pa.types.is_integer(array.type) or pa.types.is_boolean(array.type)
-
-
-def null_patterns(table: Table, names: Sequence[str]) -> list[np.ndarray]:
-    """The rows, grouped by which of these integer or boolean columns are null.
-
-    NumPy has no null for those, so a null is a float NaN. Apart, no row's dtypes depend on its neighbours.
-    """
-    columns = (table.arrow.column(name) for name in names)
-    masks = [np.array(c.is_null()) for c in columns if c.null_count and _changes_with_nulls(c)]
-    if not masks:
-        return [np.arange(len(table))]
-    _, groups = np.unique(np.packbits(np.column_stack(masks), axis=1), axis=0, return_inverse=True)
-    return [np.flatnonzero(groups.ravel() == group) for group in range(groups.max() + 1)]
-
-
-def _values(array: pa.Array, is_never_null: bool) -> Any:
-    """Integers and booleans get pandas' nullable dtypes, since one null would otherwise change the whole column."""
+def series_of(array: pa.Array) -> Any:
+    """A Series, or for numbers an ndarray, which is quicker to make."""
     import pandas as pd
 
     type = array.type
-    if pa.types.is_floating(type) or (is_never_null and is_number(type)):
+    if is_plain_number(type):  # With a null, integers become floats and booleans become objects.
         return array.to_numpy(zero_copy_only=False, writable=True)
-    if pa.types.is_integer(type) or pa.types.is_boolean(type):
-        name = "boolean" if pa.types.is_boolean(type) else str(type).capitalize().replace("Ui", "UI")
-        return pd.api.types.pandas_dtype(name).__from_arrow__(array).copy()
-    if is_text(type) or pa.types.is_null(type):
-        return _objects(array, np.nan)
-    return (array.cast(pa.timestamp("us")) if pa.types.is_date(type) else array).to_pandas().copy()
+    if is_list(type) and is_plain_number(type.value_type) and not array.flatten().null_count:
+        return objects_of([None if cell is None else cell.copy() for cell in array.to_pandas()])
+    if pa.types.is_nested(
+        type
+    ):  # Arrow's own conversion lets one row's null turn every row's integers to floats.
+        return objects_of(list(map(_nested_value, array)))
+    if pa.types.is_timestamp(type) and pd.__version__ < "3":
+        array = array.cast(pa.timestamp("ns", type.tz))
+    series = array.to_pandas()
+    if is_text(type) and pd.Series(["text"]).dtype != object:  # An older pyarrow does not know pandas' str.
+        return series.astype("str")
+    return series.copy()
 
 
-def _objects(array: pa.Array, missing: Any) -> Any:
+def _nested_value(scalar: pa.Scalar) -> Any:
     import pandas as pd
 
-    if pa.types.is_nested(array.type) or pa.types.is_null(array.type):
-        return pd.Series([missing if value is None else value for value in array.to_pylist()], dtype=object)
-    coded = array.dictionary_encode()  # One Python object for each distinct value, not for each cell.
-    values = np.array([*coded.dictionary.to_pylist(), missing], object)
-    return pd.Series(
-        values[coded.indices.cast(pa.int64()).fill_null(-1).to_numpy()], dtype=object, copy=False
-    )
+    type = scalar.type
+    if not scalar.is_valid:
+        return None
+    if pa.types.is_map(type):
+        return {_nested_value(entry[0]): _nested_value(entry[1]) for entry in scalar.values}
+    if is_list(type):
+        is_numeric = is_plain_number(type.value_type)
+        return (
+            series_of(scalar.values)
+            if is_numeric
+            else objects_of(list(map(_nested_value, scalar.values))).values
+        )
+    if is_vector(type):
+        return _ml_vector(scalar.as_py())
+    if pa.types.is_struct(type):
+        return {field.name: _nested_value(scalar[position]) for position, field in enumerate(type)}
+    if pa.types.is_timestamp(type):  # Spark writes its session's zone into the type.
+        return pd.Timestamp(scalar.as_py()).tz_localize(None)
+    return scalar.as_py()
 
 
-def _category(array: pa.Array, how: AsCategory, name: str) -> Any:
+def _ml_vector(stored: dict[str, Any]) -> Any:
+    """Only Spark makes such a column, so pyspark is there."""
+    vectors = importlib.import_module("pyspark.ml.linalg").VectorUDT()
+    return vectors.deserialize([stored[name] for name in ("type", "size", "indices", "values")])
+
+
+def objects_of(values: list[Any]) -> Any:
+    """A Series that holds these very objects."""
     import pandas as pd
 
-    codes = pc.index_in(array, how.categories.cast(array.type))
-    if not how.unknown_is_missing and codes.null_count > array.null_count:
-        unknown = array.filter(codes.is_null()).drop_null()[0].as_py()
-        raise InputError(f"column {name!r}: the model was not fitted on the category {unknown!r:.60}")
-    return pd.Categorical.from_codes(codes.fill_null(-1).to_numpy(), how.categories.to_pandas())
+    return pd.Series(np.fromiter(values, object, len(values)), dtype=object, copy=False)
+
+
+def python_rows(table: Table) -> list[dict[str, Any]]:
+    """With lists, dicts and None, as JSON would give them."""
+
+    def plain(value: Any) -> Any:
+        value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+        if isinstance(value, dict):
+            return {key: plain(each) for key, each in value.items()}
+        return list(map(plain, value)) if isinstance(value, list) else value
+
+    columns = [
+        cells.tolist() if is_series(cells) else map(_nested_value, cells) for cells in table.columns.values()
+    ]
+    return [plain(dict(zip(table.columns, row, strict=True))) for row in zip(*columns, strict=True)]
 
 
 def is_frame(value: Any) -> bool:
@@ -181,13 +142,8 @@ def is_frame(value: Any) -> bool:
 
 
 def table_of(frame: Any) -> Table:
-    return Table.of({str(name): column_of(series) for name, series in frame.items()})
-
-
-def column_of(values: Sequence[Any]) -> pa.Array:
-    """NaN is null here, as it is to pandas."""
-    array = pa.array(values, from_pandas=True)
-    return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+    """The frame's columns stay as they are, so the model gets the very dtypes and objects."""
+    return Table({str(name): series for name, series in frame.items()})
 
 
 def in_row_order(output: Any) -> Any:

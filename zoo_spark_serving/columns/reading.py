@@ -85,7 +85,12 @@ def with_nans(array: pa.Array, also_rows: bool = False) -> pa.Array:
             offsets = pa.array(np.append(0, np.cumsum(lengths_of(array))))
             return pa.LargeListArray.from_arrays(offsets, filled, mask=array.is_null())
     elif also_rows and array.null_count and is_number(array.type):
-        return pa.array(np.where(null_mask(array), np.nan, leaf_values(array)))
+        values = leaf_values(array)
+        return pa.array(
+            np.where(
+                null_mask(array), values.dtype.type(np.nan) if values.dtype.kind == "f" else np.nan, values
+            )
+        )
     return array
 
 

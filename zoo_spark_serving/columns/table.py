@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import datetime
+import functools
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -17,13 +20,41 @@ from .ddl import ddl_of
 
 TABLE = "table"
 """The name of such a model's one input."""
+WHOLE_TABLE = ""
+"""Stands in place of a column's name, for a conversion of the whole DataFrame."""
+NUMBER = pa.float64()
+"""As the type that a model was fitted on, this stands for any kind of number."""
+MISSING_IN_CSV = frozenset(
+    {
+        "NA",
+        "N/A",
+        "n/a",
+        "#N/A",
+        "#N/A N/A",
+        "#NA",
+        "<NA>",
+        "NULL",
+        "null",
+        "None",
+        "NaN",
+        "nan",
+        "-NaN",
+        "-nan",
+    }
+    | {"1.#IND", "-1.#IND", "1.#QNAN", "-1.#QNAN"}
+)
+"""The cells that ``pandas.read_csv`` takes for a missing value, besides blank ones."""
+_TIMES = (datetime.date, datetime.time, datetime.timedelta)
+
+Cells: TypeAlias = Any
+"""One column of a table: an Arrow array, or a pandas Series that came from the user."""
 
 
 @dataclass(frozen=True)
 class ColumnSpec:
     name: str
     type: pa.DataType | None = None
-    """What the model was fitted on, where it says. Other types are cast to it, or refused."""
+    """What the fitted model proves that it saw. Without that, the column reaches the model as it comes."""
     optional: bool = False
     """The column may be absent."""
     nullable: bool = True
@@ -31,6 +62,8 @@ class ColumnSpec:
     """Where the model does not say: the type that a job or an example showed. JSON's values are read as this."""
     example: Any = field(default=None, compare=False)
     """A plain value that the model is likely to accept."""
+    texts: tuple[str, ...] = field(default=(), compare=False)
+    """Those of the model's categories that a CSV reader would take for a missing value, such as "NA"."""
 
     @property
     def likely_type(self) -> pa.DataType:
@@ -48,12 +81,30 @@ class TableSpec(TensorSpec):
     """The model takes whichever columns a job brings. ``columns`` are then those of the latest."""
     by_position: bool
     """The model knows no names, only an order."""
+    conversions: tuple[tuple[str, str], ...] = field(default=(), compare=False)
+    """By column, the name of a conversion that the driver has found the model to need."""
 
     def __init__(
-        self, columns: Iterable[ColumnSpec] = (), is_open: bool = False, by_position: bool = False
+        self,
+        columns: Iterable[ColumnSpec] = (),
+        is_open: bool = False,
+        by_position: bool = False,
+        conversions: Iterable[tuple[str, str]] = (),
     ) -> None:
-        tensor = {"dtype": TABLE, "shape": (), "sparse": False}
-        vars(self).update(tensor, columns=tuple(columns), is_open=is_open, by_position=by_position)
+        vars(self).update(dtype=TABLE, shape=(), sparse=False, columns=tuple(columns))
+        vars(self).update(is_open=is_open, by_position=by_position, conversions=tuple(conversions))
+
+    def with_columns(self, columns: Iterable[ColumnSpec]) -> TableSpec:
+        return TableSpec(columns, self.is_open, self.by_position, self.conversions)
+
+    def converting(self, names: Iterable[str], conversion: str | None) -> TableSpec:
+        """With None, these columns are no longer converted."""
+        conversions = dict(self.conversions) | dict.fromkeys(names, conversion)
+        kept = ((name, each) for name, each in conversions.items() if each)
+        return TableSpec(self.columns, self.is_open, self.by_position, kept)
+
+    def _version_parts(self) -> dict[str, Any]:
+        return {"columns": self.columns, "is_open": self.is_open, "by_position": self.by_position}
 
     def __str__(self) -> str:
         shown = (f"{each.name} {ddl_of(each.likely_type)}{'?' * each.optional}" for each in self.columns)
@@ -131,37 +182,122 @@ def some(names: Sequence[str]) -> str:
     return ", ".join(f"{name!r:.60}" for name in names[:30]) + ", ..." * (len(names) > 30) or "none"
 
 
-@dataclass(frozen=True)
+def is_series(cells: Cells) -> bool:
+    return hasattr(cells, "iloc")
+
+
+def is_missing(cells: Cells) -> np.ndarray:
+    """NaN counts too, as it does for pandas."""
+    return np.asarray(cells.isna() if is_series(cells) else cells.is_null(nan_is_null=True))
+
+
+def column_of(values: Sequence[Any]) -> pa.Array:
+    """NaN is null here, as it is to pandas. Raises ``TypeError`` for values of several kinds."""
+    if isinstance(values, list | tuple):
+        # Arrow would read a number beside a time as microseconds, and a time beside a date as a date.
+        has_times = any(issubclass(kind, _TIMES) for kind in set(map(type, values)))
+        if has_times and len({type(value) for value in values if value is not None and value == value}) > 1:
+            raise TypeError("expected values of one kind")
+    array = pa.array(values, from_pandas=True)
+    return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+
+
+NOT_FOR_ARROW = (pa.ArrowException, OverflowError, UnicodeError, TypeError)
+"""What ``column_of`` raises."""
+
+
+def type_of_cells(cells: Cells) -> pa.DataType:
+    """The null type for Python objects of several kinds."""
+    if not is_series(cells):
+        return cells.type
+    with contextlib.suppress(*NOT_FOR_ARROW):
+        type = column_of((cells.dropna() if cells.dtype == object else cells).iloc[:64]).type
+        return type.value_type if pa.types.is_dictionary(type) else type
+    return pa.null()
+
+
+@dataclass(frozen=True, eq=False)
 class Table:
     """A batch of rows. It passes for a tensor with one axis, so that it is cut, joined and retried like any."""
 
-    arrow: pa.RecordBatch
+    columns: dict[str, Cells]
+    conversions: Mapping[str, str] = field(default_factory=dict)
+    """As in ``TableSpec``. They are made when the model gets the table as a DataFrame."""
 
     dtype = np.dtype("V0")
     ndim = 1
 
     @classmethod
-    def of(cls, columns: dict[str, pa.Array]) -> Table:
-        return cls(pa.RecordBatch.from_arrays(list(columns.values()), names=list(columns)))
+    def of(cls, arrow: pa.RecordBatch) -> Table:
+        return cls(dict(zip(arrow.schema.names, arrow.columns, strict=True)))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A Scorer that release 1fa88b9 pickled holds its one known row as Arrow."""
+        vars(self).update(vars(Table.of(state["arrow"])) if "arrow" in state else state)
 
     @classmethod
     def joined(cls, parts: Sequence[Table]) -> Table:
-        whole = pa.concat_tables([pa.table(part.arrow) for part in parts], promote_options="permissive")
-        return cls.of({name: whole[name].combine_chunks() for name in whole.column_names})
+        """The parts have the same ``layout``."""
+        import pandas as pd
+
+        def join(name: str) -> Cells:
+            cells = [part.columns[name] for part in parts]
+            return pd.concat(cells) if is_series(cells[0]) else pa.concat_arrays(cells)
+
+        return cls({name: join(name) for name in parts[0].columns}, parts[0].conversions)
+
+    @property
+    def arrow(self) -> pa.RecordBatch:
+        arrays = [column_of(cells) if is_series(cells) else cells for cells in self.columns.values()]
+        return pa.RecordBatch.from_arrays(arrays, names=list(self.columns))
+
+    @functools.cached_property
+    def type(self) -> pa.DataType:
+        """As one of a job's input columns, a table stands where a struct would."""
+        return pa.struct([(name, type_of_cells(cells)) for name, cells in self.columns.items()])
+
+    @property
+    def layout(self) -> tuple[Any, ...]:
+        """Equal for tables that can be joined, and that give the model the same dtypes."""
+        return tuple(
+            (name, cells.dtype) if is_series(cells) else (name, cells.type, cells.null_count == len(cells))
+            for name, cells in self.columns.items()
+        )
 
     @property
     def shape(self) -> tuple[int]:
         return (len(self),)
 
-    @property
+    @functools.cached_property
     def nbytes(self) -> int:
-        return self.arrow.nbytes
+        return sum(cells.nbytes for cells in self.columns.values())
 
     def __len__(self) -> int:
-        return self.arrow.num_rows
+        return len(next(iter(self.columns.values())))
 
-    def __getitem__(self, rows: slice | np.ndarray) -> Table:
-        return Table(self.arrow[rows] if isinstance(rows, slice) else self.arrow.take(rows))
+    def __getitem__(self, rows: slice | np.ndarray | list[int]) -> Table:
+        if isinstance(rows, slice):
+            return self._with(lambda cells: cells.iloc[rows] if is_series(cells) else cells[rows])
+        return self.take(rows)
+
+    def take(self, rows: Any) -> Table:
+        positions = pa.array(np.asarray(rows), pa.int64())
+        return self._with(lambda cells: cells.take(np.asarray(rows) if is_series(cells) else positions))
+
+    def _with(self, change: Callable[[Cells], Cells]) -> Table:
+        return Table({name: change(cells) for name, cells in self.columns.items()}, self.conversions)
+
+    def replacing(self, columns: Mapping[str, Cells]) -> Table:
+        return Table({**self.columns, **columns}, self.conversions)
+
+    def renamed(self, names: Mapping[str, str]) -> Table:
+        """Only these columns, each under the name that is its key."""
+        conversions = {new: self.conversions[old] for new, old in names.items() if old in self.conversions}
+        return Table({new: self.columns[old] for new, old in names.items()}, conversions)
+
+    def to_pylist(self) -> list[dict[str, Any]]:
+        values = [cells.tolist() for cells in self.columns.values()]
+        return [dict(zip(self.columns, row, strict=True)) for row in zip(*values, strict=True)]
 
     def copy(self) -> Table:
-        return self  # Arrow's data cannot be changed.
+        return self  # The model gets a DataFrame of its own.

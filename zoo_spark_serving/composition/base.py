@@ -6,13 +6,14 @@ import abc
 import copy
 import functools
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ..engines.base import Choice, Trials
 from ..errors import ConfigError
-from ..models.base import ModelInfo, Package, Placement, Versioned, uses_gpu
+from ..models.base import ModelInfo, Package, Placement, Traits, Versioned, uses_gpu
 from ..models.loaded import Batch, LoadedModel
 from ..models.outputs import disagreement
 from ..names import Order
@@ -28,7 +29,11 @@ from .signature import shared_name_orders
 class Composed(abc.ABC):
     """A recipe made of members. ``known`` are those that the driver has opened and that must succeed."""
 
-    _name_orders: tuple[Order, ...] = ()  # Pickles of earlier releases may lack it.
+    _name_orders: tuple[Order, ...] = ()  # Pickles of earlier releases may lack these.
+    _traits = Traits()
+    _output_type: str | None = None
+    _only_routes = True
+    """Its answer for a row is one member's, and so of that member's type."""
 
     def __init__(self, info: ModelInfo, known: Sequence[Member]) -> None:
         packages = [member.package for member in known]
@@ -37,6 +42,11 @@ class Composed(abc.ABC):
         self._format = formats[0] if formats and all(each == formats[0] for each in formats) else "auto"
         self._samples = [sample for package in packages for sample in package.samples][:8]
         self._name_orders = shared_name_orders(known)
+        self._traits = Traits.of_all([package.traits for package in packages])
+        types = {package.output_type for package in packages}
+        self._output_type = (
+            types.pop() if self._traits.costly and len(types) == 1 and self._only_routes else None
+        )
         self._splits: list[tuple[str | None, str]] = [
             split for package in packages for split in getattr(package.recipe, "_splits", ())
         ]
@@ -59,7 +69,7 @@ class Composed(abc.ABC):
         return any([uses_gpu(member.package.recipe) for member in self._in_memory()] or [True])
 
     def _version_parts(self) -> dict[str, Any]:
-        changes_no_answer = ("_samples", "_max_loaded", "_tried", "_share_gpu")
+        changes_no_answer = ("_samples", "_max_loaded", "_tried", "_share_gpu", "_traits", "_output_type")
         return {name: part for name, part in vars(self).items() if name not in changes_no_answer}
 
     def _in_memory(self) -> Iterable[Member]:
@@ -76,6 +86,18 @@ class Composed(abc.ABC):
         changed, engines = copy.copy(self), MemberEngines(choose, make_trials)
         changed._change_members(engines)
         return engines.choice(changed)
+
+    def plain_route(self, copied: bool) -> Composed | None:
+        """As a ``Recipe``'s. None where no member is a copy of the user's object."""
+        changed, found = copy.copy(self), []
+
+        def with_own_object(member: Member) -> Member:
+            recipe: Any = member.package.recipe
+            found.append(own := recipe.plain_route(copied) if hasattr(recipe, "plain_route") else None)
+            return replace(member, package=replace(member.package, recipe=own or recipe))
+
+        changed._change_members(with_own_object)
+        return changed if any(found) else None
 
     @abc.abstractmethod
     def _change_members(self, change: Callable[[Member], Member]) -> None: ...
@@ -98,7 +120,14 @@ class Composed(abc.ABC):
         """The constructor's arguments, other than the members."""
 
     def _as_package(self) -> Package:
-        return Package(self, format=self._format, samples=self._samples, name_orders=self._name_orders)
+        return Package(
+            self,
+            format=self._format,
+            samples=self._samples,
+            name_orders=self._name_orders,
+            output_type=self._output_type,
+            traits=self._traits,
+        )
 
     def _shown(self, names: Iterable[str]) -> str:
         listed = list(names)

@@ -13,9 +13,22 @@ from ..models.outputs import map_leaves
 from ..tensors import show_shape
 
 
-def combine(how: str, outputs: Sequence[Any], weights: Sequence[float]) -> Any:
+def combine(how: str | None, outputs: Sequence[Any], weights: Sequence[float], are_labels: bool) -> Any:
     """Element by element, for each output of a dict or tuple. The members' outputs agree."""
-    return map_leaves(lambda *batches: COMBINERS[how](list(map(_as_array, batches)), weights), *outputs)
+
+    def combined(*batches: Any) -> np.ndarray:
+        arrays = list(map(_as_array, batches))
+        if how is None and any(array.dtype.kind in "biu" for array in arrays):
+            raise ContractError(
+                "the members give integers, which may be labels or amounts; pass combine='vote' or combine='mean'"
+            )
+        return (
+            _vote(arrays, weights, True)
+            if how == "vote" and are_labels
+            else COMBINERS[how or "mean"](arrays, weights)
+        )
+
+    return map_leaves(combined, *outputs)
 
 
 def _mean(batches: list[np.ndarray], weights: Sequence[float]) -> np.ndarray:
@@ -31,9 +44,9 @@ def _median(batches: list[np.ndarray], weights: Sequence[float]) -> np.ndarray:
     return np.median(np.stack(batches, dtype=np.float64), axis=0).astype(dtype)
 
 
-def _vote(batches: list[np.ndarray], weights: Sequence[float]) -> np.ndarray:
+def _vote(batches: list[np.ndarray], weights: Sequence[float], are_labels: bool = False) -> np.ndarray:
     """A tie goes to the earliest member."""
-    votes = np.stack([_label_of(batch) for batch in batches])
+    votes = np.stack(batches if are_labels else [_label_of(batch) for batch in batches])
     # Rounded, so that 0.1 + 0.2 ties with 0.3.
     support = [np.tensordot(np.divide(weights, sum(weights)), votes == vote, 1).round(12) for vote in votes]
     return np.take_along_axis(votes, np.argmax(support, axis=0)[np.newaxis], axis=0)[0]

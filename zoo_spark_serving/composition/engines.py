@@ -6,7 +6,8 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 
-from ..engines.base import Choice, Trials, resized
+from ..checks.probes import resized
+from ..engines.base import Choice, Trials
 from ..errors import concerning
 from ..models.base import Placement, Recipe
 from ..models.loaded import load_model

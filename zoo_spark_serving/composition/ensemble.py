@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -28,26 +29,31 @@ class Ensemble(OfOpenMembers):
     Args:
         members: A list or dict of anything that ``Scorer`` takes, or of Scorers.
         combine: ``"mean"``, ``"median"``, ``"vote"``, or a function that gets the members' outputs for a
-            batch, as a list or dict like ``members``.
+            batch, as a list or dict like ``members``. By default classifiers vote, and floats are averaged.
         weights: One for each member, for ``"mean"`` and ``"vote"``.
         quorum: A row on which members fail is answered by the others, if this many remain.
         trust: Let the members' files run code.
     """
 
+    _only_routes = False
+    _are_labels = False  # Pickles of earlier releases lack it.
+
     def __init__(
         self,
         members: Sequence[Any] | Mapping[str, Any],
-        combine: str | Callable[[Any], Any] = "mean",
+        combine: str | Callable[[Any], Any] | None = None,
         weights: Sequence[float] | Mapping[str, float] | None = None,
         *,
         quorum: int | None = None,
         trust: bool = False,
     ) -> None:
-        if not callable(combine) and not (isinstance(combine, str) and combine in COMBINERS):
+        if not (combine is None or callable(combine)) and not (
+            isinstance(combine, str) and combine in COMBINERS
+        ):
             raise ConfigError(
                 f"Ensemble: combine must be one of {list(COMBINERS)} or a function, got {combine!r}"
             )
-        if weights is not None and combine not in ("mean", "vote"):
+        if weights is not None and combine not in (None, "mean", "vote"):
             raise ConfigError("Ensemble: weights go with combine='mean' or 'vote'")
         self._members = opened = open_members(members, "Ensemble", trust)
         self._weights = checked_weights(weights, opened, "Ensemble")
@@ -56,9 +62,12 @@ class Ensemble(OfOpenMembers):
         if quorum is not None and (type(quorum) is not int or not 1 <= quorum <= len(opened)):
             raise ConfigError(f"Ensemble: quorum must be from 1 to {len(opened)}, got {quorum!r}")
         refuse_two_shadows(opened)
+        self._are_labels = all(member.gives_labels for member in opened)
+        combine = "vote" if combine is None and self._are_labels else combine
         self._combine, self._quorum, self._is_weighted = combine, quorum, weights is not None
         self._as_list = not isinstance(members, Mapping)
-        super().__init__(with_routing(shared_info(opened), opened), opened)
+        info = dataclasses.replace(shared_info(opened), gives_labels=self._are_labels and combine == "vote")
+        super().__init__(with_routing(info, opened), opened)
 
     def settings(self) -> dict[str, Any]:
         weights = self._weights if self._is_weighted else None
@@ -92,12 +101,12 @@ class Ensemble(OfOpenMembers):
 
     def _combined(self, answers: dict[str, Versioned], count: int, is_dry_run: bool = False) -> Versioned:
         outputs = {name: answer.outputs for name, answer in answers.items()}
-        if isinstance(self._combine, str):
+        if not callable(self._combine):
             require_agreement(list(outputs.items()), is_dry_run)
             weights = [
                 w for member, w in zip(self._members, self._weights, strict=True) if member.name in answers
             ]
-            result = combine(self._combine, list(outputs.values()), weights)
+            result = combine(self._combine, list(outputs.values()), weights, self._are_labels)
         else:
             result = self._combine(list(outputs.values()) if self._as_list else outputs)
             result = owned(result, count, "what combine returned")

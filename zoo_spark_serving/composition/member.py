@@ -56,6 +56,10 @@ class Member:
         return self.info.inputs if table_in(specs) else specs
 
     @property
+    def gives_labels(self) -> bool:
+        return self.info.gives_labels and self.package.postprocess is None
+
+    @property
     def table(self) -> TableSpec | None:
         return row_table(self.package)
 

@@ -24,7 +24,7 @@ from .member import Member, by_name, checked_key, is_location, label, opener
 from .running import LoadedMember
 from .signature import check_name_orders, shared_info, with_routing
 
-_TABLE_SUFFIXES = (".joblib", ".pkl", ".skops", ".ubj", ".bst", ".json")
+_TABLE_SUFFIXES = (".joblib", ".pkl", ".skops", ".ubj", ".bst", ".cbm", ".json")
 _NOT_MODELS = (".onnx.data", ".md", ".txt")
 
 

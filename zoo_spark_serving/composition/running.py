@@ -6,15 +6,15 @@ import contextlib
 import dataclasses
 import sys
 from collections.abc import Iterator
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
 
 from ..codecs.base import Layout
 from ..columns.ddl import parse_ddl
 from ..columns.declared import as_declared
-from ..columns.frames import frame_for
-from ..columns.table import TABLE, TableSpec, is_table
+from ..columns.frames import frame_of
+from ..columns.table import TABLE, Table, TableSpec, is_table
 from ..columns.writing import to_arrow
 from ..errors import InputError, ModelError, OutageError, SpoiltProcessError, describe
 from ..models.base import ModelInfo, Placement, Versioned
@@ -59,7 +59,10 @@ class LoadedMember:
     def __init__(self, member: Member, placement: Placement) -> None:
         self.name, self._package, self._info = member.name, member.package, member.info
         self._specs, self._row_info = member.specs, member.row_info
-        self._min_batch, self._tried_alone = member.info.min_batch, member.info.max_batch == 1
+        self._min_batch, self._tried_alone = (
+            member.info.min_batch,
+            member.info.max_batch == 1 or member.package.traits.costly,
+        )
         self._takes_table = member.table is not None
         self._type = parse_ddl(self._package.output_type) if self._package.output_type else None
         with blaming(self.name):
@@ -93,14 +96,14 @@ class LoadedMember:
             block, step = Block.of_rows(np.arange(len(given[TABLE])), given), self._package.preprocess
             return [block] if step is None else preprocessed(step, block, {TABLE: TableSpec()}, self._info)
         if is_table(given):  # a shadow of a table model
-            given = {"0": frame_for(given, TableSpec(is_open=True)).to_numpy(float, na_value=np.nan)}
+            given = {"0": frame_of(cast(Table, given[TABLE])).to_numpy(float, na_value=np.nan)}
         tensors = dict(zip(names_in(list(given), self._row_info), given.values(), strict=True))
         specs = self._specs or {name: self._spec_for(tensor) for name, tensor in tensors.items()}
-        block = _fitted(tensors, specs)
+        block = _fitted(tensors, specs, () if self._package.preprocess else self._info.kept_dtypes)
         if self._package.preprocess is not None:
             return preprocessed(self._package.preprocess, block, specs, self._info)
         if self._info.inputs and self._info.inputs != specs:  # A saved signature may differ from its file's.
-            return [_fitted(block.tensors, self._info.inputs)]
+            return [_fitted(block.tensors, self._info.inputs, self._info.kept_dtypes)]
         return [block]
 
     def _spec_for(self, tensor: Tensor) -> TensorSpec:
@@ -136,10 +139,12 @@ class LoadedMember:
         return answer
 
 
-def _fitted(tensors: Tensors, specs: Specs) -> Block:
+def _fitted(tensors: Tensors, specs: Specs, kept_dtypes: tuple[str, ...]) -> Block:
     failures = Failures()
     rows = np.arange(len(Batch(tensors)))
-    block = Fitter(specs, _NO_LIMITS, False, failures).fit(Block.of_rows(rows, tensors), Layout.INSTANCES)
+    block = Fitter(specs, _NO_LIMITS, False, failures, kept_dtypes=kept_dtypes).fit(
+        Block.of_rows(rows, tensors), Layout.INSTANCES
+    )
     for _, message in failures.by_row.values():
         raise InputError(message)
     assert block is not None

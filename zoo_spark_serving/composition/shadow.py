@@ -42,6 +42,10 @@ class Shadow(Composed):
         # Rows are read as if the shadow were not there.
         info = dataclasses.replace(shared_info(both[:1]), has_shadow=True)
         super().__init__(with_routing(info, both), both[:1])
+        if both[1].package.traits.costly and not self._traits.costly:
+            raise ConfigError(
+                "Shadow: the shadow is costly, so declare the main model costly too, with its output_type"
+            )
 
     @classmethod
     def from_saved(cls, members: Any, **settings: Any) -> Shadow:

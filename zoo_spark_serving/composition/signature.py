@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -20,8 +21,15 @@ from .member import Member, label, names_in
 def shared_info(members: Sequence[Member]) -> ModelInfo:
     """The inputs are named by the first member that needs the most."""
     tables = [member.table for member in members]
+    plain = [ModelInfo() if member.package.preprocess else member.info for member in members]
+    common: dict[str, Any] = {
+        "takes_missing": all(info.takes_missing for info in plain),
+        "gives_labels": all(member.gives_labels for member in members),
+        "is_half_precision": any(member.info.is_half_precision for member in members),
+    }
     if all(tables):
-        return ModelInfo(table=_shared_table(list(filter(None, tables))))
+        later = plain[0].later_columns if all(info.later_columns is not None for info in plain) else None
+        return ModelInfo(table=_shared_table(list(filter(None, tables))), later_columns=later, **common)
     infos = [member.row_info for member in members]
     leader = max(infos, key=lambda info: info.required_inputs)
     dtypes = [info.float_dtype for info in infos]
@@ -33,7 +41,11 @@ def shared_info(members: Sequence[Member]) -> ModelInfo:
         required_inputs=len(inputs) if inputs else leader.required_inputs,
         float_dtype=widest if all(dtypes) else None,
         likely_inputs=_likely_inputs(infos, leader, widest),
-        takes_missing=all(member.info.takes_missing and not member.package.preprocess for member in members),
+        kept_dtypes=tuple(dict.fromkeys(dtype for info in plain for dtype in info.kept_dtypes)),
+        may_skip_zeros=any(
+            info.may_skip_zeros and not m.package.inputs for info, m in zip(plain, members, strict=True)
+        ),
+        **common,
     )
 
 
@@ -63,6 +75,7 @@ def _shared_column(columns: list[ColumnSpec], is_open: bool) -> ColumnSpec:
         optional,
         seen=next(iter(known), None) if type is None else None,
         example=first.example,
+        texts=tuple(text for column in columns for text in column.texts),
     )
 
 

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from ..columns.table import Table
+from ..columns.cells import with_fitted_types
+from ..columns.table import Table, TableSpec
 from ..errors import ConfigError, InputError
 from ..models.base import Versioned
 from ..models.loaded import Batch
@@ -74,7 +75,8 @@ class Split(OfOpenMembers):
 
     def _keys(self, batch: Batch) -> Iterable[bytes]:
         if self._key is None:
-            return (b"".join(parts) for parts in zip(*map(_contents, batch.tensors.values()), strict=True))
+            contents = (_contents(tensor, self._info.table) for tensor in batch.tensors.values())
+            return (b"".join(parts) for parts in zip(*contents, strict=True))
         keys = batch.keys[self._key].tolist()
         if None in keys:
             raise InputError(f"expected a key to split on in column {self._key!r}, got null")
@@ -87,9 +89,10 @@ def _buckets(keys: Iterable[bytes], salt: str) -> np.ndarray:
     return hashes.view(np.int64) % _BUCKETS
 
 
-def _contents(tensor: Tensor) -> Iterator[bytes]:
-    if isinstance(tensor, Table):
-        return (ascii(list(row.values())).encode() for row in tensor.arrow.to_pylist())
+def _contents(tensor: Tensor, spec: TableSpec | None) -> Iterator[bytes]:
+    if isinstance(tensor, Table):  # A number is hashed alike in whichever type it comes.
+        rows = with_fitted_types(tensor, spec or TableSpec()).arrow.to_pylist()
+        return (ascii(list(row.values())).encode() for row in rows)
     if isinstance(tensor, SparseTensor):
         instances = (tensor[at : at + 1] for at in range(len(tensor)))
         return (instance.indices.tobytes() + instance.values.tobytes() for instance in instances)

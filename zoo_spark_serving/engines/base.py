@@ -5,8 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-import numpy as np
-
 from ..models.base import Predict, Recipe
 from ..tensors import Tensors
 
@@ -79,11 +77,6 @@ class Engine(Protocol):
         """``cpu_only``: it is chosen for its speed on a CPU, so on a GPU it should run the model as it came."""
 
     def verify(self, converted: Any, trials: Trials, precision: str | None) -> Verified: ...
-
-
-def resized(batch: Tensors, count: int) -> Tensors:
-    """Its first ``count`` rows, starting over where it has fewer."""
-    return {name: tensor[np.arange(count) % len(tensor)] for name, tensor in batch.items()}
 
 
 def copied(batch: Tensors) -> Tensors:

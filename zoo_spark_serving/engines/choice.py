@@ -8,9 +8,10 @@ import functools
 import logging
 from collections.abc import Callable
 
+from ..checks.probes import resized
 from ..errors import ConfigError, MissingExtraError, describe
 from ..models.base import Recipe
-from .base import Choice, Engine, Trials, Verified, resized
+from .base import Choice, Engine, Trials, Verified
 from .half_precision import HalfPrecision
 from .onnx import OnnxRuntime
 from .openvino import OpenVino

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
@@ -72,6 +72,33 @@ class ModelInfo:
     """A null among its numbers is a missing value, and reaches it as NaN."""
     efficient_batch: int = 0
     """Smaller batches waste time even where a call is slow, as in generating text."""
+    kept_dtypes: tuple[str, ...] = ()
+    """A column of one of these dtypes reaches it unchanged, whatever dtype its signature has."""
+    later_columns: TableSpec | None = None
+    """For an estimator that does not say what it takes: the columns that a step further inside it knows."""
+    may_skip_zeros: bool = False
+    """It may have been fitted on a sparse matrix, and then takes what that left out for missing."""
+    gives_labels: bool = False
+    is_half_precision: bool = False
+    """Its answers round so coarsely that another batch or another machine may flip a label."""
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What the user has declared of a model. The checks follow it."""
+
+    deterministic: bool = True
+    """A row gets the same answer at any time, on any worker and among any other rows."""
+    costly: bool = False
+    """Calls cost money, so none is made for a trial or a check, and no row is sent twice."""
+
+    @classmethod
+    def of_all(cls, parts: Sequence[Traits]) -> Traits:
+        return cls(all(part.deterministic for part in parts), any(part.costly for part in parts))
+
+    @property
+    def may_be_compared(self) -> bool:
+        return self.deterministic and not self.costly
 
 
 @runtime_checkable
@@ -82,6 +109,8 @@ class Recipe(Protocol):
     engine that ``repr(scorer)`` shows, and ``uses_gpu = False``.
     ``load`` may return a ``LoadedModel``, which can be closed.
     ``with_options(zs.Model)`` gives a recipe that honours ``method``, ``params`` and ``takes``, or refuses them.
+    A recipe that copies the user's object has ``plain_route(copied)``. That gives a recipe which calls the object
+    itself, or with ``copied`` a new copy of it, or None once the object is gone. The driver compares their answers.
     """
 
     def describe(self) -> ModelInfo: ...
@@ -134,6 +163,7 @@ class Package:
     """Spark DDL for a prediction, where it was declared."""
     task: str | None = None
     """The ``task=`` that it was opened for."""
+    traits: Traits = Traits()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "rows": ()}
@@ -142,5 +172,5 @@ class Package:
         return {
             each.name: getattr(self, each.name)
             for each in fields(self)
-            if each.name not in ("samples", "rows")
+            if each.name not in ("samples", "rows", "traits")
         }

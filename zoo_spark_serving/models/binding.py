@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ..errors import ConfigError
-from ..names import match_names, same_names
+from ..names import are_numbered, match_names, same_names
 from ..tensors import Specs, TensorSpec, show_specs
 from .base import ModelInfo
 
@@ -36,7 +36,9 @@ def fitted_columns(model: Any) -> tuple[str, ...]:
     model = getattr(model, "__self__", model)
     with contextlib.suppress(NotImplementedError, AttributeError):
         model = model.get_raw_model()  # from inside MLflow's wrapper
-    names = getattr(model, "feature_names_in_", None)
+    is_catboost = any(kind.__module__.startswith("catboost.") for kind in type(model).__mro__)
+    names = getattr(model, "feature_names_" if is_catboost else "feature_names_in_", None)
+    names = None if is_catboost and are_numbered(names or ()) else names
     return () if names is None else tuple(map(str, names))
 
 
@@ -97,6 +99,7 @@ def info_from_batched(batched: Specs, min_batch: int = 1, max_batch: int | None 
         input_names=tuple(inputs),
         required_inputs=len(inputs),
         float_dtype=floats[0] if floats else None,
+        is_half_precision="float16" in floats,
         min_batch=min_batch,
         max_batch=max_batch,
     )

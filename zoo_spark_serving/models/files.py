@@ -24,6 +24,8 @@ def check_content(path: Path) -> None:
     start = first_bytes(path, len(_LFS_POINTER))
     if not start:
         raise ConfigError(f"{path.name} is empty")
+    if path.suffix.lower() == ".keras":  # It is a zip archive, as torch's files are.
+        refuse_foreign(path)
     if start == _LFS_POINTER:
         raise ConfigError(f"{path.name} is a Git LFS pointer, not the model; run git lfs pull")
 

@@ -6,6 +6,7 @@ import contextlib
 import math
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -31,10 +32,25 @@ _BROKEN_GPU = (
 )
 
 
+_uses_a_gpu = False
+
+
+def note_use_of_a_gpu() -> None:
+    """In a process that has put no model on a GPU, an error that speaks of CUDA is one like any other."""
+    global _uses_a_gpu
+    _uses_a_gpu = True
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
         return True
     return _engine_says(error, _OUT_OF_MEMORY)
+
+
+def _may_have_broken_a_gpu() -> bool:
+    """A function may have chosen a GPU for itself."""
+    torch = sys.modules.get("torch")
+    return _uses_a_gpu or bool(torch and torch.cuda.is_initialized())
 
 
 def _engine_says(error: BaseException, phrases: tuple[str, ...]) -> bool:
@@ -50,7 +66,7 @@ def raise_if_fatal(error: Exception, is_dry_run: bool = False) -> None:
         raise error
     if isinstance(error, ImportError):
         raise ModelError(f"the model needs a package that is missing here: {describe(error)}") from error
-    if _engine_says(error, _BROKEN_GPU) and not is_out_of_memory(error):
+    if _engine_says(error, _BROKEN_GPU) and not is_out_of_memory(error) and _may_have_broken_a_gpu():
         # After this every later call fails too, and good rows would take the blame.
         raise SpoiltProcessError(f"the GPU cannot be used any more: {describe(error)}") from error
 
@@ -75,7 +91,7 @@ def _quotes_a_row(error: Exception, batch: Tensors) -> bool:
         return False
     texts: list[Any] = [t.flat for t in batch.values() if isinstance(t, np.ndarray) and t.dtype == object]
     tensors: list[Any] = list(batch.values())
-    texts += [table.arrow.to_pylist() for table in tensors if isinstance(table, Table)]
+    texts += [table.to_pylist() for table in tensors if isinstance(table, Table)]
     return any(words in str(text).lower() for flat in texts for text in flat for words in said)
 
 
@@ -89,6 +105,20 @@ def _exceeds_the_machine(error: Exception) -> bool:
         found = re.search(r"tried to allocate (\d+) bytes", str(error))  # torch's, on the CPU
         wanted = int(found[1]) if found else 0
     return bool(wanted > os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+
+
+def once(
+    call: Callable[[slice], T], count: int, on_failure: Callable[[int, Exception], None]
+) -> Iterator[tuple[slice, T]]:
+    """As ``isolate``, for a costly model: no instance is sent again, so a call that raises fails them all."""
+    try:
+        result = call(slice(0, count))
+    except Exception as error:
+        raise_if_fatal(error)
+        for position in range(count):
+            on_failure(position, error)
+    else:
+        yield slice(0, count), result
 
 
 def isolate(

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import re
 import sys
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from importlib import metadata
 
@@ -65,6 +66,18 @@ def versions_behind(modules: Iterable[str]) -> dict[str, str]:
         for ours, libraries in _BEHIND_OUR_CLASSES.items():
             names.update(libraries if module.startswith(f"{_PACKAGE}.{ours}") else ())
     return {name: version for name in sorted(names - _OF_NO_ACCOUNT) if (version := installed(name))}
+
+
+def environment(libraries: Iterable[str]) -> dict[str, str]:
+    """What could make the same model answer otherwise in another process, by a name to show."""
+    names = sorted({*libraries, "numpy", "pandas", "pyarrow", "scipy"})
+    versions = {
+        _DISTRIBUTIONS.get(name, (name,))[0]: version for name in names if (version := installed(name))
+    }
+    return versions | {
+        "Python": f"{sys.version_info.major}.{sys.version_info.minor}",
+        "the time zone": time.tzname[0],
+    }
 
 
 @functools.cache

@@ -16,6 +16,7 @@ from ..errors import ModelError, reraised
 from ..tensors import Tensors
 from .activity import UNTIMED, doing
 from .base import KEY_PREFIX, Placement, Predict, Recipe, Versioned
+from .isolation import note_use_of_a_gpu
 from .outages import patiently
 
 
@@ -59,6 +60,8 @@ class LoadedModel:
         self._users, self._is_closed = 0, False
         self.stays_on_cpu = False
         """It was offered a GPU, and cannot use it."""
+        self.has_reproduced: set[str] = set()
+        """The digests of the driver's answers that it has given too."""
 
     @classmethod
     def of(cls, predict: Predict, on_close: Callable[[], Any] | None = None) -> LoadedModel:
@@ -105,6 +108,8 @@ def load_model(recipe: Recipe, placement: Placement) -> LoadedModel:
     with failing_the_job("the model"):
         predict = patiently(lambda: recipe.load(placement))
     model = predict if isinstance(predict, LoadedModel) else LoadedModel.of(predict)
+    if placement.device != "cpu":
+        note_use_of_a_gpu()
     if placement.device.startswith("cuda"):
         model.answer = _on_gpu(placement.device)(model.answer)
     return model

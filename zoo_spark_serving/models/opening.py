@@ -18,9 +18,10 @@ from ..columns.table import table_in
 from ..errors import ConfigError, concerning, did_you_mean
 from ..processing import chain
 from ..storage.remote import explained, location_of, scheme_of, without_secrets
-from .base import Package, Recipe
+from .base import Package, Recipe, Traits
 from .digests import amended
 from .files import check_content, only_model_file, visible_entries, weights_beside
+from .long_text import with_long_text
 from .options import Model
 from .pickling.content import content_digest
 
@@ -192,16 +193,18 @@ def with_options(package: Package, options: Model) -> Package:
             f"task={options.task!r} is for a Hugging Face name or folder; a saved model keeps its own task"
         )
     recipe: Any = package.recipe
-    if (call := replace(options, task=None, output_type=None)).given():
+    traits = Traits.of_all([package.traits, Traits(options.deterministic, options.costly)])
+    options = replace(options, costly=False, deterministic=True)  # They change no answer.
+    if (call := replace(options, task=None, output_type=None, long_text=None)).given():
         if not hasattr(recipe, "with_options"):
             call.refuse_all_but(f"this kind of model ({type(recipe).__name__})")
         recipe = recipe.with_options(call)
     version = package.version
     if version and options.given():  # The same name must not stand for other answers.
         version = amended(version, content_digest(options.given()))
-    package = replace(
-        package, recipe=recipe, version=version, output_type=options.output_type or package.output_type
-    )
+    package = replace(package, recipe=recipe, version=version, traits=traits)
+    package = with_long_text(package, options.long_text) if options.long_text else package
+    package = replace(package, output_type=options.output_type or package.output_type)
     is_table_now = options.takes == "table" and not table_in(package.inputs)
     return replace(package, inputs=None, samples=[]) if is_table_now else package
 

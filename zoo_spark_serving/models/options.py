@@ -13,6 +13,9 @@ from ..columns.ddl import parse_ddl
 from ..errors import ConfigError, concerning, did_you_mean
 from .binding import parameters_in, takes_any_keyword
 
+LONG_TEXT = ("error", "cut", "chunk")
+TRAITS = ("costly", "deterministic")
+
 
 @dataclass(frozen=True, eq=False)
 class Model:
@@ -25,6 +28,11 @@ class Model:
         task: A Hugging Face task.
         takes: ``"table"`` gives a function a pandas DataFrame.
         output_type: Spark DDL for one row's prediction.
+        long_text: For a text past a Hugging Face model's limit: ``"error"``, ``"cut"``, or ``"chunk"`` for a
+            prediction for each piece. The default does what the model's library does.
+        costly: Calls cost money, so none is made for a trial or a check, and no row is sent twice.
+        deterministic: ``False`` for a model whose answers are meant to change with the time, the worker or the
+            other rows. Its answers are then not compared.
     """
 
     source: Any
@@ -34,6 +42,9 @@ class Model:
     task: str | None = None
     takes: str = "auto"
     output_type: str | None = None
+    long_text: str | None = None
+    costly: bool = False
+    deterministic: bool = True
 
     def __post_init__(self) -> None:
         if hasattr(self.output_type, "simpleString"):  # one of Spark's own types
@@ -42,6 +53,9 @@ class Model:
             value = getattr(self, name)
             self._require(name, value is None or (isinstance(value, str) and bool(value)), "a string")
         self._require("takes", self.takes in ("auto", "table"), "'auto' or 'table'")
+        self._require("long_text", self.long_text in (None, *LONG_TEXT), "'error', 'cut' or 'chunk'")
+        for name in TRAITS:
+            self._require(name, isinstance(getattr(self, name), bool), "True or False")
         is_keywords = isinstance(self.params, Mapping) and all(isinstance(key, str) for key in self.params)
         self._require("params", self.params is None or is_keywords, "a dict of keyword arguments")
         object.__setattr__(self, "params", dict(self.params) if self.params else None)

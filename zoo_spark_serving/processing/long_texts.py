@@ -19,6 +19,7 @@ from ..errors import InputError, require
 MAX_BYTES = 2**20
 """The most of one text that is tokenized."""
 
+LONG_TEXT_ADVICE = '. To cut it or to read it in pieces, pass zs.Model(model, long_text="cut") or "chunk"'
 _MAX_PAIR_TOKENS = 2**19
 _LONG = 2**15  # characters
 _WORTH_CUTTING = 32  # characters for each token that is kept
@@ -62,8 +63,14 @@ def shortened(
     if not truncate and kept != tuple(parts):
         raise InputError(
             f"expected a text of at most {max_length} tokens, got more in {sum(map(len, parts)):,} characters"
+            + LONG_TEXT_ADVICE
         )
     return kept
+
+
+def pieces_of(definition: str, text: str, max_length: int | None) -> list[tuple[int, int]]:
+    """The start and end of each piece, in characters. Together they are the whole text."""
+    return _cutter(definition).spans(text, max_length) if max_length else [(0, len(text))]
 
 
 def _shortened_pair(cutter: _Cutter, pair: Sequence[str], max_length: int) -> tuple[str, ...]:
@@ -99,6 +106,22 @@ class _Cutter:
 
     def count(self, text: str) -> int:
         return len(self._tokenizer.encode(text, add_special_tokens=False))
+
+    def spans(self, text: str, max_length: int) -> list[tuple[int, int]]:
+        encoding = self._tokenizer.encode(self.whole(text), add_special_tokens=False)
+        offsets, words = encoding.offsets, encoding.word_ids
+        room, spans, first, start = max_length - self._tokenizer.num_special_tokens_to_add(False), [], 0, 0
+        while True:
+            last = first + room
+            # A piece may be tokenized otherwise than it was within the text, so each is counted by itself.
+            while last > first + 1:
+                splits_a_word = last < len(offsets) and words[last] == words[last - 1] != words[first]
+                if not splits_a_word and self.count(text[start : _end_before(offsets, last, text)]) <= room:
+                    break
+                last -= 1
+            spans.append((start, start := _end_before(offsets, last, text)))
+            if (first := last) >= len(offsets):
+                return spans
 
     def pieces(self, counts: Sequence[int], max_length: int) -> int:
         """For a pair, the tokenizer combines every piece that it cuts of one text with every piece of the other."""
@@ -143,6 +166,10 @@ class _Cutter:
         # Normalizing can turn one character into eighteen.
         pieces = (text[start : start + _LONG] for start in range(0, len(text), _LONG))
         return sum(len(normalizer.normalize_str(piece)) for piece in pieces) <= MAX_BYTES
+
+
+def _end_before(offsets: Sequence[tuple[int, int]], token: int, text: str) -> int:
+    return offsets[token][0] if token < len(offsets) else len(text)
 
 
 _cutter = functools.lru_cache(maxsize=8)(_Cutter)

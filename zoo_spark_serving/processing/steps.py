@@ -10,8 +10,8 @@ from typing import Any, TypeAlias, cast
 
 import numpy as np
 
-from ..columns.frames import frame_for, in_row_order, is_frame, table_of
-from ..columns.table import TABLE, TableSpec, is_table
+from ..columns.frames import frame_of, in_row_order, is_frame, table_of
+from ..columns.table import TABLE, Table, is_table
 from ..errors import ConfigError, ContractError
 from ..tensors import SparseTensor, Specs, Tensor, Tensors
 from .images import is_image_step, run_in_pieces
@@ -122,7 +122,7 @@ def _unstack(batch: Any) -> list[Any]:
 def run_preprocess(step: Step, tensors: Tensors, may_give_table: bool = False) -> Tensors | list[Tensors]:
     """What the step makes of a batch: a batch, or one entry per instance."""
     given = next(iter(tensors.values())) if len(tensors) == 1 else tensors
-    result = step(frame_for(tensors, TableSpec(is_open=True)) if is_table(tensors) else given)
+    result = step(frame_of(cast(Table, tensors[TABLE])) if is_table(tensors) else given)
     if may_give_table and is_frame(result):
         return {TABLE: cast(Tensor, table_of(in_row_order(result)))}
     return list(map(_as_tensors, result)) if isinstance(result, list) else _as_tensors(result)

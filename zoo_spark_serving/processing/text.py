@@ -16,7 +16,7 @@ import numpy as np
 from ..errors import ConfigError, InputError, require, reraised
 from ..tensors import STRING, Specs, TensorSpec
 from . import arguments
-from .long_texts import is_long, shortened
+from .long_texts import LONG_TEXT_ADVICE, is_long, pieces_of, shortened
 
 Tokens: TypeAlias = dict[str, np.ndarray]
 
@@ -31,13 +31,13 @@ class Tokenize:
     """Texts, or pairs of them, to int64 tensors that are padded on the right to the batch's longest.
 
     ``tokenizer`` is a fast tokenizer of ``transformers``, a ``tokenizers.Tokenizer``, or a ``tokenizer.json``
-    as a path or as text. ``max_length``, ``outputs`` and ``pad_id`` default to its own. A longer text is cut,
-    or is an error with ``truncate=False``.
+    as a path or as text. ``max_length``, ``outputs`` and ``pad_id`` default to its own. A longer text is cut
+    if ``max_length`` is given here or the ``tokenizer.json`` cuts, and is otherwise an error. ``truncate`` says which.
     """
 
     tokenizer: Any
     max_length: int | None = None
-    truncate: bool = True
+    truncate: bool | None = None
     outputs: Sequence[str] | None = None
     pad_id: int | None = None
     padding: bool = True
@@ -46,6 +46,9 @@ class Tokenize:
 
     def __post_init__(self) -> None:
         backend = _backend(self.tokenizer)
+        if self.truncate is None:  # In transformers, the backend holds whatever the last call asked for.
+            cuts_by_itself = bool(backend.truncation) and not hasattr(self.tokenizer, "truncation_side")
+            arguments.settle(self, "truncate", self.max_length is not None or cuts_by_itself)
         for name, default in _defaults(self.tokenizer, backend).items():
             if getattr(self, name) is None:
                 arguments.settle(self, name, default)
@@ -76,10 +79,12 @@ class Tokenize:
     def _encode(self, *parts: str) -> Tokens:
         """One text or pair. The tokenizer's own result is let go, since it also holds all that was cut off."""
         if is_long(parts, self.max_length):
-            parts = shortened(self.tokenizer, parts, self.max_length, self.truncate)
+            parts = shortened(self.tokenizer, parts, self.max_length, bool(self.truncate))
         encoding = _parsed(self.tokenizer).encode(*parts)
         if self.max_length and len(encoding) > self.max_length:
-            raise InputError(f"expected a text of at most {self.max_length} tokens, got {len(encoding)}")
+            raise InputError(
+                f"expected a text of at most {self.max_length} tokens, got {len(encoding)}{LONG_TEXT_ADVICE}"
+            )
         return {name: np.array(getattr(encoding, _FIELDS[name]), np.int64) for name in self.outputs or ()}
 
     def _as_batch(self, rows: list[Tokens]) -> Any:
@@ -98,6 +103,10 @@ class Tokenize:
         # A text without tokens would be nothing but padding, and a model would answer for that.
         padded_rows = ({name: batch[name][at] for name in names} for at in range(len(rows)))
         return [full if length else row for full, row, length in zip(padded_rows, rows, lengths, strict=True)]
+
+    def pieces(self, text: str) -> list[tuple[int, int]]:
+        """Where to cut the text so that each piece fits, between words where it can."""
+        return pieces_of(self.tokenizer, text, self.max_length)
 
     def without_padding(self) -> Tokenize:
         return dataclasses.replace(self, padding=False)

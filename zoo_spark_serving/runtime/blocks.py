@@ -60,7 +60,7 @@ class Block:
     def kind(self) -> Any:
         """Equal for blocks that can be joined."""
         return tuple(
-            (name, type(t), t.dtype if t.dtype != object else dtype_of(t), t.shape[1:])
+            (name, type(t), dtype_of(t) if t.dtype == object else getattr(t, "layout", t.dtype), t.shape[1:])
             for name, t in self.tensors.items()
         )
 

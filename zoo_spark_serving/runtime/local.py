@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from ..codecs.base import Codec
-from ..columns.frames import column_of
+from ..columns.frames import is_frame
 from ..columns.reading import in_one_piece, is_number
-from ..columns.table import TableSpec
+from ..columns.table import NOT_FOR_ARROW, Table, TableSpec, column_of
 from ..columns.writing import nest
 from ..errors import ConfigError, hiding_secrets
 from ..models.base import Placement
@@ -36,7 +36,7 @@ def predict(planner: Planner, values: Any, many: bool, reply: str | Codec | None
     placement = place(device_for(planner.setup.package.recipe, planner.setup.settings.device))
     source, columns = _columns_of(values, planner.setup)
     inputs = columns[: len(source.columns)]
-    rows = FirstRows(lambda count: spread(inputs, count), lambda: Cost.NOTHING)
+    rows = FirstRows(lambda count: spread(inputs, count, source.for_table), lambda: Cost.NOTHING)
     job = planner.plan(source, rows, list(map(type_of, inputs)), many=many, reply=reply)
     pipeline = _supervisor(planner, job, placement) or _in_this_process(job, placement)
     schema = job.plan.schema
@@ -46,8 +46,8 @@ def predict(planner: Planner, values: Any, many: bool, reply: str | Codec | None
 
 
 def _in_this_process(job: Job, placement: Placement) -> Pipeline:
-    model = usable_model(job.load, placement, job.plan, job.steps, job.instance)
-    return Pipeline(job.plan, job.steps, model, placement, sample=lambda: job.instance)
+    model = usable_model(job.load, placement, job.plan, job.steps, job.sample)
+    return Pipeline(job.plan, job.steps, model, placement, sample=lambda: job.sample)
 
 
 def _supervisor(planner: Planner, job: Job, placement: Placement) -> Supervisor | None:
@@ -55,7 +55,7 @@ def _supervisor(planner: Planner, job: Job, placement: Placement) -> Supervisor 
     if not settings.isolates(on_gpu=placement.device != "cpu"):
         return None
     try:
-        cargo = Cargo.pack(job.recipe, job.pickled(), job.steps, job.instance)
+        cargo = Cargo.pack(job.recipe, job.pickled(), job.steps, job.sample, reference=job.reference)
     except ConfigError:  # It cannot be pickled, which predict has never asked for by itself.
         if settings.always_isolates:
             raise
@@ -72,6 +72,8 @@ def _columns_of(values: Any, setup: Setup) -> tuple[InputColumns, list[Column]]:
     names = list(getattr(values, "column_names", values))
     if len(set(map(str, names))) < len(names):
         raise ConfigError(f"expected columns with different names, got {names}")
+    if setup.table is not None and is_frame(values) and (as_it_is := _users_frame(values, setup)):
+        return as_it_is
     columns = {str(name): read(values[name]) for name in names}
     if len({len(column) for column in columns.values()}) != 1:
         lengths = {name: len(column) for name, column in columns.items()}
@@ -89,10 +91,30 @@ def _columns_of(values: Any, setup: Setup) -> tuple[InputColumns, list[Column]]:
     return source, [*inputs.values(), *key_columns]
 
 
+def _users_frame(frame: Any, setup: Setup) -> tuple[InputColumns, list[Column]] | None:
+    """A table model gets the frame's own columns, which a way through Arrow would change."""
+    series, keys = {str(name): column for name, column in frame.items()}, setup.info.key_columns
+    assert setup.table is not None
+    names = tuple(name for name in series if name not in keys or name in setup.table.names)
+    if (
+        not names
+        or not series.keys() >= set(keys)
+        or (source := _source_of_table(names, setup.table)).kind == "column"
+    ):
+        return None
+    table = Table({name: series[name] for name in source.columns})
+    whole = InputColumns("column", ("the frame",), is_list=source.is_list, for_table=True)
+    return whole, [table, *(column_of(series[key]) for key in keys)]
+
+
+def _source_of_table(names: tuple[str, ...], table: TableSpec) -> InputColumns:
+    return table_source(_table_input(names, table), table, names)
+
+
 def _source_of(inputs: dict[str, Column], is_table: bool, setup: Setup) -> InputColumns:
     names = tuple(inputs)
     if setup.table is not None:
-        return table_source(_table_input(names, setup.table), setup.table, names)
+        return _source_of_table(names, setup.table)
     if len(names) == 1:
         return InputColumns("column", names)
     expected = setup.declared_inputs or setup.info.input_names
@@ -112,13 +134,15 @@ def _table_input(names: tuple[str, ...], table: TableSpec) -> Any:
 def _table_column(values: Any) -> Column:
     if isinstance(values, pa.Array | pa.ChunkedArray) or getattr(values, "ndim", 1) > 1:
         return _column(values)
+    if isinstance(values, list | tuple) and not {dict}.isdisjoint(map(type, values)):
+        return list(values)  # Arrow would give each dict the keys of them all.
     try:
         return (
             column_of(values)
             if hasattr(values, "dtype") or isinstance(values, list | tuple)
             else _column(values)
         )
-    except (pa.ArrowException, OverflowError, UnicodeError, TypeError):
+    except NOT_FOR_ARROW:
         return list(values)  # row by row, so that only the odd ones fail
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import math
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,7 +11,7 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 
 from ..codecs.base import Codec
-from ..models.base import ModelInfo, Step
+from ..models.base import ModelInfo, Step, Traits
 from ..names import Order
 from ..tensors import Specs
 from .reading.columns import InputColumns
@@ -63,6 +64,10 @@ class Signature:
     """1 for a model whose rows affect each other."""
     wider: Mapping[str, str] = field(default_factory=dict)
     """For an input whose narrow dtype was only inferred: the dtype for rows that come in a wider one."""
+    rounding: float = field(default=math.inf, compare=False)
+    """How far a row's answer moved between batches on the driver. It is infinite where answers cannot be compared."""
+    refuses_sparse: bool = False
+    """A sparse vector has two readings, since the model may take the zeros that it leaves out for missing."""
 
     @property
     def nbytes(self) -> int:
@@ -86,6 +91,7 @@ class Plan:
     events: Events | None = None
     doubts_model: bool = False
     """When rows fail, the driver's sample is tried again, since a stream's model has months in which to break."""
+    traits: Traits = Traits()  # noqa: RUF009
     run: str = field(default_factory=lambda: uuid.uuid4().hex)
     """Lets a worker carry what it learnt, such as the batch size, from one task of a query to the next."""
 

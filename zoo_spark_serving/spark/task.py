@@ -89,7 +89,7 @@ class Task:
         if not is_connect(spark) and is_local(spark.sparkContext.master):
             place(device)  # the workers are this machine, so a missing GPU is known now
         send = functools.partial(ship, spark, is_passing=slot is not None)
-        cargo = Cargo.pack(job.recipe, job.pickled(), job.steps, job.instance, send, slot)
+        cargo = Cargo.pack(job.recipe, job.pickled(), job.steps, job.sample, send, slot, job.reference)
         cargo, plan = dataclasses.replace(cargo, owner=planner.id, generation=planner.generation), job.plan
         if watch:
             plan = dataclasses.replace(plan, settings=dataclasses.replace(plan.settings, max_error_rate=None))
@@ -114,7 +114,7 @@ class Task:
         plan = self.plan if self.plan.source.columns else _with_source_for(first, self.plan)
         if other := self.cargo.other_versions:
             self.notices.warn(
-                f"A worker's answers may differ. {other}; zoo-spark-serving pack ships the driver's"
+                f"{other}, on a worker. zoo-spark-serving pack gives the workers the driver's versions"
             )
         context = TaskContext.get()
         placement = self._placement(context)
@@ -164,6 +164,8 @@ def _with_source_for(columns: Sequence[Column], plan: Plan) -> Plan:
         source = InputColumns("features", names, ("",) * len(names))
     else:
         source = InputColumns("named", names, inputs)
-    source = dataclasses.replace(source, for_table=bool(table), local_times=True)
+    source = dataclasses.replace(
+        source, for_table=bool(table), local_times=True, text_is_literal=plan.source.text_is_literal
+    )
     source.check_types(list(map(type_of, columns[: len(names)])))
     return dataclasses.replace(plan, source=source)

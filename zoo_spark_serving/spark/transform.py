@@ -138,7 +138,7 @@ def source_in(df: DataFrame, input: Any, setup: Setup) -> InputColumns:
     if input is not None:
         source = InputColumns.parse(input)
         is_pair = source.is_list and len(source.columns) == 2 and takes_pairs(setup.package.recipe)
-        return InputColumns("named", source.columns, source.columns) if is_pair else source
+        return InputColumns("named", source.columns, source.columns, is_list=True) if is_pair else source
     names = list(setup.declared_inputs or setup.info.input_names[: setup.info.required_inputs])
     fitted = () if setup.package.preprocess else setup.info.column_names
     if fitted or (
@@ -158,7 +158,7 @@ def plan_for(
     columns, types = zip(*(input_column(df, name) for name in source.columns), strict=True)
     source.check_types(types)
     keys = [find_column(df, name, "routing key")[0].cast("string") for name in planner.setup.info.key_columns]
-    with_nulls = source.for_table and len(columns) > 1
+    with_nulls = source.for_table and source.kind != "column"
     rows = None if df.isStreaming else first_rows(df, columns, with_nulls)
     job = planner.plan(source, rows, types, **options)
     if source.kind == "column":

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import re
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -27,10 +26,9 @@ def make_udf(planner: Planner, spark: SparkSession | None, binding: str, many: b
     inputs = list(job.plan.signature.inputs)
     own = [name for name in planner.setup.info.input_names if name in inputs]
     if len(own) == len(inputs) and own != inputs and job.steps.preprocess is None:
-        warnings.warn(
-            f"the UDF takes its arguments in the order {inputs}, as inputs= or example= lists them, although "
-            f"the model's own order is {own}",
-            stacklevel=3,
+        raise ConfigError(
+            f"a UDF takes its arguments by position, and inputs= or example= lists them as {inputs}, where the "
+            f"model's own order is {own}; list them in the model's order"
         )
     spark = spark or SparkSession.active()
     task, table = Task.prepare(spark, planner, job), table_in(job.plan.signature.inputs)

@@ -47,6 +47,7 @@ class StreamJob:
     until_caught_up: bool = False
     metrics: int | str | None = None
     stall_seconds: float | None = None
+    optional: Fields | None = None
 
     def __post_init__(self) -> None:
         source, most, stall = self.source, self.max_batch, self.stall_seconds
@@ -117,7 +118,10 @@ class StreamJob:
         return query
 
     def _selection(self, messages: Messages, scorer: Scorer) -> Selection:
-        selection, setup = Selection.of(messages, self.fields, self.keep), planner_of(scorer).setup
+        selection, setup = (
+            Selection.of(messages, self.fields, self.keep, self.optional),
+            planner_of(scorer).setup,
+        )
         format, columns = setup.package.format, setup.table.names if setup.table else []
         may_be_zoos = isinstance(format, str) and (format == "auto" or format.startswith("zoo-"))
         if (

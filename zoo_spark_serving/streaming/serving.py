@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Sequence
 from typing import Any
 
 from pyspark import SparkContext
@@ -37,6 +38,7 @@ def serve(
     *,
     checkpoint: str | os.PathLike[str],
     fields: Fields | None = None,
+    optional: Sequence[str] | None = None,
     keep: Fields | None = None,
     prepare: Prepare | None = None,
     spark: SparkSession | None = None,
@@ -60,6 +62,7 @@ def serve(
         checkpoint: The folder that holds the job's progress; one for each job.
         fields: The model's inputs in each event: one field, a list of numbers that make a vector, or ``{model
             input: field}``. ``"user.age"`` is nested, and a field may be an object that holds them all.
+        optional: The fields that an event may lack. They then count as missing values, as a null does.
         keep: Fields to copy into the answer.
         prepare: A function from DataFrame to DataFrame that runs before the scoring, such as a filter or a
             join.
@@ -83,6 +86,7 @@ def serve(
         until_caught_up,
         metrics,
         stall_seconds,
+        optional,
     )
     with contextlib.ExitStack() as resources:
         monitor = resources.enter_context(contextlib.closing(job.monitor()))

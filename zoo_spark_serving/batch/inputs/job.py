@@ -25,6 +25,7 @@ class InputJob:
     encoding: str = "utf-8"
     delimiter: str | None = None
     decimal: str | None = None
+    missing: list[str] | None = None
 
 
 class NoRowsError(ConfigError):

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from pyspark.sql import DataFrame, SparkSession
 
-from ...columns.table import table_in
+from ...columns.table import MISSING_IN_CSV, table_in
 from ...runtime.planning.planner import Planner
 from ...spark.table_folders import read_delta
 from ...tensors import STRING
@@ -64,6 +64,7 @@ def _note_idle_flags(job: InputJob, format: str) -> None:
     idle = {
         "--encoding": job.encoding != InputJob.encoding and not is_text,
         "--delimiter": job.delimiter and format != "csv",
+        "--missing": job.missing is not None and format != "csv",
         "--decimal": job.decimal and not is_text,
         "--input-format": job.input_format not in (None, format),
     }
@@ -118,8 +119,16 @@ def _text(
     wanted = job.column or []
     are_requests = format == "jsonl" and (job.many or job.reply or planner.setup.package.format != "auto")
     required, optional = (patterns_of(wanted), ()) if wanted or are_requests else _own_columns(planner)
+    missing = MISSING_IN_CSV if job.missing is None else frozenset(job.missing)
     options = TextOptions(
-        format, required, job.encoding, job.delimiter, job.decimal, optional, job.where or None
+        format,
+        required,
+        job.encoding,
+        job.delimiter,
+        job.decimal,
+        optional,
+        job.where or None,
+        missing if planner.setup.table and format == "csv" else frozenset(),
     )
     how = {"verbatim": verbatim, "strict": planner.setup.settings.on_error == "fail"}
     with text_rows(_of_format(listing, job, format), wanted, options, _needs(planner), **how) as text:
@@ -147,4 +156,6 @@ def _own_columns(planner: Planner) -> tuple[tuple[str, ...], tuple[str, ...]]:
 def _needs(planner: Planner) -> Needs:
     specs = planner.describe().inputs or {}
     text = planner.setup.package.format == "text" or any(spec.dtype == STRING for spec in specs.values())
-    return Needs(text, table_in(specs) or planner.setup.table)
+    info = planner.setup.info
+    known = (column for table in (info.table, info.later_columns) if table for column in table.columns)
+    return Needs(text, table_in(specs) or planner.setup.table, {each.name: each.texts for each in known})

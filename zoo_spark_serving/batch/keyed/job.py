@@ -168,6 +168,8 @@ class KeyedJob:
 
     def _recheck(self, candidates: DataFrame, stored: DataFrame, inputs: DataFrame) -> str | None:
         """Compares the model with its ``stored`` answers, on some keys that are drawn from the ``candidates``."""
+        if self._planned.job.plan.traits.costly:
+            return None
         keys, results = list(map(column_named, self._keys)), self._results
         lot = F.xxhash64(F.lit(random.SystemRandom().getrandbits(62)), *keys)
         sample = F.broadcast(candidates.select(*keys).orderBy(lot).limit(SAMPLE_ROWS))

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from ...engines.comparing import TOLERANCE
+from ...checks.comparing import NEAR_ZERO, TOLERANCE
 from ...runtime.settings import Settings
 
 SAMPLE_ROWS = 32
@@ -26,8 +26,6 @@ _FALSE_ALARM = 1e-3
 _FLOAT64_ROUNDING = 1e-5
 """Not far below float32's, since a float64 answer may have been computed from float32 values."""
 _LOW_PRECISION_ROUNDING = 0.05
-_NEAR_ZERO = 0.1
-"""A number near 0 has the rounding error of its terms, so it counts as this share of its field's usual size."""
 _UNLIKE = 1e12
 """The distance between answers with other labels, shapes or nulls."""
 
@@ -80,7 +78,7 @@ class _Measure:
         allowed = max(2 * (settings.tolerance or 0), _LOW_PRECISION_ROUNDING * bool(settings.precision))
         floors, rounding = {}, {}
         for path, rows in fields.items():
-            floors[path] = _NEAR_ZERO * float(np.median([np.abs(row).max() for row in rows]))
+            floors[path] = NEAR_ZERO * float(np.median([np.abs(row).max() for row in rows]))
             with np.errstate(over="ignore"):
                 is_float32 = all((row.astype(np.float32) == row).all() for row in rows)
             rounding[path] = max(allowed, TOLERANCE if is_float32 else _FLOAT64_ROUNDING)

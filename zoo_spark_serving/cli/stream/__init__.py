@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 _PASSED_TO_SERVE = (
     "checkpoint",
     "fields",
+    "optional",
     "keep",
     "max_batch",
     "interval",

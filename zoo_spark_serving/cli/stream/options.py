@@ -90,6 +90,9 @@ class StreamOptions(SparkOptions, ModelOptions):
         "the model's input in each event: a field, number fields (amount,user.age), or INPUT=FIELD,...",
         metavar="FIELDS",
     )
+    optional: Names | None = option(
+        "fields that an event may lack, which then count as missing values", metavar="FIELDS"
+    )
     keep: Annotated[Any, Checked(_kept)] = option(
         "fields to copy into the answer, each FIELD or NAME=FIELD", metavar="FIELDS"
     )

@@ -44,6 +44,8 @@ class Format:
     """Where rows from one producer differ only in their numbers."""
     encodes_a_batch: ClassVar[bool] = False
     """``encode`` takes the instances along axis 0."""
+    gives_order: ClassVar[bool] = False
+    """The protocol's own servers feed a request's tensors to the model in their order."""
 
     def decode(self, payload: bytes, options: DecodeOptions) -> Request:
         raise NotImplementedError

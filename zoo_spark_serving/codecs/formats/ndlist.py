@@ -27,6 +27,7 @@ _TYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 class NDListCodec(TensorListCodec):
     name, title = "ndlist", "an NDList"
+    gives_order = True
     template = BinaryTemplate
 
     def starts_like(self, data: bytes) -> bool:

@@ -19,7 +19,7 @@ class TextCodec(Format):
 
     def decode(self, payload: bytes, options: DecodeOptions) -> Request:
         spec = only_input(options)
-        value = payload if spec and spec.dtype == BYTES else utf8(without_bom(payload), "payload")
+        value = payload if spec and spec.dtype == BYTES else utf8(self._content(payload), "payload")
         return Request([{"0": objects([value], (1,) if spec and len(spec.shape) == 1 else ())}])
 
     def encode(self, tensors: Mapping[str, np.ndarray]) -> str:
@@ -27,3 +27,13 @@ class TextCodec(Format):
         if tensor.size != 1 or not isinstance(tensor.flat[0], str):
             raise InputError(f"text holds one string, got {tensor.dtype}{show_shape(tensor.shape)}")
         return str(tensor.flat[0])
+
+    def _content(self, payload: bytes) -> bytes:
+        return without_bom(payload)
+
+
+class LiteralText(TextCodec):
+    """For a string, whose byte order mark is one of its characters. In a file's bytes it only tells the encoding."""
+
+    def _content(self, payload: bytes) -> bytes:
+        return payload

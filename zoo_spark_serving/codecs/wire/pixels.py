@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import io
 import struct
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -56,17 +59,13 @@ def encode_png(pixels: np.ndarray) -> bytes:
 
 
 def _load(data: bytes, kind: str, what: str, budget: Budget, least_side: int | None) -> Any:
-    from PIL import ImageFile
-
     # Not Image.open: it tries other formats, and applies its own size limit in place of the job's.
     plugin = _PLUGINS[kind]
     opener = getattr(importlib.import_module(f"PIL.{plugin}ImagePlugin"), f"{plugin}ImageFile")
     if kind == "WebP" and data[12:16] == b"VP8X":  # Opening already sets the canvas aside.
         width, height = (int.from_bytes(data[at : at + 3], "little") + 1 for at in (24, 27))
         budget.limits.check_shape((height, width, 3), what)
-    # Some libraries turn this on when they are imported; a cut file would then be padded with grey.
-    lenient, ImageFile.LOAD_TRUNCATED_IMAGES = ImageFile.LOAD_TRUNCATED_IMAGES, False
-    try:
+    with _whole_files_only():
         image = opener(io.BytesIO(data))
         budget.spend((image.height, image.width, 3), what)
         if kind == "PNG":  # Loading skips the checksums of the pixel data.
@@ -74,9 +73,27 @@ def _load(data: bytes, kind: str, what: str, budget: Budget, least_side: int | N
         if kind == "JPEG" and least_side:
             image.draft(None, (least_side, least_side))
         image.load()
-    finally:
-        ImageFile.LOAD_TRUNCATED_IMAGES = lenient
     return image
+
+
+_lock, _decoding, _was_lenient = threading.Lock(), 0, False
+
+
+@contextlib.contextmanager
+def _whole_files_only() -> Iterator[None]:
+    """Some libraries tell Pillow to pad a cut file with grey. That stays off until the last thread has decoded."""
+    from PIL import ImageFile
+
+    global _decoding, _was_lenient
+    with _lock:
+        _was_lenient = ImageFile.LOAD_TRUNCATED_IMAGES or (_was_lenient and _decoding > 0)
+        _decoding, ImageFile.LOAD_TRUNCATED_IMAGES = _decoding + 1, False
+    try:
+        yield
+    finally:
+        with _lock:
+            _decoding -= 1
+            ImageFile.LOAD_TRUNCATED_IMAGES = _was_lenient and not _decoding
 
 
 def _upright(image: Any) -> Any:

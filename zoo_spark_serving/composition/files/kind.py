@@ -6,11 +6,12 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+from ...checks.probes import made_up
 from ...columns.table import table_in
 from ...errors import ConfigError, InputError, concerning
 from ...models.base import Package, Recipe
 from ...models.opening import ModelKind, Opener
-from ...models.samples import made_up, model_samples, preprocessed, row_specs
+from ...models.samples import model_samples, preprocessed, row_specs
 from ...models.saved.folder import open_folder, write_folder
 from ...models.saved.parts import read_pickle, write_pickle
 from ...processing.saving import is_built_in

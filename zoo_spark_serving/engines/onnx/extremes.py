@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from ...checks.probes import resized
 from ...models.kinds.torch.exporting import values_up_to
 from ...tensors import Tensors
-from ..base import resized
 from ..comparing import TOLERANCE, Comparison, EnginePair, deviation
 from .guarded import LARGEST_ORDINARY, Span
 

@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ...checks.probes import resized
 from ...errors import describe
 from ...models.base import Placement, Predict, Recipe
 from ...models.kinds.openvino import has_bf16
 from ...tensors import Tensors
 from .. import cpu
-from ..base import Choice, Trials, Verified, resized
+from ..base import Choice, Trials, Verified
 from ..comparing import EnginePair
 from ..onnx import OnnxRuntime
 from ..onnx.guarded import GuardedOnnx, Span

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from ...columns.frames import frame_for, in_row_order
+from ...columns.frames import frame_of, in_row_order, table_for
 from ...columns.table import TableSpec
 from ..base import ModelInfo, Placement, Predict, Recipe
 from ..binding import caller, fitted_columns, parameters_of
@@ -78,7 +78,7 @@ class FunctionCall(FunctionModel):
             return super().load(placement)
         refuse_gpu(placement, "a function of a table runs on the CPU")
         function, spec = self._callable(), TableSpec(is_open=True)
-        return lambda batch: in_row_order(function(frame_for(batch, spec)))
+        return lambda batch: in_row_order(function(frame_of(table_for(batch, spec))))
 
     def _callable(self) -> Callable[..., Any]:
         return with_params(

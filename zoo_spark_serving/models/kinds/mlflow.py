@@ -10,15 +10,16 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
 
+from ...columns.cells import with_fitted_types
 from ...columns.ddl import parse_ddl
-from ...columns.frames import AsCategory, AsObjects, Dtypes, frame_for, in_row_order
+from ...columns.frames import frame_of, in_row_order, python_rows, table_for
 from ...columns.table import ColumnSpec, TableSpec
 from ...columns.writing import without_pandas
 from ...errors import ConfigError, ScoringError, did_you_mean, require, require_trust, reraised
@@ -32,17 +33,16 @@ from ..options import Model
 from ..pickling import with_own_code
 from ..pickling.bundled import BundledCode
 from ..pickling.classes import own_classes
-from .tabular.describing import describe_estimator
+from .tabular.describing import categories_of, describe_estimator
 from .tabular.estimator import Estimator
 from .tabular.misreading import with_xgboost_checked
-from .tabular.null_groups import by_null_pattern
 from .tabular.threads import limit_threads
 
 _COLUMN_DTYPES = {
     "boolean": "bool", "integer": "int32", "long": "int64", "float": "float32", "double": "float64",
     "string": STRING, "binary": BYTES,
 }  # fmt: skip
-_ESTIMATORS = {"sklearn", "xgboost", "lightgbm"}
+_ESTIMATORS = {"sklearn", "xgboost", "lightgbm", "catboost"}
 _REGISTERED = re.compile(r"(?P<model>models:/(?:/[^/]+/)?[^/@]+)(?:@[^/]+|/(?P<version>[^/]+))/?")
 
 
@@ -77,7 +77,11 @@ def _open(uri: str, opener: Opener) -> Package:
         if "pytorch" in model.flavors:
             recipe = _torch_recipe(folder, model.flavors["pytorch"], opener)
             declares = schema is not None and schema.is_tensor_spec() and not recipe.describe().inputs
-            return Package(recipe, _info_of(schema).inputs if declares else None)
+            has_columns = schema is not None and not schema.is_tensor_spec() and schema.has_input_names()
+            orders = (
+                (tuple(map(str, schema.input_names())),) if has_columns and len(schema.inputs) > 1 else ()
+            )
+            return Package(recipe, _info_of(schema).inputs if declares else None, name_orders=orders)
         if "python_function" not in model.flavors:
             raise ConfigError(
                 f"it has the flavours {list(model.flavors)}; expected pytorch or python_function"
@@ -110,7 +114,7 @@ class PyfuncModel:
 
         def predict(batch: Tensors) -> Any:
             with code.visible():
-                return _from_pandas(in_row_order(self._predict(model, batch)))
+                return _from_pandas(in_row_order(self._predict(model, batch, categories)))
 
         remove_files = weakref.finalize(predict, shutil.rmtree, folder, ignore_errors=True)
         for name, content in self.files.items():
@@ -119,12 +123,15 @@ class PyfuncModel:
         code = _code_in(folder)
         with code.visible():
             model = _pyfunc_in(folder)
-        if placement.threads:
-            with contextlib.suppress(NotImplementedError, AttributeError):
+        categories: dict[str, pa.Array] = {}
+        with contextlib.suppress(NotImplementedError, AttributeError):
+            if placement.threads:
                 limit_threads(model.get_raw_model(), placement.threads)
+            if _ESTIMATORS & model.metadata.flavors.keys():
+                categories = categories_of(model.get_raw_model())
         return LoadedModel.of(predict, on_close=remove_files)
 
-    def _predict(self, model: Any, batch: Tensors) -> Any:
+    def _predict(self, model: Any, batch: Tensors, categories: Mapping[str, pa.Array]) -> Any:
         return model.predict(_as_expected(batch, model.metadata.get_input_schema()))
 
 
@@ -132,12 +139,12 @@ class PyfuncModel:
 class PyfuncCall(PyfuncModel):
     """One that takes a table, or has ``params``."""
 
-    dtypes: Dtypes = field(default_factory=dict)
-    fills_absent: bool = False
-    """An estimator needs every column. Any other model is told of an absent one by its absence."""
     params: Mapping[str, Any] | None = None
+    takes_a_list: bool = False
+    """Its ``predict`` has a type hint, and gets a list with a Python value for each row."""
 
     def with_options(self, options: Model) -> PyfuncCall:
+        options.refuse_all_but("an MLflow pyfunc model", "method", "params", "takes")
         options = options.over(None, self.params)
         if options.method not in (None, "predict"):
             raise ConfigError(f"an MLflow pyfunc model has only predict, and no method {options.method!r}")
@@ -153,34 +160,71 @@ class PyfuncCall(PyfuncModel):
         info = ModelInfo(table=TableSpec(is_open=True)) if is_table_now else self.info
         return replace(self, info=info, params=options.params)
 
-    def _predict(self, model: Any, batch: Tensors) -> Any:
-        table, params = self.info.table, {"params": self.params} if self.params else {}
-        if table is None:
+    def _predict(self, model: Any, batch: Tensors, categories: Mapping[str, pa.Array]) -> Any:
+        spec, params = self.info.table, {"params": self.params} if self.params else {}
+        if self.takes_a_list:
+            answers = model.predict(self._as_list(batch), **params)
+            is_list = isinstance(answers, list)
+            return (
+                [each.model_dump() if hasattr(each, "model_dump") else each for each in answers]
+                if is_list
+                else answers
+            )
+        if spec is None:
             return model.predict(_as_expected(batch, model.metadata.get_input_schema()), **params)
+        table, schema = table_for(batch, spec), model.metadata.get_input_schema()
+        if (
+            schema is not None and not schema.is_tensor_spec()
+        ):  # MLflow refuses even casts that change no value.
+            table = with_fitted_types(table, spec)
+        return model.predict(frame_of(table, categories), **params)
 
-        def predict(rows: Tensors) -> Any:
-            return model.predict(frame_for(rows, table, self.dtypes, self.fills_absent), **params)
-
-        return by_null_pattern(predict, batch, self.dtypes)
+    def _as_list(self, batch: Tensors) -> list[Any]:
+        if (spec := self.info.table) is None:
+            return list(np.asarray(next(iter(batch.values()))).tolist())
+        rows = python_rows(with_fitted_types(table_for(batch, spec), spec))
+        if spec.is_open and all(
+            len(row) == 1 and dict in map(type, row.values()) for row in rows
+        ):  # a map column
+            return [value for row in rows for value in row.values()]
+        optional = {each.name for each in spec.columns if each.optional}
+        return [{k: v for k, v in row.items() if v is not None or k not in optional} for row in rows]
 
 
 def _pyfunc_recipe(folder: Path, model: Any) -> PyfuncModel:
     schema, is_estimator = model.get_input_schema(), bool(_ESTIMATORS & model.flavors.keys())
+    if getattr(model.signature, "_is_signature_from_type_hint", False) and len(schema.inputs) == 1:
+        return PyfuncCall(_files_of(folder), _hinted_info(schema), takes_a_list=True)
     # Without a signature, only the estimator itself knows its columns.
-    own, dtypes = describe_estimator(_estimator_in(folder)) if is_estimator else (ModelInfo(), {})
+    own = describe_estimator(_estimator_in(folder)) if is_estimator else ModelInfo()
     if schema is not None and not schema.is_tensor_spec():
-        # The signature settles the numbers' types, which MLflow then enforces.
-        texts = {column.name for column in schema.inputs if _arrow_type(column.type) == pa.string()}
-        kept = {
-            name: how
-            for name, how in dtypes.items()
-            if name in texts or isinstance(how, AsObjects | AsCategory)
-        }
-        return PyfuncCall(_files_of(folder), _table_info(schema, own.table), kept, is_estimator)
-    if schema is None and own.table:
-        return PyfuncCall(_files_of(folder), own, dtypes, fills_absent=True)
-    info = replace(_info_of(schema), column_names=own.column_names, takes_missing=own.takes_missing)
+        info = ModelInfo()
+        with contextlib.suppress(ConfigError):  # Beside members that take no table, each column is a tensor.
+            info = _info_of(schema)
+        columns = _columns_of(schema.inputs, own.table or TableSpec() if is_estimator else None)
+        table = TableSpec(columns, by_position=not schema.has_input_names())
+        return PyfuncCall(_files_of(folder), replace(info, table=table, takes_missing=is_estimator))
+    if (
+        schema is None
+        and own.table
+        and (own.table.columns or (own.later_columns and own.later_columns.columns))
+    ):
+        return PyfuncCall(_files_of(folder), own)
+    info = replace(
+        _info_of(schema), column_names=own.column_names, takes_missing=own.takes_missing,
+        may_skip_zeros=own.may_skip_zeros and schema is None,
+    )  # fmt: skip
     return PyfuncModel(_files_of(folder), info)
+
+
+def _hinted_info(schema: Any) -> ModelInfo:
+    """For ``list[...]``: a pydantic class has columns, a dict takes any, and anything else is a tensor."""
+    element = schema.inputs[0].type
+    if hasattr(element, "properties"):
+        return ModelInfo(table=TableSpec(_columns_of(element.properties, None)))
+    with contextlib.suppress(ConfigError):
+        return _info_of(schema)
+    return ModelInfo(table=TableSpec(is_open=True))
 
 
 def _estimator_in(folder: Path) -> Any:
@@ -233,21 +277,23 @@ def _info_of(schema: Any) -> ModelInfo:
     return info_from_batched(batched)
 
 
-def _table_info(schema: Any, own: TableSpec | None) -> ModelInfo:
-    """For a signature of columns. ``own`` is what the estimator inside says of them."""
-    examples = {column.name: column.example for column in own.columns} if own else {}
-    columns = []
-    for position, column in enumerate(schema.inputs):
-        name, type = str(position if column.name is None else column.name), _arrow_type(column.type)
+def _columns_of(declared: Any, estimators: TableSpec | None) -> list[ColumnSpec]:
+    """For a signature's columns or a class's fields. ``estimators`` is what an estimator inside says of them."""
+    columns, known = [], {column.name: column for column in estimators.columns} if estimators else {}
+    for position, column in enumerate(declared):
+        name = str(position if column.name is None else column.name)
+        type, own = (
+            _arrow_type(getattr(column, "type", None) or column.dtype),
+            known.get(name, ColumnSpec(name)),
+        )
         # MLflow refuses a null in a required column whose NumPy type has no mark for it.
         is_nullable = (
             not column.required or type is None or not (pa.types.is_integer(type) or type == pa.bool_())
         )
-        columns.append(ColumnSpec(name, type, not column.required, is_nullable, example=examples.get(name)))
-    info = ModelInfo()
-    with contextlib.suppress(ConfigError):  # Beside members that take no table, each column is a tensor.
-        info = _info_of(schema)
-    return replace(info, table=TableSpec(columns, by_position=not schema.has_input_names()))
+        # To MLflow a column that held a null is optional, but an estimator needs every column that it uses.
+        is_optional = not column.required and (estimators is None or own.optional)
+        columns.append(replace(own, type=type, optional=is_optional, nullable=is_nullable))
+    return columns
 
 
 def _arrow_type(type: Any) -> pa.DataType | None:

@@ -89,6 +89,10 @@ class OpenVinoModel:
             with lock:
                 # An error leaves the compiled model with the shapes of two batches, so it is compiled anew.
                 request = sound.pop() if sound else self._request(placement)
+                for (
+                    state
+                ) in request.query_state():  # A graph with a memory would carry one batch into the next.
+                    state.reset()
                 # Not infer(): on one thread that swallows an operator's error, and gives the last batch's outputs.
                 request.start_async(inputs)
                 request.wait()

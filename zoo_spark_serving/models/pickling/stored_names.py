@@ -38,6 +38,10 @@ _RENAMED = {
     ("models.pickling", "_typed_storage"): ("zoo_spark_serving.models.pickling.reducers", "typed_storage"),
     ("models.kinds.huggingface.copies", "_SortedSet"): ("builtins", "set"),
 }
+_NO_LONGER_READ = {
+    ("zoo_spark_serving.columns.frames", name) for name in ("AsObjects", "AsCategory", "AsLevels", "AsPlain")
+}
+"""A table model's pickle may hold these. What they said is now read from the model itself."""
 _OLD_PLANNER = ("zoo_spark_serving.runtime.planner", "zoo_spark_serving.runtime.planning.planner")
 _IN_AN_OLD_PLANNER = tuple(f"zoo_spark_serving.{part}." for part in ("runtime", "engines", "spark"))
 _TODAY = {f"zoo_spark_serving.{old}": f"zoo_spark_serving.{new}" for old, new in _MOVED.items()}
@@ -57,7 +61,8 @@ class Unpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         self._has_old_scorer |= module in _OLD_PLANNER
-        if self._has_old_scorer and module.startswith(_IN_AN_OLD_PLANNER):
+        is_old_planners = self._has_old_scorer and module.startswith(_IN_AN_OLD_PLANNER)
+        if is_old_planners or (module, name) in _NO_LONGER_READ:
             return _Attributes
         renamed = _RENAMED.get((module.removeprefix("zoo_spark_serving."), name))
         return super().find_class(*renamed or (_TODAY.get(module, module), name))

@@ -14,7 +14,7 @@ from ...secret import note_secrets, secrets_pickled
 from ...storage.base import Location, hidden_beside, publish
 from ...storage.local import LocalLocation
 from ...storage.remote import explained, location_of, without_secrets
-from ..base import Package, Recipe
+from ..base import Package, Recipe, Traits
 from ..digests import is_digest
 from ..files import MANIFEST, folder_marked_by, inside
 from ..libraries import difference, refuse_misreading, suspecting
@@ -60,6 +60,7 @@ def _read_package(folder: Path, manifest: dict[str, Any], opener: Opener) -> Pac
         samples=parts.read_samples(folder, manifest["samples"]),
         name_orders=tuple(tuple(map(str, order)) for order in manifest.get("name_orders", ())),
         output_type=manifest.get("output_type"),
+        traits=Traits(**manifest.get("traits", {})),
     )
 
 
@@ -101,6 +102,7 @@ def _write_parts(package: Package, folder: Path, kinds: Sequence[ModelKind]) -> 
         "samples": parts.write_samples(folder, package.samples),
         **({"name_orders": package.name_orders} if package.name_orders else {}),
         **({"output_type": package.output_type} if package.output_type else {}),
+        **({"traits": vars(package.traits)} if package.traits != Traits() else {}),
     }
 
 

@@ -16,8 +16,11 @@ from ..digests import short_digest
 from ..files import MANIFEST, inside, read_json
 from ..libraries import Versions
 
-FORMAT_VERSION = 3
-"""2 adds ``name_orders``; 3 adds tables, ``output_type`` and options. A folder gets the lowest that holds it."""
+FORMAT_VERSION = 4
+"""2 adds ``name_orders``; 3 adds tables, ``output_type`` and options; 4 adds ``traits``.
+
+A folder gets the lowest that holds it.
+"""
 
 
 def write_manifest(folder: Path, content: dict[str, Any], libraries: Versions) -> None:
@@ -31,6 +34,8 @@ def write_manifest(folder: Path, content: dict[str, Any], libraries: Versions) -
 
 def _format_of(content: dict[str, Any]) -> int:
     """An older release must refuse what it would read in part."""
+    if "traits" in content:
+        return 4
     has_table = any("columns" in spec for spec in (content["inputs"] or {}).values())
     if has_table or "output_type" in content or "options" in content["model"]:
         return 3
@@ -48,7 +53,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
             f"it was saved in folder format {version}, and this release reads up to {FORMAT_VERSION}; "
             "upgrade zoo-spark-serving"
         )
-    if version not in (1, 2, 3) or not isinstance(manifest.get("files"), dict):
+    if version not in range(1, FORMAT_VERSION + 1) or not isinstance(manifest.get("files"), dict):
         raise ConfigError(f"{MANIFEST} is damaged: it lacks format_version or files")
     for name, digest in manifest["files"].items():
         if not inside(folder, name).is_file():

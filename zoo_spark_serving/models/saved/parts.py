@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import contextvars
 import json
 import sys
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from ...columns.ddl import ddl_of, parse_ddl
 from ...columns.table import ColumnSpec, TableSpec
@@ -84,14 +86,23 @@ def spec_to_json(spec: TensorSpec) -> dict[str, Any]:
     if not isinstance(spec, TableSpec):
         return vars(spec)
     columns = [
-        {**vars(each), **{k: ddl_of(t) for k in _TYPES if (t := getattr(each, k)) is not None}}
+        {**vars(each), **{k: _stored_type(t) for k in _TYPES if (t := getattr(each, k)) is not None}}
         for each in spec.columns
     ]
-    for column in columns:  # A date or a decimal is read back from its text.
+    for column in columns:
+        column.pop("texts", None)  # The model itself knows them.
+        # A date or a decimal is read back from its text.
         column["example"] = (
             value if isinstance(value := column["example"], bool | int | float | None) else str(value)
         )
     return {"columns": columns, "is_open": spec.is_open, "by_position": spec.by_position}
+
+
+def _stored_type(type: pa.DataType) -> str | None:
+    """None for a type that could not be read back, such as an interval. Such a column is taken as it comes."""
+    with contextlib.suppress(ConfigError):
+        return ddl_of(parse_ddl(ddl_of(type)))
+    return None
 
 
 def spec_from_json(plain: dict[str, Any]) -> TensorSpec:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -12,11 +12,9 @@ from ... import codecs
 from ...codecs.base import DecodeOptions
 from ...columns import reading, structs
 from ...errors import DecodeError
-from ...tensors import BYTES, STRING, Specs, Tensors, TensorSpec
+from ...tensors import BYTES, STRING, Specs, TensorSpec
 from ..reading.columns import InputColumns, payloads_of
 from .first_rows import FirstRows
-
-_USUAL_WIDTHS = (*range(2, 65), 100, 128, 256, 300, 384, 512, 768, 784, 1000, 1024, 1536, 2048)
 
 
 def specs_of_columns(source: InputColumns, types: Sequence[pa.DataType]) -> dict[str, TensorSpec | None]:
@@ -29,15 +27,6 @@ def specs_of_columns(source: InputColumns, types: Sequence[pa.DataType]) -> dict
     names = source.names(types)
     parts = [field.type for field in types[0]] if names and source.kind == "column" else types
     return dict(zip(names or ("0",), map(_spec_of, parts), strict=True))
-
-
-def vectors_of_any_width(specs: Specs) -> Iterator[Tensors]:
-    """Instances for a function that takes one width and cannot say which."""
-    if all(len(spec.shape) <= 1 for spec in specs.values()) and any(None in s.shape for s in specs.values()):
-        for width in _USUAL_WIDTHS:
-            yield {
-                name: np.ones([n or width for n in spec.shape], spec.dtype) for name, spec in specs.items()
-            }
 
 
 def _spec_of(type: pa.DataType) -> TensorSpec | None:

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from ...checks.comparing import agree
+from ...checks.probes import vectors_of_any_width
 from ...codecs.base import Codec
 from ...columns.ddl import parse_ddl
 from ...errors import ConfigError, InputError, ModelError
@@ -21,12 +23,12 @@ from ...names import Order, match_names
 from ...tensors import STRING, Specs, Tensors, TensorSpec
 from ..plan import Steps
 from ..reading.columns import ONE_COLUMN, InputColumns
+from ..scoring.dry_run import DryRun, NoTrialCalls
 from ..settings import Settings
-from .column_types import specs_of_columns, vectors_of_any_width
-from .dry_run import DryRun, is_close
+from .column_types import specs_of_columns
 from .first_rows import FirstRows
 from .naming import Naming
-from .search import Proven, SignatureSearch, no_signature, with_float_dtype
+from .search import Proven, SignatureSearch, check_names, no_signature, with_float_dtype
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,8 @@ class Contract:
         self._naming = Naming(package.name_orders)
         self.is_fixed = self.declared_inputs is not None or example is not None
         self.example_has_names = False
+        self.names_may_show = True
+        """False once a job's payloads have turned out to hold no names."""
         self.proven: Proven | None = None
         """The latest signature."""
         self.remembered = Remembered()
@@ -108,6 +112,10 @@ class Contract:
     def dry_run(self) -> DryRun:
         steps = Steps(self.preprocess, self._package.postprocess)
         declared = parse_ddl(self._package.output_type) if self._package.output_type else None
+        if self._package.traits.costly:
+            return NoTrialCalls(
+                LoadedModel.of(dict), self.info, steps, self._settings.fixed_batch_size, declared
+            )
         if self.supervised is not None:
             return self.supervised(steps, declared)
         return DryRun(self._load(), self.info, steps, self._settings.fixed_batch_size, declared)
@@ -166,6 +174,8 @@ class Contract:
     def _from_specs(self, search: SignatureSearch, specs: Specs, given: Given) -> Proven | None:
         if self.preprocess is None:
             check_names(list(specs), lambda names: input_names_for(names, self.info))
+        if self.example is not None:
+            search.sample(ONE_COLUMN, [[self.example]], specs, is_example=True)
         # Declared doubles still reach a float32 model, unless it takes them as they are.
         cast = with_float_dtype(specs, None if self.preprocess else self.info.float_dtype)
         for attempt in (specs,) if cast == specs else (specs, cast):
@@ -179,9 +189,9 @@ class Contract:
 
     def _learn_from_example(self, search: SignatureSearch, proven: Proven) -> None:
         specs = proven.signature.inputs
-        sample = search.sample(ONE_COLUMN, [[self.example]], specs)
+        sample = search.sample(ONE_COLUMN, [[self.example]], specs, is_example=True)
         self.naming.declare_learnt()
-        self.example_has_names = bool(sample.names_shown)
+        self.example_has_names = bool(sample.vector_names or sample.tensor_names)
         if self.declared_inputs or self.info.float_dtype or not sample.requests:
             return
         tensors = sample.requests[0].instances[0]
@@ -247,19 +257,10 @@ class Contract:
         texts, run = np.array(["a short text", "a rather longer text, " * 4], object), self.dry_run()
         is_harmless = False
         with suppress_refusals():  # a step that refuses the probe leaves it unproven
-            alone, padded = (
-                run.score(specs, dict.fromkeys(specs, some))[0].as_py() for some in (texts[:1], texts)
-            )
-            is_harmless = is_close(alone, padded, tolerance=1e-4)
+            alone, padded = (run.score(specs, dict.fromkeys(specs, some))[:1] for some in (texts[:1], texts))
+            is_harmless = agree(alone, padded)
         if not is_harmless:
             self.preprocess = self.preprocess.without_padding()  # type: ignore[union-attr]
-
-
-def check_names(names: Sequence[str], match: Callable[[list[str]], object], advice: str = "") -> None:
-    try:
-        match(list(names))
-    except InputError as error:
-        raise ConfigError(f"the inputs do not match the model's: {error}{advice}") from None
 
 
 def _checked_inputs(inputs: Any) -> Specs | None:

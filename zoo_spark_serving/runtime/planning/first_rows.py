@@ -7,10 +7,17 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
-import pyarrow as pa
 
 from ..blocks import MEMORY_BUDGET
-from ..reading.columns import ONE_COLUMN, Column, holds_payloads, spread_positions, unpack
+from ..reading.columns import (
+    ONE_COLUMN,
+    Column,
+    has_a_null,
+    holds_payloads,
+    rows_at,
+    spread_positions,
+    unpack,
+)
 
 FEW, MANY = 16, 64
 SAMPLE_BYTES = MEMORY_BUDGET // 4
@@ -46,9 +53,18 @@ class FirstRows:
         """A few rows of typed columns, which are all alike. Many rows of payloads, which may each differ."""
         few = self._fetch(FEW)
         parts = (part for column in few for part in unpack(ONE_COLUMN, [column])[1])
-        if len(few[0]) < FEW or not any(map(holds_payloads, parts)):
-            return few
-        return self._fetch(min(max(int(SAMPLE_BYTES / _bytes_each(few)), FEW), _WIDE))
+        return self.many(are_small=False) if any(map(holds_payloads, parts)) else few
+
+    def many(self, are_small: bool) -> Sequence[Column]:
+        """Many rows. Unless their types say that they ``are_small``, a few are fetched first, for their size."""
+        if are_small:
+            return self._fetch(_WIDE)
+        few = self._fetch(FEW)
+        return (
+            few
+            if len(few[0]) < FEW
+            else self._fetch(min(max(int(SAMPLE_BYTES / _bytes_each(few)), FEW), _WIDE))
+        )
 
     def wide_sample(self) -> Sequence[Column]:
         """``MANY``, drawn by a seeded lot. Evenly spaced ones could all be of one kind where the rows take turns."""
@@ -56,7 +72,7 @@ class FirstRows:
         if len(few[0]) < FEW:
             return few
         columns = self._fetch(min(max(int(MEMORY_BUDGET / _bytes_each(few)), FEW), _WIDE))
-        return _taken(columns, np.random.default_rng(0).permutation(len(columns[0]))[:MANY].tolist())
+        return rows_at(columns, np.random.default_rng(0).permutation(len(columns[0]))[:MANY].tolist())
 
     def runs(self) -> Iterator[Sequence[Column]]:
         """The sample, then ever longer runs for as long as none of the rows will do."""
@@ -74,16 +90,13 @@ class FirstRows:
                     return
 
 
-def spread(columns: Sequence[Column], count: int) -> list[Column]:
-    """Up to ``count`` rows, evenly spaced from the first to the last."""
+def spread(columns: Sequence[Column], count: int, with_nulls: bool = False) -> list[Column]:
+    """About ``count`` rows, evenly spaced from the first to the last, and ``with_nulls`` each column's first null."""
     total = len(columns[0])
     if total <= count:
         return list(columns)
-    return _taken(columns, spread_positions(total, count))
-
-
-def _taken(columns: Sequence[Column], rows: list[int]) -> list[Column]:
-    return [[c[row] for row in rows] if isinstance(c, list) else c.take(pa.array(rows)) for c in columns]
+    nulls = [int(mask.argmax()) for mask in has_a_null(columns) if mask.any()] if with_nulls else []
+    return rows_at(columns, sorted({*spread_positions(total, count), *nulls}))
 
 
 def _bytes_each(columns: Sequence[Column]) -> float:

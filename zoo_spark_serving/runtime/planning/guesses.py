@@ -9,7 +9,9 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import numpy as np
+import pyarrow as pa
 
+from ...checks.comparing import agree
 from ...codecs.base import Request
 from ...errors import DecodeError, InputError
 from ...models.base import ModelInfo
@@ -19,7 +21,7 @@ from ...tensors import BYTES, STRING, Limits, SparseTensor, Specs, Tensor, Tenso
 from ..blocks import MEMORY_BUDGET
 from ..plan import Signature
 from ..reading.casts import cast_tensor
-from .dry_run import DryRun, is_close
+from ..scoring.dry_run import DryRun
 from .samples import readings
 
 _FAMILIES_TRIED = 4
@@ -74,7 +76,7 @@ def with_free_axes(
         others = [size + 1, size - 1, size * 2, size // 2, *(n for n, _ in seen_sizes.most_common(4))]
         sizes = [n for n in dict.fromkeys(others) if n > 1 and n != size]
         for changed in ([axis], tied) if len(tied) > 1 else ([axis],):
-            if axis not in free and any(accepts(changed, n) for n in sizes):
+            if axis not in free and (not run.calls_the_model or any(accepts(changed, n) for n in sizes)):
                 free.update(changed)
     loosened = {
         name: TensorSpec(
@@ -102,15 +104,15 @@ def wider_dtypes(signature: Signature, instance: Tensors, run: DryRun, is_exampl
     if not wider or sum(math.prod(tensor.shape) for tensor in instance.values()) * 8 > MEMORY_BUDGET:
         return {} if is_meant else wider  # too large to try; at worst, such a row gets the model's error
 
-    def answer(dtypes: dict[str, str]) -> object:
+    def answer(dtypes: dict[str, str]) -> pa.Array:
         cast = {
             name: cast_tensor(t, dtypes.get(name, specs[name].dtype), name)[0] for name, t in instance.items()
         }
-        return run.score(specs, cast, signature.min_batch)[0].as_py()
+        return run.score(specs, cast, signature.min_batch)
 
     with suppress_refusals():
         wide = answer(wider)
-        if not is_meant or is_close(wide, answer({}), 1e-6):
+        if not is_meant or agree(wide, answer({}), 1e-6):
             return wider
     return {}
 

@@ -8,14 +8,15 @@ from typing import Any
 
 import pyarrow as pa
 
+from ...checks.reference import Reference
 from ...columns.table import TableSpec
 from ...models.base import ModelInfo, Package, Placement, Recipe
 from ...models.loaded import LoadedModel
 from ...models.pickling.pickled import Pickled
 from ...tensors import Specs, Tensors
 from ..plan import Plan, Steps
+from ..scoring.dry_run import DryRun
 from ..settings import Settings
-from .dry_run import DryRun
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,12 @@ class Job:
     dry_run: DryRun
     instance: Tensors
     """A batch of one that ``dry_run`` is known to score."""
+    reference: Reference | None
+
+    @property
+    def sample(self) -> Tensors | None:
+        """The ``instance``, where a worker may score it to tell a bad row from a bad machine."""
+        return None if self.plan.traits.costly else self.instance
 
 
 @dataclass(frozen=True)

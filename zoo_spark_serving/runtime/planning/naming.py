@@ -54,12 +54,25 @@ class Naming:
             if settled_positions(order, self.orders) is None:
                 self.learnt = (*self.learnt[1 - _MOST_KEPT :], order)
 
-    def for_job(self, source: InputColumns, types: Sequence[pa.DataType]) -> Naming:
-        """Adds the names of the job's columns. The order of a list of columns holds for that job alone."""
+    def learn_of_vectors(self, shown: Sequence[Order]) -> None:
+        """A vector's order stands where the model has no names for as many values, and its rows agree on one."""
+        spellings = {tuple(name.casefold() for name in order) for order in shown}
+        orders = Counter(map(name_set, spellings))
+        known = set(map(len, self._given))
+        self.learn(order for order in shown if len(order) not in known and orders[name_set(order)] == 1)
+
+    def for_job(self, source: InputColumns, types: Sequence[pa.DataType], has_names: bool) -> Naming:
+        """Adds the names of the job's columns. The order of a list of columns holds for that job alone.
+
+        ``has_names``: the model takes several inputs, and knows what they are called.
+        """
         naming = Naming(self._given, self._logged) if source.is_list else self
         names = source.names(types)
         if len(names) > 1 and (source.kind == "features" or not are_numbered(names)):
-            naming.learn([names])
+            if source.is_list or not (has_names or source.kind == "features"):
+                naming.learn([names])
+            elif not has_names:
+                naming.learn_of_vectors([names])
         return naming
 
     def declare_learnt(self) -> None:
@@ -82,8 +95,7 @@ class Naming:
         ]
 
     def log_once(self, inputs: Sequence[str]) -> None:
-        level = logging.WARNING if len(inputs) > 1 else logging.INFO
         for line in self.describe(inputs):
             if line not in self._logged and len(self._logged) < _MOST_PER_JOB:
                 self._logged.add(line)
-                _log.log(level, "binding %s", line)
+                _log.info("binding %s", line)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import math
 import uuid
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final
 
@@ -15,37 +15,35 @@ import pyarrow as pa
 
 from ... import codecs
 from ...codecs.base import Codec, DecodeOptions
-from ...codecs.detection import may_have_names
-from ...codecs.formats.raw import RawCodec
 from ...codecs.paths import PathCodec
-from ...columns.reading import is_binary, is_text
+from ...columns.structs import is_vector
+from ...columns.table import TableSpec, table_in
 from ...engines.base import Choice
 from ...engines.choice import choose_engine
 from ...engines.tolerance.search import FEWEST_ROWS
-from ...errors import ScoringError, hiding_secrets
+from ...errors import ConfigError, ContractError, ScoringError, hiding_secrets
 from ...models.base import Package, Placement, Recipe
 from ...models.loaded import LoadedModel, load_model
 from ...models.outages import patiently, suppress_refusals
 from ...models.samples import row_table
-from ...names import same_names, settled_positions
 from ...secret import SecretValues, current_values
-from ...tensors import Specs, Tensors
+from ...tensors import Tensors
 from ..plan import Plan, Reply, Signature, Steps
-from ..reading.binder import Binder, show_names
-from ..reading.columns import InputColumns, payloads_of
+from ..reading.columns import InputColumns
+from ..reading.events.spec import Events
 from ..reading.pairs import pair_inputs, takes_pairs
 from ..reading.values import field_names
 from ..scoring.cargo import Cargo
 from ..settings import Settings
 from ..supervised.link import Pool
 from ..supervised.surroundings import Surroundings
-from .column_types import looks_raw
-from .contract import Contract, Given, Remembered, check_names
+from .binding import bind, refuse_sparse_rows
+from .checking import checked
+from .contract import Contract, Given, Remembered
 from .dry_run.screening import Screen
 from .dry_run.supervised import SupervisedRun, TrialProcess
 from .first_rows import MANY, Cost, FirstRows
 from .job import Description, Job, Setup
-from .mixing import with_batch_limit
 from .naming import Naming
 from .search import Proven
 from .tables import TableContract
@@ -70,30 +68,45 @@ class Planner:
         if allowed_root is not None:
             self._codec = paths = PathCodec(allowed_root, self._codec)
             root = paths.root
-        arguments = package, settings, inputs, example, self._load_on_cpu
+        if package.traits.costly and not package.output_type:
+            raise ConfigError(
+                "a costly model gets no trial call that would show the type of its answers; declare it, as in "
+                'zs.Model(model, costly=True, output_type="string")'
+            )
         table = row_table(package, inputs if isinstance(inputs, Mapping) else None)
-        self._contract = contract = (
-            Contract(*arguments) if table is None else TableContract(table, *arguments)
+        takes_either = bool(
+            table and not table.columns and package.recipe.describe().later_columns is not None
         )
+        table = None if takes_either and example is not None and not _is_a_record(example) else table
+        self._new_contract = functools.partial(self._contract_of, package, settings, example)
+        self._contract = contract = self._new_contract(table, inputs)
+        """That of the latest job."""
+        self._contracts: dict[object, Contract] = {"own": contract}
+        if takes_either and example is None and not package.preprocess:
+            self._contracts["tensors"] = self._new_contract(None, inputs)
         self.setup: Final = Setup(
             package, contract.info, settings, contract.declared_inputs, root, table, inputs and dict(inputs),
             example, overrides,
         )  # fmt: skip
-        contract.supervised = self._supervised_run if settings.always_isolates else None
         self._pickles, self.id, self.generation = PickleCache(), uuid.uuid4().hex, 0
         """The workers load the model anew for another ``id`` or ``generation``."""
         self._loaded: dict[tuple[int, Placement], tuple[LoadedModel, dict[str, str | None]]] = {}
         """With the secrets' values at the time, since a model may read one as it loads."""
-        self._proofs: dict[object, list[tuple[Proven, Choice]]] = {}
-        """By signature: the proof on made-up rows, if a job needed one, then that on real rows."""
-        self._names_may_show = True
-        self._chooses_pairs = inputs is None and example is None and takes_pairs(package.recipe)
-        self._pair_planners: dict[tuple[str, ...], Planner] = {}
+        self._proofs: dict[tuple[object, ...], list[tuple[Proven, Choice]]] = {}
+        """By signature and code: the proof on made-up rows, if a job needed one, then that on real rows."""
         own_engine = getattr(package.recipe, "runs_on", "torch")
         self._naming, self._engine = (
             self._contract.naming,
             settings.engine if own_engine == "torch" else own_engine,
         )
+
+    def _contract_of(
+        self, package: Package, settings: Settings, example: Any, table: TableSpec | None, inputs: Any
+    ) -> Contract:
+        arguments = package, settings, inputs, example, self._load_on_cpu
+        contract = Contract(*arguments) if table is None else TableContract(table, *arguments)
+        contract.supervised = self._supervised_run if settings.always_isolates else None
+        return contract
 
     def remembered(self) -> Remembered:
         """What the jobs so far have shown, for a copy of this planner to ``remember``."""
@@ -106,6 +119,8 @@ class Planner:
         return Remembered(signature.inputs, dict(signature.wider), proven.instance, orders, mixes_rows)
 
     def remember(self, remembered: Remembered) -> None:
+        if remembered.inputs and not table_in(remembered.inputs):
+            self._contract = self._contracts.get("tensors", self._contract)
         self._contract.remembered, self._contract.naming.learnt = remembered, remembered.name_orders
 
     @functools.cached_property
@@ -127,22 +142,33 @@ class Planner:
         many: bool = False,
         reply: str | Codec | Reply | None = None,
         timings: bool = False,
+        events: Events | None = None,
+        is_served: bool = False,
     ) -> Job:
-        """``types`` are those of the source's columns, where known."""
-        if self._chooses_pairs and (pair := pair_inputs(source.names(types), self.setup.declared_inputs)):
-            return self._planner_for(pair).plan(source, rows, types, many=many, reply=reply, timings=timings)
+        """``types`` are those of the source's columns, where known. With ``events``, ``source`` names their fields.
+
+        ``is_served``: the job is a stream whose driver judges ``max_error_rate``.
+        """
+        package, settings = self.setup.package, self.setup.settings
         answer = reply if isinstance(reply, Reply | None) else codecs.codec_for(reply) or Reply.IN_KIND
+        asks_for_requests = (many or reply is not None) and not (events or source.text_is_literal)
+        is_literal = package.format == "text" or (self._codec is None and not asks_for_requests)
+        source = dataclasses.replace(source, text_is_literal=is_literal and not self.setup.allowed_root)
         given = Given(source, self._safe_to_read(rows), types, many, self._codec)
-        given, naming, proven = patiently(functools.partial(self._signature_for, given))
-        proven, engine = self._proof(proven, given, naming)
+        contract, given, self._naming, proven = patiently(functools.partial(self._signature_for, given))
+        version = self.version()
+        proven, engine = self._proof(contract, proven, given, version)
         recipe, self._engine = engine.recipe, engine.report
-        steps = Steps(self._contract.preprocess, self.setup.package.postprocess, given.codec, answer)
+        events = events and dataclasses.replace(events, source=given.source)
         plan = Plan(
-            proven.signature, recipe.describe(), self.setup.settings, given.source, self.version(),
-            many, reply is not None, timings, naming.orders,
+            proven.signature, recipe.describe(),
+            dataclasses.replace(settings, max_error_rate=None) if is_served else settings,
+            events.read_from if events else given.source, version, many, reply is not None, timings,
+            self._naming.orders, events, is_served and settings.max_error_rate != 1, package.traits,
         )  # fmt: skip
+        steps = Steps(contract.preprocess, package.postprocess, given.codec, answer)
         pickled, load = functools.partial(self._pickles.of, recipe), functools.partial(self._load, recipe)
-        return Job(plan, steps, recipe, pickled, load, self._contract.dry_run(), proven.instance)
+        return Job(plan, steps, recipe, pickled, load, contract.dry_run(), proven.instance, proven.reference)
 
     def signature(self) -> Signature:
         """The one that was declared, or else the latest job's. Raises where there is neither."""
@@ -167,7 +193,7 @@ class Planner:
         if proven is None:
             return dataclasses.replace(package, inputs=contract.own_inputs, version=version)
         inputs, sample = proven.signature.inputs, _without_batch_axis(proven.instance)
-        proofs = self._proofs.get(_key(proven), [])
+        proofs = [each for (key, *_), found in self._proofs.items() if key == _key(proven) for each in found]
         return dataclasses.replace(
             package,
             inputs=inputs,
@@ -179,28 +205,39 @@ class Planner:
             rows=tuple(_without_batch_axis(row) for each, _ in proofs for row in each.rows),
         )
 
-    def _planner_for(self, pair: Specs) -> Planner:
-        if (names := tuple(pair)) not in self._pair_planners:
-            package, settings, root = self.setup.package, self.setup.settings, self.setup.allowed_root
-            overrides = tuple(
-                name for name in self.setup.overrides if name != "inputs"
-            )  # The user gave none.
-            planner = Planner(package, settings, pair, None, root, overrides)
-            planner._pickles, planner._loaded, planner.pool = self._pickles, self._loaded, self.pool
-            planner.surroundings = self.surroundings
-            self._pair_planners[names] = planner
-        return self._pair_planners[names]
+    def _signature_for(self, given: Given) -> tuple[Contract, Given, Naming, Proven]:
+        """Where the model could take the job's rows in two ways, the first on which it runs."""
+        refusals: list[ScoringError] = []
+        for contract in self._contracts_for(given):
+            try:
+                if isinstance(contract, TableContract):
+                    own = dataclasses.replace(given, source=contract.source_for(given))
+                    found = own, contract.naming, contract.for_job(own, contract.naming)
+                else:
+                    found = bind(
+                        contract,
+                        dataclasses.replace(given, source=dataclasses.replace(given.source, for_table=False)),
+                    )
+            except (ConfigError, ContractError) as error:
+                refusals.append(error)
+            else:
+                self._contract = contract if "tensors" in self._contracts else self._contract
+                return contract, *found
+        raise refusals[0]
 
-    def _signature_for(self, given: Given) -> tuple[Given, Naming, Proven]:
-        if isinstance(contract := self._contract, TableContract):
-            given = dataclasses.replace(given, source=contract.source_for(given))
-            return given, contract.naming, contract.for_job(given, contract.naming)
-        if self._holds_raw_numbers(given):
-            given = dataclasses.replace(given, codec=RawCodec())
-        given, naming = self._bound(given)
-        proven = contract.for_job(given, naming)
-        self._check_binding(given, naming, list(proven.signature.inputs))
-        return given, naming, proven
+    def _contracts_for(self, given: Given) -> list[Contract]:
+        own, setup, source = self._contracts["own"], self.setup, given.source
+        may_be_a_pair = setup.inputs is None and setup.example is None and takes_pairs(setup.package.recipe)
+        if may_be_a_pair and (pair := pair_inputs(source.names(given.types), setup.declared_inputs)):
+            if tuple(pair) not in self._contracts:
+                self._contracts[tuple(pair)] = self._new_contract(None, pair)
+            return [self._contracts[tuple(pair)]]
+        if "tensors" not in self._contracts or source.kind != "column":
+            return [own]
+        if not given.types:
+            return [self._contract]
+        has_fields = pa.types.is_struct(given.types[0]) and not is_vector(given.types[0])
+        return [own] if has_fields else [self._contracts["tensors"], own]
 
     @hiding_secrets()
     def _known(self) -> Proven:
@@ -259,100 +296,59 @@ class Planner:
         options = DecodeOptions(self.setup.settings.limits, specs, (), 1)
         return rows.through(Screen(self._trial, self._codec, options).fetching)
 
-    def _holds_raw_numbers(self, given: Given) -> bool:
-        holds_bytes = given.source.kind == "column" and any(map(is_binary, given.types))
-        if given.codec or not given.rows or not holds_bytes:
-            return False
-        specs = self.setup.declared_inputs
-        if specs is None and self._contract.example is not None:
-            specs = self.signature().inputs
-        elif specs is None and not self._contract.preprocess:
-            specs = self.setup.info.likely_inputs
-        return looks_raw(given.rows, specs)
-
-    def _bound(self, given: Given) -> tuple[Given, Naming]:
-        """Settles what the job's names stand for, as far as that needs no inferred signature."""
-        contract, source = self._contract, given.source
-        specs = contract.fixed(given).signature.inputs if contract.is_fixed else None
-        inputs = len(specs) if specs else 0 if contract.preprocess else self.setup.info.required_inputs
-        self._naming = naming = contract.naming.for_job(source, given.types)
-        has_an_input_per_column = source.kind == "features" and len(source.columns) == inputs > 1
-        if has_an_input_per_column:
-            expected = list(specs or self.setup.info.input_names)
-            given = dataclasses.replace(given, source=_as_named(source, expected))
-        if specs and not contract.example_has_names and _has_payloads(given):
-            self._learn_names(given, naming, specs)
-        return given, naming
-
-    def _learn_names(self, given: Given, naming: Naming, specs: Specs) -> None:
-        """Reads the first payloads for the names in them.
-
-        That costs a Spark job. Payloads for a model with one input seldom have names, so after one sample
-        without any, later jobs skip it.
-        """
-        worth = Cost.WORK if len(specs) > 1 else Cost.LITTLE if self._names_may_show else Cost.NOTHING
-        with suppress_refusals():  # a DataFrame that cannot be read will say so when it runs
-            if given.rows and given.rows.cost() <= worth:
-                columns = given.rows.sample()
-                has_rows = len(columns[0]) > 0
-                if len(specs) == 1:
-                    values = payloads_of(columns[0])
-                    columns = [[value for value in values if may_have_names(value) or field_names(value)]]
-                sample = self._contract.search(given, naming).sample(given.source, columns, specs)
-                self._names_may_show = bool(sample.names_shown or naming.learnt) or not has_rows
-
-    def _own_rows(self, proven: Proven, given: Given, naming: Naming) -> tuple[Tensors, ...]:
+    def _own_rows(self, contract: Contract, proven: Proven, given: Given) -> tuple[Tensors, ...]:
         """Rows to check the model on. With a declared signature, only if cheap to fetch or an engine needs them."""
         worth = Cost.LITTLE if self.setup.settings.engine == "torch" else Cost.WORK
         with suppress_refusals():
-            if given.rows and (not self._contract.is_fixed or given.rows.cost() <= worth):
-                search = self._contract.search(given, naming)
+            if proven.table is None and given.rows and (not contract.is_fixed or given.rows.cost() <= worth):
+                search = contract.search(given, self._naming)
                 return search.own_rows(proven.signature.inputs, given.source, given.rows.sample())
         return ()
 
-    def _sample(self, proven: Proven, given: Given, naming: Naming) -> tuple[Tensors, ...]:
+    def _sample(self, contract: Contract, proven: Proven, given: Given) -> tuple[Tensors, ...]:
         """Rows to calibrate and judge a lower precision on. None if there are too few."""
         rows: tuple[Tensors, ...] = ()
         with suppress_refusals():
             if given.rows and given.rows.cost() <= Cost.WORK:
-                search, specs = self._contract.search(given, naming), proven.signature.inputs
+                search, specs = contract.search(given, self._naming), proven.signature.inputs
                 rows = search.own_rows(specs, given.source, given.rows.wide_sample(), MANY)
         return rows if len(rows) >= FEWEST_ROWS else ()
 
-    def _check_binding(self, given: Given, naming: Naming, inputs: list[str]) -> None:
-        source, binder = given.source, Binder(naming.orders, quiet=True)
-        labels = source.names(())
-        if source.kind == "named":
-            check_names(source.inputs, lambda names: binder.inputs(names, inputs, are_columns=True))
-        elif source.kind == "features":
-            check_names(labels, binder.positions, ". Give the columns those names")
-            moved = settled_positions(labels, [self.setup.info.column_names]) or []
-            if self._contract.preprocess and moved != sorted(moved):
-                warnings.warn(
-                    f"the model was fitted on the columns {show_names(self.setup.info.column_names)}, and preprocess "
-                    f"gets them in the order {show_names(labels)}; they are not reordered",
-                    stacklevel=2,
-                )
-        naming.log_once(inputs)
+    def _proof(self, contract: Contract, proven: Proven, given: Given, version: str) -> tuple[Proven, Choice]:
+        """Checks the model and tries the engine once for each signature, and again when its first real rows come.
 
-    def _proof(self, proven: Proven, given: Given, naming: Naming) -> tuple[Proven, Choice]:
-        """Tries batching and the engine once for each signature, and again when its first real rows come."""
-        proofs = self._proofs.setdefault(_key(proven), [])
-        settings, recipe = self.setup.settings, self.setup.package.recipe
+        A function that has changed since has another ``version``, and is checked anew.
+        """
+        proofs = self._proofs.setdefault((_key(proven), proven.table, version), [])
+        settings, package = self.setup.settings, self.setup.package
         wants_sample = settings.tolerance and (not proofs or proofs[-1][1].wants_rows)
-        sample = self._sample(proven, given, naming) if wants_sample else ()
+        sample = self._sample(contract, proven, given) if wants_sample else ()
         if sample or not (proofs and proofs[-1][0].rows):
-            proven = dataclasses.replace(proven, rows=self._own_rows(proven, given, naming))
+            proven = dataclasses.replace(proven, rows=self._own_rows(contract, proven, given))
         if proven.rows or not proofs:
-            run = self._contract.dry_run()
-            was_limited = any(earlier.signature.max_batch for earlier, _ in proofs)
-            was_limited |= self._contract.remembered.mixes_rows
-            proven = with_batch_limit(proven, run, recipe, was_limited)
+            run = contract.dry_run()
+            is_declared = self.setup.inputs or any(spec.sparse for spec in proven.signature.inputs.values())
+            is_in_doubt = contract.info.may_skip_zeros and not (is_declared or contract.preprocess)
+            proven = proven.with_signature(refuses_sparse=is_in_doubt)
+            if package.traits.may_be_compared:
+                was_limited = contract.remembered.mixes_rows or any(
+                    each.signature.max_batch for each, _ in proofs
+                )
+                proven = checked(proven, run, package.recipe, self._pickles.libraries, was_limited)
             trials = functools.partial(trials_for, run, proven, sample)
-            engine = choose_engine(recipe, settings.engine, settings.precision, settings.tolerance, trials)
-            if engine.recipe is not recipe:  # a graph takes one dtype
+            engine = choose_engine(
+                package.recipe, settings.engine, settings.precision, settings.tolerance, trials
+            )
+            if engine.recipe is not package.recipe:  # A graph takes one dtype.
                 proven = proven.with_signature(wider={})
+            if settings.precision or settings.tolerance:  # A lower precision has its own check.
+                proven = dataclasses.replace(proven.with_signature(rounding=math.inf), reference=None)
             proofs.append((proven, engine))
+        if proofs[-1][0].signature.refuses_sparse:
+            refuse_sparse_rows(
+                dataclasses.replace(proven, rows=proven.rows or self._own_rows(contract, proven, given)),
+                given,
+            )
         return proofs[-1]
 
 
@@ -360,18 +356,9 @@ def _key(proven: Proven) -> object:
     return tuple(proven.signature.inputs.items()), proven.signature.prediction, proven.signature.min_batch
 
 
-def _as_named(source: InputColumns, inputs: Sequence[str]) -> InputColumns:
-    """One column for each input. If expressions or nested fields match only some inputs' names, order decides."""
-    names = source.names(())
-    is_partial = 0 < len(same_names(names, inputs)) < len(names)
-    if len(set(names)) < len(names) or (is_partial and names != source.columns):
-        names = tuple(map(str, range(len(names))))
-    return InputColumns("named", source.columns, names)
-
-
-def _has_payloads(given: Given) -> bool:
-    """The null type stands for a list of Python values."""
-    return any(is_text(type) or is_binary(type) or pa.types.is_null(type) for type in given.types)
+def _is_a_record(example: Any) -> bool:
+    text = example.decode(errors="replace") if isinstance(example, bytes) else example
+    return isinstance(example, Mapping) or bool(field_names(example)) or str(text).lstrip().startswith("{")
 
 
 def _without_batch_axis(batch: Tensors) -> Tensors:

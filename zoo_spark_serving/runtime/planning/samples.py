@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from ...codecs import UnknownFormatError
-from ...codecs.base import Codec, DecodeOptions, Layout, Request
+from ...codecs.base import Codec, DecodeOptions, Layout, Request, gives_order
 from ...columns.reading import is_binary, leaf_values, null_mask
 from ...errors import DecodeError, InputError, describe
 from ...models.base import ModelInfo
@@ -34,11 +34,16 @@ class Sample:
     unreachable: list[Exception] = field(default_factory=list)
     """The codec's failures to connect."""
 
+    ordered: list[Order] = field(default_factory=list)
+    """The names of the tensors in each request whose protocol gives them an order."""
+
     @property
-    def names_shown(self) -> list[Order]:
-        keys = (tuple(request.instances[0]) for request in self.requests)
-        columns = [request.columns for request in self.requests if request.columns]
-        return columns + [names for names in keys if len(names) > 1 and not are_numbered(names)]
+    def vector_names(self) -> list[Order]:
+        return [request.columns for request in self.requests if request.columns]
+
+    @property
+    def tensor_names(self) -> list[Order]:
+        return [names for request in self.requests if (names := _tensor_names(request))]
 
     def add(self, source: InputColumns, columns: Sequence[Column]) -> None:
         source, columns = unpack(source, columns[: len(source.columns)])
@@ -86,7 +91,9 @@ class Sample:
 
     def _read_value(self, value: object, column: Column) -> Request | None:
         try:
-            return read_value(value, self.codec, self.options)[1]
+            codec, request = read_value(value, self.codec, self.options)
+            self.ordered += [names] if gives_order(codec) and (names := _tensor_names(request)) else []
+            return request
         except (DecodeError, InputError) as error:
             self.problems.append(describe(error))
             self.unreachable += [error] * is_connection_failure(error)
@@ -95,6 +102,12 @@ class Sample:
                 text = value.decode(errors="replace") if isinstance(value, bytes) else value
                 return Request([{"0": np.array(text, object)}])
             return None
+
+
+def _tensor_names(request: Request) -> Order:
+    """Empty where they say nothing of which tensor is which."""
+    names = tuple(request.instances[0]) if request.instances else ()
+    return names if len(names) > 1 and not are_numbered(names) else ()
 
 
 def in_settled_order(request: Request, orders: Sequence[Order], info: ModelInfo, keep_order: bool) -> Request:

@@ -4,28 +4,29 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
+from ...checks.probes import plain_batches
+from ...checks.reference import Reference
 from ...codecs.base import Codec, DecodeOptions, Layout
 from ...codecs.formats.raw import RawCodec
-from ...columns.cells import made_up_table
-from ...columns.table import TABLE, table_in
-from ...errors import ConfigError, ModelError, NoSignatureError, OutageError, Retryable, describe
+from ...columns.table import Table
+from ...errors import ConfigError, InputError, ModelError, NoSignatureError, OutageError, Retryable, describe
 from ...models.base import ModelInfo
 from ...models.outages import is_connection_failure, suppress_refusals
-from ...models.samples import made_up
-from ...tensors import Limits, Specs, Tensor, Tensors, TensorSpec, as_batch_of_one, show_specs
+from ...names import name_set
+from ...tensors import Limits, Specs, Tensors, TensorSpec, as_batch_of_one, show_specs
 from ..blocks import MEMORY_BUDGET, Block, Failures
 from ..plan import Signature
 from ..reading.binder import Binder
 from ..reading.columns import Column, InputColumns
 from ..reading.conform import Fitter
 from ..reading.inputs import reader_for
-from .dry_run import DryRun, is_contract_breach
+from ..scoring.dry_run import DryRun, is_contract_breach
 from .first_rows import FEW, FirstRows, spread
 from .guesses import guesses, wider_dtypes, with_free_axes
 from .naming import Naming
@@ -45,6 +46,9 @@ class Proven:
     """A batch of one that is known to score."""
     rows: tuple[Tensors, ...] = ()
     """Some of the job's own rows, each a batch of one that fits the signature. The model may refuse any."""
+    table: Table | None = None
+    """For a model that takes a table: the rows to check it on, as they came."""
+    reference: Reference | None = None
 
     def with_signature(self, **changes: Any) -> Proven:
         return replace(self, signature=replace(self.signature, **changes))
@@ -73,7 +77,7 @@ class SignatureSearch:
         batches = map(as_batch_of_one, known)
         fitted = (fitter.fit(Block.of_rows(np.arange(1), batch), Layout.INSTANCES) for batch in batches)
         instances = itertools.chain(
-            (block.tensors for block in fitted if block is not None), _plain_batches(specs)
+            (block.tensors for block in fitted if block is not None), plain_batches(specs)
         )
         proven = self._first_working((specs, instance) for instance in instances)
         for columns in rows.runs() if rows and not proven else ():
@@ -102,14 +106,41 @@ class SignatureSearch:
                     return tuple(rows[:-1] or rows)
         return tuple(rows)
 
-    def sample(self, source: InputColumns, columns: Sequence[Column], specs: Specs | None) -> Sample:
-        """Reads the rows, and learns their names."""
+    def sample(
+        self, source: InputColumns, columns: Sequence[Column], specs: Specs | None, is_example: bool = False
+    ) -> Sample:
+        """Reads the rows, and learns the order of their names where there is only one way to read it."""
         sample = Sample(self.codec, DecodeOptions(self.limits, specs, self.naming.orders, 1))
         sample.add(source, columns)
         self._problems += sample.problems
         self._unreachable += [] if sample.requests else sample.unreachable
-        self.naming.learn(sample.names_shown)
+        own = list(specs or (() if self.run.steps.preprocess else self.run.info.input_names))
+        takes_one = len(own) < 2 or (not specs and self.run.info.required_inputs < 2)
+        if is_example:
+            self.naming.learn(sample.vector_names + sample.tensor_names)
+        else:
+            self.naming.learn(sample.ordered if len(own) > 1 else sample.tensor_names)
+            self.naming.learn_of_vectors(sample.vector_names if takes_one else [])
+        self._refuse_unknown_names(
+            sample, own if specs or not self.run.info.takes_other_inputs else [], source
+        )
         return sample
+
+    def _refuse_unknown_names(self, sample: Sample, own: list[str], source: InputColumns) -> None:
+        """If most rows have such names, the job is set up wrongly. Otherwise they are those rows' errors."""
+        shown = Counter(map(name_set, sample.vector_names + sample.tensor_names)).most_common(1)
+        if source.kind != "column" or not shown or 2 * shown[0][1] <= len(sample.requests):
+            return
+        binder, names = Binder(self.naming.orders), shown[0][0]
+        if tensors := next((each for each in sample.tensor_names if name_set(each) == names), None):
+            if len(own) > 1 and name_set(own).isdisjoint(names):
+                check_names(
+                    tensors, lambda given: binder.inputs(given, own[: len(given)], tensors in sample.ordered)
+                )
+        elif not names <= name_set(own):
+            check_names(
+                next(each for each in sample.vector_names if name_set(each) == names), binder.positions
+            )
 
     def inferred(
         self, source: InputColumns, columns: Sequence[Column], is_example: bool = False
@@ -117,7 +148,7 @@ class SignatureSearch:
         info = ModelInfo() if self.run.steps.preprocess else self.run.info
         requests = [
             in_settled_order(request, self.naming.orders, info, keep_order=is_example)
-            for request in self.sample(source, columns, self._raw_inputs()).requests
+            for request in self.sample(source, columns, self._raw_inputs(), is_example).requests
         ]
         candidates = guesses(requests, info, self.many, self.limits, self._problems)
         first = next(candidates, None)
@@ -147,23 +178,20 @@ class SignatureSearch:
         if self.run.info.table:
             return ConfigError(
                 f"the model scored none of {what}: {'; '.join(reasons) or 'there are none'}. Check the columns' "
-                "types, or pass a row that it accepts as example={column: value}"
+                "types, or pass a row that it accepts as example={column: value}. To prepare the DataFrame yourself, "
+                'pass zs.Model(function, takes="table") with a function that calls the model'
             )
         return ConfigError(
             f"the model's signature could not be fixed from {what}: {'; '.join(reasons) or 'there are none'}. "
             f"Pass an instance that the model accepts as {_HOW_TO_DECLARE}"
         )
 
+    def fitter(self, specs: Specs) -> Fitter:
+        info = None if self.run.steps.preprocess else self.run.info
+        return Fitter.of(specs, self.limits, True, self.naming.orders, info)
+
     def _read(self, specs: Specs, source: InputColumns, columns: Sequence[Column]) -> Iterator[Block]:
-        failures, takes_missing = Failures(), self.run.info.takes_missing and not self.run.steps.preprocess
-        fitter = Fitter(
-            specs,
-            self.limits,
-            True,
-            failures,
-            Binder(self.naming.orders, quiet=True),
-            takes_missing=takes_missing,
-        )
+        fitter, failures = self.fitter(specs), Failures()
         yield from reader_for(source, self.codec, fitter, FEW).read(columns[: len(source.columns)], failures)
         self._problems += (message for _, message in failures.by_row.values())
 
@@ -210,9 +238,8 @@ def with_float_dtype(specs: Specs, dtype: str | None) -> Specs:
     }
 
 
-def _plain_batches(specs: Specs) -> Iterator[Tensors]:
-    """Ones before zeros, which divide badly; small free axes before those that image models need."""
-    if table := table_in(specs):
-        return iter([{TABLE: cast(Tensor, made_up_table(table))}])
-    sizes = (8, 1, 64, 224) if any(None in spec.shape for spec in specs.values()) else (1,)
-    return (as_batch_of_one(made_up(specs, size, fill=fill)) for size in sizes for fill in (1, 0))
+def check_names(names: Sequence[str], match: Callable[[list[str]], object]) -> None:
+    try:
+        match(list(names))
+    except InputError as error:
+        raise ConfigError(f"the inputs do not match the model's: {error}") from None

@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 
 from ...codecs.paths import PathCodec
-from ...columns.table import Table
+from ...columns.table import NOT_FOR_ARROW, Table
 from ...errors import ConfigError
 from ...tensors import Limits, Tensors
 from ..settings import Settings
@@ -46,7 +46,7 @@ def planner_from(state: State) -> Planner:
     arguments, learnt = state["arguments"], state["learnt"]
     settings = Settings(**arguments["settings"] | {"limits": Limits(**arguments["settings"]["limits"])})
     instance = {
-        name: Table(part) if isinstance(part, pa.RecordBatch) else part
+        name: Table.of(part) if isinstance(part, pa.RecordBatch) else part
         for name, part in learnt["instance"].items()
     }
     planner = Planner(
@@ -99,4 +99,9 @@ def _from_old_planner(planner: dict[str, Any]) -> State:
 def _plain(instance: Tensors) -> dict[str, Any]:
     """A slice of an Arrow table would be pickled with all the rows around it, so its one row is copied."""
     parts: dict[str, Any] = instance
-    return {name: part.arrow.take([0]) if isinstance(part, Table) else part for name, part in parts.items()}
+    try:
+        return {
+            name: part.take([0]).arrow if isinstance(part, Table) else part for name, part in parts.items()
+        }
+    except NOT_FOR_ARROW:  # A made-up row will stand in for one that holds the user's own objects.
+        return {}

@@ -6,25 +6,31 @@ import contextlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import pyarrow as pa
 
+from ...checks.probes import made_up_table
 from ...codecs import read
 from ...codecs.base import Cells, DecodeOptions
-from ...columns.frames import column_of
-from ...columns.reading import is_binary, is_text
-from ...columns.table import TABLE, TableSpec
+from ...columns.reading import is_binary, is_number, is_text
+from ...columns.table import NOT_FOR_ARROW, TABLE, Table, TableSpec, column_of
 from ...errors import ConfigError, DecodeError, InputError
+from ...models.outages import suppress_refusals
 from ...tensors import Limits
+from ..blocks import Failures
 from ..reading.columns import ONE_COLUMN, Column, InputColumns
 from ..reading.records import RecordReader, TableRow
-from ..reading.tables import check_types, named_columns, values_of
+from ..reading.tables import TableReader, check_types, named_columns, values_of
 from .contract import Contract, Given
+from .converting import affordable, with_conversions
+from .first_rows import Cost
 from .naming import Naming
 from .search import Proven, no_signature
 
 _RECORDS_SEEN = 1024
+_ENOUGH_ROWS = 256
+_ONE_RECORD = replace(ONE_COLUMN, for_table=True)
 
 
 class TableContract(Contract):
@@ -34,7 +40,8 @@ class TableContract(Contract):
         self._table = table
         super().__init__(*others)
         self.is_fixed = bool(table.columns) or self.example is not None
-        self._by_spec: dict[object, Proven] = {}
+        self._by_spec: dict[object, tuple[Proven, int, list[str]]] = {}
+        """Each with how many of a job's rows it has seen, and which columns had a null in them."""
 
     @property
     def naming(self) -> Naming:
@@ -59,13 +66,54 @@ class TableContract(Contract):
     def for_job(self, given: Given, naming: Naming) -> Proven:
         if not given.types and (latest := self._latest(given)):  # a UDF, or a model to save
             return latest
-        spec = self._with_job(self._with_example(given), given)
+        shown = self._with_example(given)
+        spec = self._with_later_columns(self._with_job(shown, given))
         if not spec.columns:
             raise no_signature()
-        if spec not in self._by_spec:
-            self._by_spec[spec] = self._prove(spec, given, naming)
-        self.proven = self._by_spec[spec]
-        return self.proven
+        key = spec, tuple(given.types)
+        proven, count, nulls = self._by_spec.get(key, (None, 0, []))
+        wants_rows = proven is None or count < _ENOUGH_ROWS or _may_need_conversions(spec)
+        rows = self._own_rows(spec, given, naming) if wants_rows else None
+        with_nulls = (
+            [name for name, cells in rows.columns.items() if getattr(cells, "null_count", 0)] if rows else []
+        )
+        if proven is None or (
+            rows and (len(rows) > 4 * count or (with_nulls != nulls and _may_need_conversions(spec)))
+        ):
+            proven = self._prove(spec, shown, rows, given, naming)
+            self._by_spec[key] = proven, len(rows or ()), with_nulls
+        self.proven = proven
+        return proven
+
+    def _with_later_columns(self, spec: TableSpec) -> TableSpec:
+        """What a step inside the model knows helps to make up a row, and stands in where no job shows the columns."""
+        if (later := self.info.later_columns) is None or self.preprocess:
+            return spec
+        if not spec.columns:
+            return spec.with_columns(later.columns)
+        examples = {each.name: each.example for each in later.columns}
+        return spec.with_columns(
+            replace(each, example=examples.get(each.name))
+            if each.example is None and is_text(each.likely_type)
+            else each
+            for each in spec.columns
+        )
+
+    def _own_rows(self, spec: TableSpec, given: Given, naming: Naming) -> Table | None:
+        """They are not fetched where that would run a shuffle again, unless they may decide a column's dtype."""
+        worth = Cost.WORK if _may_need_conversions(spec) else Cost.LITTLE
+        with suppress_refusals():  # A DataFrame that cannot be read will say so when it runs.
+            if given.rows and (not self.is_fixed or given.rows.cost() <= worth):
+                are_small = all(is_number(type) or pa.types.is_temporal(type) for type in given.types)
+                return self._extracted(spec, given.source, given.rows.many(are_small), given, naming)
+        return None
+
+    def _extracted(
+        self, spec: TableSpec, source: InputColumns, columns: Sequence[Column], given: Given, naming: Naming
+    ) -> Table | None:
+        reader = TableReader(source, given.codec, self.search(given, naming).fitter({TABLE: spec}), 16)
+        block = max(reader.extract(columns[: len(source.columns)], Failures()), key=len, default=None)
+        return cast(Table, block.tensors[TABLE]) if block else None
 
     def _with_example(self, given: Given) -> TableSpec:
         if self.example is None:
@@ -95,12 +143,22 @@ class TableContract(Contract):
             return spec
         return _having_seen(spec, _records_in(given.rows.sample()[0], spec, given, self._settings.limits))
 
-    def _prove(self, spec: TableSpec, given: Given, naming: Naming) -> Proven:
+    def _prove(
+        self, spec: TableSpec, shown: TableSpec, rows: Table | None, given: Given, naming: Naming
+    ) -> Proven:
         """A function's own rows come before a made-up one, whose answer may be of another type."""
-        search, specs = self.search(given, naming), {TABLE: spec}
-        proven = None
+        search, proven = self.search(given, naming), None
+        if rows is None and self.example is not None and not given.types:
+            rows = self._extracted(spec, _ONE_RECORD, [[self.example]], given, naming)
+        rows = rows or made_up_table(spec)
+        if search.run.calls_the_model:
+            rows = affordable(search.run, spec, rows)
+            spec = with_conversions(
+                search.run, spec, rows, shown if self.example is not None else TableSpec()
+            )
+        specs = {TABLE: spec}
         if self.example is not None and (not spec.is_open or not given.types):
-            proven = search.fitting(specs, replace(ONE_COLUMN, for_table=True), [[self.example]])
+            proven = search.fitting(specs, _ONE_RECORD, [[self.example]])
             if proven is None:
                 raise search.failure("example=")
         for columns in given.rows.runs() if spec.is_open and given.rows else ():
@@ -109,7 +167,15 @@ class TableContract(Contract):
         proven = proven or search.declared(specs, (), given.source, None if spec.is_open else given.rows)
         if proven is None:
             raise search.failure("the first rows" if given.rows else "the made-up rows")
-        return proven
+        return replace(proven, table=rows)
+
+
+def _may_need_conversions(spec: TableSpec) -> bool:
+    """Users' code reads a column whose dtype changes with a null, or that pandas has in two ways."""
+    types = (each.seen for each in spec.columns if each.type is None and each.seen is not None)
+    return any(
+        pa.types.is_integer(type) or pa.types.is_boolean(type) or pa.types.is_date(type) for type in types
+    )
 
 
 def _holds_cells(given: Given) -> bool:
@@ -163,17 +229,19 @@ def _having_seen(spec: TableSpec, records: Sequence[TableRow], keep_values: bool
             for name, position in found.items():
                 values[name].append(record.values[position])
     types = {name: _commonest_type(each) for name, each in values.items()}
-    examples = {name: column_of(each[:1])[0].as_py() for name, each in values.items() if each and keep_values}
-    return spec.having_seen(
-        types, {name: v for name, v in examples.items() if not isinstance(v, list | dict | bytes)}
-    )
+    examples = {
+        name: column_of(each[:1])[0].as_py()
+        for name, each in values.items()
+        if each and keep_values and not (pa.types.is_nested(types[name]) or is_binary(types[name]))
+    }
+    return spec.having_seen(types, examples)
 
 
 def _commonest_type(values: Sequence[Any]) -> pa.DataType:
     """Whole numbers among fractions count as those."""
     types: Counter[pa.DataType] = Counter()
     for value in values[:_RECORDS_SEEN]:
-        with contextlib.suppress(pa.ArrowException, OverflowError, UnicodeError, TypeError):
+        with contextlib.suppress(*NOT_FOR_ARROW):
             types[column_of([value]).type] += 1
     del types[pa.null()]
     if types[pa.float64()]:

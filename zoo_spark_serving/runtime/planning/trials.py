@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from ...checks.probes import made_up_batch, resized
 from ...columns.table import table_in
-from ...engines.base import Trials, resized
+from ...engines.base import Trials
 from ...models.outages import suppress_refusals
-from ...models.samples import made_up
-from ...tensors import BYTES, STRING, Specs, Tensors
+from ...tensors import STRING, Tensors
 from ..blocks import MEMORY_BUDGET
-from .dry_run import DryRun
+from ..scoring.dry_run import DryRun
 from .search import Proven
 
 _FREE_SIZES = ((32, 0), (7, 4), (65, 3), (1, 0))
@@ -33,7 +33,7 @@ def trials_for(run: DryRun, proven: Proven, sample: Sequence[Tensors] = ()) -> T
     has_free_axis = any(None in spec.shape or spec.dtype == STRING for spec in specs.values())
     shapes = _FREE_SIZES if has_free_axis else _FREE_SIZES[:1] * 2
     counts = (trials.usual_rows, 1, 2, 3)
-    varied = [_varied(specs, count, *shape) for count, shape in zip(counts, shapes, strict=False)]
+    varied = [made_up_batch(specs, count, *shape) for count, shape in zip(counts, shapes, strict=False)]
     known = [resized(proven.instance, count) for count in (2, 3, 1)]
     trials.made_up = _accepted(run, proven, [*varied, *known], trials)
     # Twice over, since an older torch exports for batches of two and more.
@@ -63,10 +63,3 @@ def _accepted(run: DryRun, proven: Proven, rows: Iterable[Tensors], trials: Tria
             if run.is_safe(proven.signature.inputs, batch) and (run.info.key_columns or trials.accept(batch)):
                 accepted.append(batch)
     return accepted
-
-
-def _varied(specs: Specs, count: int, size: int, step: int) -> Tensors:
-    """Texts differ in length within a batch, so that padding is tried too."""
-    is_text = all(spec.dtype in (STRING, BYTES) and not spec.shape for spec in specs.values())
-    rows = [made_up(specs, max(size - row % 4 * is_text, 1), size + row, step) for row in range(count)]
-    return {name: np.stack([np.asarray(row[name]) for row in rows]) for name in specs}

@@ -41,6 +41,11 @@ class PickleCache:
             self._by_recipe[id(recipe)] = Pickled(recipe, "the model")
         return self._by_recipe[id(recipe)]
 
+    @property
+    def libraries(self) -> list[str]:
+        """Those that the models need, as far as they have been pickled."""
+        return [name for pickled in self._by_recipe.values() for name in pickled.libraries]
+
     def version(self, package: Package, arguments: dict[str, Any], overrides: tuple[str, ...]) -> str:
         """The package's own version or a digest of its model, amended for whatever else changes answers."""
         around = {

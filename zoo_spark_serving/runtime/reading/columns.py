@@ -10,10 +10,11 @@ import numpy as np
 import pyarrow as pa
 
 from ...columns import reading, structs
+from ...columns.table import Table, is_missing
 from ...errors import ConfigError
 
 Column: TypeAlias = Any
-"""An Arrow array, or a list of Python values where Arrow could not hold them all."""
+"""An Arrow array, a list of Python values where Arrow could not hold them all, or a ``Table`` of the user's Series."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class InputColumns:
     """They feed a model that takes a table, and so may be of any type."""
     local_times: bool = False
     """Timestamps lose their zone, as they do when Spark makes a pandas DataFrame."""
+    text_is_literal: bool = False
+    """A string is the text for a model that takes one, even where it looks like a request."""
 
     @classmethod
     def parse(cls, input: Any) -> InputColumns:
@@ -81,8 +84,27 @@ def payloads_of(column: Column) -> list[Any]:
 
 def row_at(columns: Sequence[Column], position: int) -> list[Column]:
     """A copy, which does not keep the whole batch in memory."""
-    rows = (column[position : position + 1] for column in columns)
-    return [row if isinstance(row, list) else pa.concat_arrays([row]) for row in rows]
+    return rows_at(columns, [position])
+
+
+def rows_at(columns: Sequence[Column], rows: Any) -> list[Column]:
+    positions = pa.array(np.asarray(rows), pa.int64())
+    return [
+        [each[row] for row in rows] if isinstance(each, list) else each.take(positions) for each in columns
+    ]
+
+
+def has_a_null(columns: Sequence[Column]) -> list[np.ndarray]:
+    """A mask for each column, and for each field of a struct or a table."""
+    masks = []
+    for column in columns:
+        if isinstance(column, Table | pa.StructArray):
+            masks += has_a_null(
+                list(column.columns.values()) if isinstance(column, Table) else column.flatten()
+            )
+        elif not isinstance(column, list):
+            masks.append(is_missing(column))
+    return masks
 
 
 def spread_positions(total: int, count: int) -> list[int]:
@@ -101,7 +123,11 @@ def read_tensors(column: pa.Array, reject: reading.Reject) -> Iterator[reading.G
 def unpack(source: InputColumns, columns: Sequence[Column]) -> tuple[InputColumns, list[Column]]:
     """A struct column stands for named inputs, one per field."""
     plain = [c.dictionary_decode() if isinstance(c, pa.DictionaryArray) else c for c in columns]
-    if source.kind == "column" and not isinstance(plain[0], list) and _is_struct_of_inputs(plain[0].type):
+    if (
+        source.kind == "column"
+        and isinstance(plain[0], pa.StructArray)
+        and _is_struct_of_inputs(plain[0].type)
+    ):
         fields = structs.fields_of(plain[0])
         return InputColumns("named", tuple(fields), tuple(fields)), list(fields.values())
     return source, plain

@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from ...codecs.base import Layout
 from ...errors import DecodeError, InputError, describe
+from ...models.base import ModelInfo
 from ...names import Order
 from ...tensors import BYTES, STRING, Limits, SparseTensor, Specs, Tensor, TensorSpec, show_shape
 from ..blocks import Block, Failures
@@ -31,15 +33,42 @@ class Fitter:
     wider: Mapping[str, str] = field(default_factory=dict)
     """See ``Signature.wider``."""
     takes_missing: bool = False
+    kept_dtypes: tuple[str, ...] = ()
+    """See ``ModelInfo.kept_dtypes``."""
+    refuses_sparse: bool = False
 
-    def fit(self, block: Block, layout: Layout, flat_ok: bool = False, columns: Order = ()) -> Block | None:
+    @classmethod
+    def of(
+        cls,
+        specs: Specs,
+        limits: Limits,
+        many: bool,
+        orders: tuple[Order, ...],
+        info: ModelInfo | None,
+        **more: Any,
+    ) -> Fitter:
+        """``info`` is the model's, unless a step comes before it."""
+        info = info or ModelInfo()
+        return cls(
+            specs, limits, many, Failures(), Binder(orders), takes_missing=info.takes_missing,
+            kept_dtypes=info.kept_dtypes, **more,
+        )  # fmt: skip
+
+    def fit(
+        self,
+        block: Block,
+        layout: Layout,
+        flat_ok: bool = False,
+        columns: Order = (),
+        has_order: bool = False,
+    ) -> Block | None:
         """``flat_ok`` lets a flat vector fill a fixed shape, for columns that cannot carry one.
 
-        ``columns`` names the values of each instance's one vector.
+        ``columns`` names the values of each instance's one vector. ``has_order`` is the binder's ``is_given``.
         """
         try:
-            block = self._split_instances(self._named(block), layout)
-            block = self._in_model_order(block, columns) if columns else block
+            block = self._split_instances(self._named(block, has_order), layout)
+            block = self._in_model_order(block, columns, has_order) if columns else block
             shaped = {name: self._shaped(name, t, flat_ok, layout) for name, t in block.tensors.items()}
             block = block.with_tensors(shaped)
             for name in self.specs:
@@ -57,13 +86,13 @@ class Fitter:
         block = block.with_tensors({**block.tensors, name: tensor})
         return block[np.delete(np.arange(len(block)), list(refused))] if refused else block
 
-    def _named(self, block: Block) -> Block:
-        fed = self.binder.inputs(list(block.tensors), list(self.specs))
+    def _named(self, block: Block, has_order: bool) -> Block:
+        fed = self.binder.inputs(list(block.tensors), list(self.specs), has_order)
         named = dict(zip(fed, block.tensors.values(), strict=True))
         return block.with_tensors({name: named[name] for name in self.specs})
 
-    def _in_model_order(self, block: Block, columns: Order) -> Block:
-        positions = self.binder.positions(columns)
+    def _in_model_order(self, block: Block, columns: Order, has_order: bool) -> Block:
+        positions = self.binder.positions(columns, has_order)
         if positions == sorted(positions):
             return block
         order = np.argsort(positions)
@@ -71,6 +100,8 @@ class Fitter:
 
     def _dtype_for(self, name: str, tensor: Tensor) -> str:
         dtype = self.specs[name].dtype
+        if dtype == "float64" and tensor.dtype.name in self.kept_dtypes:
+            return tensor.dtype.name
         return self.wider[name] if name in self.wider and not np.can_cast(tensor.dtype, dtype) else dtype
 
     def _split_instances(self, block: Block, layout: Layout) -> Block:
@@ -98,6 +129,8 @@ class Fitter:
 
     def _shaped(self, name: str, tensor: Tensor, flat_ok: bool, layout: Layout) -> Tensor:
         spec, shape = self.specs[name], tensor.shape[1:]
+        if self.refuses_sparse and isinstance(tensor, SparseTensor):
+            raise InputError(sparse_question(name, spec))
         if not (spec.sparse and isinstance(tensor, SparseTensor)):
             self.limits.check_shape(shape, f"input {name!r}")
             if isinstance(tensor, SparseTensor):
@@ -111,6 +144,14 @@ class Fitter:
         if is_scalar or is_flat:
             return _reshaped(tensor, wanted)
         raise InputError(f"input {name!r}: {_wrong_shape(shape, spec, layout)}")
+
+
+def sparse_question(name: str, spec: TensorSpec) -> str:
+    declared = f"inputs={{{name!r}: zs.TensorSpec({spec.dtype!r}, {list(spec.shape)}, sparse=True)}}"
+    return (
+        "XGBoost takes the zeros that a sparse vector leaves out for missing if it was fitted on a sparse matrix, "
+        f"and the model does not say whether it was. If so, pass {declared}; if not, the same with sparse=False"
+    )
 
 
 def needs_many(count: int) -> str:

@@ -9,8 +9,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ...codecs.base import Cells, Codec, DecodeOptions, Layout
+from ...codecs.formats.text import LiteralText
 from ...columns.casting import cast_numbers
-from ...columns.reading import group_equal, leaf_values, null_mask, with_nans
+from ...columns.reading import group_equal, is_text, leaf_values, null_mask, with_nans
 from ...columns.table import table_in
 from ...errors import InputError, describe
 from ...tensors import BYTES, STRING
@@ -29,7 +30,7 @@ class InputReader:
         self._source, self._specs, self._codec, self._fitter = source, fitter.specs, codec, fitter
         self._most_instances = most_instances if fitter.many else 2  # to know that it has several
         self._rows_at_once = sys.maxsize
-        self._readers: dict[tuple[str, ...], PayloadReader] = {}
+        self._readers: dict[tuple[str | bool, ...], PayloadReader] = {}
 
     def read(
         self, columns: Sequence[Column], failures: Failures, origins: dict[int, Origin] | None = None
@@ -50,8 +51,12 @@ class InputReader:
             options = DecodeOptions(
                 fitter.limits, fitter.specs, fitter.binder.orders, self._most_instances, cells
             )
-            reader = self._readers.setdefault(tuple(fitter.specs), PayloadReader(self._codec, options))
-            yield from reader.read(column, fitter, origins)
+            is_literal = self._is_literal(column, fitter)
+            reader = PayloadReader(LiteralText() if is_literal else self._codec, options)
+            reader = self._readers.setdefault((*fitter.specs, is_literal), reader)
+            # JSON's 3 may be meant as 3.0, so a request keeps only the width of its floats.
+            floats = tuple(dtype for dtype in fitter.kept_dtypes if dtype.startswith("float"))
+            yield from reader.read(column, dataclasses.replace(fitter, kept_dtypes=floats), origins)
             return
         name, spec = next(iter(fitter.specs.items()))
 
@@ -63,9 +68,22 @@ class InputReader:
             if len(block) and (fitted := fitter.fit(block, Layout.BARE, flat_ok=True)) is not None:
                 yield fitted
 
+    def _is_literal(self, column: Column, fitter: Fitter) -> bool:
+        takes_text = [(spec.dtype, spec.shape) for spec in fitter.specs.values()] in (
+            [(STRING, ())],
+            [(STRING, (1,))],
+        )
+        if not (takes_text and self._source.text_is_literal):
+            return False
+        return (
+            set(map(type, column)) <= {str, np.str_, type(None)}
+            if isinstance(column, list)
+            else is_text(column.type)
+        )
+
     def _read_named(self, source: InputColumns, columns: Sequence[Column], fitter: Fitter) -> Iterator[Block]:
         try:
-            names = fitter.binder.inputs(source.inputs, list(self._specs), are_columns=True)
+            names = fitter.binder.inputs(source.inputs, list(self._specs), source.is_list)
         except InputError as error:
             fitter.failures.add(range(len(columns[0])), "input", describe(error))
             return
@@ -120,6 +138,8 @@ def reader_for(
 def _read_features(source: InputColumns, columns: Sequence[Column], fitter: Fitter) -> Iterator[Block]:
     name, spec = next(iter(fitter.specs.items()))
     dtype = np.dtype(np.float64 if spec.dtype in (STRING, BYTES) else spec.dtype)
+    if dtype == np.float64 and fitter.kept_dtypes:
+        dtype = _joined_dtype(columns, fitter.kept_dtypes)
     count = len(columns[0])
     matrix = np.empty((len(columns), count), dtype)
     # Column by column: a common type for integers and floats could itself change an integer.
@@ -136,8 +156,19 @@ def _read_features(source: InputColumns, columns: Sequence[Column], fitter: Fitt
             fitter.failures.add([row], "input", f"column {label!r}: expected {dtype}, {got}")
     rows = np.flatnonzero(~fitter.failures.mask(count))
     block = Block.of_rows(rows, {name: matrix.T[rows]})
-    if len(block) and (fitted := fitter.fit(block, Layout.INSTANCES, True, source.names(()))) is not None:
+    if (
+        len(block)
+        and (fitted := fitter.fit(block, Layout.INSTANCES, True, source.names(()), source.is_list))
+        is not None
+    ):
         yield fitted
+
+
+def _joined_dtype(columns: Sequence[Column], kept: tuple[str, ...]) -> np.dtype:
+    """The dtype that NumPy gives these columns together, if the model takes that as it is."""
+    dtype = np.result_type(*(leaf_values(column[:0]).dtype for column in columns))
+    has_no_null = dtype.kind == "f" or not any(column.null_count for column in columns)
+    return dtype if dtype.name in kept and has_no_null else np.dtype(np.float64)
 
 
 def _zip_blocks(parts: list[list[Block]], count: int, failures: Failures) -> Iterator[Block]:

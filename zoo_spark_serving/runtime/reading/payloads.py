@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ...codecs.base import Codec, DecodeOptions, Layout, Request
+from ...codecs.base import Codec, DecodeOptions, Layout, Request, gives_order
 from ...codecs.templates import Template, learn_template
 from ...codecs.templates.byte_rows import ByteRows
 from ...errors import DecodeError, InputError, describe
@@ -49,13 +49,15 @@ class PayloadReader:
         self, column: Column, fitter: Fitter, origins: dict[int, Origin] | None = None
     ) -> Iterator[Block]:
         """``origins``, if given, is filled in for every row that could be read."""
-        for (layout, columns), block in regroup(self._raw_blocks(column, fitter, origins), _PLAIN_GROUP):
-            if (fitted := fitter.fit(block, layout, columns=columns)) is not None:
+        for (layout, columns, is_ordered), block in regroup(
+            self._raw_blocks(column, fitter, origins), _PLAIN_GROUP
+        ):
+            if (fitted := fitter.fit(block, layout, False, columns, is_ordered)) is not None:
                 yield fitted
 
     def _raw_blocks(
         self, column: Column, fitter: Fitter, origins: dict[int, Origin] | None
-    ) -> Iterator[tuple[tuple[Layout, Order], Block]]:
+    ) -> Iterator[tuple[tuple[Layout, Order, bool], Block]]:
         left, as_bytes = np.ones(len(column), bool), functools.cache(lambda: ByteRows.of(column))
         for template, origin in self._templates:
             yield from _matching(template, origin, as_bytes(), left, origins)
@@ -69,7 +71,10 @@ class PayloadReader:
                 origins[row] = origin
             for slot, instance in enumerate(request.instances):
                 tensors = as_batch_of_one(instance)
-                yield (request.layout, request.columns), Block(np.array([row]), np.array([slot]), tensors)
+                yield (
+                    (request.layout, request.columns, gives_order(origin.codec)),
+                    Block(np.array([row]), np.array([slot]), tensors),
+                )
             if tries and is_payload(value) and left.sum() >= _WORTH_A_TEMPLATE:
                 tries -= 1
                 if (learnt := self._learn(value, origin, request)) is not None:
@@ -110,11 +115,11 @@ def _left_over(column: Column, left: np.ndarray) -> Iterator[tuple[int, Any]]:
 
 def _matching(
     template: Template, origin: Origin, offered: ByteRows, left: np.ndarray, origins: dict[int, Origin] | None
-) -> Iterator[tuple[tuple[Layout, Order], Block]]:
+) -> Iterator[tuple[tuple[Layout, Order, bool], Block]]:
     rows = np.flatnonzero(left)
     for positions, tensors in template.match(offered[rows]):
         matched = rows[positions]
         left[matched] = False
         if origins is not None:
             origins.update(dict.fromkeys(matched.tolist(), origin))
-        yield (template.layout, origin.columns), Block.of_rows(matched, tensors)
+        yield (template.layout, origin.columns, gives_order(origin.codec)), Block.of_rows(matched, tensors)

@@ -1,10 +1,10 @@
-"""From the input columns to the rows of a model that takes a table."""
+"""From the input columns to the rows of a model that takes a table: extracting its columns, then fitting them."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -13,15 +13,33 @@ import pyarrow.compute as pc
 from ...codecs.base import Codec
 from ...columns import reading, structs
 from ...columns.cells import can_feed, conformed, mismatch
-from ...columns.frames import column_of
-from ...columns.table import TABLE, ColumnSpec, Table, TableSpec, table_in
+from ...columns.conversions import NULL_AS_NAN
+from ...columns.frames import objects_of
+from ...columns.table import (
+    NOT_FOR_ARROW,
+    NUMBER,
+    TABLE,
+    Cells,
+    ColumnSpec,
+    Table,
+    TableSpec,
+    column_of,
+    is_missing,
+    is_series,
+    table_in,
+    type_of_cells,
+)
 from ...errors import ConfigError, DecodeError, InputError, describe
 from ...models.isolation import isolate
+from ...tensors import Tensor
 from ..blocks import Block, Failures
 from .columns import Column, InputColumns, holds_payloads, payloads_of
 from .conform import Fitter, needs_many
 from .payloads import Origin
 from .records import RecordReader, TableRow
+
+_NARROW = (pa.bool_(), pa.int8(), pa.int16(), pa.uint8(), pa.uint16())
+"""NumPy joins these with a float32 column as float32, and any wider number as float64."""
 
 
 def table_source(input: Any, spec: TableSpec, available: Sequence[str]) -> InputColumns:
@@ -51,32 +69,36 @@ def named_columns(
     if source.kind == "column":
         if pa.types.is_struct(types[0]) and not structs.is_vector(types[0]):
             names = [field.name for field in types[0]]
-        elif not (len(spec.columns) == 1 and _is_a_cell(types[0], spec.columns[0], names[0])):
+        elif not (len(spec.columns) == 1 and _is_a_cell(types[0], spec.columns[0], source)):
             return None
     if spec.is_open and not spec.columns:
         return {name: position for position, name in enumerate(names)}
     try:
         return spec.positions(names, by_order=source.is_list or len(names) == 1)
     except InputError as error:
-        raise ConfigError(str(error)) from None
+        raise ConfigError(f"{error}. To say which column is which, pass input={{its name: column}}") from None
 
 
-def _is_a_cell(type: pa.DataType, column: ColumnSpec, name: str) -> bool:
+def _is_a_cell(type: pa.DataType, column: ColumnSpec, source: InputColumns) -> bool:
     if pa.types.is_null(type) or structs.is_vector(type):
         return False
     if reading.is_list(type):
         return reading.is_list(column.likely_type)
-    return name == column.name or not (reading.is_text(type) or reading.is_binary(type))
+    if reading.is_text(type) and source.text_is_literal and reading.is_text(column.likely_type):
+        return True
+    return source.columns[0] == column.name or not (reading.is_text(type) or reading.is_binary(type))
 
 
 def fields_or_columns(source: InputColumns, columns: Sequence[Column]) -> list[Column]:
     """What ``named_columns`` counts in."""
+    if isinstance(columns[0], Table):
+        return list(columns[0].columns.values())
     is_struct = source.kind == "column" and isinstance(columns[0], pa.StructArray)
     return columns[0].flatten() if is_struct else list(columns)
 
 
 def type_of(column: Column) -> pa.DataType:
-    return pa.null() if isinstance(column, list) else column.type
+    return pa.null() if isinstance(column, list) else type_of_cells(column)
 
 
 def check_types(spec: TableSpec, types: dict[str, pa.DataType]) -> None:
@@ -99,6 +121,13 @@ class TableReader:
     def read(
         self, columns: Sequence[Column], failures: Failures, origins: dict[int, Origin] | None = None
     ) -> Iterator[Block]:
+        for block in self.extract(columns, failures, origins):
+            yield from fit_table(block, self._spec, failures)
+
+    def extract(
+        self, columns: Sequence[Column], failures: Failures, origins: dict[int, Origin] | None = None
+    ) -> Iterator[Block]:
+        """The model's columns in the types in which they came. Python's values get the model's, where it has any."""
         found = named_columns(self._source, self._spec, list(map(type_of, columns)))
         if found is None:
             block, cells = self._from_records(columns[0], failures, origins)
@@ -107,32 +136,34 @@ class TableReader:
             cells = {name: parts[position] for name, position in found.items()}
             check_types(self._spec, {name: type_of(column) for name, column in cells.items()})
             block = Block.of_rows(np.arange(len(columns[0])), {})
-            if parts[0] is not columns[0] and columns[0].null_count:
-                failures.add(
-                    np.flatnonzero(reading.null_mask(columns[0])), "input", "expected a value, got null"
-                )
-        if len(block):
-            wanted = (column for column in self._spec.columns if column.name in cells)
-            table: Any = Table.of(
-                {each.name: self._typed(each, cells[each.name], block, failures) for each in wanted}
-            )
-            block = block.with_tensors({TABLE: table})
-            if failures.by_row:
-                block = block[np.flatnonzero(~failures.mask(len(columns[0]))[block.rows])]
-            yield from [block] * bool(len(block))
+            if isinstance(columns[0], pa.StructArray) and parts[0] is not columns[0]:
+                nulls = np.flatnonzero(reading.null_mask(columns[0]))
+                failures.add(nulls, "input", "expected a value, got null")
+        wanted = [column for column in self._spec.columns if column.name in cells]
+        for rows in _rows_of_one_type(wanted, cells, len(block)):
+            is_all = len(rows) == len(block)
+            part = block if is_all else block[rows]
+            own = {each: cells[each.name] if is_all else _taken(cells[each.name], rows) for each in wanted}
+            table = Table({each.name: self._cells(each, own[each], part, failures) for each in wanted})
+            yield from _without_failed(part, table, failures)
 
-    def _typed(self, column: ColumnSpec, cells: Column, block: Block, failures: Failures) -> pa.Array:
-        """With null in place of each value that does not fit, whose row has then failed."""
-        wanted = column.likely_type if isinstance(cells, list) else column.type
+    def _cells(self, column: ColumnSpec, cells: Column, block: Block, failures: Failures) -> Cells:
+        """With null in place of each value that cannot be read, whose row has then failed."""
+        if is_series(cells):
+            return cells
+        if not isinstance(cells, list):
+            array = _in_local_time(cells) if self._source.local_times else cells
+            return _where_it_can(lambda span: _checked_text(array[span], column.name), block, failures)
+        if column.type is None and any(issubclass(kind, dict | list) for kind in set(map(type, cells))):
+            return objects_of(cells)
 
         def convert(span: slice) -> pa.Array:
-            if not isinstance(cells, list):
-                array = _in_local_time(cells[span]) if self._source.local_times else cells[span]
-                return conformed(_checked_text(array, column.name), column, wanted)
             try:
-                return conformed(column_of(cells[span]), column, wanted)
-            except (pa.ArrowException, OverflowError, UnicodeError, TypeError):
+                array = column_of(cells[span])
+            except NOT_FOR_ARROW:
                 raise InputError(f"column {column.name!r}: cannot read {cells[span][0]!r:.60}") from None
+            is_free = _is_free(column) and not pa.types.is_null(array.type)
+            return conformed(array, column, None if is_free else column.likely_type)
 
         return _where_it_can(convert, block, failures)
 
@@ -173,6 +204,93 @@ class TableReader:
         return list(map(found.get, self._spec.names))
 
 
+def fit_table(block: Block, spec: TableSpec, failures: Failures) -> Iterator[Block]:
+    """Casts the columns whose types the model proves, and gives blocks whose dtypes depend on no row's neighbours."""
+    table = cast(Table, block.tensors[TABLE])
+    has_float32 = any(not is_series(cells) and cells.type == pa.float32() for cells in table.columns.values())
+    columns, conversions = {}, dict(spec.conversions)
+    for column in (each for each in spec.columns if each.name in table.columns):
+        cells = table.columns[column.name]
+        if not column.nullable:
+            why = f"column {column.name!r}: expected a value, got null"
+            for position in np.flatnonzero(is_missing(cells)).tolist():
+                failures.add_instance(
+                    block, position, "input", why + _NEIGHBOURS_FILL_IT * (column.type is None)
+                )
+        if not is_series(cells) and _needs_a_cast(cells.type, column.type, has_float32):
+            cells = _where_it_can(functools.partial(_cast, cells, column), block, failures)
+        if not is_series(cells) and column.type == pa.string() and _has_text_dtype():
+            conversions.setdefault(
+                column.name, NULL_AS_NAN
+            )  # It changes no answer, and an encoder is quicker.
+        columns[column.name] = cells
+    for whole in _without_failed(block, Table(columns, conversions), failures):
+        groups = _null_groups(cast(Table, whole.tensors[TABLE]))
+        yield from [whole] if groups is None else (whole[rows] for rows in groups)
+
+
+_NEIGHBOURS_FILL_IT = (
+    ", which the model would fill from the rows around it. Fill it first, or with an imputer that was fitted"
+)
+
+
+@functools.cache
+def _has_text_dtype() -> bool:
+    import pandas as pd
+
+    return pd.__version__ >= "3"
+
+
+def _needs_a_cast(given: pa.DataType, fitted: pa.DataType | None, has_float32: bool) -> bool:
+    """Floats stay as wide as they are, since trees behind a scaler can tell a float32 from a double."""
+    if fitted == NUMBER and (pa.types.is_floating(given) or (has_float32 and given in _NARROW)):
+        return False
+    return fitted is not None and given != fitted
+
+
+def _cast(cells: pa.Array, column: ColumnSpec, span: slice) -> pa.Array:
+    return conformed(cells[span], column, column.type)
+
+
+def changes_with_nulls(cells: Cells) -> bool:
+    """NumPy has no null for integers and booleans, so one null changes the dtype of the whole column."""
+    return not is_series(cells) and (pa.types.is_integer(cells.type) or pa.types.is_boolean(cells.type))
+
+
+def _null_groups(table: Table) -> Iterator[np.ndarray] | None:
+    """The rows, grouped by which of those columns are null. None where they may all stay together."""
+    plain = (cells for name, cells in table.columns.items() if name not in table.conversions)
+    masks = [reading.null_mask(cells) for cells in plain if changes_with_nulls(cells) and cells.null_count]
+    return reading.group_equal(np.packbits(np.column_stack(masks), axis=1)) if masks else None
+
+
+def _is_free(column: ColumnSpec) -> bool:
+    """Neither the model nor an example or a job has given it a type."""
+    return column.type is None and column.seen is None
+
+
+def _rows_of_one_type(
+    columns: Sequence[ColumnSpec], cells: dict[str, Column], count: int
+) -> list[np.ndarray]:
+    """In a column without a type, 3 stays an integer even where another row has 3.5."""
+    keys = []
+    for values in (cells[each.name] for each in columns if _is_free(each)):
+        if isinstance(values, list) and len(set(map(type, values)) - {type(None)}) > 1:
+            keys.append([id(type(value)) for value in values])
+    return list(reading.group_equal(np.array(keys, np.int64).reshape(len(keys), count).T))
+
+
+def _taken(cells: Column, rows: np.ndarray) -> Column:
+    return [cells[row] for row in rows] if isinstance(cells, list) else cells.take(rows)
+
+
+def _without_failed(block: Block, table: Table, failures: Failures) -> Iterator[Block]:
+    block = block.with_tensors({TABLE: cast(Tensor, table)})
+    if failures.by_row and (is_failed := np.isin(block.rows, list(failures.by_row))).any():
+        block = block[np.flatnonzero(~is_failed)]
+    yield from [block] * bool(len(block))
+
+
 def values_of(column: Column) -> list[Any]:
     """Each row of a column that holds rows whole."""
     if holds_payloads(column):
@@ -200,7 +318,9 @@ def _where_it_can(convert: Callable[[slice], pa.Array], block: Block, failures: 
     places = np.full(len(block), -1)
     converted = np.concatenate([np.arange(span.start, span.stop) for span, _ in parts])
     places[converted] = np.arange(len(converted))
-    return pa.concat_arrays([array for _, array in parts]).take(pa.array(places, mask=places < 0))
+    type = next((array.type for _, array in parts if array.null_count < len(array)), parts[0][1].type)
+    arrays = [array if array.null_count < len(array) else pa.nulls(len(array), type) for _, array in parts]
+    return pa.concat_arrays(arrays).take(pa.array(places, mask=places < 0))
 
 
 def _checked_text(array: pa.Array, name: str) -> pa.Array:

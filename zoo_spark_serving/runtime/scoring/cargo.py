@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
+from ...checks.reference import Reference
 from ...errors import ModelError
 from ...models.base import Placement, Recipe
 from ...models.libraries import difference, refuse_misreading, suspecting
@@ -17,7 +18,7 @@ from ...secret import SecretValues
 from ...tensors import Tensors
 from ..hosting.cache import Cache
 from ..plan import Plan, Steps
-from .sample import usable_model
+from .sample import reproduces, usable_model
 
 _models = Cache(max_entries=8, max_bytes=4 * 2**30, freeze=True, on_drop=lambda loaded: loaded[0].close())
 _steps = Cache(max_entries=8, max_bytes=2**30)
@@ -81,6 +82,8 @@ class Cargo:
     """Stands for the Scorer. No two share a loaded model, since it may have read a file that has changed since."""
     generation: int = 0
     """A later one makes the workers load the owner's model again."""
+    reference: Parcel | None = None
+    """The driver's rows and answers."""
 
     @classmethod
     def pack(
@@ -91,6 +94,7 @@ class Cargo:
         sample: Tensors | None = None,
         send: Callable[[Pickled, bool], Parcel] = LocalParcel,
         slot: str | None = None,
+        reference: Reference | None = None,
     ) -> Cargo:
         """``model`` is the recipe's pickle. ``send`` is also told whether a pickle is likely to be light."""
         around = Pickled(steps, "preprocess, postprocess or the codec")
@@ -101,9 +105,10 @@ class Cargo:
         row = None if sample is None else send(Pickled(sample, "the sample"), True)
         secrets = SecretValues(model.secrets | around.secrets)
         rest = row, libraries, slot, tuple((model.libraries | around.libraries).items()), secrets
+        answers = send(Pickled(reference, "the sample"), True) if reference else None
         if model.classes & around.classes:
-            return cls(send(Pickled((recipe, steps), "the model"), False), None, *rest)
-        return cls(send(model, False), send(around, True), *rest)
+            return cls(send(Pickled((recipe, steps), "the model"), False), None, *rest, reference=answers)
+        return cls(send(model, False), send(around, True), *rest, reference=answers)
 
     @property
     def other_versions(self) -> str | None:
@@ -116,7 +121,7 @@ class Cargo:
         return tuple(self._key(parcel) for parcel in (self.model, self.steps) if parcel)
 
     def load(self, placement: Placement, plan: Plan | None = None) -> tuple[LoadedModel, Steps]:
-        """With a ``plan``, a model that is to run on a GPU is tried there first."""
+        """With a ``plan``, the model must give the driver's answers, and one for a GPU is tried there first."""
         self.secrets.receive()
         key, slot = (
             (self._key(self.model), placement),
@@ -127,7 +132,15 @@ class Cargo:
             model, steps = _models.get(
                 key, lambda: self._load_model(placement, plan), self.model.nbytes, slot
             )
-            return model, steps or self.load_steps()
+            steps = steps or self.load_steps()
+            is_new = plan and self.reference and self.reference.digest not in model.has_reproduced
+            with failing_the_job("the driver's sample"):
+                reference = open_parcel(self.reference) if is_new and self.reference else None
+        if plan and self.reference and reference:
+            on_gpu = placement.device != "cpu" and not model.stays_on_cpu
+            if reproduces(reference, model, plan, steps, dict(self.versions), on_gpu):
+                model.has_reproduced.add(self.reference.digest)
+        return model, steps
 
     def load_steps(self) -> Steps:
         self.secrets.receive()

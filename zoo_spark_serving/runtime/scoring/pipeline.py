@@ -11,18 +11,19 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from ...checks.comparing import Answers, shortened
 from ...codecs.base import DecodeOptions
 from ...columns.declared import as_declared
 from ...columns.table import is_table
 from ...errors import OutageError, Retryable, describe
 from ...models.base import Placement
-from ...models.isolation import isolate
+from ...models.isolation import isolate, once
 from ...models.loaded import Batch, LoadedModel
 from ...models.outages import patiently
 from ...tensors import Tensors, show_shape
 from ..blocks import MEMORY_BUDGET, Block, Failures, regroup
 from ..plan import TIMINGS_TYPE, Plan, Steps
-from ..reading.columns import Column, holds_payloads, payloads_of, row_at
+from ..reading.columns import Column, has_a_null, holds_payloads, payloads_of, row_at, rows_at
 from ..reading.conform import needs_many
 from ..reading.events.reader import EventReader, EventSlice
 from ..reading.payloads import Origin
@@ -34,7 +35,7 @@ from .overlap import map_ahead
 from .replies import Replier
 from .results import Results, Scored, error_column, shadow_column
 from .sample import require_working_model, score_sample
-from .witnesses import Noting, OutageCheck, Witness, outcome_of
+from .witnesses import Noting, OutageCheck, Witness, outcome_of, without_witnesses
 
 _FIRST_SLICE_SECONDS = 2.0  # A slow model answers its first rows early, which keeps show() short.
 MAX_SLICE_ROWS = 16_384
@@ -108,7 +109,8 @@ class Pipeline:
                 batch, rows = self._learnt.sizer.size, min(self._slice_rows, self._most_rows())
                 if self.decode_threads:  # a GPU gets a whole batch, if its results fit
                     rows = max(rows, min(batch, int(MEMORY_BUDGET / max(self._learnt.row_bytes, 1))))
-                rows = rows // batch * batch or rows
+                # A slice may be tried again as a whole, so a costly model's has only one call.
+                rows = batch if self._plan.traits.costly else rows // batch * batch or rows
                 yield (part := self._slice(columns, start, rows, first_row))
                 start, first_row = start + rows, first_row + len(part)
                 self._slice_rows = min(self._slice_rows * 4, MAX_SLICE_ROWS)
@@ -119,7 +121,8 @@ class Pipeline:
 
     def _slice(self, columns: Sequence[Column], start: int, rows: int, first_row: int) -> _Slice:
         part = _Slice([column[start : start + rows] for column in columns], first_row)
-        part.failures = Failures(OutageCheck(part.columns, self._try_row, self._known_good).attempt)
+        check = OutageCheck(part.columns, self._try_row, self._known_good)
+        part.failures = Failures(without_witnesses if self._plan.traits.costly else check.attempt)
         part.blocks = self._model_inputs(part)
         return part
 
@@ -235,7 +238,11 @@ class Pipeline:
 
         started = time.perf_counter()
         attempt = _attempting("model", call, part.failures)
-        yield from (scored for _, scored in isolate(attempt, len(batch), failed, sizer.ran_out_of_memory))
+        if self._plan.traits.costly:
+            results = once(lambda span: without_witnesses("model", lambda: call(span)), len(batch), failed)
+        else:
+            results = isolate(attempt, len(batch), failed, sizer.ran_out_of_memory)
+        yield from (scored for _, scored in results)
         seconds = time.perf_counter() - started
         part.model_seconds += seconds
         sizer.took(len(batch), seconds)
@@ -261,12 +268,37 @@ class Pipeline:
             learnt.good_row = row_at(part.columns, int(scored[-1].rows[-1]))
         if self._plan.doubts_model and _ends_in_failure(part.failures, scored):
             require_working_model(self.score_sample)
+        if learnt.audit.is_due(len(part), time.perf_counter() - started):
+            self._audit(part, scored)
         if part.events:
             part.events.blame_missing_values(part.failures)
         columns = self._result_columns(part, scored)
         if self._plan.timings:
             columns.append(self._timings(len(part), decode_seconds, part.model_seconds))
         return columns
+
+    def _audit(self, part: _Slice, scored: list[Scored]) -> None:
+        plan, sizer = self._plan, self._learnt.sizer
+        inputs = part.columns[: len(plan.source.columns)]
+        columns = part.columns[: len(inputs) + len(plan.info.key_columns)]
+
+        def answers(some: _Slice, results: list[Scored]) -> Answers:
+            failed = some.failures.mask(len(some))
+            return Answers(Results(results, failed, plan.signature.prediction).per_row(failed, many=True))
+
+        def score(rows: np.ndarray) -> Answers:
+            some = self._slice(rows_at(columns, rows), 0, len(rows), 0)
+            batches = (batch for block in some.blocks for batch in sizer.batches(block, sizer.in_model))
+            return answers(some, [each for batch in batches for each in self._predicted(batch, some)])
+
+        def show(row: int) -> str:
+            values = [each if isinstance(each, list) else each.to_pylist() for each in rows_at(inputs, [row])]
+            return shortened([each[0] for each in values], 250)
+
+        def find_nulls() -> np.ndarray:
+            return np.any([np.zeros(len(part), bool), *has_a_null(inputs)], axis=0)
+
+        self._learnt.audit.run(score, answers(part, scored), find_nulls, sizer.size, show)
 
     def _result_columns(self, part: _Slice, scored: list[Scored]) -> list[pa.Array]:
         plan, count, failures, type = self._plan, len(part), part.failures, self._plan.signature.prediction

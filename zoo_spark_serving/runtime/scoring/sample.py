@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
+from ...checks.comparing import Answers
+from ...checks.reference import Reference
 from ...errors import ModelError, OutageError, Retryable, SpoiltProcessError, describe
 from ...models.base import Placement
+from ...models.isolation import is_out_of_memory, raise_if_fatal
+from ...models.libraries import environment
 from ...models.loaded import LoadedModel
 from ...models.outages import is_connection_failure
 from ...tensors import Tensors
 from ..blocks import Block
 from ..plan import Plan, Steps
 from .calls import ModelCall, Predictor, dry_batch, preprocessed
+from .dry_run import DryRun
 
 _TRIES = 5
 
@@ -25,6 +31,31 @@ def score_sample(sample: Tensors, plan: Plan, steps: Steps, call: Predictor) -> 
     if steps.preprocess is not None:
         block = preprocessed(steps.preprocess, block, plan.signature.inputs, plan.info)[0]
     call.predictions(dry_batch(block, plan.info), plan.signature.min_batch)
+
+
+class _NoEvidence(ModelError):
+    """A service is down or memory is short, which says nothing of the model's answers."""
+
+
+def reproduces(
+    reference: Reference, model: LoadedModel, plan: Plan, steps: Steps, libraries: Iterable[str], on_gpu: bool
+) -> bool:
+    """Raises unless this worker gives the driver's answers. False where that could not be told now."""
+    run = DryRun(model, plan.info, steps, None, reference.output_type)
+
+    def score(batch: Tensors) -> Answers:
+        try:
+            return run.answers(plan.signature.inputs, batch, plan.signature.min_batch)
+        except Exception as error:
+            if is_connection_failure(error) or is_out_of_memory(error):
+                raise _NoEvidence from error
+            raise_if_fatal(error)
+            raise
+
+    with contextlib.suppress(_NoEvidence):
+        reference.reproduce(score, environment(libraries), on_gpu)
+        return True
+    return False
 
 
 def require_working_model(score: Callable[[], None]) -> None:

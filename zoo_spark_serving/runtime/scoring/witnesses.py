@@ -67,6 +67,16 @@ class OutageCheck:
         return witness() is False
 
 
+def without_witnesses(stage: str, call: Callable[[], T]) -> T:
+    """For a costly model, where no other row may be sent to tell. A call that cannot connect counts as an outage."""
+    try:
+        return call()
+    except Exception as error:
+        if is_connection_failure(error):
+            raise Retryable(f"a call fails in {stage} with {describe(error)}") from error
+        raise
+
+
 class Noting:
     """Stands in for ``OutageCheck`` while a witness is scored."""
 

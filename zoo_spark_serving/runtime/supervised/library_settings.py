@@ -21,6 +21,30 @@ def _set_decimals(decimal: Any, value: tuple[int, str]) -> None:
     decimal.getcontext().prec, decimal.getcontext().rounding = value
 
 
+def _of_sklearn(name: str, default: Any) -> _Setting:
+    return _Setting(
+        "sklearn", default, lambda sklearn: sklearn.get_config()[name],
+        lambda sklearn, value: sklearn.set_config(**{name: value}),
+    )  # fmt: skip
+
+
+def _of_pandas(name: str, is_in_version_3: bool = False) -> _Setting:
+    """Its default differs between versions, so None stands for it. pandas 3 has kept only some of these options."""
+
+    def has_it(pandas: Any) -> bool:
+        return pandas.__version__ >= "2.2" and (pandas.__version__ < "3" or is_in_version_3)
+
+    def read(pandas: Any) -> Any:
+        is_changed = has_it(pandas) and pandas.get_option(name) != (pandas.__version__ >= "3")
+        return pandas.get_option(name) if is_changed else None
+
+    def write(pandas: Any, value: Any) -> None:
+        if has_it(pandas):
+            pandas.set_option(name, pandas.__version__ >= "3" if value is None else value)
+
+    return _Setting("pandas", None, read, write)
+
+
 _SETTINGS = {
     "float errors": _Setting(
         "numpy", {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"},
@@ -38,11 +62,17 @@ _SETTINGS = {
     "gradients": _Setting(
         "torch", True, lambda torch: torch.is_grad_enabled(), lambda torch, value: torch.set_grad_enabled(value)
     ),
-    "transform output": _Setting(
-        "sklearn", "default",
-        lambda sklearn: sklearn.get_config()["transform_output"],
-        lambda sklearn, value: sklearn.set_config(transform_output=value),
+    "matmul precision": _Setting(
+        "torch", "highest",
+        lambda torch: torch.get_float32_matmul_precision(),
+        lambda torch, name: torch.set_float32_matmul_precision(name),
     ),
+    "transform output": _of_sklearn("transform_output", "default"),
+    "assume finite": _of_sklearn("assume_finite", False),
+    "metadata routing": _of_sklearn("enable_metadata_routing", False),
+    "strings": _of_pandas("future.infer_string", is_in_version_3=True),
+    "copy on write": _of_pandas("mode.copy_on_write"),
+    "downcasting": _of_pandas("future.no_silent_downcasting"),
 }  # fmt: skip
 
 

@@ -15,7 +15,7 @@ from pyspark.sql import Column, SparkSession
 from pyspark.sql import functions as F
 
 from ...columns.table import table_in
-from ...errors import ConfigError, concerning
+from ...errors import ConfigError, concerning, did_you_mean
 from ...runtime.planning.job import Job
 from ...runtime.planning.planner import Planner
 from ...runtime.reading.columns import InputColumns
@@ -40,12 +40,20 @@ class Selection:
     fields: Fields | None
     keep: dict[str, str]
     """The field or column to copy under each name."""
+    optional: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, messages: Messages, fields: Fields | None, keep: Fields | None) -> Selection:
+    def of(
+        cls, messages: Messages, fields: Fields | None, keep: Fields | None, optional: Fields | None
+    ) -> Selection:
         if fields is not None:
             _names_in(fields, "fields")
-        return cls(messages, fields, {} if keep is None else _by_output_name(keep))
+        return cls(
+            messages,
+            fields,
+            {} if keep is None else _by_output_name(keep),
+            tuple(_names_in(optional or [], "optional")),
+        )
 
     def kept(self) -> dict[str, Column]:
         """As a table has them."""
@@ -62,26 +70,31 @@ class Selection:
         """The job, and the columns that it reads."""
         messages, setup, frame = self.messages, planner.setup, self.messages.frame
         many = messages.holds_requests and (self.fields is None or reply is not None)
-        options = {"many": many, "reply": reply, "timings": True}
+        options = {"many": many, "reply": reply, "timings": True, "is_served": True}
         keys = [
             name for name in setup.info.key_columns if messages.holds_requests and name not in frame.columns
         ]
         keep = {name: path for name, path in self.keep.items() if not self._is_column(path)}
         if not (keys or keep or self._reads_events(planner)):
-            return plan_for(
-                planner, frame, source_in(frame, self.fields or messages.input, setup), **options
-            )[:2]
-        with concerning("fields") if self.fields else contextlib.nullcontext():
-            job, events = self._planned_on_events(planner, options)
-        columns = tuple(dict.fromkeys(name for name in events.source.columns if self._is_column(name)))
-        inputs = [input_column(frame, name) for name in columns]
-        dataclasses.replace(events.source, columns=columns).check_types([type for _, type in inputs])
-        events = dataclasses.replace(events, columns=columns, keys=tuple(keys), registry=messages.registry)
-        events = dataclasses.replace(
-            events, keep=keep, keeps_json=reply is not None, zone=_zone_of(frame.sparkSession)
-        )
+            self._check_optional([])
+            source = source_in(frame, self.fields or messages.input, setup)
+            source = dataclasses.replace(source, text_is_literal=self.fields is not None)
+            return plan_for(planner, frame, source, **options)[:2]
         assert messages.input is not None
-        source = InputColumns("column", (messages.input, *columns))
+        with concerning("fields") if self.fields else contextlib.nullcontext():
+            events = self._events_for(planner)
+            columns = tuple(dict.fromkeys(name for name in events.source.columns if self._is_column(name)))
+            events = dataclasses.replace(
+                events, message=messages.input, columns=columns, optional=self.optional, keys=tuple(keys), keep=keep,
+                keeps_json=reply is not None, registry=messages.registry, zone=_zone_of(frame.sparkSession),
+            )  # fmt: skip
+            job = planner.plan(events.source, events=events, **options)
+            assert job.plan.events is not None
+            if not events.or_requests:
+                _check_count(job.plan.events.source, job.plan.signature.inputs)
+        self._check_optional(events.input_fields)
+        inputs = [input_column(frame, name) for name in columns]
+        dataclasses.replace(job.plan.events.source, columns=columns).check_types([type for _, type in inputs])
         routing = (
             F.lit(None) if n in keys else find_column(frame, n, "routing key")[0]
             for n in setup.info.key_columns
@@ -91,9 +104,13 @@ class Selection:
             *(column for column, _ in inputs),
             *(key.cast("string") for key in routing),
         ]
-        return dataclasses.replace(
-            job, plan=dataclasses.replace(job.plan, source=source, events=events)
-        ), read
+        return job, read
+
+    def _check_optional(self, fields: list[str]) -> None:
+        for name in (name for name in self.optional if name not in fields):
+            raise ConfigError(
+                f"optional: {name!r} is no field that the model takes; {did_you_mean(name, fields)}"
+            )
 
     def _is_column(self, name: str) -> bool:
         named = self.messages.named
@@ -107,7 +124,7 @@ class Selection:
         table = planner.setup.table
         return self.messages.registry is not None or (table is not None and not table.by_position)
 
-    def _planned_on_events(self, planner: Planner, options: dict[str, Any]) -> tuple[Job, Events]:
+    def _events_for(self, planner: Planner) -> Events:
         specs, fields = planner.signature().inputs, self.fields
         if not isinstance(fields, str | Mapping | None) and len(fields) == 1 and not _takes_one_value(specs):
             (fields,) = fields
@@ -117,12 +134,8 @@ class Selection:
         if fields is None or (table and isinstance(fields, str) and not self._is_column(fields)):
             names = tuple(table.names if table else specs)
             source = InputColumns("named", names, names, for_table=bool(table))
-            job = planner.plan(source, **options)
-            return job, Events(source, within=fields, or_requests=True)
-        source = _with_own_names(source_in(self.messages.frame, fields, planner.setup), specs)
-        job = planner.plan(source, **options)
-        _check_count(job.plan.source, job.plan.signature.inputs)
-        return job, Events(job.plan.source)
+            return Events(source, within=fields, or_requests=True)
+        return Events(_with_own_names(source_in(self.messages.frame, fields, planner.setup), specs))
 
 
 def _zone_of(spark: SparkSession) -> str:

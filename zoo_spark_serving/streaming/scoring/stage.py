@@ -37,15 +37,13 @@ def stage_for(scorer: Scorer, selection: Selection, output: Output, slot: str | 
     """Models that share a ``slot`` replace each other in the workers' memory."""
     planner, frame = planner_of(scorer), selection.messages.frame
     job, inputs = selection.plan(planner, output.reply)
-    limit, events = job.plan.settings.max_error_rate, job.plan.events
-    settings = dataclasses.replace(job.plan.settings, max_error_rate=None)  # which is the driver's to judge
-    plan = dataclasses.replace(job.plan, settings=settings, doubts_model=limit != 1)
+    plan, limit, events = job.plan, planner.setup.settings.max_error_rate, job.plan.events
     results = pa.schema(
         field.with_name(KEPT) if field.name == "kept" else field
         for field in plan.schema
         if field.name not in ("timings", "absent")
     )
-    own = Task.prepare(frame.sparkSession, planner, dataclasses.replace(job, plan=plan), slot)
+    own = Task.prepare(frame.sparkSession, planner, job, slot)
     task = MessageTask(own, len(inputs), results, max_error_rate=limit)
     if output.records:
         score = _as_records(task, inputs, selection.kept_columns(), output)

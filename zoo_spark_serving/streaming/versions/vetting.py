@@ -44,7 +44,8 @@ def vet(path: Path, model: Model, options: Mapping[str, Any], before: Vetted | N
     new.job.pickled()
     if before is not None:
         _check_signature(new, before)
-        _check_sample(new, before)
+        if new.job.sample is not None:
+            _check_sample(new, before)
     return new
 
 

@@ -7,9 +7,11 @@ from typing import Any
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
+from ....columns.table import table_in
 from ....names import same_names
 from ....runtime.planning.planner import Planner
 from ....spark.schema import column_named, quoted
+from ....tensors import STRING
 from ...source import PARSED
 from ..selection import Input, columns_of, with_vectors
 from .table import PROBLEM, TextTable
@@ -27,12 +29,25 @@ def model_input(rows: DataFrame, table: TextTable, planner: Planner) -> tuple[Da
         return _with_input(rows, table, F.struct(*fields)), PARSED
     if setup.info.takes_missing and not isinstance(input, dict) and table.has_number_inputs:
         return _with_input(rows, table, F.array(*cells)), PARSED
+    # A whole record is a request, and a text model would take a string as it is.
+    if not table.options.columns and _takes_text(planner):
+        return _with_input(rows, table, cells[0].cast("binary")), PARSED
     if not table.parsed and not table.compared:
         return rows, with_vectors(input, column_named)
     # A struct's field goes by its own name, as a column does.
     named = dict(zip(columns, cells, strict=True))
     whole = F.struct(*(cell.alias(name) for name, cell in named.items()))
     return _with_input(rows, table, whole), with_vectors(_as_fields(_named_if_partly(input, planner)), F.col)
+
+
+def _takes_text(planner: Planner) -> bool:
+    specs = planner.describe().inputs or {}
+    table = table_in(specs)
+    return (
+        len(table.columns) == 1
+        if table
+        else not specs or any(spec.dtype == STRING for spec in specs.values())
+    )
 
 
 def _named_if_partly(input: Input, planner: Planner) -> Input:

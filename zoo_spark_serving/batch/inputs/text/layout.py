@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import pyarrow as pa
 
@@ -34,6 +34,8 @@ class Needs:
     text: bool
     """To a text model, a CSV column of numbers is still text."""
     table: TableSpec | None = None
+    texts: Mapping[str, Collection[str]] = field(default_factory=dict)
+    """By column: the model's categories that are spelt like a missing value, such as NA for Namibia."""
 
 
 def lay_out(
@@ -87,7 +89,17 @@ def _for_model(
             else name in vector_columns(input) or (csv and not needs.text and _mostly_numbers(name, surveys))
         ):
             numeric.append(name)
-    return readings | _as_numbers(numeric, surveys, options)
+    readings |= _as_numbers(numeric, surveys, options)
+    for name, own in _models_names(input, needs.table).items() if csv else ():
+        spellings = _spellings(name, surveys)
+        are_truths = sum(each.truths for each in spellings) == sum(
+            each.filled - each.missing for each in spellings
+        )
+        type = pa.bool_() if name in numeric and cells[name] is None and are_truths else readings[name].type
+        readings[name] = readings[name]._replace(
+            type=type, missing=options.missing.difference(needs.texts.get(own, ()))
+        )
+    return readings
 
 
 def _for_condition(
@@ -132,15 +144,23 @@ def _input(wanted: Wanted, options: TextOptions, columns: list[str], surveys: Se
 
 def model_types(input: Input, table: TableSpec | None) -> dict[str, pa.DataType | None]:
     """For each of the file's columns that is a table model's: the type that the model asks for, if it says."""
+    types = {each.name: each.type or each.seen for each in table.columns} if table else {}
+    return {column: types.get(own) for column, own in _models_names(input, table).items()}
+
+
+def _models_names(input: Input, table: TableSpec | None) -> dict[str, str]:
+    """What a table model calls each of the file's columns."""
     if table is None or (isinstance(input, str) and not table.find([input])):
         return {}
     if not isinstance(input, list) and vector_columns(input):
         raise ConfigError("--column: a table model takes one column for each of its names")
-    columns, types = columns_of(input), {each.name: each.type or each.seen for each in table.columns}
+    columns = columns_of(input)
     names = list(input) if isinstance(input, dict) else columns
     with reraised(ConfigError, "--column"):
         found = table.find(names) if table.is_open else table.positions(names, isinstance(input, list))
-    return dict.fromkeys(columns) | {columns[position]: types[name] for name, position in found.items()}
+    return dict(zip(columns, names, strict=True)) | {
+        columns[position]: name for name, position in found.items()
+    }
 
 
 def _is_a_number_cell(type: pa.DataType | None, name: str, surveys: Sequence[Survey], csv: bool) -> bool:
@@ -168,7 +188,7 @@ def _refuse_empty(surveys: Sequence[Survey], has_columns: bool) -> None:
 
 def _mostly_numbers(name: str, surveys: Sequence[Survey]) -> bool:
     spellings = _spellings(name, surveys)
-    return 2 * sum(each.numbers for each in spellings) > sum(each.filled for each in spellings)
+    return 2 * sum(each.numbers for each in spellings) > sum(each.filled - each.missing for each in spellings)
 
 
 def _spellings(name: str, surveys: Sequence[Survey]) -> list[Spelling]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import pyarrow as pa
@@ -66,6 +67,10 @@ class Spelling:
 
     filled: int = 0
     numbers: int = 0
+    missing: int = 0
+    """Cells such as NA, which pandas reads as a missing value. NaN is among the numbers instead."""
+    truths: int = 0
+    """Cells that say true or false."""
     padded: int = 0
     """Cells such as 007, which are codes unless the model asks for a number."""
     witnesses: Counter[str] = field(default_factory=Counter)
@@ -77,12 +82,14 @@ class Spelling:
     fractional_under: frozenset[str] = frozenset()
     """The decimal marks under which the numbers are not all int64."""
 
-    def add(self, cells: pa.Array, lines: list[int]) -> None:
-        cells = tidy(cells)
+    def add(self, cells: pa.Array, lines: list[int], missing: Collection[str]) -> None:
+        self.truths += _count(pc.match_substring_regex(cells, r"(?i)^\s*(true|false)\s*$"))
+        is_missing, cells = pc.is_in(cells, pa.array(sorted(missing), pa.string())), tidy(cells)
         plain = {mark: Notation(mark).plain(cells) for mark in _OTHER_MARK}
         point, comma = plain["."].is_valid(), plain[","].is_valid()
         self.filled += len(cells) - cells.null_count
         self.numbers += _count(pc.or_(point, comma))
+        self.missing += _count(pc.and_not(is_missing, pc.or_(point, comma)))
         self.padded += _count(pc.match_substring_regex(cells, r"^0\d"))
         self.witnesses.update({".": _count(pc.and_not(point, comma)), ",": _count(pc.and_not(comma, point))})
         self.fractional_under |= {mark for mark, numbers in plain.items() if not are_int64(numbers)}

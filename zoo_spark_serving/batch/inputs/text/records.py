@@ -29,6 +29,8 @@ class TextOptions:
     optional: tuple[str, ...] = ()
     """Further input columns, which a file may lack."""
     condition: str | None = None
+    missing: frozenset[str] = frozenset()
+    """The cells of a CSV file that a table model gets as a missing value, besides blank ones."""
 
 
 class Record(NamedTuple):

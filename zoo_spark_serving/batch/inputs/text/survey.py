@@ -106,7 +106,9 @@ def survey_file(name: str, lines: Iterable[str], options: TextOptions, numeric: 
             _add_orders(survey, pattern, columns, chunk)
         for column in spelt:
             cells = as_text([record.cells.get(column) for record in chunk], bool(chunks.csv))
-            survey.spellings.setdefault(column, Spelling()).add(cells, [record.line for record in chunk])
+            survey.spellings.setdefault(column, Spelling()).add(
+                cells, [record.line for record in chunk], options.missing
+            )
     return survey
 
 

@@ -31,6 +31,8 @@ class Reading(NamedTuple):
     type: pa.DataType
     notations: dict[str, Notation] | None = None
     """By file, where its cells are parsed as numbers."""
+    missing: frozenset[str] = frozenset()
+    """The cells that stand for a missing value, besides blank ones."""
 
 
 @dataclass(frozen=True)
@@ -72,8 +74,9 @@ class TextTable:
     def _columns(self, file: str, chunk: list[Record]) -> tuple[list[pa.Array], dict[str, Problems]]:
         arrays, inputs = [], self.inputs
         problems = {PROBLEM: {row: record.problem for row, record in enumerate(chunk) if record.problem}}
-        for column, (name, type, notations) in self.readings.items():
+        for column, (name, type, notations, missing) in self.readings.items():
             values, found = [record.cells.get(name) for record in chunk], problems.setdefault(column, {})
+            values = [None if value in missing else value for value in values] if missing else values
             if notations:
                 arrays.append(
                     _numbers(name, self._cells(values, notations[file]), notations[file], type, found)
@@ -96,7 +99,7 @@ class TextTable:
 
 def _numbers(name: str, cells: pa.Array, notation: Notation, type: pa.DataType, found: Problems) -> pa.Array:
     tidied = tidy(cells)
-    numbers = notation.plain(tidied).cast(type)
+    numbers = notation.plain(tidied).cast(type)  # A truth value has become 1 or 0.
     mark = " with a decimal comma" if notation.decimal == "," else ""
     for row in pc.indices_nonzero(pc.and_not(tidied.is_valid(), numbers.is_valid())).to_pylist():
         found[row] = f"column {name!r} holds {cells[row].as_py()!r}, which is not a number{mark}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -53,6 +54,8 @@ _OUTLINE: Schema = {
 _WHAT = "SeldonMessage"
 FIRST_BYTES = (b"\x0a", b"\x12", b"\x1a")
 """Of status, meta and data. The other fields' tags are printable, so a text could start with them."""
+_ONLY_STR_DATA = re.compile(rb"\*(?:[^\t\n\r -\xff]|[\x80-\xff]+[\x01-\x7f])")
+"""The tag of ``strData``, and then a length that no text would have in that place."""
 
 
 class SeldonProtobufCodec(Format):
@@ -61,7 +64,7 @@ class SeldonProtobufCodec(Format):
 
     def recognise_bytes(self, seen: Sighting) -> Codec | None:
         """Protobuf has no magic number, so every field must be Seldon's, and they must fill the payload."""
-        if not seen.head.startswith(FIRST_BYTES) or seen.takes == BYTES:
+        if not (seen.head.startswith(FIRST_BYTES) or _ONLY_STR_DATA.match(seen.head)) or seen.takes == BYTES:
             return None
         try:
             message = ProtoReader(seen.options.limits, _WHAT, strict=True).message(seen.whole(), _OUTLINE)

@@ -36,6 +36,7 @@ _SCALARS = (pa.int32(), pa.float32(), pa.string())
 
 class ZooArrowCodec(Format):
     name = "zoo-arrow"
+    gives_order = True
     template = BinaryTemplate
 
     def recognise_bytes(self, seen: Sighting) -> Codec | None:

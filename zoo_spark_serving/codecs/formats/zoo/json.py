@@ -28,6 +28,7 @@ class ZooJsonCodec(JsonCodec):
     """Picked by ``auto``. The sender may then be a TF Serving client, which shares this envelope."""
 
     name = "zoo-json"
+    gives_order = True
     template = JsonTemplate
 
     def recognise_request(self, document: dict[str, Any]) -> Codec | None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -10,12 +11,12 @@ from typing import Any, ClassVar
 import torch
 
 from ....errors import ConfigError, InputError, did_you_mean, require
-from ....processing.text import panics_as_errors
+from ....processing.text import Tokenize, panics_as_errors
 from ....tensors import STRING, Tensors, TensorSpec
 from ...base import ModelInfo, Package, Placement, Predict
 from ...libraries import installed, release
 from ...options import Model
-from ..torch.module import torch_predict
+from ..torch.module import is_half_precision, torch_predict
 from .choice import EMBEDDING, RANKING
 from .copies import forget_use, snapshot, working_copy
 from .modules import quiet_transformers
@@ -39,6 +40,9 @@ class SentenceModel:
     is_live: bool = False
     """The user made the model, so it may hold more than its files would say."""
 
+    original: Callable[[], Any] | None = field(default=None, compare=False)
+    """Gives the user's own model, for as long as they hold it."""
+
     runs_on: ClassVar[str] = "sentence-transformers"
 
     @property
@@ -59,10 +63,40 @@ class SentenceModel:
         return replace(self, method=options.method, params=params)
 
     def describe(self) -> ModelInfo:
-        return ModelInfo(efficient_batch=16)
+        return ModelInfo(efficient_batch=16, is_half_precision=is_half_precision(self.model))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: part for name, part in vars(self).items() if name != "original"}
+
+    def plain_route(self, copied: bool) -> SentenceModel | None:
+        model = self.original and self.original()
+        if model is None or model.device.type != "cpu" or model.training:
+            return None
+        return replace(self, model=_copy_of(model) if copied else model, original=lambda: model)
+
+    def cutting_texts(self) -> SentenceModel:
+        return self
+
+    def measuring_step(self) -> Tokenize:
+        model, name = (
+            self.model,
+            self.params.get("prompt_name") or (self.method or "").removeprefix("encode_"),
+        )
+        prompts = getattr(model, "prompts", None) or {}
+        prompt = (
+            self.params.get("prompt") or prompts.get(name) or prompts.get(model.default_prompt_name) or ""
+        )
+        own = len(model.tokenizer(prompt, add_special_tokens=False)["input_ids"])
+        limit = getattr(model, "max_seq_length", None) or getattr(model, "max_length", None)
+        return Tokenize(model.tokenizer, limit and limit - own, False)
 
     def load(self, placement: Placement) -> Predict:
-        model = working_copy(self.model, self.model, placement).to(placement.device)
+        is_users_own = self.original is not None and self.original() is self.model
+        model = (
+            self.model
+            if is_users_own
+            else working_copy(self.model, self.model, placement).to(placement.device)
+        )
         call = getattr(model, self.method or _METHODS[self.task][0])
         forward = torch_predict(model, placement, ModelInfo(input_names=("input",), required_inputs=1))
 
@@ -130,7 +164,10 @@ def open_live_encoder(model: Any, task: str, options: Model) -> Package:
     _check_library(task)
     if options.task not in (None, task, *["feature-extraction"] * (task == EMBEDDING)):
         raise ConfigError(f"task={options.task!r} was asked for, but a {type(model).__name__}'s is {task!r}")
-    return replace(SentenceModel(task, _copy_of(model), is_live=True).as_package(), task=options.task)
+    return replace(
+        SentenceModel(task, _copy_of(model), is_live=True, original=weakref.ref(model)).as_package(),
+        task=options.task,
+    )
 
 
 def _copy_of(model: Any) -> Any:

@@ -34,7 +34,7 @@ def open_huggingface_folder(folder: Path, options: Model, trust: bool) -> Packag
         raise ConfigError(f'it puts a default prompt before every text; pass zs.Model(..., task="{RANKING}")')
     is_embedding = task == EMBEDDING and len(_stages(folder)) > 1 and not has_prompt
     if task == FEATURES or (is_plain and (is_embedding or task in _CLASSIFIERS)):
-        package = _open_module(folder, trust, task)
+        package = _open_module(folder, trust, task, options.long_text == "cut")
     else:
         package = open_with_library(folder, replace(options, task=task), trust)
     return replace(package, task=options.task)
@@ -76,11 +76,11 @@ def _stages(folder: Path) -> list[dict[str, Any]]:
     return read_json(folder / "modules.json") if (folder / "modules.json").is_file() else []
 
 
-def _open_module(folder: Path, trust: bool, task: str) -> Package:
+def _open_module(folder: Path, trust: bool, task: str, cuts: bool = False) -> Package:
     stages = _stages(folder)
     try:
         if not stages:
-            return _open_task_model(folder, _head_of(folder, task), trust)
+            return _open_task_model(folder, _head_of(folder, task), trust, TextSettings(cuts=cuts))
         kinds, paths = _kinds_of(stages), [inside(folder, stage["path"]) for stage in stages]
         if len(stages) == 1:
             return _open_lone_transformer(folder, paths[0], _head_of(paths[0], task), trust)
@@ -96,7 +96,7 @@ def _head_of(folder: Path, task: str) -> str:
 
 
 def _open_task_model(
-    folder: Path, task: str, trust: bool, settings: TextSettings | None = None, activation: str | None = None
+    folder: Path, task: str, trust: bool, settings: TextSettings, activation: str | None = None
 ) -> Package:
     module = build_module(folder, {"task": task}, trust)
     if task.startswith("image"):
@@ -104,7 +104,7 @@ def _open_task_model(
     else:
         # A vector per token must not gain rows from its neighbours' lengths.
         padding = task != "text-features"
-        preprocess = text_step(folder, module.model, settings or TextSettings(), trust, padding)
+        preprocess = text_step(folder, module.model, settings, trust, padding)
     postprocess = _labelling(module.model.config, activation) if task.endswith("classification") else None
     return Package(snapshot(module), preprocess.inputs, preprocess, postprocess)
 

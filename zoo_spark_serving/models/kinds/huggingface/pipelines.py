@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -14,16 +15,17 @@ import torch
 from ....columns.ddl import parse_ddl
 from ....columns.declared import as_declared
 from ....errors import ConfigError, InputError
-from ....processing.text import panics_as_errors
-from ...base import ModelInfo, Package, Placement, Versioned
+from ....processing.text import Tokenize, panics_as_errors
+from ...base import ModelInfo, Package, Placement, Recipe, Versioned
 from ...loaded import Batch, LoadedModel
 from ...options import Model
+from ..torch.module import is_half_precision
 from .choice import ALIASES
 from .copies import fix_parametrized, forget_use, is_parametrized, snapshot, working_copy
 from .images import load_image_processor
 from .modules import load_pretrained, quiet_transformers, write_pretrained
 from .tasks import TASKS, PipelineTask
-from .text import load_tokenizer
+from .text import load_tokenizer, measuring_step
 
 
 @dataclass(frozen=True)
@@ -34,17 +36,21 @@ class PipelineModel:
     is_live: bool = False
     """The user made the pipeline, so it may hold more than its files would say."""
 
+    original: Callable[[], Any] | None = field(default=None, compare=False)
+    """Gives the user's own pipeline, for as long as they hold it."""
+
     runs_on: ClassVar[str] = "transformers"
 
     def __post_init__(self) -> None:
         self._task(self.pipeline).check()
 
     def __getstate__(self) -> dict[str, Any]:
+        state = {name: part for name, part in vars(self).items() if name != "original"}
         if not is_parametrized(self.pipeline.model):
-            return vars(self)
+            return state
         pipeline = working_copy(self.pipeline, self.pipeline.model, Placement())
         fix_parametrized(pipeline.model)
-        return {**vars(self), "pipeline": pipeline, "is_live": True}
+        return {**state, "pipeline": pipeline, "is_live": True}
 
     @property
     def takes_pairs(self) -> bool:
@@ -55,7 +61,27 @@ class PipelineModel:
         return replace(self, params={**self.params, **(options.params or {})})
 
     def describe(self) -> ModelInfo:
-        return ModelInfo(efficient_batch=TASKS[self.task].efficient_batch)
+        is_half = is_half_precision(self.pipeline.model)
+        return ModelInfo(efficient_batch=TASKS[self.task].efficient_batch, is_half_precision=is_half)
+
+    def plain_route(self, copied: bool) -> Recipe | None:
+        pipeline = self.original and self.original()
+        if pipeline is None or pipeline.device.type != "cpu" or pipeline.model.training:
+            return None
+        return (
+            replace(self, pipeline=_copy_of(pipeline))
+            if copied
+            else _OwnPipeline(self.task, pipeline, self.params, True)
+        )
+
+    def cutting_texts(self) -> PipelineModel:
+        return replace(self, params={**self.params, **TASKS[self.task].cutting_params})
+
+    def measuring_step(self) -> Tokenize:
+        step = measuring_step(self.pipeline.model, self.pipeline.tokenizer)
+        return replace(
+            step, max_length=step.max_length and step.max_length - self._task(self.pipeline).own_tokens()
+        )
 
     def load(self, placement: Placement) -> LoadedModel:
         pipeline = working_copy(self.pipeline, self.pipeline.model, placement)
@@ -63,6 +89,9 @@ class PipelineModel:
         pipeline.model.to(pipeline.device)
         task = self._task(pipeline)
         task.prepare()
+        return self._loaded(task)
+
+    def _loaded(self, task: PipelineTask) -> LoadedModel:
         result_type = parse_ddl(task.result_type())
 
         def answer(batch: Batch) -> Versioned:
@@ -92,8 +121,20 @@ class PipelineModel:
 
     def _task(self, pipeline: Any) -> PipelineTask:
         kind = TASKS[self.task]
-        defaults = {} if self.is_live else kind.defaults(pipeline.model, self.params)
+        defaults = {} if self.is_live else kind.defaults(pipeline, self.params)
         return kind(pipeline, {**defaults, **self.params})
+
+
+class _OwnPipeline(PipelineModel):
+    """The user's own pipeline, with the settings that they gave it. It gets one row at a time, so nothing is padded."""
+
+    def load(self, placement: Placement) -> LoadedModel:
+        alone = self._loaded(self._task(self.pipeline)).answer
+        return LoadedModel(
+            lambda batch: Versioned(
+                pa.concat_arrays([alone(batch[at : at + 1]).outputs for at in range(len(batch))])
+            )
+        )
 
 
 def open_pipeline(folder: Path, task: str, options: Model, trust: bool) -> PipelineModel:
@@ -113,7 +154,9 @@ def open_live_pipeline(pipeline: Any, options: Model) -> Package:
     task = _task_of(pipeline)
     if options.task and ALIASES.get(options.task, options.task) != task:
         raise ConfigError(f"task={options.task!r} was asked for, but the pipeline's is {task!r}")
-    recipe = PipelineModel(task, _copy_of(pipeline), options.params or {}, is_live=True)
+    recipe = PipelineModel(
+        task, _copy_of(pipeline), options.params or {}, is_live=True, original=weakref.ref(pipeline)
+    )
     return replace(recipe.as_package(), task=options.task)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,8 @@ class TextSettings:
 
     max_length: int | None = None
     lower_case: bool = False
+    cuts: bool = True
+    """Its models cut a long text, where a ``transformers`` pipeline raises."""
 
 
 def text_step(
@@ -35,9 +37,16 @@ def text_step(
             _lower_case(tokenizer.backend_tokenizer)
         types = ["token_type_ids"] if "token_type_ids" in tokenizer.model_input_names else []
         limit = token_limit(model, tokenizer, settings.max_length)
-        step = Tokenize(tokenizer, limit, outputs=["input_ids", "attention_mask", *types], padding=padding)
+        step = Tokenize(
+            tokenizer, limit, True, outputs=["input_ids", "attention_mask", *types], padding=padding
+        )
         _check_agreement(step, tokenizer)
-    return step
+    return step if settings.cuts else replace(step, truncate=False)
+
+
+def measuring_step(model: Any, tokenizer: Any, limit: int | None = None) -> Tokenize:
+    """For a model that tokenizes inside its library: a step that only counts a text's tokens."""
+    return Tokenize(tokenizer, token_limit(model, tokenizer, limit), False)
 
 
 def load_tokenizer(folder: Path, trust: bool) -> Any:

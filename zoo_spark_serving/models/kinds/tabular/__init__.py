@@ -1,4 +1,4 @@
-"""scikit-learn estimators and Pipelines, XGBoost and LightGBM, from memory or from files."""
+"""scikit-learn estimators and Pipelines, XGBoost, LightGBM and CatBoost, from memory or from files."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from ...base import Package, Recipe
 from ...opening import ModelKind, Opener
 from ...saved.parts import write_model_file
 from . import boosters, files
-from .describing import is_estimator
 from .estimator import Estimator
+from .pipelines import is_estimator
 
 
 class TabularKind(ModelKind):
@@ -43,4 +43,4 @@ class TabularKind(ModelKind):
         recipe = package.recipe
         if type(recipe) is not Estimator or not (name := boosters.native_file_name(recipe.model)):
             return None
-        return write_model_file(folder, name, recipe.model.save_model, recipe.options)
+        return write_model_file(folder, name, lambda path: recipe.model.save_model(str(path)), recipe.options)

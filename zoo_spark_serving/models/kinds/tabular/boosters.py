@@ -1,7 +1,8 @@
-"""XGBoost and LightGBM: their files, their columns and their threads. Neither is imported unless it is in use."""
+"""XGBoost, LightGBM and CatBoost: their files and their columns. None is imported unless it is in use."""
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import json
 import re
@@ -14,7 +15,7 @@ import pyarrow as pa
 
 from ....columns.reading import is_valid
 from ....errors import ConfigError, require, reraised
-from .fitted import NUMBER, UNKNOWN, Fitted, as_category
+from .fitted import NUMBER, UNKNOWN, Fitted, with_categories
 from .misreading import check_xgboost_model
 
 _OWN_CATEGORIES = (
@@ -33,11 +34,33 @@ def is_booster(model: Any) -> bool:
     return is_of(model, "xgboost", "Booster") or is_of(model, "lightgbm", "Booster")
 
 
+def is_fitted(model: Any) -> bool:
+    if is_of(model, "catboost", "CatBoost"):
+        return bool(model.is_fitted())
+    if not hasattr(model, "fit") or "sklearn" not in sys.modules:
+        return True
+    from sklearn.exceptions import NotFittedError
+    from sklearn.utils.validation import check_is_fitted
+
+    try:
+        check_is_fitted(model)
+    except (NotFittedError, AttributeError, TypeError):  # A class of the user's own need not have the tags.
+        return False
+    return True
+
+
 def booster_of(model: Any) -> Any:
     """The library's own model, also from inside its scikit-learn class. None for any other model."""
     if is_of(model, "xgboost", "XGBModel"):
         return model.get_booster()
-    return model.booster_ if is_of(model, "lightgbm", "LGBMModel") else model if is_booster(model) else None
+    if is_of(model, "lightgbm", "LGBMModel"):
+        return model.booster_
+    return model if is_booster(model) or is_of(model, "catboost", "CatBoost") else None
+
+
+def may_skip_zeros(model: Any) -> bool:
+    """XGBoost takes what a sparse matrix leaves out for missing, and a dense 0 for a number."""
+    return is_of(model, "xgboost", "XGBModel", "Booster") and getattr(model, "missing", None) != 0
 
 
 def whole_copy(model: Any) -> Any:
@@ -54,12 +77,26 @@ def column_names(booster: Any) -> list[str]:
     """Empty for a model that was fitted on an array."""
     if is_of(booster, "xgboost", "Booster"):
         return list(booster.feature_names or ())
+    if is_of(booster, "catboost", "CatBoost"):
+        names = booster.feature_names_
+        return [] if names == list(map(str, range(len(names)))) else list(names)
     names = booster.feature_name()
     return [] if names == [f"Column_{position}" for position in range(len(names))] else names
 
 
 def fitted_columns(booster: Any) -> list[Fitted]:
+    if is_of(booster, "catboost", "CatBoost"):
+        return _of_catboost(booster)
     return _of_xgboost(booster) if is_of(booster, "xgboost", "Booster") else _of_lightgbm(booster)
+
+
+def _of_catboost(model: Any) -> list[Fitted]:
+    """It takes a category as a text or as an integer, and does not say which it saw."""
+    words = {*model.get_cat_feature_indices(), *model.get_text_feature_indices()}
+    kinds = dict.fromkeys(model.get_embedding_feature_indices(), UNKNOWN) | dict.fromkeys(
+        words, Fitted(example="a")
+    )
+    return [kinds.get(position, NUMBER) for position in range(len(model.feature_names_))]
 
 
 def _of_xgboost(booster: Any) -> list[Fitted]:
@@ -76,7 +113,7 @@ def _of_xgboost(booster: Any) -> list[Fitted]:
     for name, values in (columns := stored.to_arrow()):
         if values is not None and pa.types.is_string(values.type):
             _check_undamaged(name, values.view(pa.binary()).to_pylist())
-    return [NUMBER if values is None else as_category(values, False) for _, values in columns]
+    return [NUMBER if values is None else with_categories(values) for _, values in columns]
 
 
 def _check_undamaged(name: str, categories: list[bytes]) -> None:
@@ -105,20 +142,13 @@ def _of_lightgbm(booster: Any) -> list[Fitted]:
     text = booster.model_to_string(num_iteration=1)
     listed = re.search(r"^\[categorical_feature: ([\d,]*)\]", text, re.MULTILINE)
     positions = sorted(map(int, filter(None, listed[1].split(",")))) if listed else []
-    if categories and len(positions) != len(categories):
-        if all(isinstance(value, str) for values in categories for value in values):
-            return [UNKNOWN] * count  # They are the columns that come as strings.
-        raise _categories_unplaced()
     ranges = re.search(r"^feature_infos=(.*)", text, re.MULTILINE)[1].split()  # type: ignore[index]
-    if any(
-        _may_be_elsewhere(values, ranges[at], ranges)
-        for at, values in zip(positions, categories, strict=False)
+    placed = dict(zip(positions, categories, strict=False))
+    if (categories and len(positions) != len(categories)) or any(
+        _may_be_elsewhere(values, ranges[at], ranges) for at, values in placed.items()
     ):
-        raise _categories_unplaced()
-    found = {
-        at: as_category(pa.array(values), True) for at, values in zip(positions, categories, strict=False)
-    }
-    return [found.get(position, NUMBER) for position in range(count)]
+        return [UNKNOWN] * count
+    return [with_categories(pa.array(placed[at])) if at in placed else NUMBER for at in range(count)]
 
 
 def _may_be_elsewhere(categories: list[Any], own_range: str, ranges: list[str]) -> bool:
@@ -130,12 +160,6 @@ def _may_be_elsewhere(categories: list[Any], own_range: str, ranges: list[str]) 
         categories == list(range(len(categories))),
     )
     return not is_text and not are_codes and f"[0:{len(categories) - 1}]" in ranges
-
-
-def _categories_unplaced() -> ConfigError:
-    return ConfigError(
-        f"the model does not say which of its columns are pandas categories. {_OWN_CATEGORIES}"
-    )
 
 
 def read_xgboost(path: Path) -> Any:
@@ -165,10 +189,23 @@ def read_lightgbm(path: Path) -> Any:
         return lightgbm.Booster(model_str=text)
 
 
+def read_catboost(path: Path) -> Any:
+    """As the class whose ``predict`` belongs to its loss, so that a classifier gives labels."""
+    catboost = require("catboost", "catboost")
+    with reraised(ConfigError, "CatBoost cannot read it"):
+        model = catboost.CatBoost().load_model(str(path))
+        for kind in ("Classifier", "Regressor") if len(model.classes_) else ("Regressor",):
+            with contextlib.suppress(catboost.CatBoostError):  # Each class refuses the losses of the others.
+                return getattr(catboost, f"CatBoost{kind}")().load_model(str(path))
+    return model
+
+
 def native_file_name(model: Any) -> str | None:
     """None where the library's own file would leave something out: labels, a subclass's code, ``missing=``."""
-    if type(model).__module__.partition(".")[0] not in ("xgboost", "lightgbm"):
+    if type(model).__module__.partition(".")[0] not in ("xgboost", "lightgbm", "catboost"):
         return None
+    if is_of(model, "catboost", "CatBoostClassifier", "CatBoostRegressor"):
+        return "model.cbm" if isinstance(model.get_params().get("loss_function", ""), str) else None
     if is_of(model, "xgboost", "XGBClassifier", "XGBRegressor"):
         is_plain = model.missing != model.missing and not callable(model.objective)
         return "model.ubj" if is_plain else None

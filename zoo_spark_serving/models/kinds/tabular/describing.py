@@ -1,72 +1,79 @@
-"""What an estimator takes: named columns, an array or a text."""
+"""What an estimator takes: named columns, an array, a text, or whichever of those it is given."""
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
 
-from ....columns.frames import AsLevels, AsPlain, Dtypes
-from ....columns.table import ColumnSpec, TableSpec
-from ....errors import ConfigError
+from ....columns.table import TableSpec
+from ....errors import ConfigError, ScoringError
 from ....tensors import STRING, TensorSpec
-from ...base import ModelInfo, Recipe
+from ...base import ModelInfo
 from . import boosters
 from .fitted import NUMBER, TEXT, UNKNOWN, Fitted
-from .pipelines import chosen_steps, column_names, fitted_columns, hints_by_name, names_further_on, real_steps
+from .pipelines import column_count, column_names, fitted_columns, hints_by_name, holds_code, parts_of
+
+_INTEGERS = ("int8", "int16", "int32", "int64", "bool")
 
 
-def is_estimator(model: Any) -> bool:
-    if callable(model) or isinstance(model, Recipe):  # Those have a meaning of their own.
-        return False
-    return boosters.is_booster(model) or (hasattr(model, "get_params") and hasattr(model, "fit"))
-
-
-def describe_estimator(model: Any) -> tuple[ModelInfo, Dtypes]:
+def describe_estimator(model: Any) -> ModelInfo:
     names, fitted = columns_of(model)
-    one_input = ModelInfo(
-        input_names=("x",), required_inputs=1, column_names=tuple(names), takes_missing=True
-    )
-    if not names and _starts_with_code(model) and names_further_on(model):  # It was fitted on a DataFrame.
-        hints = hints_by_name(chosen_steps(model))
-        dtypes = {name: each.dtype for name, each in hints.items() if each.dtype}
-        return replace(one_input, table=TableSpec(is_open=True)), dtypes
-    if not fitted:  # It does not count its columns, as a text vectoriser does not.
-        takes_text = fitted_columns(model, 1) == [TEXT]
-        return replace(one_input, inputs={"x": TensorSpec(STRING)} if takes_text else None), {}
-    if not names and all(_is_a_number(each) for each in fitted):
-        dtype = "float32" if fitted[0].type == pa.float32() else "float64"
-        return replace(one_input, inputs={"x": TensorSpec(dtype, [len(fitted)])}, float_dtype=dtype), {}
-    by_name = dict(zip(names or map(str, range(len(fitted))), fitted, strict=True))
-    columns = (
-        ColumnSpec(name, each.type, not each.is_used, example=each.example) for name, each in by_name.items()
-    )
-    dtypes = {
-        name: each.dtype or AsPlain() for name, each in by_name.items() if each.dtype or each.type is None
+    info = ModelInfo(
+        input_names=("x",), required_inputs=1, column_names=tuple(names), takes_missing=True,
+        kept_dtypes=("float32", *_INTEGERS * holds_code(model)),
+    )  # fmt: skip
+    if not fitted and _fitted_columns(model, 1) == [TEXT]:
+        return replace(info, inputs={"x": TensorSpec(STRING)})
+    if not fitted:
+        later = TableSpec(each.as_column(name) for name, each in _hints(model).items())
+        return replace(info, table=TableSpec(is_open=True), later_columns=later)
+    if not names and all(each.type in (None, NUMBER.type) and each.texts == () for each in fitted):
+        return replace(
+            info, inputs={"x": TensorSpec("float64", [len(fitted)])}, float_dtype="float64",
+            may_skip_zeros=_may_skip_zeros(model),
+        )  # fmt: skip
+    columns = map(Fitted.as_column, fitted, names or map(str, range(len(fitted))))
+    return replace(info, table=TableSpec(columns, by_position=not names))
+
+
+def _may_skip_zeros(model: Any) -> bool:
+    parts = list(parts_of(model))
+    inside_a_class = {
+        id(part)
+        for each in parts
+        if boosters.is_of(each, "xgboost", "XGBModel")
+        for part in vars(each).values()
     }
-    return replace(one_input, table=TableSpec(columns, by_position=not names)), dtypes
+    return any(boosters.may_skip_zeros(part) for part in parts if id(part) not in inside_a_class)
 
 
-def _is_a_number(fitted: Fitted) -> bool:
-    return fitted.type in (None, NUMBER.type, pa.float32()) and isinstance(fitted.dtype, AsLevels | None)
-
-
-def _starts_with_code(model: Any) -> bool:
-    steps = chosen_steps(model)
-    return bool(steps) and not type(steps[0]).__module__.startswith("sklearn.")
+def categories_of(model: Any) -> dict[str, pa.Array]:
+    """For the columns that go to boosted trees as a pandas category."""
+    pairs = zip(*columns_of(model), strict=False)
+    return {name: each.categories for name, each in pairs if each.categories is not None}
 
 
 def columns_of(model: Any) -> tuple[list[str], list[Fitted]]:
-    """No names for a model that was fitted on an array."""
-    if (booster := boosters.booster_of(model)) is not None:
-        return boosters.column_names(booster), boosters.fitted_columns(booster)
+    """No names for a model that was fitted on an array, and nothing for one that does not count its columns."""
     names = column_names(model)
-    count = len(names) or getattr([*real_steps(model), model][0], "n_features_in_", 0)
+    count = len(names) or column_count(model)
+    return names, _fitted_columns(model, count) if count else []
+
+
+def _fitted_columns(model: Any, count: int) -> list[Fitted]:
     try:
-        fitted = fitted_columns(model, count) if count else []
+        fitted = fitted_columns(model, count)
     except ConfigError:
         raise
     except Exception:  # Another version of scikit-learn may keep its insides elsewhere.
         fitted = []
-    return names, fitted if len(fitted) == count else [UNKNOWN] * count
+    return fitted if len(fitted) == count else [UNKNOWN] * count
+
+
+def _hints(model: Any) -> dict[str, Fitted]:
+    with contextlib.suppress(ScoringError, AttributeError, ValueError, LookupError):
+        return hints_by_name(model)
+    return {}

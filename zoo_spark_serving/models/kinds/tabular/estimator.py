@@ -4,25 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
+import numpy as np
 import pyarrow as pa
 
-from ....columns.frames import AsPlain, Dtypes, frame_for, in_row_order
-from ....columns.table import TABLE, Table, TableSpec
-from ....errors import ConfigError
-from ....tensors import Tensors
+from ....columns.frames import frame_of, in_row_order, table_for
+from ....columns.table import TableSpec, is_table
+from ....errors import ConfigError, InputError
+from ....tensors import SparseTensor, Tensors
 from ...base import ModelInfo, Placement, Predict
 from ...loaded import refuse_gpu
 from ...options import Model, check_call
 from ...pickling import refusal, with_own_code
 from . import boosters
-from .describing import columns_of, describe_estimator
+from .describing import categories_of, columns_of, describe_estimator
 from .fitted import NUMBER
-from .null_groups import by_null_pattern
-from .pipelines import names_further_on
+from .pipelines import LIBRARIES, library_of, parts_of
 from .threads import limit_threads
 
 
@@ -30,9 +30,9 @@ from .threads import limit_threads
 class Estimator:
     model: Any
     """A copy, so that fitting the original anew changes nothing here."""
-    info: ModelInfo
-    dtypes: Dtypes
     options: Model
+    original: Any = field(default=None, compare=False, repr=False)
+    """The user's own object, which stays on the driver."""
 
     uses_gpu: ClassVar[bool] = False
 
@@ -43,51 +43,75 @@ class Estimator:
             snapshot = with_own_code(boosters.whole_copy(model))
         except Exception as error:
             raise refusal(model, "the model", error) from error
-        return cls(snapshot, *describe_estimator(model), Model(None, method=method))
+        recipe = cls(snapshot, Model(None, method=method), model)
+        recipe.describe()  # It refuses a model whose categories cannot be known.
+        return recipe
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"model": self.model, "options": self.options}
+
+    def plain_route(self, copied: bool) -> Estimator | None:
+        if self.original is None:
+            return None
+        return replace(self, model=Estimator.of(self.original).model if copied else self.original)
 
     @staticmethod
     def needs_a_table(model: Any) -> bool:
         with contextlib.suppress(Exception):
             names, fitted = columns_of(model)
-            return bool(names) and any(each.type not in (None, NUMBER.type, pa.float32()) for each in fitted)
+            return bool(names) and any(
+                each.type not in (None, NUMBER.type) or isinstance(each.example, str) for each in fitted
+            )
         return False
 
     @property
     def runs_on(self) -> str:
-        library = type(self.model).__module__.partition(".")[0]
-        return library if library in ("xgboost", "lightgbm") else "scikit-learn"
+        return library_of(self.model) if library_of(self.model) in LIBRARIES[1:] else "scikit-learn"
 
     def with_options(self, options: Model) -> Estimator:
-        takes, options = options.takes, options.over(self.options.method, self.options.params)
+        options.refuse_all_but("an estimator", "method", "params", "takes")
+        takes = "table" if "table" in (options.takes, self.options.takes) else "auto"
         recipe = replace(
-            self, options=replace(options, takes=self.options.takes if self.info.table else takes)
+            self, options=replace(options.over(self.options.method, self.options.params), takes=takes)
         )
-        if recipe.options.takes == "table" and not self.info.table:
-            recipe = replace(recipe, info=ModelInfo(table=TableSpec(is_open=True)))
         recipe._check_call()
         return recipe
 
     def _version_parts(self) -> dict[str, Any]:
         """Where the library's own file holds the whole model, the settings of its training do not count."""
-        if not boosters.native_file_name(self.model):
-            return vars(self)
-        return {**vars(self), "model": (type(self.model), boosters.booster_of(self.model))}
+        is_native = boosters.native_file_name(self.model)
+        model = (type(self.model), boosters.booster_of(self.model)) if is_native else self.model
+        return {"model": model, "options": self.options.given()}
 
     def describe(self) -> ModelInfo:
-        return self.info
+        return self._info
+
+    @functools.cached_property
+    def _info(self) -> ModelInfo:
+        info = describe_estimator(self.model)
+        if self.options.takes == "table" and not (info.table and info.table.columns):
+            info = ModelInfo(
+                table=TableSpec(is_open=True), takes_missing=True, later_columns=info.later_columns
+            )
+        is_classifier = (self.options.method or "predict") == "predict" and hasattr(self.model, "classes_")
+        return replace(info, gives_labels=is_classifier and len(self.model.classes_) > 0)
+
+    @functools.cached_property
+    def _dtype_of_arrays(self) -> np.dtype | None:
+        return _only_dtype(parts_of(self.model)) if self._info.float_dtype else None
 
     def load(self, placement: Placement) -> Predict:
         refuse_gpu(placement, "a table model runs on the CPU")
         self._check_call()
-        call = self._call(placement.threads)
+        call, categories = self._call(placement.threads), categories_of(self.model)
 
         def predict(batch: Tensors) -> Any:
-            output = in_row_order(call(self._data(batch)))
+            output = in_row_order(call(self._data(batch, categories)))
             if isinstance(output, list) and all(getattr(each, "ndim", 0) == 2 for each in output):
                 return tuple(output)  # one for each target
             return output.toarray() if hasattr(output, "toarray") else output
 
-        return lambda batch: by_null_pattern(predict, batch, self._dtypes_for(batch))
+        return predict
 
     @property
     def _target(self) -> tuple[Any, str]:
@@ -110,6 +134,8 @@ class Estimator:
             limit_threads(self.model, threads)
             if boosters.is_of(target, "lightgbm", "Booster"):
                 params.setdefault("num_threads", threads)
+            if library_of(target) == "catboost" and method.startswith("predict"):
+                params.setdefault("thread_count", threads)
         call = functools.partial(getattr(target, method), **params)
         if method == "predict" and boosters.is_of(target, "xgboost", "Booster"):
             import xgboost
@@ -117,36 +143,47 @@ class Estimator:
             return lambda data: call(xgboost.DMatrix(data, enable_categorical=True, nthread=threads))
         return call
 
-    def _dtypes_for(self, batch: Tensors) -> Dtypes:
-        table: Any = batch.get(TABLE)
-        if self.info.table and self.info.table.is_open and isinstance(table, Table):
-            return dict.fromkeys(table.arrow.schema.names, AsPlain()) | dict(self.dtypes)
-        return self.dtypes
-
-    def _data(self, batch: Tensors) -> Any:
-        spec = self.info.table
-        if spec is None:
-            return next(iter(batch.values()))
-        frame = frame_for(batch, spec, self._dtypes_for(batch), fill_absent=True)
-        if spec.is_open and (order := names_further_on(self.model)):
-            frame = frame[sorted(frame, key=lambda name: order.index(name) if name in order else len(order))]
-        if boosters.is_of(self.model, "lightgbm", "Booster", "LGBMModel"):  # It puts in its own categories.
-            frame = frame.astype(
-                {name: "category" for name, dtype in frame.dtypes.items() if dtype.name == "object"}
-            )
+    def _data(self, batch: Tensors, categories: dict[str, pa.Array]) -> Any:
+        spec = self._info.table
+        takes_either = self._info.later_columns is not None and self.options.takes != "table"
+        if spec is None or (takes_either and not is_table(batch)):
+            return _one_input(batch, self._dtype_of_arrays, as_series=takes_either)
+        table = table_for(batch, spec)
+        if absent := [
+            each for each in spec.columns if each.name not in table.columns
+        ]:  # The model drops them.
+            nulls = {each.name: pa.nulls(len(table), each.likely_type) for each in absent}
+            table = table.replacing(nulls).renamed({name: name for name in spec.names})
+        frame = frame_of(table, categories)
+        if (dtype := _only_dtype([self.model])) is not None and not spec.is_open:
+            frame = frame.astype(dtype)
         return frame.to_numpy(object) if spec.by_position else frame
 
 
-def _check_fitted(model: Any) -> None:
-    if type(model).__module__.partition(".")[0] in ("sklearn", "xgboost", "lightgbm") and hasattr(
-        model, "fit"
-    ):
-        from sklearn.exceptions import NotFittedError
-        from sklearn.utils.validation import check_is_fitted
+def _one_input(batch: Tensors, dtype: np.dtype | None, as_series: bool) -> Any:
+    if len(batch) > 1:
+        raise InputError(f"expected one vector or text, got the values {list(batch)}")
+    (tensor,) = batch.values()
+    if isinstance(tensor, SparseTensor):
+        from scipy.sparse import csr_matrix
 
-        try:
-            check_is_fitted(
-                model.steps[-1][1] if hasattr(model, "steps") and hasattr(model, "predict") else model
-            )
-        except NotFittedError:
-            raise ConfigError(f"the {type(model).__name__} is not fitted; call its fit first") from None
+        return csr_matrix((tensor.values, tuple(tensor.indices)), tensor.shape)
+    if tensor.dtype == object and tensor.ndim == 1 and as_series:
+        import pandas as pd
+
+        return pd.Series(tensor)
+    return tensor if dtype is None else tensor.astype(dtype, copy=False)
+
+
+def _only_dtype(steps: Iterable[Any]) -> np.dtype | None:
+    """KMeans takes only floats as wide as its centres. Any other model gets them as wide as they come."""
+    centres = (getattr(step, "cluster_centers_", None) for step in steps)
+    return next(
+        (each.dtype for each in centres if isinstance(each, np.ndarray) and each.dtype.kind == "f"), None
+    )
+
+
+def _check_fitted(model: Any) -> None:
+    last = model.steps[-1][1] if hasattr(model, "steps") and hasattr(model, "predict") else model
+    if library_of(model) in LIBRARIES and library_of(last) in LIBRARIES and not boosters.is_fitted(last):
+        raise ConfigError(f"the {type(model).__name__} is not fitted; call its fit first")

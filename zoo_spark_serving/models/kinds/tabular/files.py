@@ -30,6 +30,8 @@ def reader_of(path: Path) -> Reader | None:
         return lambda path, trust: boosters.read_xgboost(path)
     if _LIGHTGBM.match(start):
         return lambda path, trust: boosters.read_lightgbm(path)
+    if start.startswith(b"CBM1"):
+        return lambda path, trust: boosters.read_catboost(path)
     if _OLD_XGBOOST.match(start):
         return _read_old_xgboost
     if zipfile.is_zipfile(path):  # as torch's files are too

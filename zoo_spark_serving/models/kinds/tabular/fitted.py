@@ -1,53 +1,67 @@
-"""What a fitted model says about one of its columns."""
+"""What a fitted model proves about one of its columns."""
 
 from __future__ import annotations
 
+import datetime
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from ....columns.frames import AsCategory, AsLevels, AsObjects, Dtype
+from ....columns import table
+from ....columns.table import MISSING_IN_CSV, ColumnSpec
 
 
 @dataclass(frozen=True)
 class Fitted:
     type: pa.DataType | None = None
     """None where the model does not say."""
-    dtype: Dtype | None = None
-    """Where the type's usual dtype would not do."""
     example: Any = None
+    texts: tuple[str, ...] = ()
+    """As in ``ColumnSpec``."""
+    categories: pa.Array | None = field(default=None, compare=False)
+    """For a pandas category that goes to boosted trees."""
     is_used: bool = True
 
+    def as_column(self, name: str) -> ColumnSpec:
+        return ColumnSpec(name, self.type, not self.is_used, example=self.example, texts=self.texts)
 
-UNKNOWN, NUMBER, TEXT, UNUSED = Fitted(), Fitted(pa.float64()), Fitted(pa.string()), Fitted(is_used=False)
+    def as_hint(self) -> Fitted:
+        """For a column that users' code gets first. That code may change it, so its type is not known."""
+        return Fitted(None, self.example if isinstance(self.example, str) else None, self.texts)
+
+
+UNKNOWN, NUMBER, TEXT, UNUSED = Fitted(), Fitted(table.NUMBER), Fitted(pa.string()), Fitted(is_used=False)
+_TYPES = {str: pa.string(), bool: pa.bool_(), datetime.date: pa.date32()}
 
 
 def with_values(values: Sequence[Any]) -> Fitted:
-    """A column in which an encoder or imputer saw these values. To scikit-learn, None is not NaN."""
+    """A column in which an encoder or an imputer saw these values."""
+    if getattr(values, "dtype", np.dtype(object)).kind == "M":
+        return Fitted(pa.timestamp("us"), np.datetime64(values[0], "us").item())
     values = [value.item() if isinstance(value, np.generic) else value for value in values]
-    present = [value for value in values if value is not None and value == value]
+    present = [value for value in values if isinstance(value, str) or _is_present(value)]
     kinds, example = set(map(type, present)), next(iter(present), None)
-    objects = AsObjects(None if None in values else np.nan)
-    if kinds == {str}:
-        return Fitted(pa.string(), objects, example)
-    if kinds == {bool}:
-        return Fitted(pa.bool_(), objects, example)
+    if len(kinds) == 1 and type(example) in _TYPES:
+        return Fitted(_TYPES[type(example)], example, tuple(sorted(MISSING_IN_CSV.intersection(present))))
     if not kinds or not kinds <= {int, float}:
-        return Fitted(None, objects)
-    if kinds == {int} and max(map(abs, present)) > 2**53:  # ids, which a float would round
-        return Fitted(pa.int64(), objects, example)
-    levels = AsLevels(tuple(map(float, present))) if any(value % 1 for value in present) else None
-    return Fitted(pa.float64(), objects if None in values else levels, example)
+        return UNKNOWN
+    are_ids = kinds == {int} and max(map(abs, present)) > 2**53  # A float would round them.
+    return Fitted(pa.int64() if are_ids else table.NUMBER, example)
 
 
-def as_category(categories: pa.Array, unknown_is_missing: bool) -> Fitted:
-    type = pa.int64() if pa.types.is_integer(categories.type) else categories.type
-    example = categories[0].as_py() if len(categories) else None
-    return Fitted(
-        pa.string() if type == pa.large_string() else type,
-        AsCategory(categories, unknown_is_missing),
-        example,
+def _is_present(value: Any) -> bool:
+    import pandas as pd
+
+    return pd.isna(value) is not True
+
+
+def with_categories(categories: pa.Array) -> Fitted:
+    fitted = with_values(categories.to_pylist())
+    return replace(
+        fitted,
+        type=pa.int64() if pa.types.is_integer(categories.type) else fitted.type,
+        categories=categories,
     )

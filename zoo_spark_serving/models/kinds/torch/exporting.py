@@ -13,13 +13,16 @@ import numpy as np
 import torch
 from torch.utils import _pytree
 
+from ....checks.comparing import agree
+from ....checks.probes import USUAL_SIZE, made_up
+from ....columns.writing import to_arrow
 from ....errors import ConfigError
 from ....processing.saving import is_built_in
 from ....processing.steps import parts_of
 from ....tensors import BYTES, STRING, SparseTensor, Specs, Tensor, Tensors, show_shape
 from ...base import ModelInfo, Package, Placement, Predict
 from ...binding import caller, input_names_for
-from ...samples import USUAL_SIZE, made_up, preprocessed, row_specs
+from ...samples import preprocessed, row_specs
 from .files import open_torch_file, quiet_torch
 from .module import float_dtype_of, map_outputs
 from .programs import shapes_off_the_path
@@ -244,11 +247,12 @@ def _compare(exported: Predict, batch: _Batch, expected: Any) -> None:
         raise ConfigError(f"the exported graph answers a batch of {shapes} differently")
 
 
+_EXPORT_ROUNDING = 2e-5
+"""An export runs the module's own kernels, so it is held closer than another engine is."""
+
+
 def _close(got: Any, wanted: Any) -> bool:
     got, wanted = np.asarray(got), np.asarray(wanted)
     if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
         return False
-    if wanted.dtype.kind != "f":
-        return np.array_equal(got, wanted)
-    largest = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
-    return np.allclose(got, wanted, rtol=1e-4, atol=1e-5 * largest, equal_nan=True)
+    return agree(to_arrow(wanted.reshape(1, -1), 1), to_arrow(got.reshape(1, -1), 1), _EXPORT_ROUNDING)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import itertools
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,7 +14,7 @@ import torch
 from torch.utils import _pytree
 
 from ....tensors import SparseTensor, Specs, Tensor, Tensors, TensorSpec
-from ...base import ModelInfo, Placement, Predict
+from ...base import ModelInfo, Placement, Predict, Recipe
 from ...binding import caller, parameters_of, takes_any_keyword
 from ...options import Model, check_call, with_params
 from ...outputs import LengthWatcher, map_leaves, tidied
@@ -24,8 +25,27 @@ from .devices import Redirecting, moved
 class TorchModule:
     """A snapshot of a module, in eval mode on the CPU, with its code and globals. The caller's is left as it is."""
 
+    _original: Callable[[], torch.nn.Module | None] | None = None
+
     def __init__(self, module: torch.nn.Module) -> None:
-        self.module = _snapshot(getattr(module, "_orig_mod", module))  # torch.compile's wrapper cannot travel
+        module = getattr(module, "_orig_mod", module)  # torch.compile's wrapper cannot travel
+        self.module, self._original = _snapshot(module), weakref.ref(module)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"module": self.module}
+
+    def plain_route(self, copied: bool) -> Recipe | None:
+        """A module that is in training mode or on a GPU is not called, since that would change it or need the GPU."""
+        module = self._original and self._original()
+        if module is None or any(part.training for part in module.modules()):
+            return None
+        if any(each.device.type != "cpu" for each in itertools.chain(module.parameters(), module.buffers())):
+            return None
+        recipe = copy.copy(self) if copied else object.__new__(_OwnModule)
+        recipe.module = _snapshot(module) if copied else module
+        if isinstance(self.module, MethodCall):
+            recipe.module = MethodCall(recipe.module, self.module.method, self.module.params)
+        return recipe
 
     def describe(self) -> ModelInfo:
         names, required = parameters_of(self.module.forward)
@@ -36,17 +56,25 @@ class TorchModule:
             required_inputs=required,
             takes_other_inputs=takes_any_keyword(self.module.forward),
             float_dtype=name,
+            is_half_precision=is_half_precision(self.module),
             likely_inputs=_first_layer_inputs(self.module, names[0], name) if required == 1 else None,
         )
 
     def with_options(self, options: Model) -> TorchModule:
         recipe = copy.copy(self)
-        recipe.module = calling(self.module, options)
+        recipe.module, recipe._original = calling(self.module, options), self._original
         return recipe
 
     def load(self, placement: Placement) -> Predict:
         module = self.module if placement.device == "cpu" else copy.deepcopy(self.module)
         return torch_predict(module, placement, self.describe())
+
+
+class _OwnModule(TorchModule):
+    """The user's own module. What it caches in inference mode could not be used in training afterwards."""
+
+    def load(self, placement: Placement) -> Predict:
+        return torch_predict(self.module, placement, self.describe(), torch.no_grad)
 
 
 class MethodCall(torch.nn.Module):
@@ -75,7 +103,9 @@ def calling(module: torch.nn.Module, options: Model) -> MethodCall:
     return call
 
 
-def torch_predict(module: Any, placement: Placement, info: ModelInfo) -> Predict:
+def torch_predict(
+    module: Any, placement: Placement, info: ModelInfo, mode: Any = torch.inference_mode
+) -> Predict:
     """Wrap a module that is already in eval mode. It is moved to the device in place."""
     if placement.threads is not None and placement.threads != torch.get_num_threads():
         torch.set_num_threads(placement.threads)
@@ -88,7 +118,7 @@ def torch_predict(module: Any, placement: Placement, info: ModelInfo) -> Predict
     lists, redirecting = LengthWatcher(), Redirecting(device)
 
     def run(batch: Tensors) -> Any:
-        with torch.inference_mode():
+        with mode():
             tensors = {name: _to_torch(tensor, device, to_bfloat16) for name, tensor in batch.items()}
             return redirecting.run(tensors, lambda given: call(module, given))
 
@@ -114,6 +144,10 @@ def torch_predict(module: Any, placement: Placement, info: ModelInfo) -> Predict
 def float_dtype_of(module: Any) -> torch.dtype | None:
     tensors = itertools.chain(module.parameters(), module.buffers())
     return next((tensor.dtype for tensor in tensors if tensor.is_floating_point()), None)
+
+
+def is_half_precision(module: Any) -> bool:
+    return float_dtype_of(module) in (torch.float16, torch.bfloat16)
 
 
 def _to_array(tensor: torch.Tensor) -> np.ndarray:

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
 
+from ....checks.comparing import Answers
+from ....checks.encoders import Unknown
+from ....checks.probes import rows_of
 from ....errors import ModelError
 from ....models.base import ModelInfo, Placement
 from ....tensors import Specs, Tensors
@@ -19,11 +23,11 @@ from ...blocks import Block
 from ...hosting.processes.process import Death, Home, Verdict
 from ...hosting.processes.stopwatch import TimeLimit
 from ...scoring.cargo import Cargo
+from ...scoring.dry_run import DryRun
 from ...supervised.assignment import time_limit
 from ...supervised.host import Host
 from ...supervised.link import Link, Pool
 from ...supervised.surroundings import Surroundings
-from . import DryRun
 
 FIRST_CALL_GRACE = 20
 """Seconds more for a first call, which may load what the model put off."""
@@ -64,6 +68,7 @@ class TrialProcess:
         self._deaths: list[Verdict] = []
         """Those before any call has come through."""
         self._hanging: set[Hashable] = set()
+        self.tried_alone: set[Hashable] = set()
         self._given_up: str | None = None
         self._has_restarted = False
 
@@ -125,6 +130,8 @@ class SupervisedRun(DryRun):
     process: TrialProcess = dataclasses.field(kw_only=True)
     pack: Callable[[], Cargo] = dataclasses.field(kw_only=True)
 
+    is_in_this_process: ClassVar[bool] = False
+
     @functools.cached_property
     def cargo(self) -> Cargo:
         return self.pack()
@@ -144,6 +151,25 @@ class SupervisedRun(DryRun):
             raw_outputs += raw
         return predictions
 
+    def answers_if_any(self, specs: Specs, batch: Tensors, min_batch: int = 1) -> Answers | None:
+        self._find_hanging_rows(specs, batch, min_batch)
+        return super().answers_if_any(specs, batch, min_batch)
+
+    def watched(self, specs: Specs, batch: Tensors, min_batch: int = 1) -> tuple[Answers | None, Unknown]:
+        self._find_hanging_rows(specs, batch, min_batch)
+        with contextlib.suppress(ModelError):
+            found: tuple[Answers | None, Unknown]
+            found, _ = self.process.call(self, _Try("watched", (specs, batch, min_batch)), batch)
+            return found
+        return None, {}
+
+    def _find_hanging_rows(self, specs: Specs, batch: Tensors, min_batch: int) -> None:
+        """A row that has hung alone is remembered, and so costs one time-out and not one for each batch."""
+        for position in range(len(next(iter(batch.values())))) if self.process.timeout else ():
+            if not (values := _values_of(row := rows_of(batch, [position]))) <= self.process.tried_alone:
+                self.process.tried_alone |= values
+                super().answers_if_any(specs, row, min_batch)
+
     def is_safe(self, specs: Specs, batch: Tensors) -> bool:
         try:
             self.score_block(specs, Block.of_rows(np.arange(len(next(iter(batch.values())))), batch))
@@ -160,6 +186,6 @@ def _values_of(tensors: Tensors) -> set[Hashable]:
 
 def _flat(instance: Any) -> Hashable:
     if not isinstance(instance, np.ndarray):
-        return repr(instance.arrow.to_pydict() if hasattr(instance, "arrow") else vars(instance))
+        return repr(instance.to_pylist() if hasattr(instance, "to_pylist") else vars(instance))
     with np.errstate(all="ignore"):
         return tuple(instance.flat) if instance.dtype == object else instance.astype(np.float32).tobytes()

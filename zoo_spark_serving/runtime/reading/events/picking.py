@@ -99,22 +99,24 @@ class Picker:
         picks.absent[name] = sum(values[row] is ABSENT for row in gaps)
         for row in gaps:
             if values[row] is ABSENT and not self._may_be_absent(name):
-                picks.failures.add([row], "input", _lacks([name], events[row]))
-            elif not (self._table or self._is_nan_when_missing(name)):
+                advice = f"; if it may be absent, pass optional=[{name!r}] (--optional)" * self._takes_null(
+                    name
+                )
+                picks.failures.add([row], "input", _lacks([name], events[row]) + advice)
+            elif not self._takes_null(name):
                 picks.failures.add([row], "input", _is_null(name))
             picks.missing.setdefault(row, []).append(name)
             values[row] = None
 
     def _may_be_absent(self, name: str) -> bool:
-        if len(self._events.source.columns) == 1:
-            return False
-        if self._table is None:
-            return self._is_nan_when_missing(name)
-        return self._takes_missing or any(each.optional and each.name == name for each in self._table.columns)
+        """A misspelt name must not pass for a missing value, so only the user or the model can allow it."""
+        own = self._table.columns if self._table else ()
+        return name in self._events.optional or any(each.optional and each.name == name for each in own)
 
-    def _is_nan_when_missing(self, name: str) -> bool:
+    def _takes_null(self, name: str) -> bool:
         spec = self._specs.get(name)
-        return self._takes_missing and spec is not None and not spec.shape and spec.dtype.startswith("float")
+        is_a_float = spec is not None and not spec.shape and spec.dtype.startswith("float")
+        return bool(self._table) or (is_a_float and (self._takes_missing or name in self._events.optional))
 
     def _for_table(self, name: str, values: list[Any]) -> Column:
         from .times import in_zone  # which needs pandas
@@ -141,7 +143,7 @@ def _specs_by_field(events: Events, specs: Specs, binder: Binder) -> dict[str, T
         return dict.fromkeys(source.columns, TensorSpec(first.dtype))
     if source.kind == "column":
         return {source.columns[0]: first} if len(specs) == 1 else {}
-    fed = binder.inputs(source.inputs, list(specs), are_columns=True)
+    fed = binder.inputs(source.inputs, list(specs), source.is_list)
     return {name: specs[input] for name, input in zip(source.columns, fed, strict=True)}
 
 

@@ -13,11 +13,15 @@ from .registry.client import Registry
 
 @dataclass(frozen=True)
 class Events:
-    """The plan's own source is the message, followed by ``columns``."""
+    """How the model's inputs are found in each message."""
 
     source: InputColumns
     """What feeds the model. A name is a field of the event, unless it is among ``columns``."""
+    message: str = "value"
+    """The column that holds the message."""
     columns: tuple[str, ...] = ()
+    optional: tuple[str, ...] = ()
+    """The fields that may be absent, and then count as missing values."""
     within: str | None = None
     """The field that holds ``source``'s fields, where that is not the event itself."""
     or_requests: bool = False
@@ -31,6 +35,10 @@ class Events:
     registry: Registry | None = None
     zone: str = "UTC"
     """The Spark session's."""
+
+    @property
+    def read_from(self) -> InputColumns:
+        return InputColumns("column", (self.message, *self.columns))
 
     @property
     def input_fields(self) -> list[str]:

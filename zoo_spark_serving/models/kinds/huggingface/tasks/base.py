@@ -24,12 +24,14 @@ class PipelineTask:
     takes_pairs: ClassVar[bool] = False
     efficient_batch: ClassVar[int] = 16
     known_params: ClassVar[Collection[str]] = ()
+    cutting_params: ClassVar[Mapping[str, Any]] = {}
+    """Those with which it cuts a text that is too long."""
 
     def __init__(self, pipeline: Any, params: Mapping[str, Any]) -> None:
         self.pipeline, self.params = pipeline, dict(params)
 
     @classmethod
-    def defaults(cls, model: Any, params: Mapping[str, Any]) -> dict[str, Any]:
+    def defaults(cls, pipeline: Any, params: Mapping[str, Any]) -> dict[str, Any]:
         """For a name or folder. A live pipeline keeps its own."""
         return {}
 
@@ -47,6 +49,10 @@ class PipelineTask:
     def check(self) -> None:
         """On the driver. Most pipelines ignore a parameter that they do not know."""
         check_known(self.params, self.known_params, self.name)
+
+    def own_tokens(self) -> int:
+        """How many tokens it adds to a text, besides the tokenizer's special ones."""
+        return 0
 
     def samples(self) -> list[Tensors]:
         return []

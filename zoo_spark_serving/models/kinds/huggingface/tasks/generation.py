@@ -6,7 +6,7 @@ import copy
 import inspect
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -66,9 +66,9 @@ class _FromPrompts(Generating):
     efficient_batch = 32  # Each step reads all the weights, however few rows it has.
 
     @classmethod
-    def defaults(cls, model: Any, params: Mapping[str, Any]) -> dict[str, Any]:
+    def defaults(cls, pipeline: Any, params: Mapping[str, Any]) -> dict[str, Any]:
         """The pipeline would sample even where nobody asked, and a retried task would answer otherwise."""
-        own = model.generation_config.to_diff_dict()
+        own = pipeline.model.generation_config.to_diff_dict()
         has_length = {"max_length", "max_new_tokens"} & {*own, *params}
         samples = any(map(params.get, _SAMPLING)) or bool(own.get("do_sample"))
         return {"do_sample": samples} | ({} if has_length else {"max_new_tokens": _NEW_TOKENS})
@@ -117,6 +117,18 @@ class TextGeneration(_FromPrompts):
         "return_full_text",
     )  # fmt: skip
 
+    cutting_params: ClassVar[Mapping[str, Any]] = {"handle_long_generation": "hole"}
+
+    @classmethod
+    def defaults(cls, pipeline: Any, params: Mapping[str, Any]) -> dict[str, Any]:
+        """A model by name is asked as its card would ask it. A live pipeline continues a plain string."""
+        return super().defaults(pipeline, params) | {
+            "chat": "system_prompt" in params or bool(pipeline.tokenizer.chat_template)
+        }
+
+    def own_tokens(self) -> int:
+        return self._length(self._prompt("")) + int(self.generation_settings().get("max_new_tokens") or 0)
+
     def check(self) -> None:
         super().check()
         if getattr(self.settings.get("return_type"), "name", "NEW_TEXT") != "NEW_TEXT":
@@ -147,8 +159,7 @@ class TextGeneration(_FromPrompts):
         return [answer["generated_text"] for (answer,) in answers]
 
     def _is_chat(self) -> bool:
-        by_default = "system_prompt" in self.params or self.pipeline.tokenizer.chat_template
-        return bool(self.params.get("chat", by_default))
+        return bool(self.params.get("chat", "system_prompt" in self.params))
 
     def _prompt(self, text: str) -> Any:
         if not self._is_chat():
@@ -190,6 +201,11 @@ class TextToTextPipeline:
 class TextToText(_FromPrompts):
     name = "text2text-generation"
     known_params = ("prefix", "truncation")
+    cutting_params: ClassVar[Mapping[str, Any]] = {"truncation": True}
+
+    def own_tokens(self) -> int:
+        prefix = self.params.get("prefix", getattr(self.pipeline.model.config, "prefix", None)) or ""
+        return len(self.pipeline.tokenizer(prefix, add_special_tokens=False)["input_ids"])
 
     @classmethod
     def build(cls, library: Any, model: Any, parts: dict[str, Any]) -> Any:

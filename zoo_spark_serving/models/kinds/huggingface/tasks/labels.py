@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from PIL import Image
 
 from .....errors import ConfigError, InputError, did_you_mean
 from .....processing import Resize
+from .....processing.long_texts import LONG_TEXT_ADVICE
 from .....tensors import Tensors
 from ..images import ImageProcessor
 from ..text import token_limit
@@ -23,7 +24,6 @@ _STRATEGIES = ("none", "simple", "first", "average", "max")
 class _TextTask(PipelineTask):
     def prepare(self) -> None:
         tokenizer = self.pipeline.tokenizer
-        tokenizer.padding_side = "right"  # so that a text's tokens stand where they would alone
         # The pipeline cuts at the tokenizer's limit, which can be missing or beyond the model's.
         tokenizer.model_max_length = token_limit(self.pipeline.model, tokenizer) or tokenizer.model_max_length
 
@@ -32,8 +32,10 @@ class _TextTask(PipelineTask):
 
     def _run(self, rows: list[Any], lengths: list[int], sequences_each: int = 1) -> list[Any]:
         pad, model = self.pipeline.tokenizer.pad_token_id, self.pipeline.model
-        # A decoder finds a text's last token by the model's own padding token.
+        # A decoder finds a text's last token by the model's own padding token. Padding on the left would move a
+        # text's tokens from where they stand alone, and a model that is padded there may read the last one.
         can_pad = pad is not None and getattr(model.config, "pad_token_id", None) == pad
+        can_pad &= self.pipeline.tokenizer.padding_side == "right"
 
         def call(some: list[Any]) -> Any:
             size = min(len(some) * sequences_each, _MOST_SEQUENCES) if can_pad else 1
@@ -45,7 +47,13 @@ class _TextTask(PipelineTask):
 
 class Entities(_TextTask):
     name = "token-classification"
-    known_params = ("aggregation_strategy", "ignore_labels", "stride")
+    known_params = ("aggregation_strategy", "ignore_labels", "stride", "truncation")
+    cutting_params: ClassVar[Mapping[str, Any]] = {"truncation": True}
+
+    def __init__(self, pipeline: Any, params: Mapping[str, Any]) -> None:
+        """The pipeline always cuts, and has no parameter for it."""
+        super().__init__(pipeline, params)
+        self._cuts = bool(self.params.pop("truncation", False))
 
     def check(self) -> None:
         super().check()
@@ -64,7 +72,9 @@ class Entities(_TextTask):
     def answers(self, *columns: np.ndarray) -> list[Any]:
         texts, limit = texts_in(*columns), self.pipeline.tokenizer.model_max_length
         lengths = self._lengths(texts)
-        if max(lengths) > limit and not self._has_stride():  # The pipeline would drop the rest unseen.
+        if max(lengths) > limit and not (
+            self._has_stride() or self._cuts
+        ):  # The pipeline would drop the rest unseen.
             raise InputError(
                 f"expected a text of at most {limit} tokens, got {max(lengths)}; to read longer ones in "
                 'pieces, pass params={"aggregation_strategy": "simple", "stride": 64}'
@@ -99,6 +109,14 @@ class ZeroShot(_TextTask):
                 f"{list(self.pipeline.model.config.label2id)[:5]}; name it in label2id in config.json"
             )
 
+    def own_tokens(self) -> int:
+        labels, tokenizer = self.settings["candidate_labels"], self.pipeline.tokenizer
+        template = self.settings.get("hypothesis_template", "This example is {}.")
+        hypotheses = map(template.format, labels.split(",") if isinstance(labels, str) else labels)
+        return int(
+            max(self._lengths(list(hypotheses))) + tokenizer.num_special_tokens_to_add(True)
+        ) - 2 * int(tokenizer.num_special_tokens_to_add(False))
+
     def answers(self, *columns: np.ndarray) -> list[Any]:
         texts, labels = texts_in(*columns), self.settings["candidate_labels"]
         count = len(labels.split(",") if isinstance(labels, str) else labels)
@@ -111,16 +129,23 @@ class ZeroShot(_TextTask):
 class TextLabels(_TextTask):
     name = "text-classification"
     known_params = ("top_k", "function_to_apply", "truncation", "max_length")
+    cutting_params: ClassVar[Mapping[str, Any]] = {"truncation": True}
     takes_pairs = True
 
     @classmethod
-    def defaults(cls, model: Any, params: Mapping[str, Any]) -> dict[str, Any]:
-        return {"truncation": True, "top_k": _top_k(model.config)}
+    def defaults(cls, pipeline: Any, params: Mapping[str, Any]) -> dict[str, Any]:
+        return {"top_k": _top_k(pipeline.model.config)}
 
     def answers(self, *columns: np.ndarray) -> list[Any]:
         texts = [texts_in(column) for column in columns]
         pairs = ({"text": one, "text_pair": other} for one, other in zip(*texts, strict=True))
         lengths = [sum(each) for each in zip(*map(self._lengths, texts), strict=True)]
+        if not self.settings.get("truncation"):
+            longest = max(map(len, self.pipeline.tokenizer(*texts, verbose=False)["input_ids"]))
+            if longest > (limit := self.pipeline.tokenizer.model_max_length):
+                raise InputError(
+                    f"expected a text of at most {limit} tokens, got {longest}{LONG_TEXT_ADVICE}"
+                )
         answers = self._run(texts[0] if len(texts) == 1 else list(pairs), lengths)
         return [answer if isinstance(answer, list) else [answer] for answer in answers]
 
@@ -145,8 +170,8 @@ class ImageLabels(_ImageTask):
     known_params = ("top_k", "function_to_apply")
 
     @classmethod
-    def defaults(cls, model: Any, params: Mapping[str, Any]) -> dict[str, Any]:
-        return {"top_k": _top_k(model.config) or model.config.num_labels}
+    def defaults(cls, pipeline: Any, params: Mapping[str, Any]) -> dict[str, Any]:
+        return {"top_k": _top_k(pipeline.model.config) or pipeline.model.config.num_labels}
 
 
 class Detection(_ImageTask):

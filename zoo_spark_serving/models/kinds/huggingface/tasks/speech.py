@@ -14,6 +14,7 @@ from .....errors import ConfigError, InputError, require
 from .....tensors import BYTES, Specs, Tensors, TensorSpec
 from .base import PipelineTask, check_known, in_groups
 from .generation import Generating
+from .mp3 import with_true_length
 
 # A small file can declare hours of silence, or any rate.
 _MOST_SECONDS = 3600
@@ -108,7 +109,7 @@ def decoded(file: Any, rate: int, most_seconds: int) -> np.ndarray:
     if not isinstance(file, bytes):
         raise InputError(f"expected the bytes of an audio file, got {type(file).__name__}")
     try:
-        with soundfile.SoundFile(io.BytesIO(file)) as sound:
+        with soundfile.SoundFile(io.BytesIO(with_true_length(file))) as sound:
             _check_header(sound, most_seconds)
             samples, own_rate = sound.read(dtype="float32", always_2d=True), sound.samplerate
     except soundfile.LibsndfileError as error:

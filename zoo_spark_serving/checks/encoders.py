@@ -1,0 +1,85 @@
+"""Watching for values that a fitted step has never seen, which it may pass over in silence.
+
+This is how a model shows what it was fitted on, behind any wrapper and any code of the user's. While a trial runs,
+scikit-learn's encoders and LightGBM are wrapped, and each counts what it does not know.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import re
+import sys
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import numpy as np
+
+Unknown = dict[Hashable, int]
+"""For each column of each step that was reached: how many of its values the step did not know."""
+
+_lock = threading.RLock()
+
+
+@contextlib.contextmanager
+def counting_unknown() -> Iterator[Unknown]:
+    counts: Unknown = {}
+    with _lock, contextlib.ExitStack() as wrapped:
+        for module, name, method, count in _WATCHED:
+            if (kind := getattr(sys.modules.get(module), name, None)) is not None:
+                wrapped.enter_context(_watching(kind, method, count, counts))
+        yield counts
+
+
+@contextlib.contextmanager
+def _watching(
+    kind: type, method: str, count: Callable[[Any, Any], Unknown], counts: Unknown
+) -> Iterator[None]:
+    original, thread = vars(kind)[method], threading.get_ident()
+
+    @functools.wraps(original)
+    def watched(step: Any, *arguments: Any, **options: Any) -> Any:
+        # The step itself will say what is wrong with data that cannot be counted.
+        with contextlib.suppress(Exception):
+            for key, number in count(step, arguments[0]).items() if threading.get_ident() == thread else ():
+                counts[key] = counts.get(key, 0) + number
+        return original(step, *arguments, **options)
+
+    setattr(kind, method, watched)
+    try:
+        yield
+    finally:
+        setattr(kind, method, original)
+
+
+def _unknown_categories(encoder: Any, data: Any) -> Unknown:
+    import pandas as pd
+
+    counts: Unknown = {}
+    for position, categories in enumerate(encoder.categories_):
+        values = data.iloc[:, position] if hasattr(data, "iloc") else np.asarray(data)[:, position]
+        known, given = (
+            map(_comparable, pd.Series(each, dtype=each.dtype).tolist()) for each in (categories, values)
+        )
+        counts[position, repr(categories[:8])] = sum(map(set(known).isdisjoint, zip(given)))
+    return counts
+
+
+def _comparable(value: Any) -> Any:
+    """NaN equals nothing, so it is replaced. To an encoder, None is another value than NaN."""
+    return _comparable if isinstance(value, float) and value != value else value
+
+
+def _misplaced_columns(booster: Any, data: Any) -> Unknown:
+    """LightGBM takes a DataFrame's columns by their order, and does not look at their names."""
+    given, own = [re.sub(r"\s", "_", str(name)) for name in data.columns], booster.feature_name()
+    return {tuple(own[:8]): int(given != own)} if sorted(given) == sorted(own) else {}
+
+
+_WATCHED = (
+    ("sklearn.preprocessing", "OneHotEncoder", "transform", _unknown_categories),
+    ("sklearn.preprocessing", "OrdinalEncoder", "transform", _unknown_categories),
+    ("sklearn.preprocessing", "TargetEncoder", "transform", _unknown_categories),
+    ("lightgbm", "Booster", "predict", _misplaced_columns),
+)
