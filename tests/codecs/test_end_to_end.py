@@ -55,7 +55,11 @@ def test_sparse_input_arrives_as_its_spec_asks(sparse):
 
 def test_text_images_and_paths(tmp_path):
     lengths = zs.Scorer(lambda t: np.array([len(each) for each in t]), inputs={"t": zs.TensorSpec("string")})
-    assert predictions(lengths, ["hello", "[1]", '{"strData": "hi"}']) == [5, 3, 2]
+    rows = ["hello", "[1]", '{"strData": "hi"}']
+    assert predictions(lengths, rows) == [5, 3, 17]
+    assert predictions(lengths, rows, many=True) == [[5], [3], [2]]
+    assert predictions(lengths, [row.encode() for row in rows] + [b"\x2a\x02hi"]) == [5, 3, 2, 2]
+    assert predictions(lengths, ["\ufeffa"]) + predictions(lengths, ["\ufeffa".encode()]) == [2, 1]
 
     file, red = image_file(noise()), int(noise()[0, 0, 0])
     (tmp_path / "a.png").write_bytes(file)

@@ -132,7 +132,7 @@ def test_columns_fill_one_vector_in_one_order_also_among_many_rows():
         rows += [table_requests(["b", "a"], [[1, n]])[way] for n in range(1, 12)]
         if way == "split":  # without an index, a template takes them
             rows = [row.replace(b'"index": [0], ', b"") for row in rows]
-        scorer = zs.Scorer(lambda x: x[:, 0] - x[:, 1], inputs=VECTOR)
+        scorer = zs.Scorer(lambda x: x[:, 0] - x[:, 1], inputs=VECTOR, example=rows[0])
         assert scorer.predict(rows)["prediction"].to_pylist() == [*range(11)] * 2, way
 
 

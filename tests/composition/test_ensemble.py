@@ -217,7 +217,7 @@ def test_a_members_padding_does_not_show():
     length = zs.Scorer(
         lambda input_ids, attention_mask: np.ones_like(input_ids).sum(1), preprocess=Tokenize(words)
     )
-    table = zs.Scorer(zs.Ensemble([length, constant(1)])).predict(["a a a", "a", "a a a a a", "a"])
+    table = zs.Scorer(zs.Ensemble([length, constant(1)], "mean")).predict(["a a a", "a", "a a a a a", "a"])
     assert predictions(table) == [2, 1, 3, 1]
 
 

@@ -221,7 +221,7 @@ class Unloadable(Logged):
     [
         (raising(MemoryError()), "out of memory"),
         (raising(ImportError("no scipy")), "no scipy"),
-        (raising(RuntimeError("CUDA error: assert")), "GPU cannot be used"),
+        (raising(RuntimeError("CUDA error: assert")), "CUDA error"),
         (lambda x: np.zeros(9), "first axis must be the batch"),
         (constant("text"), "expected a prediction of type"),
         (lambda a, b: a, "expected the inputs"),

@@ -94,7 +94,9 @@ def scorers(models):
             "rows": {},
         }[signature]
         made = zs.Scorer(models(kind, net), batch_size=batch_size, **options)
-        made.predict([example])  # settles which of the two names comes first
+        # Zoo's protocol, or else a request, settles the order of names that the model lacks.
+        first = seldon([1.0] * 3, None) if net is Single else zs.encode(example, "zoo-arrow")
+        made.predict([first])
         return made
 
     return scorer
@@ -106,7 +108,8 @@ def npy(values, dtype):
 
 
 def seldon(values, random):
-    pairs = random.sample(list(zip("abc", values, strict=True)), 3)
+    pairs = list(zip("abc", values, strict=True))
+    pairs = random.sample(pairs, 3) if random else pairs
     return json.dumps({"data": {"names": [name for name, _ in pairs], "ndarray": [[n for _, n in pairs]]}})
 
 

@@ -83,10 +83,13 @@ def test_mixing_is_found_without_rows_and_behind_a_label(spark):
     assert [row.r.prediction for row in scored.collect()] == [0] * 6
 
 
-def test_the_users_batch_size_stands():
-    with pytest.warns(UserWarning, match="mixes rows.*batch_size=3"):
-        table = zs.Scorer(lambda x: x - x.min(), batch_size=3).predict([1.0, 2.0, 4.0])
-    assert answers(table) == [0, 1, 3]
+def test_a_batch_size_for_a_model_that_mixes_rows_is_refused_unless_that_is_meant():
+    def model(x):
+        return x - x.min()
+
+    with pytest.raises(zs.ConfigError, match=r"mixes rows.*batch_size=1.*deterministic=False"):
+        zs.Scorer(model, batch_size=3).predict([1.0, 2.0, 4.0])
+    assert answers(zs.Scorer(zs.Model(model, deterministic=False)).predict([1.0, 2.0, 4.0])) == [0, 1, 3]
 
 
 @pytest.mark.parametrize("noise", [lambda r, x: x + r.random(x.shape), lambda r, x: r.random(len(x)) > 0.5])

@@ -6,6 +6,7 @@ import logging
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 from pyspark.ml.feature import VectorAssembler
@@ -66,8 +67,6 @@ def test_inputs_that_differ_only_in_case_stay_apart():
 @pytest.mark.parametrize(
     "options",
     [
-        {},
-        {"inputs": PAIR},
         {"example": {"price": [1.0], "cost": [1.0]}},
         {"inputs": PAIR, "example": ONE_WAY},
     ],
@@ -82,34 +81,48 @@ def test_keys_in_another_order_get_the_same_answer(options, count):
     assert "binding=\"by order: 'price' -> x, 'cost' -> y\"" in repr(scorer)
 
 
-def test_the_commonest_order_wins_and_is_logged_once(caplog):
-    scorer = zs.Scorer(Difference())
+@pytest.mark.parametrize("options", [{}, {"inputs": PAIR}])
+@pytest.mark.parametrize(
+    "rows", [[ONE_WAY], {"price": [[10]], "cost": [[3]]}, pa.array([json.loads(ONE_WAY)])]
+)
+def test_names_that_match_nothing_are_refused(options, rows):
+    with pytest.raises(
+        zs.ConfigError, match=r"expected the names \['x', 'y'\], got \['price', 'cost'\].*example="
+    ):
+        zs.Scorer(Difference(), **options).predict(rows)
+
+
+def test_a_list_or_zoos_protocol_gives_the_order_which_is_logged_once(spark, caplog):
+    rows = spark.createDataFrame([(3.0, 10.0)], "cost double, price double")
+    assert zs.Scorer(lambda x, y: x - y).transform(rows, ["price", "cost"]).first().prediction == 7
+    scorer, request = zs.Scorer(Difference()), zs.encode({"price": [10.0], "cost": [3.0]}, "zoo-json")
+    caplog.clear()
     with caplog.at_level(logging.INFO, "zoo_spark_serving"):
-        assert answers(scorer.predict([OTHER_WAY] * 20 + [ONE_WAY] * 30)) == [7] * 50
-        scorer.predict([ONE_WAY])
+        assert answers(scorer.predict([request])) == answers(scorer.predict([request])) == [7]
     assert caplog.messages == ["binding by order: 'price' -> x, 'cost' -> y"]
 
 
-def test_a_row_that_shares_only_some_names_is_refused():
-    table = zs.Scorer(Difference()).predict(
+def test_a_stray_row_with_other_names_is_refused():
+    table = zs.Scorer(Difference(), example=ONE_WAY).predict(
         [ONE_WAY, ONE_WAY, '{"cost": [3], "tax": [1]}', '{"a": [2], "b": [1]}']
     )
-    assert answers(table) == [7, 7, None, 1]
+    assert answers(table) == [7, 7, None, None]
     assert messages(table)[2] == "expected the names ['price', 'cost'], got ['cost', 'tax']"
 
 
-def test_names_that_the_driver_never_saw_bind_in_one_order_only(spark):
-    rows = spark.createDataFrame([(ONE_WAY,), (OTHER_WAY,), (ONE_WAY,)], "row string").coalesce(1)
+def test_names_that_the_driver_never_saw_bind_only_in_zoos_protocol(spark):
+    zoos = zs.encode({"price": [10.0], "cost": [3.0]}, "zoo-json")
+    rows = spark.createDataFrame([(ONE_WAY,), (zoos,), (OTHER_WAY,)], "row string").coalesce(1)
     got = rows.select(zs.Scorer(Difference(), inputs=PAIR).udf()("row").alias("r")).select("r.*").collect()
-    assert [row.prediction for row in got] == [7, None, 7]
-    assert "give the Scorer an example=" in got[1].error.message
+    assert [row.prediction for row in got] == [None, 7, None]
+    assert "give the Scorer an example=" in got[0].error.message
 
 
 def test_spark_binds_keys_structs_and_mappings_alike_in_every_partition(spark):
     data = [(ONE_WAY, 10.0, 3.0)] * 3 + [(OTHER_WAY, 10.0, 3.0)] * 2
     rows = spark.createDataFrame(data, "row string, p double, c double").repartition(5)
     rows = rows.selectExpr("*", "named_struct('cost', c, 'price', p) AS pair")
-    scorer = zs.Scorer(Difference(), inputs=PAIR)
+    scorer = zs.Scorer(Difference(), inputs=PAIR, example=ONE_WAY)
     for input in ("row", "pair", {"cost": "c", "price": "p"}):
         assert [row.prediction for row in scorer.transform(rows, input).collect()] == [7] * 5
 
@@ -120,11 +133,17 @@ def test_columns_match_parameters_in_any_case():
 
 @pytest.mark.parametrize("kind", ["ndarray", "tensor"])
 @pytest.mark.parametrize("model", [weigh, lambda a, b: a * 10 + b, lambda x, y: x * 10 + y])
-@pytest.mark.parametrize("has_example", [False, True])
-def test_seldon_names_are_honoured(model, kind, has_example):
+def test_seldon_names_are_honoured(model, kind):
     rows = [seldon(["a", "b"], [1, 2], kind), seldon(["B", "A"], [2, 1], kind)] * 20
-    scorer = zs.Scorer(model, example=rows[0] if has_example else None)
-    assert answers(scorer.predict(rows[has_example:])) == [12] * (40 - has_example)
+    assert answers(zs.Scorer(model, example=rows[0]).predict(rows[1:])) == [12] * 39
+
+
+def test_a_vectors_names_in_two_orders_need_an_example():
+    rows = [seldon(["a", "b"], [1, 2]), seldon(["b", "a"], [2, 1])]
+    assert answers(zs.Scorer(weigh).predict(rows[:1])) == [12]
+    assert answers(zs.Scorer(lambda a, b: a * 10 + b).predict(rows)) == [12, 12]
+    with pytest.raises(zs.ConfigError, match=r"no order for.*example="):
+        zs.Scorer(weigh).predict(rows)
 
 
 def test_a_table_keeps_its_first_order_and_a_list_of_columns_is_taken_as_given(spark):
@@ -157,12 +176,9 @@ def test_the_columns_that_an_estimator_was_fitted_on_are_honoured(fitted, spark,
 
 
 @pytest.mark.filterwarnings("ignore:X does not have valid feature names")
-def test_columns_are_not_reordered_for_a_preprocess_step(fitted):
-    with pytest.warns(UserWarning, match="they are not reordered"):
-        table = zs.Scorer(fitted.predict, preprocess=lambda x: x[:, ::-1]).predict(
-            pd.DataFrame({"pay": [2.0], "age": [1.0]})
-        )
-    assert answers(table) == [pytest.approx(12)]
+def test_columns_in_another_order_than_the_fitted_one_are_refused_for_a_preprocess_step(fitted):
+    with pytest.raises(zs.ConfigError, match="pass them in the fitted order"):
+        zs.Scorer(fitted.predict, preprocess=np.abs).predict(pd.DataFrame({"pay": [2.0], "age": [1.0]}))
 
 
 def test_members_that_order_the_names_differently_are_refused():
@@ -176,7 +192,8 @@ def test_members_that_order_the_names_differently_are_refused():
 def test_a_saved_folder_keeps_the_order(example, format, tmp_path):
     zs.Scorer(Difference(), example=example).save(tmp_path / "model")
     assert json.loads((tmp_path / "model" / "zoo-model.json").read_text())["format_version"] == format
-    assert answers(zs.Scorer(tmp_path / "model").predict([OTHER_WAY])) == [7 if format == 2 else -7]
+    rows = ['{"y": [3], "x": [10]}', OTHER_WAY]
+    assert answers(zs.Scorer(tmp_path / "model").predict(rows)) == [7, 7 if format == 2 else None]
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -236,6 +253,6 @@ def test_an_estimator_that_is_fitted_anew_and_one_per_key(fitted, tmp_path):
         zs.Scorer(zs.PerKey(tmp_path, key="k", trust=True)).predict(table.assign(k="b"))
 
 
-def test_a_udf_whose_arguments_are_not_in_the_models_order_warns(spark):
-    with pytest.warns(UserWarning, match=r"in the order \['y', 'x'\]"):
+def test_a_udf_whose_arguments_are_not_in_the_models_order_is_refused(spark):
+    with pytest.raises(zs.ConfigError, match=r"lists them as \['y', 'x'\]"):
         zs.Scorer(Difference(), example={"y": [1.0], "x": [1.0]}).udf()

@@ -150,12 +150,12 @@ def test_a_later_module_changes_no_earlier_one(name, on_worker):
     assert [answer(scorer) for scorer in scorers] == [1, 0, 1, 0]
     assert [on_worker(scorer) for scorer in scorers[:3]] == [1, 0, 1]
     assert len({version(scorer, 0.7) for scorer in scorers}) == 3
-    both = zs.Scorer(zs.Ensemble(scorers[:2]))
+    both = zs.Scorer(zs.Ensemble(scorers[:2], "mean"))
     assert answer(both) == on_worker(both) == 0.5
 
 
 @pytest.mark.parametrize("name", ["Plain", "over"])
-@pytest.mark.parametrize("wrap", [lambda model: model, lambda model: zs.Ensemble([model])])
+@pytest.mark.parametrize("wrap", [lambda model: model, lambda model: zs.Ensemble([model], "mean")])
 def test_a_function_is_sent_as_it_is_at_each_job(name, wrap, on_worker):
     notebook = Notebook()
     scorer = zs.Scorer(wrap(notebook.model(name, 0.5)))
@@ -173,7 +173,7 @@ def test_saved_folders_of_one_class_stay_apart_and_leave_the_notebook_alone(tmp_
     loaded = [zs.Scorer(tmp_path / str(limit), trust=True) for limit in (0.5, 0.9)]
     assert [answer(scorer) for scorer in loaded] == [1, 0]
     assert live(np.array([0.2])) == 1
-    assert unpickle(Pickled(zs.Ensemble(loaded), "").to_bytes()).load(zs.models.base.Placement())(
+    assert unpickle(Pickled(zs.Ensemble(loaded, "mean"), "").to_bytes()).load(zs.models.base.Placement())(
         {"x": np.array([0.7])}
     ) == [0.5]
 
@@ -252,7 +252,7 @@ def test_mlflow_models_that_bundle_a_module_of_one_name(flavour, tmp_path, on_wo
             )
     sys.modules.pop("features", None)
     models = [tmp_path / "1", tmp_path / "100"]
-    scorers = [zs.Scorer(model, trust=True) for model in (*models, zs.Ensemble(models, trust=True))]
+    scorers = [zs.Scorer(model, trust=True) for model in (*models, zs.Ensemble(models, "mean", trust=True))]
     assert [answer(scorer, 3.0) for scorer in scorers] == [3, 300, 151.5]
     assert [on_worker(scorer) for scorer in scorers] == pytest.approx([0.7, 70, 35.35])
     assert "features" not in sys.modules

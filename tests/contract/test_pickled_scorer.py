@@ -75,7 +75,7 @@ def test_the_signature_holds_for_a_model_that_refuses_made_up_rows(copied):
 
 def test_the_order_of_names_holds(copied):
     scorer = zs.Scorer(lambda x, y: x - y)
-    assert answers(scorer, ['{"price": 10, "cost": 3}']) == [7]
+    assert answers(scorer, [zs.encode({"price": 10, "cost": 3}, "zoo-json")]) == [7]
     assert answers(copied(scorer), ['{"cost": 3, "price": 10}']) == [7]
 
 

@@ -8,6 +8,7 @@ import time
 import numpy as np
 
 import zoo_spark_serving as zs
+from zoo_spark_serving.models.isolation import note_use_of_a_gpu
 
 SEGFAULT, EXIT, KILLED, NO_MEMORY, BROKEN_GPU, SLEEP, NATIVE_HANG, RAISE = range(-1, -9, -1)
 STAGES = dict.fromkeys([SEGFAULT, EXIT, KILLED, NO_MEMORY, BROKEN_GPU], "crash")
@@ -26,6 +27,7 @@ def strike(values):
     if NO_MEMORY in values:
         raise MemoryError
     if BROKEN_GPU in values:
+        note_use_of_a_gpu()
         raise RuntimeError("CUDA error: device-side assert triggered")
     if SLEEP in values:
         time.sleep(600)

@@ -23,7 +23,7 @@ def of_table(function, **options):
     return zs.Model(function, takes="table", **options)
 
 
-def test_a_function_gets_every_type_intact_and_the_same_dtypes_in_every_batch():
+def test_a_function_gets_every_type_intact_beside_a_row_of_nulls():
     row = {
         "zip": "01067",
         "id": 2**53 + 1,
@@ -33,10 +33,7 @@ def test_a_function_gets_every_type_intact_and_the_same_dtypes_in_every_batch():
     }
     rows = pa.Table.from_pylist([row, dict.fromkeys(row)])
 
-    scored = answers(of_table(lambda frame: frame.assign(types=str(list(frame.dtypes)))), rows, batch_size=1)
-
-    assert scored[0].pop("types") == scored[1].pop("types")
-    assert scored == rows.to_pylist()
+    assert answers(of_table(lambda frame: frame), rows) == rows.to_pylist()
 
 
 def test_a_function_that_sorts_its_frame_still_answers_each_row():

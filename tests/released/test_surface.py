@@ -4,7 +4,11 @@ import pytest
 
 from tests.released import surface
 
-CHANGED_ON_PURPOSE = {"guard_formulas=False": "guard_formulas=True"}
+CHANGED_ON_PURPOSE = {
+    "guard_formulas=False": "guard_formulas=True",
+    "combine='mean'": "combine=None",
+    "truncate=True": "truncate=None",
+}
 """CHANGELOG.md has the upgrade step for each."""
 
 

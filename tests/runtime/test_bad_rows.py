@@ -93,7 +93,7 @@ def test_bisection_costs_a_few_calls_and_keeps_the_cause():
             raise ValueError("not 500\n\x1b[31m")
         return x
 
-    scorer = scorer_of("int64", (), model, batch_size=1024)
+    scorer = scorer_of("int64", (), zs.Model(model, deterministic=False), batch_size=1024)
     scorer.predict([0])
     calls.clear()
     errors = scorer.predict(np.arange(1024))["error"].drop_null().to_pylist()

@@ -138,7 +138,8 @@ def _varied(tensor: Any, scale: float, random: np.random.Generator) -> Any:
         return SparseTensor(tensor.indices, _varied(tensor.values, scale, random), tensor.shape)
     if tensor.dtype == object:
         longer = (
-            item + f" {scale}" * int(1 + 2 * scale) if isinstance(item, str) else item for item in tensor.flat
+            item + f" {scale}" * (9 if scale > 1 else 2) if isinstance(item, str) else item
+            for item in tensor.flat
         )
         return np.fromiter(longer, object, tensor.size).reshape(tensor.shape)
     factors = random.random(tensor.shape, np.float32)

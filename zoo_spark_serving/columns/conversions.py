@@ -1,7 +1,7 @@
 """Other dtypes that a column may have had when the model was fitted.
 
 A model gets each column as ``toPandas()`` gives it. The driver makes one of these conversions only where the fitted
-model shows that it needs it: see ``runtime/planning/converting.py``.
+model shows that it needs it: see ``runtime/planning/dry_run/converting.py``.
 """
 
 from __future__ import annotations

@@ -35,11 +35,18 @@ def _converted(array: pa.Array, type: pa.DataType) -> pa.Array:
         given = fields_of(array)
         if not given.keys() <= {field.name for field in type}:
             raise ValueError("a field would be lost")
-        children = [_converted(given.get(field.name, pa.nulls(len(array))), field.type) for field in type]
+        children = [_field(given.get(field.name, pa.nulls(len(array))), field.type) for field in type]
         return pa.StructArray.from_arrays(children, fields=list(type), mask=nulls)
     if not _same_values(cast := array.cast(type), array):
         raise ValueError("a value would change")
     return cast
+
+
+def _field(array: pa.Array, type: pa.DataType) -> pa.Array:
+    """pandas spells a missing integer, boolean or text as NaN."""
+    if pa.types.is_floating(array.type) and not pa.types.is_floating(type):
+        array = pa.array(array.to_numpy(zero_copy_only=False), from_pandas=True)
+    return _converted(pa.nulls(len(array)) if array.null_count == len(array) else array, type)
 
 
 def _same_values(cast: pa.Array, original: pa.Array) -> bool:

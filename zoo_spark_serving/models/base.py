@@ -75,12 +75,21 @@ class ModelInfo:
     kept_dtypes: tuple[str, ...] = ()
     """A column of one of these dtypes reaches it unchanged, whatever dtype its signature has."""
     later_columns: TableSpec | None = None
-    """For an estimator that does not say what it takes: the columns that a step further inside it knows."""
+    """For an estimator that does not say what it takes: the columns that a step further inside it knows.
+
+    Unless they are open, they are most likely its own, and stand in where no job or example shows any.
+    """
     may_skip_zeros: bool = False
     """It may have been fitted on a sparse matrix, and then takes what that left out for missing."""
     gives_labels: bool = False
     is_half_precision: bool = False
     """Its answers round so coarsely that another batch or another machine may flip a label."""
+
+    def _version_parts(self) -> dict[str, Any]:
+        """A field that a later release adds must leave the versions of other models as they are."""
+        return {
+            each.name: value for each in fields(self) if (value := getattr(self, each.name)) != each.default
+        }
 
 
 @dataclass(frozen=True)

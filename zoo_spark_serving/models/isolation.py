@@ -66,9 +66,17 @@ def raise_if_fatal(error: Exception, is_dry_run: bool = False) -> None:
         raise error
     if isinstance(error, ImportError):
         raise ModelError(f"the model needs a package that is missing here: {describe(error)}") from error
-    if _engine_says(error, _BROKEN_GPU) and not is_out_of_memory(error) and _may_have_broken_a_gpu():
+    if speaks_of_a_gpu(error) and _may_have_broken_a_gpu():
         # After this every later call fails too, and good rows would take the blame.
-        raise SpoiltProcessError(f"the GPU cannot be used any more: {describe(error)}") from error
+        raise broken_gpu(error) from error
+
+
+def speaks_of_a_gpu(error: BaseException) -> bool:
+    return _engine_says(error, _BROKEN_GPU) and not is_out_of_memory(error)
+
+
+def broken_gpu(error: BaseException) -> SpoiltProcessError:
+    return SpoiltProcessError(f"the GPU cannot be used any more: {describe(error)}")
 
 
 @contextlib.contextmanager

@@ -55,7 +55,7 @@ def _supervisor(planner: Planner, job: Job, placement: Placement) -> Supervisor 
     if not settings.isolates(on_gpu=placement.device != "cpu"):
         return None
     try:
-        cargo = Cargo.pack(job.recipe, job.pickled(), job.steps, job.sample, reference=job.reference)
+        cargo = Cargo.pack(job.recipe, job.pickled(), job.steps, job.sample, reference=job.reference())
     except ConfigError:  # It cannot be pickled, which predict has never asked for by itself.
         if settings.always_isolates:
             raise

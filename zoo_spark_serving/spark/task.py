@@ -89,7 +89,7 @@ class Task:
         if not is_connect(spark) and is_local(spark.sparkContext.master):
             place(device)  # the workers are this machine, so a missing GPU is known now
         send = functools.partial(ship, spark, is_passing=slot is not None)
-        cargo = Cargo.pack(job.recipe, job.pickled(), job.steps, job.sample, send, slot, job.reference)
+        cargo = Cargo.pack(job.recipe, job.pickled(), job.steps, job.sample, send, slot, job.reference())
         cargo, plan = dataclasses.replace(cargo, owner=planner.id, generation=planner.generation), job.plan
         if watch:
             plan = dataclasses.replace(plan, settings=dataclasses.replace(plan.settings, max_error_rate=None))

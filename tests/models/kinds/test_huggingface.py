@@ -38,7 +38,7 @@ def test_resnet_50_from_jpeg_bytes_to_five_labels(tmp_path):
 
 def test_distilbert_from_text_to_label():
     name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-    got = predictions(zs.Scorer(f"hf://{name}"), TEXTS)
+    got = predictions(zs.Scorer(zs.Model(f"hf://{name}", long_text="cut")), TEXTS)
     pipeline = transformers.pipeline("text-classification", name, device="cpu", top_k=None, truncation=True)
     assert_ranked_like(got, pipeline(TEXTS))
     assert [row[0]["label"] for row in got[:2]] == ["POSITIVE", "NEGATIVE"]
@@ -78,7 +78,7 @@ def test_every_pooling_and_a_dense_layer_also_after_saving(tmp_path):
 def test_other_classifiers_score_texts_and_pairs_as_the_pipeline_does(settings, tmp_path):
     folder = tiny_bert(tmp_path, transformers.BertForSequenceClassification, **settings)
     pipeline = transformers.pipeline("text-classification", folder, device="cpu", top_k=None, truncation=True)
-    assert_ranked_like(predictions(zs.Scorer(folder), TEXTS), pipeline(TEXTS))
+    assert_ranked_like(predictions(zs.Scorer(zs.Model(folder, long_text="cut")), TEXTS), pipeline(TEXTS))
     pairs = [{"text": "a film", "text_pair": "it was dull"}, {"text": "ok", "text_pair": "ok"}]
     scorer = zs.Scorer(folder, inputs=dict.fromkeys(pairs[0], zs.TensorSpec("string")))
     assert_ranked_like(predictions(scorer, pairs), pipeline(pairs))

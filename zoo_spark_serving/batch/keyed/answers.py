@@ -14,7 +14,7 @@ _MEMBER = r"(?s)(?<=^[0-9a-f]{12})/.*"
 
 
 @dataclass(frozen=True)
-class Answers:
+class StoredAnswers:
     results: ResultColumns
     version: str
 

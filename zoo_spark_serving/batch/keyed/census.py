@@ -15,7 +15,7 @@ from ...errors import ConfigError
 from ...spark.schema import column_named
 from ..joins import with_keys_of
 from ..outputs.base import Destination
-from .answers import Answers
+from .answers import StoredAnswers
 from .hashing import kept_hash
 from .keys import is_null_key
 
@@ -76,7 +76,7 @@ def take_census(
     existing: DataFrame | None,
     kept: Sequence[T.StructField],
     output: Destination,
-    answers: Answers,
+    answers: StoredAnswers,
 ) -> Census:
     """Refuses null and repeated keys."""
     keys, folders = output.target.key, output.partition_by
@@ -102,7 +102,7 @@ def _entries(
     existing: DataFrame | None,
     kept: Sequence[T.StructField],
     output: Destination,
-    answers: Answers,
+    answers: StoredAnswers,
 ) -> DataFrame:
     """One for each row of either side. The hashes of what is not there to compare are null."""
     keys, folders, results = output.target.key, output.partition_by, answers.results

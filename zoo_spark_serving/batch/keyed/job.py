@@ -24,7 +24,7 @@ from ..outputs.base import Destination
 from ..report import LeftOut, Report
 from ..results import ResultColumns
 from ..source import InputRows
-from .answers import Answers
+from .answers import StoredAnswers
 from .census import ANSWERED, IN_INPUT, KeyState, take_census
 from .hashing import input_hash
 from .journal import Journal
@@ -50,7 +50,7 @@ class KeyedJob:
         self._planned = planned = plan_transform(planner, rows, source.input, keep=keep, **results.options)
         hashed = input_hash(planned, [source.problem] if source.problem else [], self._options())
         self._hash, self._rows = hashed, planned.rows.withColumn(results.input_hash, hashed)
-        self._answers = Answers(results, planned.job.plan.version)
+        self._answers = StoredAnswers(results, planned.job.plan.version)
 
         schema = results.without_timings(self._scored(planned.rows, None)).schema
         self._journal = Journal(output, results, schema, planned, hashed)

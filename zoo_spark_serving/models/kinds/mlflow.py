@@ -20,7 +20,7 @@ import pyarrow as pa
 from ...columns.cells import with_fitted_types
 from ...columns.ddl import parse_ddl
 from ...columns.frames import frame_of, in_row_order, python_rows, table_for
-from ...columns.table import ColumnSpec, TableSpec
+from ...columns.table import ColumnSpec, TableSpec, is_table
 from ...columns.writing import without_pandas
 from ...errors import ConfigError, ScoringError, did_you_mean, require, require_trust, reraised
 from ...tensors import BYTES, STRING, Specs, Tensors, TensorSpec
@@ -170,7 +170,7 @@ class PyfuncCall(PyfuncModel):
                 if is_list
                 else answers
             )
-        if spec is None:
+        if spec is None or (self.info.later_columns is not None and not is_table(batch)):
             return model.predict(_as_expected(batch, model.metadata.get_input_schema()), **params)
         table, schema = table_for(batch, spec), model.metadata.get_input_schema()
         if (

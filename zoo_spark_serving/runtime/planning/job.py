@@ -51,7 +51,8 @@ class Job:
     dry_run: DryRun
     instance: Tensors
     """A batch of one that ``dry_run`` is known to score."""
-    reference: Reference | None
+    reference: Callable[[], Reference | None]
+    """The rows and answers that a worker must reproduce."""
 
     @property
     def sample(self) -> Tensors | None:

@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from ... import codecs
+from ...checks.reference import Reference
 from ...codecs.base import Codec, DecodeOptions
 from ...codecs.paths import PathCodec
 from ...columns.structs import is_vector
@@ -38,16 +39,16 @@ from ..settings import Settings
 from ..supervised.link import Pool
 from ..supervised.surroundings import Surroundings
 from .binding import bind, refuse_sparse_rows
-from .checking import checked
 from .contract import Contract, Given, Remembered
+from .dry_run.checking import checked, rescored
 from .dry_run.screening import Screen
 from .dry_run.supervised import SupervisedRun, TrialProcess
+from .dry_run.trials import trials_for
 from .first_rows import MANY, Cost, FirstRows
 from .job import Description, Job, Setup
 from .naming import Naming
 from .search import Proven
 from .tables import TableContract
-from .trials import trials_for
 from .versions import PickleCache, is_scaled
 
 
@@ -90,10 +91,12 @@ class Planner:
         )  # fmt: skip
         self._pickles, self.id, self.generation = PickleCache(), uuid.uuid4().hex, 0
         """The workers load the model anew for another ``id`` or ``generation``."""
-        self._loaded: dict[tuple[int, Placement], tuple[LoadedModel, dict[str, str | None]]] = {}
-        """With the secrets' values at the time, since a model may read one as it loads."""
+        self._loaded: dict[tuple[int, Placement], tuple[LoadedModel, dict[str, str | None], int]] = {}
+        """With the secrets' values and the generation at the time, since a model may read one as it loads."""
         self._proofs: dict[tuple[object, ...], list[tuple[Proven, Choice]]] = {}
-        """By signature and code: the proof on made-up rows, if a job needed one, then that on real rows."""
+        """By signature: the proof on made-up rows, if a job needed one, then that on real rows."""
+        self._proven_versions: dict[object, str] = {}
+        self._proofs_made = 0
         own_engine = getattr(package.recipe, "runs_on", "torch")
         self._naming, self._engine = (
             self._contract.naming,
@@ -157,7 +160,16 @@ class Planner:
         given = Given(source, self._safe_to_read(rows), types, many, self._codec)
         contract, given, self._naming, proven = patiently(functools.partial(self._signature_for, given))
         version = self.version()
+        proofs_before = self._proofs_made
         proven, engine = self._proof(contract, proven, given, version)
+        made_for = self.generation if self._proofs_made > proofs_before else None
+
+        def reference() -> Reference | None:
+            """The model may read a file or a secret that has changed since an earlier job."""
+            return (
+                proven.reference if made_for == self.generation else rescored(proven, contract.dry_run())[0]
+            )
+
         recipe, self._engine = engine.recipe, engine.report
         events = events and dataclasses.replace(events, source=given.source)
         plan = Plan(
@@ -168,7 +180,7 @@ class Planner:
         )  # fmt: skip
         steps = Steps(contract.preprocess, package.postprocess, given.codec, answer)
         pickled, load = functools.partial(self._pickles.of, recipe), functools.partial(self._load, recipe)
-        return Job(plan, steps, recipe, pickled, load, contract.dry_run(), proven.instance, proven.reference)
+        return Job(plan, steps, recipe, pickled, load, contract.dry_run(), proven.instance, reference)
 
     def signature(self) -> Signature:
         """The one that was declared, or else the latest job's. Raises where there is neither."""
@@ -269,10 +281,10 @@ class Planner:
         return "".join(f"-{part}" for part in parts if part)
 
     def _load(self, recipe: Recipe, placement: Placement) -> LoadedModel:
-        model, secrets = self._loaded.get((id(recipe), placement), (None, {}))
-        if model is None or not secrets.items() <= current_values().items():
+        model, secrets, generation = self._loaded.get((id(recipe), placement), (None, {}, 0))
+        if model is None or generation != self.generation or not secrets.items() <= current_values().items():
             model = load_model(recipe, placement)
-            self._loaded[id(recipe), placement] = model, current_values()
+            self._loaded[id(recipe), placement] = model, current_values(), self.generation
         return model
 
     def _load_on_cpu(self) -> LoadedModel:
@@ -317,9 +329,13 @@ class Planner:
     def _proof(self, contract: Contract, proven: Proven, given: Given, version: str) -> tuple[Proven, Choice]:
         """Checks the model and tries the engine once for each signature, and again when its first real rows come.
 
-        A function that has changed since has another ``version``, and is checked anew.
+        A function that has changed since has another ``version``, and is checked anew if its answers have changed.
         """
-        proofs = self._proofs.setdefault((_key(proven), proven.table, version), [])
+        proofs = self._proofs.setdefault(key := (_key(proven), proven.table), [])
+        was_changed = proofs and self._proven_versions.get(key) != version
+        if was_changed and proofs[-1][0].reference and not rescored(proofs[-1][0], contract.dry_run())[1]:
+            proofs.clear()
+        self._proven_versions[key] = version
         settings, package = self.setup.settings, self.setup.package
         wants_sample = settings.tolerance and (not proofs or proofs[-1][1].wants_rows)
         sample = self._sample(contract, proven, given) if wants_sample else ()
@@ -344,6 +360,7 @@ class Planner:
             if settings.precision or settings.tolerance:  # A lower precision has its own check.
                 proven = dataclasses.replace(proven.with_signature(rounding=math.inf), reference=None)
             proofs.append((proven, engine))
+            self._proofs_made += 1
         if proofs[-1][0].signature.refuses_sparse:
             refuse_sparse_rows(
                 dataclasses.replace(proven, rows=proven.rows or self._own_rows(contract, proven, given)),

@@ -101,7 +101,12 @@ def _plain(instance: Tensors) -> dict[str, Any]:
     parts: dict[str, Any] = instance
     try:
         return {
-            name: part.take([0]).arrow if isinstance(part, Table) else part for name, part in parts.items()
+            name: _copy_of(part[:1].arrow) if isinstance(part, Table) else part
+            for name, part in parts.items()
         }
     except NOT_FOR_ARROW:  # A made-up row will stand in for one that holds the user's own objects.
         return {}
+
+
+def _copy_of(row: pa.RecordBatch) -> pa.RecordBatch:
+    return pa.RecordBatch.from_pylist(row.to_pylist(), row.schema)

@@ -23,7 +23,7 @@ from ..reading.columns import ONE_COLUMN, Column, InputColumns
 from ..reading.records import RecordReader, TableRow
 from ..reading.tables import TableReader, check_types, named_columns, values_of
 from .contract import Contract, Given
-from .converting import affordable, with_conversions
+from .dry_run.converting import affordable, with_conversions
 from .first_rows import Cost
 from .naming import Naming
 from .search import Proven, no_signature
@@ -86,11 +86,11 @@ class TableContract(Contract):
         return proven
 
     def _with_later_columns(self, spec: TableSpec) -> TableSpec:
-        """What a step inside the model knows helps to make up a row, and stands in where no job shows the columns."""
+        """What a step inside the model knows helps to make up a row."""
         if (later := self.info.later_columns) is None or self.preprocess:
             return spec
         if not spec.columns:
-            return spec.with_columns(later.columns)
+            return spec if later.is_open else spec.with_columns(later.columns)
         examples = {each.name: each.example for each in later.columns}
         return spec.with_columns(
             replace(each, example=examples.get(each.name))

@@ -20,6 +20,6 @@ def pair_inputs(names: Sequence[str], declared: Specs | None) -> Specs | None:
         return None
     own = [name.lower() for name in declared]
     places = _PLACES if len(own) == 1 else dict(zip(own, (0, 2), strict=False))
-    if len(own) > 1 and len({name.lower() for name in names} & set(own)) != 1:
+    if len(own) > 1 and len({name.lower() for name in names} & set(own)) == 2:
         return None
     return dict.fromkeys(sorted(names, key=lambda name: places.get(name.lower(), 1)), TensorSpec(STRING))

@@ -17,7 +17,7 @@ from ...columns.declared import as_declared
 from ...columns.table import is_table
 from ...errors import OutageError, Retryable, describe
 from ...models.base import Placement
-from ...models.isolation import isolate, once
+from ...models.isolation import broken_gpu, isolate, once, speaks_of_a_gpu
 from ...models.loaded import Batch, LoadedModel
 from ...models.outages import patiently
 from ...tensors import Tensors, show_shape
@@ -228,6 +228,9 @@ class Pipeline:
             return Scored(some.rows, some.slots, predictions, answer.versions, answer.shadow)
 
         def failed(position: int, error: Exception) -> None:
+            # The model's own code may use a GPU that we do not know of. A known row shows whether that is broken.
+            if speaks_of_a_gpu(error) and not outcome_of(self.score_sample):
+                raise broken_gpu(error) from error
             if isinstance(error, PostprocessError):
                 part.failures.add_instance(batch, position, "postprocess", describe(error))
             else:

@@ -23,6 +23,8 @@ _ALWAYS_NEEDED = ("pandas", f"{__package__}.inside", f"{__package__}.sharing")
 _MAY_WAKE_CUDA = ("transformers.modeling_utils", "sentence_transformers", "torchvision", *EXPORT_READERS)
 """Importing them may ask CUDA something, after which no fork could use it."""
 
+_PARCELS = ("model", "steps", "sample", "reference")
+
 
 class Link:
     """Starts a process when it is first asked, and again after one has ended."""
@@ -36,7 +38,7 @@ class Link:
 
     def offer(self, cargo: Cargo) -> Cargo:
         """The cargo to put in a request. The process asks for those of its parcels that it lacks."""
-        parcels = {name: parcel for name in ("model", "steps", "sample") if (parcel := getattr(cargo, name))}
+        parcels = {name: parcel for name in _PARCELS if (parcel := getattr(cargo, name))}
         self._parcels, self.libraries = {each.digest: each for each in parcels.values()}, cargo.libraries
         claims: dict[str, Any] = {name: Claim(each.digest, each.nbytes) for name, each in parcels.items()}
         return dataclasses.replace(cargo, **claims)

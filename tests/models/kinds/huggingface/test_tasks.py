@@ -122,16 +122,16 @@ def test_generated_text_is_that_of_the_row_alone(params, tmp_path):
     assert predictions(zs.Scorer(zs.Model(folder, params=params)), PROMPTS) == expected
 
 
-def test_a_chat_template_is_applied_unless_turned_off(tmp_path):
+def test_a_chat_template_is_applied_for_a_folder_and_not_for_a_live_pipeline(tmp_path):
     folder = tiny.language_model(tmp_path / "model", chat_template=tiny.TEMPLATE)
     chats = [[{"role": "user", "content": prompt}] for prompt in PROMPTS]
     expected = alone(folder, chats, **SHORT)
     check(zs.Model(folder, params=SHORT), PROMPTS, expected, tmp_path)
     live = pipeline("text-generation", folder, do_sample=False, **SHORT)
-    assert predictions(zs.Scorer(live), PROMPTS) == expected
+    assert predictions(zs.Scorer(zs.Model(live, params={"chat": True})), PROMPTS) == expected
     assert live.tokenizer.pad_token is None
     instructed = [[{"role": "system", "content": "dull film"}, *chat] for chat in chats]
-    for params, prompts in ({"chat": False}, PROMPTS), ({"system_prompt": "dull film"}, instructed):
+    for params, prompts in ({}, PROMPTS), ({"system_prompt": "dull film"}, instructed):
         got = predictions(zs.Scorer(zs.Model(live, params=params)), PROMPTS)
         assert got == alone(folder, prompts, **SHORT) != expected
 

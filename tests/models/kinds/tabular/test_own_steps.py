@@ -45,7 +45,7 @@ class Adds(TransformerMixin, BaseEstimator):
         return self
 
     def transform(self, frame):
-        return frame.assign(large=frame.age * frame.code * 10**7 / 1e9)
+        return frame.assign(large=frame.age / 100 * frame.code)
 
 
 def one_hot():
@@ -103,21 +103,37 @@ def test_narrow_types_in_another_order_give_the_librarys_answers(name):
     np.testing.assert_allclose(answers(model.fit(frame, Y), rows), model.predict(frame), rtol=1e-6)
 
 
-def test_a_null_integer_is_nan_to_users_code_and_leaves_its_neighbours_integers():
+def spelt(fitted_on):
+    return first(as_text(), one_hot(), column="code").fit(fitted_on, Y)
+
+
+@pytest.mark.parametrize("had_nulls", [False, True])
+@pytest.mark.parametrize("codes", [[7, 20, 10], [7, None, 20]])
+def test_integers_are_spelt_as_the_encoder_saw_them_whether_or_not_there_is_a_null(had_nulls, codes):
+    known = X[["code"]].where(X.age > 30) if had_nulls else X[["code"]]
+    model, rows = spelt(known), [at for at, code in enumerate(codes) if code]
+    expected = model.predict(pd.DataFrame({"code": [codes[at] for at in rows]}, dtype=known.code.dtype))
+    np.testing.assert_allclose(np.take(answers(model, pa.table({"code": codes})), rows), expected)
+
+
+def test_code_that_tells_integers_from_floats_is_asked_about_a_column_with_nulls():
     def features(frame):
         return pd.DataFrame({"old": np.where(frame.age > 50, 1, 0), "is_whole": frame.age.dtype.kind == "i"})
 
-    model = chain(Code(features), Ridge()).fit(X[["age"]], Y)
-    scored = answers(zs.Model(model[:1], method="transform"), pa.table({"age": [None, 60, None, 20]}))
+    model = zs.Model(chain(Code(features)).fit(X[["age"]]), method="transform")
+    rows = pa.table({"age": [None, 60, None, 20]})
+    with pytest.raises(zs.ConfigError, match=r"can tell 3 from 3\.0.*'age'.*cast it to double.*example="):
+        answers(model, rows)
+    scored = answers(model, rows, example={"age": 1})
     assert [tuple(row.values()) for row in scored] == [(0, False), (1, True), (0, False), (0, True)]
 
 
-def test_lightgbm_categories_that_may_belong_to_another_column_are_refused():
+def test_lightgbm_categories_that_may_belong_to_another_column_are_never_guessed():
     frame = pd.DataFrame({"store": X.code.astype("category"), "day": X.age % 4})
-    model = lightgbm.LGBMRegressor(n_estimators=3, verbose=-1)
-    assert answers(model.fit(frame[["store"]], Y), frame) == model.predict(frame[["store"]]).tolist()
-    with pytest.raises(zs.ConfigError, match="which of its columns are pandas categories"):
-        zs.Scorer(model.fit(frame, Y, categorical_feature=["day"]))
+    model = lightgbm.LGBMRegressor(n_estimators=3, verbose=-1).fit(frame, Y, categorical_feature=["day"])
+    assert answers(model, frame) == model.predict(frame).tolist()
+    with pytest.raises(zs.ConfigError, match='takes="table"'):
+        answers(model, pa.table({"store": X.code, "day": frame.day}))
 
 
 def test_a_forest_keeps_its_version():

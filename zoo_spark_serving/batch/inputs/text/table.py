@@ -103,7 +103,7 @@ def _numbers(name: str, cells: pa.Array, notation: Notation, type: pa.DataType, 
     mark = " with a decimal comma" if notation.decimal == "," else ""
     for row in pc.indices_nonzero(pc.and_not(tidied.is_valid(), numbers.is_valid())).to_pylist():
         found[row] = f"column {name!r} holds {cells[row].as_py()!r}, which is not a number{mark}"
-    if not pc.any(pc.is_inf(numbers)).as_py():
+    if not pa.types.is_floating(type) or not pc.any(pc.is_inf(numbers)).as_py():
         return numbers
     overflowed = pc.and_not(pc.is_inf(numbers), pc.match_substring(tidied, "inf"))
     for row in pc.indices_nonzero(overflowed).to_pylist():

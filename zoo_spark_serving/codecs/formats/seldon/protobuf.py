@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ....errors import DecodeError
-from ....tensors import BYTES
+from ....tensors import BYTES, STRING
 from ...base import Answer, Codec, DecodeOptions, Request
 from ...wire import tensor_proto
 from ...wire.protobuf import ProtoField, ProtoReader, Schema, map_field, serialize, unwrapped
@@ -64,7 +64,8 @@ class SeldonProtobufCodec(Format):
 
     def recognise_bytes(self, seen: Sighting) -> Codec | None:
         """Protobuf has no magic number, so every field must be Seldon's, and they must fill the payload."""
-        if not (seen.head.startswith(FIRST_BYTES) or _ONLY_STR_DATA.match(seen.head)) or seen.takes == BYTES:
+        is_only_text = seen.takes == STRING and _ONLY_STR_DATA.match(seen.head)
+        if not (seen.head.startswith(FIRST_BYTES) or is_only_text) or seen.takes == BYTES:
             return None
         try:
             message = ProtoReader(seen.options.limits, _WHAT, strict=True).message(seen.whole(), _OUTLINE)

@@ -14,7 +14,15 @@ from ....tensors import STRING, TensorSpec
 from ...base import ModelInfo
 from . import boosters
 from .fitted import NUMBER, TEXT, UNKNOWN, Fitted
-from .pipelines import column_count, column_names, fitted_columns, hints_by_name, holds_code, parts_of
+from .pipelines import (
+    column_count,
+    column_names,
+    fitted_columns,
+    hints_by_name,
+    holds_code,
+    is_a_subclass,
+    parts_of,
+)
 
 _INTEGERS = ("int8", "int16", "int32", "int64", "bool")
 
@@ -28,7 +36,8 @@ def describe_estimator(model: Any) -> ModelInfo:
     if not fitted and _fitted_columns(model, 1) == [TEXT]:
         return replace(info, inputs={"x": TensorSpec(STRING)})
     if not fitted:
-        later = TableSpec(each.as_column(name) for name, each in _hints(model).items())
+        columns = (each.as_column(name) for name, each in _hints(model).items())
+        later = TableSpec(columns, is_open=not is_a_subclass(model))
         return replace(info, table=TableSpec(is_open=True), later_columns=later)
     if not names and all(each.type in (None, NUMBER.type) and each.texts == () for each in fitted):
         return replace(

@@ -51,7 +51,7 @@ def holds_code(model: Any) -> bool:
 def column_names(model: Any) -> list[str]:
     """Empty for a model that was fitted on an array, or whose first step keeps no names."""
     first = [*real_steps(model), model][0]
-    if _has_a_fit_of_its_own(first):
+    if is_a_subclass(model):
         return []
     if names := own_names(model):
         return names
@@ -65,8 +65,9 @@ def own_names(step: Any) -> list[str]:
     return list(map(str, getattr(step, "feature_names_in_", ())))
 
 
-def _has_a_fit_of_its_own(step: Any) -> bool:
-    """A user's subclass may make other columns before it calls ``fit`` of the library, which records those."""
+def is_a_subclass(model: Any) -> bool:
+    """Its first step has a ``fit`` of its own, which may make other columns before the library records their names."""
+    step = [*real_steps(model), model][0]
     homes = [kind.__module__ for kind in type(step).__mro__ if "fit" in vars(kind)]
     in_a_library = [home.partition(".")[0] in LIBRARIES for home in homes]
     return any(in_a_library) and not in_a_library[0]
@@ -164,7 +165,7 @@ def _by_column(transformer: Any, count: int, later: Sequence[Any]) -> list[Fitte
 
 
 def _only_passes(step: Any) -> bool:
-    return step == "passthrough" if isinstance(step, str) else getattr(step, "func", True) is None
+    return step == "passthrough" if isinstance(step, str) else hasattr(step, "kw_args") and step.func is None
 
 
 def _imputed(imputer: Any, count: int, later: Sequence[Any]) -> list[Fitted]:

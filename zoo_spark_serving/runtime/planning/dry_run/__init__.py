@@ -1,1 +1,1 @@
-"""The dry run in a supervised process, for a Scorer that keeps its model out of the driver."""
+"""Trying the model on the driver before a job: its checks, and the supervised process in which they may run."""

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from ...checks.probes import made_up_batch, resized
-from ...columns.table import table_in
-from ...engines.base import Trials
-from ...models.outages import suppress_refusals
-from ...tensors import STRING, Tensors
-from ..blocks import MEMORY_BUDGET
-from ..scoring.dry_run import DryRun
-from .search import Proven
+from ....checks.probes import made_up_batch, resized
+from ....columns.table import table_in
+from ....engines.base import Trials
+from ....models.outages import suppress_refusals
+from ....tensors import STRING, Tensors
+from ...blocks import MEMORY_BUDGET
+from ...scoring.dry_run import DryRun
+from ..search import Proven
 
 _FREE_SIZES = ((32, 0), (7, 4), (65, 3), (1, 0))
 """Each is the size of the first free axis, and how much longer each further one is."""

@@ -16,16 +16,24 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from ...checks import probes
-from ...checks.comparing import Answers
-from ...checks.encoders import Unknown
-from ...columns.conversions import AS_NUMBERS, AS_TEXT, CONVERSIONS, DOUBLES, FORMS, NULL_AS_NAN, NULL_AS_NONE
-from ...columns.frames import frame_of
-from ...columns.table import NUMBER, TABLE, WHOLE_TABLE, Table, TableSpec, is_series, type_of_cells
-from ...errors import ConfigError
-from ..blocks import Block, Failures
-from ..reading.tables import changes_with_nulls, fit_table
-from ..scoring.dry_run import DryRun
+from ....checks import probes
+from ....checks.comparing import Answers
+from ....checks.encoders import Unknown
+from ....columns.conversions import (
+    AS_NUMBERS,
+    AS_TEXT,
+    CONVERSIONS,
+    DOUBLES,
+    FORMS,
+    NULL_AS_NAN,
+    NULL_AS_NONE,
+)
+from ....columns.frames import frame_of
+from ....columns.table import NUMBER, TABLE, WHOLE_TABLE, Table, TableSpec, is_series, type_of_cells
+from ....errors import ConfigError
+from ...blocks import Block, Failures
+from ...reading.tables import changes_with_nulls, fit_table
+from ...scoring.dry_run import DryRun
 
 _ROWS_TRIED = (8, 64, 512)
 _QUICK_SECONDS, _SLOW_SECONDS = 0.02, 0.25
@@ -36,7 +44,7 @@ _NULL_MARKS = (NULL_AS_NONE, NULL_AS_NAN)
 _SAME = 1e-9
 
 
-class Outcome(NamedTuple):
+class Response(NamedTuple):
     answers: Answers | None
     """None where the model refused the rows."""
     unknown: Unknown
@@ -45,18 +53,18 @@ class Outcome(NamedTuple):
     def is_perfect(self) -> bool:
         return self.answers is not None and not any(self.unknown.values())
 
-    def knows_more_than(self, other: Outcome) -> bool:
+    def knows_more_than(self, other: Response) -> bool:
         return any(count < other.unknown.get(key, 0) for key, count in self.unknown.items())
 
-    def gains_on(self, before: Outcome) -> bool:
+    def gains_on(self, before: Response) -> bool:
         return self.knows_more_than(before) or (before.answers is None and self.answers is not None)
 
-    def is_like(self, other: Outcome) -> bool:
+    def is_like(self, other: Response) -> bool:
         if self.answers is None or other.answers is None:
             return self.answers is other.answers
         return bool(other.answers.gaps(self.answers).max() <= _SAME)
 
-    def loses_on(self, before: Outcome) -> bool:
+    def loses_on(self, before: Response) -> bool:
         if before.answers is None or before.knows_more_than(self):
             return before.knows_more_than(self)
         return self.answers is None or not (self.knows_more_than(before) or self.is_like(before))
@@ -68,7 +76,7 @@ def fitted_parts(table: Table, spec: TableSpec) -> list[Block]:
     return list(fit_table(Block.of_rows(np.arange(len(table)), probes.as_batch(chosen)), spec, Failures()))
 
 
-def outcome_of(run: DryRun, spec: TableSpec, table: Table) -> Outcome:
+def response_to(run: DryRun, spec: TableSpec, table: Table) -> Response:
     parts, unknown = fitted_parts(table, spec), Unknown()
     answers: list[Answers] = []
     for part in parts:
@@ -76,10 +84,10 @@ def outcome_of(run: DryRun, spec: TableSpec, table: Table) -> Outcome:
         got, counts = run.watched({TABLE: spec}, part.tensors, min_batch=len(table.columns) == 1 and 2)
         unknown |= {key: unknown.get(key, 0) + count for key, count in counts.items()}
         if got is None:
-            return Outcome(None, unknown)
+            return Response(None, unknown)
         answers.append(got)
     is_whole = sum(map(len, parts)) == len(table)
-    return Outcome(Answers.joined(answers, [part.rows for part in parts]) if is_whole else None, unknown)
+    return Response(Answers.joined(answers, [part.rows for part in parts]) if is_whole else None, unknown)
 
 
 def affordable(run: DryRun, spec: TableSpec, table: Table) -> Table:
@@ -91,7 +99,7 @@ def affordable(run: DryRun, spec: TableSpec, table: Table) -> Table:
         if len(table) <= size:
             return table
         started = time.perf_counter()
-        outcome_of(run, _with_nulls_together(spec, table, _nullable(spec, table)), table[:size])
+        response_to(run, _with_nulls_together(spec, table, _nullable(spec, table)), table[:size])
         seconds = time.perf_counter() - started
         if seconds > max(_QUICK_SECONDS, 2 * before):
             return table[: max(size * size // larger, _ROWS_TRIED[0])]
@@ -140,12 +148,12 @@ def _settle_nulls(run: DryRun, spec: TableSpec, table: Table, shown: TableSpec) 
         if len(rows := _accepted(run, each, filled)[0]):
             filled = filled[rows]
             break
-    as_with_nulls = outcome_of(run, together, filled)
+    as_with_nulls = response_to(run, together, filled)
     if as_with_nulls.answers is None or len(in_code) > _MOST_COLUMNS:
-        return together if as_with_nulls.is_like(outcome_of(run, apart, filled)) else apart
+        return together if as_with_nulls.is_like(response_to(run, apart, filled)) else apart
     settled = together
     for name in in_code:
-        as_without = outcome_of(run, together.converting([name], None), filled)
+        as_without = response_to(run, together.converting([name], None), filled)
         if as_without.answers is None or as_with_nulls.knows_more_than(as_without):
             continue
         is_shown = any(each.name == name and each.seen is not None for each in shown.columns)
@@ -166,7 +174,7 @@ def _settle_nulls(run: DryRun, spec: TableSpec, table: Table, shown: TableSpec) 
 
 
 def _accepted(run: DryRun, spec: TableSpec, table: Table) -> tuple[np.ndarray, list[int]]:
-    return probes.sorted_out(lambda rows: outcome_of(run, spec, table[rows]).answers is not None, len(table))
+    return probes.sorted_out(lambda rows: response_to(run, spec, table[rows]).answers is not None, len(table))
 
 
 @dataclass
@@ -177,17 +185,17 @@ class _Search:
     spec: TableSpec
     trials: list[Table]
     """The rows that the model accepts, a few that it refuses, and then rows into which a null was put."""
-    before: list[Outcome]
+    before: list[Response]
     own_trials: int
     """How many of them hold the job's rows unchanged."""
 
     @classmethod
     def start(cls, run: DryRun, spec: TableSpec, table: Table) -> _Search:
-        search = cls(run, spec, [table], [outcome_of(run, spec, table)], 1)
+        search = cls(run, spec, [table], [response_to(run, spec, table)], 1)
         if search.before[0].answers is None:
             accepted, refused = _accepted(run, spec, table)
             trials = [table[accepted]] * bool(len(accepted)) + [table[[row]] for row in refused[:3]]
-            search = cls(run, spec, trials, [outcome_of(run, spec, each) for each in trials], len(trials))
+            search = cls(run, spec, trials, [response_to(run, spec, each) for each in trials], len(trials))
         if search.before and search.before[0].answers is not None:
             search._add_rows_with_nulls(search.trials[0][:1])
         return search
@@ -197,9 +205,9 @@ class _Search:
         marked = self._columns_for(NULL_AS_NONE, row)[:_MOST_COLUMNS]
         with_nulls = [probes.with_null(row, name, 0) for name in marked]
         for trials in ([Table.joined(with_nulls)], with_nulls) if marked else ():
-            outcomes = [outcome_of(self.run, self.spec, each) for each in trials]
-            if trials is with_nulls or outcomes[0].answers is not None or len(marked) == 1:
-                self.trials, self.before = self.trials + trials, self.before + outcomes
+            responses = [response_to(self.run, self.spec, each) for each in trials]
+            if trials is with_nulls or responses[0].answers is not None or len(marked) == 1:
+                self.trials, self.before = self.trials + trials, self.before + responses
                 return
 
     def better_spec(self) -> TableSpec | None:
@@ -298,13 +306,13 @@ class _Search:
     def _judged(self, spec: TableSpec, count: int) -> tuple[bool, bool]:
         """Whether it gains on any of the first ``count`` trials, and whether it loses on any trial."""
         after = {
-            at: outcome_of(self.run, spec, self.trials[at])
+            at: response_to(self.run, spec, self.trials[at])
             for at in range(count)
             if not self.before[at].is_perfect
         }
-        if not any(outcome.gains_on(self.before[at]) for at, outcome in after.items()):
+        if not any(response.gains_on(self.before[at]) for at, response in after.items()):
             return False, False
-        outcomes = (
-            after.get(at) or outcome_of(self.run, spec, trial) for at, trial in enumerate(self.trials)
+        responses = (
+            after.get(at) or response_to(self.run, spec, trial) for at, trial in enumerate(self.trials)
         )
-        return True, any(each.loses_on(before) for each, before in zip(outcomes, self.before, strict=True))
+        return True, any(each.loses_on(before) for each, before in zip(responses, self.before, strict=True))

@@ -6,6 +6,7 @@ What they have scored becomes the reference that each worker must reproduce.
 from __future__ import annotations
 
 import math
+import time
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -13,26 +14,25 @@ from typing import Any, cast
 
 import numpy as np
 
-from ...checks import probes
-from ...checks.comparing import TOLERANCE, Answers
-from ...checks.neighbours import Dependence, Finding, examine
-from ...checks.reference import Reference
-from ...columns.frames import frame_of, table_of
-from ...columns.table import TABLE, WHOLE_TABLE, Table, TableSpec, is_missing, table_in
-from ...errors import ConfigError
-from ...models.base import Placement, Recipe
-from ...models.libraries import environment
-from ...models.loaded import load_model
-from ...models.outages import suppress_refusals
-from ...tensors import Specs, Tensors, TensorSpec, as_batch_of_one
-from ..blocks import Block
-from ..scoring.dry_run import DryRun
-from .converting import fitted_parts, outcome_of
-from .search import Proven
+from ....checks import probes
+from ....checks.comparing import TOLERANCE, Answers
+from ....checks.neighbours import Dependence, Finding, examine
+from ....checks.reference import Reference
+from ....columns.table import TABLE, Table, table_in
+from ....errors import ConfigError, ContractError, OutageError
+from ....models.base import Placement, Recipe
+from ....models.libraries import environment
+from ....models.loaded import load_model
+from ....models.outages import suppress_refusals
+from ....tensors import Specs, Tensors, TensorSpec, as_batch_of_one
+from ...blocks import Block
+from ...scoring.dry_run import DryRun
+from ..search import Proven
+from .converting import fitted_parts
+from .tables import MOST_NULL_COLUMNS, like_to_pandas, read_by_code, without_mixing_nulls
 
 _QUICK_SECONDS = 0.01
 _MOST_PARTS = 4
-_MOST_NULL_COLUMNS = 12
 _REFERENCE_BYTES = 2**14
 """The reference travels with every task, so it holds more than one row only within this size."""
 _BETWEEN_MACHINES, _IN_HALF_PRECISION = 1e-3, 0.1
@@ -49,8 +49,8 @@ def checked(
 ) -> Proven:
     """With what the checks have found. Raises where the model would give wrong answers."""
     if (spec := table_in(proven.signature.inputs)) is not None and proven.table is not None:
-        spec = _like_to_pandas(run, spec, proven.table)
-        proven = proven.with_signature(inputs={TABLE: _without_mixing_nulls(run, spec, proven.table)})
+        spec = like_to_pandas(run, spec, proven.table)
+        proven = proven.with_signature(inputs={TABLE: without_mixing_nulls(run, spec, proven.table)})
     trial = _Trial(run, proven)
     if not (cases := trial.cases()):
         return proven
@@ -70,6 +70,18 @@ def checked(
         return proven
     trial.compare_with_own_object(recipe, cases)
     return replace(proven, reference=trial.reference(cases, finding.rounding, libraries))
+
+
+def rescored(proven: Proven, run: DryRun) -> tuple[Reference | None, bool]:
+    """The reference with the answers that the model gives now, and whether they are still the same."""
+    if (old := proven.reference) is None:
+        return None, False
+    cases, is_same = [], True
+    for batch, before in old.cases:
+        now = run.answers_if_any(proven.signature.inputs, batch, proven.signature.min_batch)
+        is_same &= now is not None and bool(before.gaps(now).max() <= old.tolerance)
+        cases += [] if now is None else [(batch, now)]
+    return replace(old, cases=tuple(cases), made_at=time.time()), is_same
 
 
 @dataclass
@@ -126,11 +138,14 @@ class _Trial:
         rows, _ = probes.sorted_out(
             lambda some: self._answers(probes.rows_of(batch, some)) is not None, len(_block(batch))
         )
-        for some in (
-            (rows, rows[:1]) if len(rows) else ()
-        ):  # A model that takes no batches gets its rows alone.
-            if (answers := self._answers(probes.rows_of(batch, some))) is not None:
-                return probes.rows_of(batch, some), answers
+        for some in (rows, rows[:1]) if len(rows) else ():
+            try:
+                part = probes.rows_of(batch, some)
+                return part, self.run.answers(self._specs, part, self.proven.signature.min_batch)
+            except (ContractError, OutageError):
+                raise
+            except Exception:  # A model that takes no batches gets its rows alone.
+                continue
         return None
 
     def neighbours(self, batch: Tensors, together: Answers) -> Finding:
@@ -202,7 +217,7 @@ class _Trial:
         for batch, answers in (*cases, *self._with_nulls(cases[0][0])):
             each = (_block(batch).nbytes + answers.predictions.nbytes) / len(answers)
             count = max(int(_REFERENCE_BYTES / len(cases) / max(each, 1)), 1) if self._is_quick else 1
-            count = len(answers) if TABLE in self._specs and len(answers) <= _MOST_NULL_COLUMNS else count
+            count = len(answers) if TABLE in self._specs and len(answers) <= MOST_NULL_COLUMNS else count
             # A worker repeats the very batch, since another shape would round in another way.
             batch = probes.rows_of(batch, np.arange(min(count, len(answers))))
             if (again := answers if count >= len(answers) else self._answers(batch)) is not None:
@@ -223,7 +238,7 @@ class _Trial:
         if (spec := table_in(self._specs)) is not None:
             row = cast(Table, batch[TABLE])[:1]
             nullable = {each.name for each in spec.columns if each.nullable}
-            names = [name for name in _read_by_code(spec, row) if name in nullable]
+            names = [name for name in read_by_code(spec, row) if name in nullable]
             if names:
                 with_nulls = Table.joined([probes.with_null(row, name, 0) for name in names])
                 parts = sorted(fitted_parts(with_nulls, spec), key=len, reverse=True)[:1]
@@ -236,61 +251,6 @@ def _block(batch: Tensors) -> Block:
 
 def _joined(batches: Sequence[Tensors]) -> Tensors:
     return Block.join(list(map(_block, batches))).tensors
-
-
-def _like_to_pandas(run: DryRun, spec: TableSpec, table: Table) -> TableSpec:
-    """The casts that a model's types call for must change no answer. Otherwise the columns go uncast."""
-    uncast = spec.with_columns(replace(each, type=None, seen=each.likely_type) for each in spec.columns)
-    for part in sorted(fitted_parts(table, spec), key=len, reverse=True)[:1]:
-        rows = table[part.rows]
-        if _types_of(part) == _types_of(fitted_parts(rows, uncast)[0]) or WHOLE_TABLE in dict(
-            spec.conversions
-        ):
-            break
-        plain = table_of(frame_of(replace(rows, conversions=dict(spec.conversions))))
-        wanted, got = (outcome_of(run, uncast, plain), outcome_of(run, spec, rows))
-        if wanted.answers is not None and not got.knows_more_than(wanted):
-            is_wrong = got.answers is None or wanted.answers.gaps(got.answers).max() > TOLERANCE
-            if is_wrong and wanted.is_like(outcome_of(run, uncast, rows)):
-                return uncast
-    return spec
-
-
-def _types_of(block: Block) -> tuple[Any, ...]:
-    table = cast(Table, block.tensors[TABLE])
-    return table.layout, table.conversions
-
-
-def _read_by_code(spec: TableSpec, table: Table) -> list[str]:
-    """The columns that users' code may read, those with nulls first."""
-    names = [each.name for each in spec.columns if each.type is None and each.name in table.columns]
-    return sorted(names, key=lambda name: not is_missing(table.columns[name]).any())[:_MOST_NULL_COLUMNS]
-
-
-def _without_mixing_nulls(run: DryRun, spec: TableSpec, table: Table) -> TableSpec:
-    """Code such as ``fillna(frame.median())`` mixes only the rows with a null, so those alone are refused."""
-    refused = set()
-    for name in _read_by_code(spec, table) if run.most_at_once(probes.as_batch(table[:1])) > 1 else ():
-        present = np.flatnonzero(~is_missing(table.columns[name]))
-        rows = table[np.resize(present[[0, len(present) // 2, -1]], 3)] if len(present) else None
-        if rows is None or (among := _middle_answer(run, spec, probes.with_null(rows, name, 1))) is None:
-            continue
-        if not _is_alike(among, _middle_answer(run, spec, probes.with_null(rows[1:2], name, 0)[[0, 0, 0]])):
-            # If the row also mixes without its null, the null is not the cause.
-            with_value = (_middle_answer(run, spec, each) for each in (rows, rows[[1, 1, 1]]))
-            refused |= {name} if _is_alike(*with_value) else set()
-    return spec.with_columns(
-        replace(each, nullable=False) if each.name in refused else each for each in spec.columns
-    )
-
-
-def _middle_answer(run: DryRun, spec: TableSpec, three_rows: Table) -> Answers | None:
-    answers = outcome_of(run, spec, three_rows).answers
-    return None if answers is None else answers[[1]]
-
-
-def _is_alike(one: Answers | None, other: Answers | None) -> bool:
-    return one is not None and other is not None and bool(one.gaps(other).max() <= TOLERANCE)
 
 
 def _report_mixing(run: DryRun, recipe: Recipe, evidence: str) -> None:
