@@ -31,7 +31,9 @@ def scorer(log=os.devnull, factor=2, seconds_each=0.0, **options):
                 file.write("".join(f"{value:.0f}\n" for value in x[:, 0]))
         return x[:, 0] * factor + x[:, 1]
 
-    return zs.Scorer(model, inputs=INPUTS, **options)
+    return zs.Scorer(
+        zs.Model(model, deterministic=False), inputs=INPUTS, **options
+    )  # No check adds to the log.
 
 
 def take_scored(log):

@@ -92,7 +92,9 @@ def test_a_slow_models_texts_share_tasks_by_length(spark, tmp_path):
         )
 
     rows = spark.range(60).selectExpr("id", "repeat('a', int(id % 2 * 50 + 1)) text")
-    slow = zs.Scorer(model, inputs={"text": zs.TensorSpec("string", ())}, format="text")
+    slow = zs.Scorer(
+        zs.Model(model, deterministic=False), inputs={"text": zs.TensorSpec("string", ())}, format="text"
+    )
     slow.run(rows, "text", path=tmp_path / "out", key="id")
     written = spark.read.parquet(str(tmp_path / "out")).orderBy("id").collect()
     assert [row.prediction[0] for row in written] == [1, 51] * 30

@@ -19,7 +19,7 @@ from PIL import Image
 from pyspark import TaskContext
 
 from tests.cli import linear
-from zoo_spark_serving import Scorer, TensorSpec
+from zoo_spark_serving import Model, Scorer, TensorSpec
 from zoo_spark_serving.batch.inputs.text import source as text_source
 from zoo_spark_serving.cli import score as score_command
 from zoo_spark_serving.cli.main import main
@@ -170,7 +170,7 @@ def test_each_parquet_row_is_scored_once(score, tmp_path, monkeypatch, keep):
             file.write("".join(f"{value:.0f}\n" for value in batch[:, 0]))
         return batch * 2
 
-    scorer = Scorer(counting, inputs={"v": TensorSpec("float32", (2,))})
+    scorer = Scorer(Model(counting, deterministic=False), inputs={"v": TensorSpec("float32", (2,))})
     monkeypatch.setattr(score_command, "build_scorer", lambda job: scorer)
     values = [[float(n), 0.5] for n in range(10, 60)]
     pq.write_table(pa.table({"id": range(51), "v": [*values, None]}), tmp_path / "in.parquet")

@@ -66,12 +66,17 @@ def test_the_model_finds_its_broadcasts_and_its_task(spark):
         return x[:, 0] * factor.value + (context.partitionId() if context else 0)
 
     df = spark.range(0, 4, 1, 2).selectExpr("id", "array(float(id), 1f) x")
-    assert collected(zs.Scorer(model, isolate=True).transform(df, "x")) == [0, 10, 21, 31]
+    assert collected(zs.Scorer(zs.Model(model, deterministic=False), isolate=True).transform(df, "x")) == [
+        0,
+        10,
+        21,
+        31,
+    ]
 
 
 def test_one_process_serves_every_task_and_survives_their_workers(spark, monkeypatch):
     monkeypatch.setattr(task, "SHARED_DEVICES", ("cpu",))
-    scorer = zs.Scorer(lambda x: np.full(len(x), os.getpid()), inputs=INPUTS)
+    scorer = zs.Scorer(zs.Model(lambda x: np.full(len(x), os.getpid()), deterministic=False), inputs=INPUTS)
     scored = scorer.transform(spark.range(0, 100_000, 1, 4).selectExpr("array(float(id), 1f) x"), "x")
     (pid,) = scored.select("prediction").first()  # Spark drops the worker whose rows it did not finish
     assert [tuple(row) for row in scored.groupBy("prediction").count().collect()] == [(pid, 100_000)]

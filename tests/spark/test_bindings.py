@@ -156,7 +156,9 @@ def test_each_row_is_scored_once_under_a_filter(spark, binding, tmp_path):
             file.write("." * len(x))
         return x
 
-    scored = transform(planner_of(zs.Scorer(model)), spark.range(1000), "id", binding=binding)
+    scored = transform(
+        planner_of(zs.Scorer(zs.Model(model, deterministic=False))), spark.range(1000), "id", binding=binding
+    )
     log.write_text("")
     assert len(scored.where(F.col("error").isNull() & (F.col("prediction") >= 10)).collect()) == 990
     assert len(log.read_text()) == 1000

@@ -58,7 +58,9 @@ def test_a_hugging_face_model_reaches_the_workers_without_its_folder(spark, tmp_
 
     from tests.models.kinds.test_huggingface import TEXTS, assert_ranked_like, tiny_bert
 
-    scorer = zs.Scorer(tiny_bert(tmp_path / "m", transformers.BertForSequenceClassification))
+    scorer = zs.Scorer(
+        zs.Model(tiny_bert(tmp_path / "m", transformers.BertForSequenceClassification), long_text="cut")
+    )
     (tmp_path / "m").rename(tmp_path / "moved")
     df = spark.createDataFrame(list(enumerate(TEXTS)), "id int, text string").coalesce(1)
     pipeline = transformers.pipeline("text-classification", str(tmp_path / "moved"), device="cpu", top_k=None)

@@ -88,7 +88,7 @@ def test_a_function_gets_local_times_dates_decimals_and_wide_integers(spark, bin
     finally:
         spark.conf.set("spark.sql.session.timeZone", zone)
     time = "2024-01-01 03:00:00"
-    assert got == [f"2024-02-29 00:00:00 0.10 {2**53 + 1} {time}", f"NaT None <NA> {time}"]
+    assert got == [f"2024-02-29 0.10 {2**53 + 1} {time}", f"None None nan {time}"]
 
 
 def test_a_model_fitted_on_an_array_takes_columns_and_vectors(df):

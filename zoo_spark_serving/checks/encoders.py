@@ -19,6 +19,7 @@ import numpy as np
 Unknown = dict[Hashable, int]
 """For each column of each step that was reached: how many of its values the step did not know."""
 
+_AS_AN_INTEGER, _AS_A_FLOAT = re.compile(r"-?\d+"), re.compile(r"-?\d+\.0")
 _lock = threading.RLock()
 
 
@@ -59,11 +60,21 @@ def _unknown_categories(encoder: Any, data: Any) -> Unknown:
     counts: Unknown = {}
     for position, categories in enumerate(encoder.categories_):
         values = data.iloc[:, position] if hasattr(data, "iloc") else np.asarray(data)[:, position]
-        known, given = (
-            map(_comparable, pd.Series(each, dtype=each.dtype).tolist()) for each in (categories, values)
+        known, given = (pd.Series(each, dtype=each.dtype).tolist() for each in (categories, values))
+        lookup = set(map(_comparable, known))
+        unknown = [value for value in given if _comparable(value) not in lookup]
+        # "7" among "3.0" and "5.0" is not merely new, so that a made-up value can show how numbers were spelt.
+        misspelt = (
+            _count(_AS_AN_INTEGER, unknown)
+            if _count(_AS_A_FLOAT, known) and not _count(_AS_AN_INTEGER, known)
+            else 0
         )
-        counts[position, repr(categories[:8])] = sum(map(set(known).isdisjoint, zip(given)))
+        counts[position, repr(categories[:8])] = len(unknown) + misspelt
     return counts
+
+
+def _count(pattern: re.Pattern[str], values: list[Any]) -> int:
+    return sum(isinstance(value, str) and bool(pattern.fullmatch(value)) for value in values)
 
 
 def _comparable(value: Any) -> Any:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
 
@@ -17,7 +17,6 @@ _LEAST_SIZE = 1e-3
 """Smaller outputs may be nothing but rounding, which differs between machines."""
 _ON_A_GPU = 1e-2
 _FRESH_SECONDS = 3600
-"""A model may read the date or a service. After this long, only a worker with other libraries is compared."""
 
 
 @dataclass(frozen=True)
@@ -28,12 +27,16 @@ class Reference:
     output_type: pa.DataType | None
     environment: Mapping[str, str]
     """The driver's versions of Python and the libraries, and its time zone."""
-    made_at: float = field(default_factory=time.time)
+    fresh_until: float = field(default_factory=lambda: time.time() + _FRESH_SECONDS)
+    """A model may read the date or a service. After this time, only a worker with other libraries is compared."""
+
+    def with_cases(self, cases: Sequence[tuple[Tensors, Answers]]) -> Reference:
+        return replace(self, cases=tuple(cases), fresh_until=time.time() + _FRESH_SECONDS)
 
     def reproduce(self, score: Callable[[Tensors], Answers], here: Mapping[str, str], on_gpu: bool) -> None:
         """``here`` is this worker's ``environment``. ``score`` raises what the model does."""
         other = [name for name, value in self.environment.items() if here.get(name, value) != value]
-        if not other and time.time() > self.made_at + _FRESH_SECONDS:
+        if not other and time.time() > self.fresh_until:
             return
         for batch, wanted in self.cases:
             if found := self._disagreement(score, batch, wanted, on_gpu):

@@ -23,10 +23,12 @@ def reader(spark):
     """
     frame = spark.createDataFrame([], "value binary")
 
-    def planned(model, fields=None, keep=None, registry=None):
+    def planned(model, fields=None, keep=None, registry=None, optional=None):
         messages = Messages(frame, "value", F.lit(None), {}, registry=registry and Registry.of(registry))
         scorer = model if isinstance(model, Scorer) else Scorer(model)
-        job, columns = Selection.of(messages, fields, keep).plan(planner_of(scorer), Reply.PREDICTIONS)
+        job, columns = Selection.of(messages, fields, keep, optional).plan(
+            planner_of(scorer), Reply.PREDICTIONS
+        )
         pipeline = Pipeline(job.plan, job.steps, job.load(Placement()), Placement())
 
         def score(*events):

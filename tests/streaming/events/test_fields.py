@@ -13,7 +13,7 @@ from sklearn.compose import make_column_transformer
 from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.linear_model import LinearRegression
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OneHotEncoder
+from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
 
 import zoo_spark_serving as zs
 from zoo_spark_serving.codecs.wire import json_text
@@ -72,7 +72,7 @@ def test_fields_are_found_wherever_they_stand(reader, event, fields):
     ("event", "stage", "reason"),
     [
         ({"amount": 1, "user": {"agee": 3}}, "input", "expected the field 'user.age', but 'user' has 'agee'"),
-        ({"amount": 1, "user": None}, "input", "but 'user' is null"),
+        ({"amount": 1, "user": None}, "input", "field 'user.age': expected a value, got null"),
         ({"kind": "logout"}, "input", "expected the fields 'amount', 'user.age', but the event has 'kind'"),
         ({"amount": None, "user": {"age": 3}}, "input", "field 'amount': expected a value, got null"),
         (
@@ -151,15 +151,19 @@ def test_a_table_model_in_debeziums_envelope(reader, linear, fields):
 
 
 @pytest.mark.parametrize("as_table", [True, False])
-def test_a_missing_field_is_a_missing_value_only_for_a_model_that_takes_those(reader, as_table):
+def test_a_null_is_a_missing_value_and_an_absent_field_only_if_it_is_optional(reader, as_table):
     rows = TABLE[["amount", "age"]] if as_table else TABLE[["amount", "age"]].to_numpy()
     trees, line = (kind().fit(rows, TARGET) for kind in (HistGradientBoostingRegressor, LinearRegression))
     events = {"amount": 12.5}, {"amount": 12.5, "age": None}, {"other": 1, "kind": "x"}
     fields = None if as_table else ["amount", "age"]
     row = pd.DataFrame({"amount": [12.5], "age": [math.nan]})
     expected = pytest.approx(trees.predict(row if as_table else row.to_numpy())[0])
-    assert predictions(reader(trees, fields)(*events)) == [expected, expected, "input"]
-    refused = reader(line, fields)(*events)
+    assert predictions(strict := reader(trees, fields)(*events)) == ["input", expected, "input"]
+    assert "optional=['age']" in strict[0]["error"]
+    assert predictions(reader(trees, fields, optional=["age"])(*events)) == [expected, expected, "input"]
+    with pytest.raises(zs.ConfigError, match="did you mean 'age'"):
+        reader(trees, fields, optional=["agee"])
+    refused = reader(line, fields, optional=["age"])(*events)
     assert predictions(refused) == ["input"] * 3 and "no value for 'age'" in refused[0]["error"]
 
 
@@ -283,3 +287,13 @@ def test_parsing_many_at_once_equals_parsing_each(payloads):
             return error
 
     assert repr(json_text.parse_each(payloads, limits)) == repr(list(map(alone, payloads)))
+
+
+@pytest.mark.parametrize("dtype", [int, float])
+def test_a_whole_number_is_spelt_as_the_encoder_saw_it(reader, dtype):
+    known = pd.DataFrame({"plan": [3, 5, 7], "pay": 1.0}).astype({"plan": dtype})
+    spelt = FunctionTransformer(lambda frame: frame.assign(tier=frame.plan.astype(str)))
+    tiers = make_column_transformer((OneHotEncoder(handle_unknown="ignore"), ["tier"]))
+    model = make_pipeline(spelt, tiers, LinearRegression()).fit(known, [10, 20, 90])
+    events = {"plan": 7, "pay": 1}, {"plan": 3, "pay": 1.5}
+    assert predictions(reader(model)(*events)) == pytest.approx([90, 10])

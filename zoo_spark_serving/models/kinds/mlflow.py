@@ -204,11 +204,7 @@ def _pyfunc_recipe(folder: Path, model: Any) -> PyfuncModel:
         columns = _columns_of(schema.inputs, own.table or TableSpec() if is_estimator else None)
         table = TableSpec(columns, by_position=not schema.has_input_names())
         return PyfuncCall(_files_of(folder), replace(info, table=table, takes_missing=is_estimator))
-    if (
-        schema is None
-        and own.table
-        and (own.table.columns or (own.later_columns and own.later_columns.columns))
-    ):
+    if schema is None and own.table:
         return PyfuncCall(_files_of(folder), own)
     info = replace(
         _info_of(schema), column_names=own.column_names, takes_missing=own.takes_missing,

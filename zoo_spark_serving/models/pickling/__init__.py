@@ -131,7 +131,7 @@ class _Pickler(cloudpickle.Pickler):
             own_code,
             may_import,
         )
-        self.holds_code = False
+        self.holds_code = self.holds_a_cache = False
         self.modules: set[str] = set()
         self.functions: list[types.FunctionType] = []
         with CODE_LOCK, contextlib.ExitStack() as self._cleanup:
@@ -144,6 +144,7 @@ class _Pickler(cloudpickle.Pickler):
         if self.sends_own_code and type(obj) is types.ModuleType and reducers.is_users_own(obj):
             return reducers.reduce_module(obj)
         if isinstance(obj, reducers.CACHED_FUNCTION) and self._is_sent_by_value(obj.__wrapped__):
+            self.holds_a_cache = True
             return reducers.reduce_cached(obj)
         if type(obj) is functools.cached_property:  # it holds a lock
             return functools.cached_property, (obj.func,), {"attrname": obj.attrname}

@@ -26,6 +26,8 @@ class Pickled:
         with secrets_pickled() as self.secrets:
             pickler = pickler_of(value, what, buffers)
         self._pickled, self.has_own_code = pickler.pickled, pickler.sends_own_code
+        self.holds_a_cache = pickler.holds_a_cache
+        """A function with ``functools.cache`` in it arrives with its cache empty."""
         self.libraries = versions_behind(pickler.modules)
         self._parts = [memoryview(self._pickled), *(buffer.raw() for buffer in buffers)]
         content, self.classes = without_class_ids(self._pickled)

@@ -14,7 +14,7 @@ from ...checks.probes import made_up_table
 from ...codecs import read
 from ...codecs.base import Cells, DecodeOptions
 from ...columns.reading import is_binary, is_number, is_text
-from ...columns.table import NOT_FOR_ARROW, TABLE, Table, TableSpec, column_of
+from ...columns.table import NOT_FOR_ARROW, TABLE, ColumnSpec, Table, TableSpec, column_of
 from ...errors import ConfigError, DecodeError, InputError
 from ...models.outages import suppress_refusals
 from ...tensors import Limits
@@ -150,7 +150,7 @@ class TableContract(Contract):
         search, proven = self.search(given, naming), None
         if rows is None and self.example is not None and not given.types:
             rows = self._extracted(spec, _ONE_RECORD, [[self.example]], given, naming)
-        rows = rows or made_up_table(spec)
+        rows = rows or _as_json_may_have_it(spec)
         if search.run.calls_the_model:
             rows = affordable(search.run, spec, rows)
             spec = with_conversions(
@@ -168,6 +168,18 @@ class TableContract(Contract):
         if proven is None:
             raise search.failure("the first rows" if given.rows else "the made-up rows")
         return replace(proven, table=rows)
+
+
+def _as_json_may_have_it(spec: TableSpec) -> Table:
+    """A made-up row, with an integer in each column that may hold any number."""
+
+    def may_be_whole(column: ColumnSpec) -> bool:
+        is_text = isinstance(column.example, str) and not column.example.replace(".", "", 1).isdigit()
+        return column.type is None and column.seen is None and not is_text
+
+    return made_up_table(spec).replacing(
+        {each.name: pa.array([1]) for each in spec.columns if may_be_whole(each)}
+    )
 
 
 def _may_need_conversions(spec: TableSpec) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -105,6 +105,10 @@ class Cargo:
         row = None if sample is None else send(Pickled(sample, "the sample"), True)
         secrets = SecretValues(model.secrets | around.secrets)
         rest = row, libraries, slot, tuple((model.libraries | around.libraries).items()), secrets
+        if reference and (model.holds_a_cache or around.holds_a_cache):
+            reference = replace(
+                reference, fresh_until=0
+            )  # The driver's cache may hold what a file said earlier.
         answers = send(Pickled(reference, "the sample"), True) if reference else None
         if model.classes & around.classes:
             return cls(send(Pickled((recipe, steps), "the model"), False), None, *rest, reference=answers)

@@ -44,7 +44,7 @@ class Selection:
 
     @classmethod
     def of(
-        cls, messages: Messages, fields: Fields | None, keep: Fields | None, optional: Fields | None
+        cls, messages: Messages, fields: Fields | None, keep: Fields | None, optional: Fields | None = None
     ) -> Selection:
         if fields is not None:
             _names_in(fields, "fields")

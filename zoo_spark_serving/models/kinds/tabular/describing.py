@@ -36,8 +36,8 @@ def describe_estimator(model: Any) -> ModelInfo:
     if not fitted and _fitted_columns(model, 1) == [TEXT]:
         return replace(info, inputs={"x": TensorSpec(STRING)})
     if not fitted:
-        columns = (each.as_column(name) for name, each in _hints(model).items())
-        later = TableSpec(columns, is_open=not is_a_subclass(model))
+        hints = (each.as_column(name) for name, each in _hints(model).items())
+        later = TableSpec(hints, is_open=not is_a_subclass(model))
         return replace(info, table=TableSpec(is_open=True), later_columns=later)
     if not names and all(each.type in (None, NUMBER.type) and each.texts == () for each in fitted):
         return replace(

@@ -6,7 +6,6 @@ What they have scored becomes the reference that each worker must reproduce.
 from __future__ import annotations
 
 import math
-import time
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -81,7 +80,7 @@ def rescored(proven: Proven, run: DryRun) -> tuple[Reference | None, bool]:
         now = run.answers_if_any(proven.signature.inputs, batch, proven.signature.min_batch)
         is_same &= now is not None and bool(before.gaps(now).max() <= old.tolerance)
         cases += [] if now is None else [(batch, now)]
-    return replace(old, cases=tuple(cases), made_at=time.time()), is_same
+    return old.with_cases(cases), is_same
 
 
 @dataclass
