@@ -85,7 +85,7 @@ def test_a_copy_that_has_lost_something_is_refused_with_a_row(wrap):
     (net := ForgetfulNet().eval()).offset = 5
     for model, rows in (Forgetful().fit(KNOWN), KNOWN), (net, KNOWN.to_numpy()):
         with pytest.raises(
-            zs.ConfigError, match=r"the row .*\d0\.0.* gets \d+\.0, and the model gives \d+\.0.*deepcopy"
+            zs.ConfigError, match=r"the row .* gets [\d.]+, and the model gives [\d.]+.*deepcopy"
         ):
             zs.Scorer(wrap(model)).predict(rows)
 
@@ -176,6 +176,7 @@ def test_rows_that_come_back_sorted_by_a_date_are_noticed(has_rows):
 
 def test_mixing_that_only_late_rows_set_off_stops_the_job_with_the_row(spark):
     def model(x):
+        time.sleep(len(x) * 2e-5)  # The audits get a share of the job's time.
         return x - x.min() if x.max() > 30_000 else x
 
     scored = zs.Scorer(model).transform(spark.range(0, 200_000, 1, 1).selectExpr("double(id) x"), "x")

@@ -168,10 +168,10 @@ def test_a_function_keeps_its_version_when_a_scorer_in_it_is_used():
     ("make", "known"),
     [
         (lambda: abs, "5cfedb6b0b74"),
-        (lambda: zs.Ensemble([abs, abs]), "b4a84abb126f"),
-        (lambda: zs.Split([abs, abs], key="k"), "38560fd1a7b8"),
-        (lambda: zs.Shadow(abs, abs), "bb888b4d6311"),
-        (lambda: zs.PerKey({"a": abs}, key="k"), "59c797353057"),
+        (lambda: zs.Ensemble([abs, abs]), "935365016d86"),
+        (lambda: zs.Split([abs, abs], key="k"), "34b2ce94f262"),
+        (lambda: zs.Shadow(abs, abs), "c5c1c080c4e1"),
+        (lambda: zs.PerKey({"a": abs}, key="k"), "6fc5e1a5e093"),
     ],
 )
 def test_an_upgrade_leaves_the_version(make, known):

@@ -159,7 +159,7 @@ def _varied_cells(cells: Any, scale: float, random: np.random.Generator) -> Any:
             moved = [value and value + days for value in cells.tolist()]
             return cells + days if is_series(cells) else pa.array(moved, type)
         if values.dtype.kind == "f" or (values.dtype.kind == "i" and scale > 1):
-            values = _varied(values, scale, random) + (values.dtype.kind == "i")
+            values = values + 1 if values.dtype.kind == "i" else _varied(values, scale, random)
             return (
                 cells.where(np.zeros(len(cells), bool), values)
                 if is_series(cells)

@@ -36,7 +36,7 @@ def _objects(series: Any, missing: Any) -> Any:
 
 def _doubles(series: Any) -> Any:
     doubles = series.astype("float64")
-    if series.dtype.kind in "iu" and (doubles.abs() > 2**53).any():
+    if series.dtype.kind in "iu" and (doubles.abs() >= 2**53).any():
         raise InputError("expected an integer that a double holds exactly, since the column has nulls")
     return doubles
 

@@ -72,7 +72,7 @@ def test_fields_are_found_wherever_they_stand(reader, event, fields):
     ("event", "stage", "reason"),
     [
         ({"amount": 1, "user": {"agee": 3}}, "input", "expected the field 'user.age', but 'user' has 'agee'"),
-        ({"amount": 1, "user": None}, "input", "field 'user.age': expected a value, got null"),
+        ({"amount": 1, "user": None}, "input", "but 'user' is null"),
         ({"kind": "logout"}, "input", "expected the fields 'amount', 'user.age', but the event has 'kind'"),
         ({"amount": None, "user": {"age": 3}}, "input", "field 'amount': expected a value, got null"),
         (

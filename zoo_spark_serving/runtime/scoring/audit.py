@@ -17,7 +17,9 @@ _FIRST_ROWS = 1024
 """The driver has looked at about this many."""
 _LONGEST_INTERVAL = 2**20
 _SHARE, _ALLOWANCE_SECONDS = 0.01, 0.01
-"""The audits may take this share of the time that scoring has taken, and this much more."""
+"""The audits may take this share of the time that the worker has been busy, and this much more."""
+_LONGEST_WAIT_SECONDS = 0.05
+"""Between two slices the worker reads and writes rows. A longer pause is idleness."""
 _MOST_ROWS, _CALL_SECONDS = 128, 0.002
 
 
@@ -31,14 +33,17 @@ class Audit:
         self._allowed = max(TOLERANCE, min(10 * signature.rounding, 0.1))
         self._counts_labels = not plan.info.is_half_precision
         self._rows, self._next_at, self._doubts = 0, _FIRST_ROWS, 0
-        self._scoring_seconds, self._own_seconds = 0.0, 0.0
+        self._scoring_seconds, self._busy_seconds, self._own_seconds = 0.0, 0.0, 0.0
+        self._last_at = time.perf_counter()
         self._random = np.random.default_rng()
 
     def is_due(self, rows: int, seconds: float) -> bool:
         """Counts a slice that has been scored."""
         self._rows, self._scoring_seconds = self._rows + rows, self._scoring_seconds + seconds
+        before, self._last_at = self._last_at, time.perf_counter()
+        self._busy_seconds += min(self._last_at - before, seconds + _LONGEST_WAIT_SECONDS)
         least_cost = 3 * self._scoring_seconds / self._rows
-        is_paid_for = self._own_seconds + least_cost <= _ALLOWANCE_SECONDS + _SHARE * self._scoring_seconds
+        is_paid_for = self._own_seconds + least_cost <= _ALLOWANCE_SECONDS + _SHARE * self._busy_seconds
         return self._is_on and rows > 1 and self._rows >= self._next_at and is_paid_for
 
     def run(

@@ -62,9 +62,6 @@ def values_of_all(events: Sequence[dict[str, Any]], names: Sequence[str]) -> dic
 
 
 def _entry(value: Any, part: str) -> Any:
-    """The fields of a null object are null too."""
-    if value is None:
-        return None
     is_there = type(value) is list and part.isdecimal() and int(part) < len(value)
     return value[int(part)] if is_there else ABSENT
 
