@@ -268,6 +268,21 @@ def test_an_operators_error_on_one_thread_is_not_answered_with_the_last_batch(tm
         predict({"x": np.int32([[17, 0]])})
 
 
+def test_an_openvino_file_neither_wraps_nor_remembers(tmp_path):
+    ov, ops = openvino(), openvino().opset13
+    x, y = ops.parameter([-1, 2], np.int64), ops.parameter([1, 2], np.float32)
+    memory = ops.read_value(ops.constant(np.zeros((1, 2), np.float32)), "sum", np.float32, [1, 2])
+    total = ops.add(memory, y)
+    graphs = {
+        "product": (ov.Model([ops.reduce_prod(x, [1])], [x]), [10**10, 6]),
+        "rounded": (ov.Model([ops.convert(ops.reduce_prod(y, [1]), np.int64)], [y]), [10**10, 6]),
+        "memory": (ov.Model([ops.result(total)], [ops.assign(total, "sum")], [y]), [[1e5, 1e5], [2, 3]]),
+    }
+    for name, (graph, expected) in graphs.items():
+        ov.save_model(graph, tmp_path / f"{name}.xml")
+        assert scores(zs.Scorer(tmp_path / f"{name}.xml"), [[10**5, 10**5], [2, 3]]).tolist() == expected
+
+
 def test_integers_that_openvino_would_cut_go_to_torch():
     class Remainder(torch.nn.Module):
         def forward(self, ids):

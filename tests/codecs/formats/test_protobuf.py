@@ -128,7 +128,11 @@ def test_what_could_be_text_or_bytes_needs_its_format_named():
     assert bare == f"* {text}".encode()
     with pytest.raises(UnknownFormatError):
         zs.decode(bare)
-    assert zs.decode(bare, inputs={"t": zs.TensorSpec("string")})[0]["0"] == f"* {text}"
+    takes_text = {"t": zs.TensorSpec("string")}
+    with pytest.raises(zs.DecodeError, match='format="text" or format="seldon-protobuf"'):
+        zs.decode(bare, inputs=takes_text)
+    assert zs.decode(bare + b"x", inputs=takes_text)[0]["0"] == f"* {text}x"
+    assert zs.decode(seldon_message({"strData": "hello"}), inputs=takes_text)[0]["0"] == "hello"
     assert zs.decode(bare, "seldon-protobuf")[0]["0"] == text
     for payload in (infer_request({"x": X}), seldon_message({"data": {"ndarray": [1]}})):
         assert zs.decode(payload, inputs={"b": zs.TensorSpec("bytes")})[0]["0"] == payload

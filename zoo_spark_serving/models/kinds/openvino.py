@@ -19,6 +19,17 @@ from ..opening import ModelKind, Opener
 from ..saved.parts import write_model_file
 
 _INT32 = np.iinfo(np.int32)
+_ARITHMETIC = {
+    "Add",
+    "Subtract",
+    "Multiply",
+    "Power",
+    "MatMul",
+    "ReduceSum",
+    "ReduceProd",
+    "CumSum",
+    "Einsum",
+}
 
 
 def openvino() -> Any:
@@ -82,6 +93,9 @@ class OpenVinoModel:
     def load(self, placement: Placement) -> Predict:
         sound, lock = [self._request(placement)], threading.Lock()
         names = _names(sound[0].model_outputs)
+        # An engine's own export has been compared with torch on large integers.
+        graph = None if self.weights is None else _read(self.graph, self.weights)
+        graph = graph if graph is not None and _computes_wide_integers(graph) else None
 
         def predict(batch: Tensors) -> Any:
             given = dict(zip(match_names(list(batch), self.info.input_names), batch.values(), strict=True))
@@ -89,15 +103,15 @@ class OpenVinoModel:
             with lock:
                 # An error leaves the compiled model with the shapes of two batches, so it is compiled anew.
                 request = sound.pop() if sound else self._request(placement)
-                for (
-                    state
-                ) in request.query_state():  # A graph with a memory would carry one batch into the next.
+                # A graph with a memory would carry one batch into the next.
+                for state in request.query_state():
                     state.reset()
                 # Not infer(): on one thread that swallows an operator's error, and gives the last batch's outputs.
                 request.start_async(inputs)
                 request.wait()
                 outputs = [tensor.data.copy() for tensor in request.output_tensors]
                 sound.append(request)
+                outputs = outputs if graph is None else _in_64_bits(graph, inputs, outputs)
             return outputs[0] if len(names) == 1 else dict(zip(names, outputs, strict=True))
 
         return predict
@@ -117,6 +131,36 @@ def _fed(name: str, tensor: Any) -> np.ndarray:
     if dense.dtype.kind in "iu" and dense.size and not _INT32.min <= dense.min() <= dense.max() <= _INT32.max:
         raise InputError(f"input {name!r}: expected integers that fit in 32 bits, in which OpenVINO computes")
     return dense
+
+
+def _computes_wide_integers(model: Any) -> bool:
+    """Whether an int64 output comes from arithmetic on the inputs' values, and is not just an index or a size."""
+    pending, seen = [(result.input_value(0), False) for result in model.get_results()], set()
+    while pending:
+        port, is_computed = pending.pop()
+        node, dtype = port.get_node(), port.get_element_type().get_type_name()
+        kind, is_wide = node.get_type_name(), dtype in ("i64", "u64")
+        if (key := (node.get_name(), port.get_index(), is_computed)) in seen:
+            continue
+        seen.add(key)
+        if is_computed and (kind == "Parameter" or not is_wide) and kind != "Constant":
+            return True
+        if is_wide and kind not in ("ShapeOf", "TopK", "NonZero"):
+            for each in node.input_values():
+                is_rounded = kind == "Convert" and each.get_element_type().is_real()
+                pending.append((each, is_computed or is_rounded or kind in _ARITHMETIC))
+    return False
+
+
+def _in_64_bits(model: Any, inputs: list[np.ndarray], outputs: list[np.ndarray]) -> list[np.ndarray]:
+    """The CPU plug-in wraps such results at 32 bits. OpenVINO's reference evaluation is slower, but does not."""
+    tensor = openvino().Tensor
+    exact = [tensor(each) for each in outputs]
+    if not model.evaluate(exact, [tensor(np.array(each)) for each in inputs]):
+        raise ModelError(
+            "OpenVINO cannot compute this graph's int64 outputs in 64 bits; give the model as ONNX"
+        )
+    return [each.data.copy() for each in exact]
 
 
 def _read(graph: np.ndarray, weights: np.ndarray | None) -> Any:

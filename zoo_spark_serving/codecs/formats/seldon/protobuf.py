@@ -64,7 +64,7 @@ class SeldonProtobufCodec(Format):
 
     def recognise_bytes(self, seen: Sighting) -> Codec | None:
         """Protobuf has no magic number, so every field must be Seldon's, and they must fill the payload."""
-        is_only_text = seen.takes == STRING and _ONLY_STR_DATA.match(seen.head)
+        is_only_text = seen.takes == STRING and seen.head.startswith(b"*")
         if not (seen.head.startswith(FIRST_BYTES) or is_only_text) or seen.takes == BYTES:
             return None
         try:
@@ -72,6 +72,10 @@ class SeldonProtobufCodec(Format):
         except DecodeError:
             return None
         payloads = {*message, *message.get("data", ())} & {*DATA_KINDS, *OTHER_PAYLOADS}
+        if is_only_text and len(payloads) == 1 and not _ONLY_STR_DATA.match(seen.head):
+            raise DecodeError(
+                'this is both a text and a SeldonMessage with strData; pass format="text" or format="seldon-protobuf"'
+            )
         return self if len(payloads) == 1 else None
 
     def decode(self, payload: bytes, options: DecodeOptions) -> Request:
