@@ -235,7 +235,7 @@ def test_sigterm_leaves_nothing_behind(score, spark, tmp_path, monkeypatch):
             time.sleep(3)
         return batch
 
-    scorer = Scorer(model, inputs={"v": TensorSpec("float32", (2,))})
+    scorer = Scorer(Model(model, deterministic=False), inputs={"v": TensorSpec("float32", (2,))})
     monkeypatch.setattr(score_command, "build_scorer", lambda job: scorer)
     (tmp_path / "in.csv").write_text("x,y\n1,2\n")
     with pytest.raises(SystemExit, match="143"):

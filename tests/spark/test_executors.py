@@ -37,7 +37,7 @@ class Outer(torch.nn.Module):  # as in a notebook cell
 spark = SparkSession.builder.master("local-cluster[2,1,1024]").config("spark.ui.enabled", "false").getOrCreate()
 model = Outer()
 df = spark.range(0, 40, 1, 4).selectExpr("array(float(id)) x")
-scorer = zs.Scorer(model, preprocess=driver_only.scaled, example=[1.0])
+scorer = zs.Scorer(zs.Model(model, deterministic=False), preprocess=driver_only.scaled, example=[1.0])
 rows = [row.prediction for row in scorer.transform(df, "x").collect()]
 expected = model(3 * torch.arange(40.0)[:, None])["y"].tolist()
 print(json.dumps({"error": max(abs(row.y - y) for row, y in zip(rows, expected, strict=True)),

@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from ..columns.reading import is_list, is_plain_number, leaf_values, lengths_of, null_mask
 from ..columns.structs import fields_of
+from ..columns.table import NOT_FOR_ARROW
 
 TOLERANCE = 1e-4
 """Two answers agree if they differ by no more than this share of the row's largest output."""
@@ -184,4 +185,9 @@ def shortened(value: Any, length: int = 150) -> str:
 def _concatenated(arrays: list[pa.Array]) -> pa.Array:
     if all(array.type == arrays[0].type for array in arrays):
         return pa.concat_arrays(arrays)
-    return pa.array([value for array in arrays for value in array.to_pylist()])
+    try:
+        schemas = [pa.schema({"": array.type}) for array in arrays]
+        (common,) = pa.unify_schemas(schemas, promote_options="permissive").types
+        return pa.concat_arrays([array.cast(common, safe=False) for array in arrays])
+    except NOT_FOR_ARROW:
+        return pa.array([repr(value) for array in arrays for value in array.to_pylist()])
