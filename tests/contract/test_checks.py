@@ -250,3 +250,13 @@ def test_words_about_cuda_from_a_model_on_the_cpu_cost_one_row():
         return x
 
     assert answers(zs.Scorer(model), [1, 13, 2]) == [1, None, 2]
+
+
+@pytest.mark.parametrize("example", [None, "10115"])
+def test_a_function_of_text_gets_digits_as_text_and_arithmetic_gets_numbers(example):
+    def towns(codes):
+        return [{"10115": "Berlin"}.get(code, "other") for code in codes]
+
+    for codes in (["10115", "80331"], pa.array(["10115", "80331"])):
+        assert answers(zs.Scorer(towns, example=example), codes) == ["Berlin", "other"]
+        assert answers(zs.Scorer(lambda x: x * 2, example=example), codes) == [20230, 160662]

@@ -10,13 +10,13 @@ from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from ..columns.cells import conformed
 from ..columns.reading import is_binary, is_list, is_number, is_text
 from ..columns.structs import is_vector
 from ..columns.table import TABLE, ColumnSpec, Table, TableSpec, is_missing, is_series, table_in
 from ..columns.writing import nest
+from ..errors import InputError
 from ..tensors import BYTES, STRING, SparseTensor, Specs, Tensor, Tensors, TensorSpec, as_batch_of_one
 from .comparing import shortened
 
@@ -93,7 +93,8 @@ def made_up_table(spec: TableSpec) -> Table:
 def _made_up_cell(column: ColumnSpec) -> pa.Array:
     type = column.likely_type
     if column.example is not None:
-        return conformed(pa.array([column.example]), column, type)
+        with contextlib.suppress(InputError):  # It may be what a later step saw, after code had changed it.
+            return conformed(pa.array([column.example]), column, type)
     return _one_of(type.value_type if pa.types.is_dictionary(type) else type)
 
 
@@ -180,7 +181,10 @@ def _kept(cells: pa.Array, is_kept: np.ndarray) -> pa.Array:
 
 def without_nulls(cells: pa.Array) -> pa.Array:
     """Each null has become one of the column's values."""
-    return pc.fill_null(cells, cells.drop_null()[0]) if cells.null_count < len(cells) else cells
+    if not 0 < cells.null_count < len(cells):
+        return cells
+    is_there = np.asarray(cells.is_valid())
+    return cells.take(np.where(is_there, np.arange(len(cells)), is_there.argmax()))
 
 
 def most_telling_first(table: Table) -> Table:

@@ -102,6 +102,11 @@ def _from_bytes(payload: bytes, options: DecodeOptions, textual: TensorSpec | No
     return None
 
 
+def is_bare_value(payload: str | bytes) -> bool:
+    """Whether it is a JSON value that is neither a list nor an object."""
+    return bool(_SCALAR.fullmatch(payload.encode(errors="replace") if isinstance(payload, str) else payload))
+
+
 def _from_other_text(text: bytes, textual: TensorSpec | None) -> Codec | None:
     if textual is not None:  # Only an input of several strings can mean a list.
         return CODECS["json"] if textual.shape and _LIST.match(text) else None

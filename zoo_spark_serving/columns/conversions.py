@@ -17,6 +17,8 @@ from .reading import is_number, is_text
 
 NULL_AS_NONE, NULL_AS_NAN, DOUBLES = "None for null", "NaN for null", "float64"
 AS_TEXT, AS_NUMBERS = "text", "numbers"
+WITH_INDEX = "with its index"
+"""For a whole table that came as the user's own DataFrame."""
 
 
 class Conversion(NamedTuple):
@@ -34,11 +36,15 @@ def _objects(series: Any, missing: Any) -> Any:
     return pd.Series(values[codes], dtype=object, copy=False)
 
 
-def _doubles(series: Any) -> Any:
-    doubles = series.astype("float64")
-    if series.dtype.kind in "iu" and (doubles.abs() >= 2**53).any():
-        raise InputError("expected an integer that a double holds exactly, since the column has nulls")
-    return doubles
+def _floats_inside(value: Any) -> Any:
+    """One null inside a nested column makes ``toPandas()`` turn the integers of every row into floats."""
+    if isinstance(value, dict):
+        return {key: _floats_inside(each) for key, each in value.items()}
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        return np.fromiter(map(_floats_inside, value), object, len(value))
+    if isinstance(value, np.ndarray) and value.dtype.kind in "iu":
+        return value.astype(float)
+    return float(value) if type(value) is int else value
 
 
 def _times(series: Any) -> Any:
@@ -71,12 +77,15 @@ CONVERSIONS = {
     NULL_AS_NAN: Conversion(_has_no_null_of_its_own, lambda series: _objects(series, np.nan)),
     "datetime64": Conversion(lambda type: pa.types.is_date(type) or is_text(type), _times),
     "dates": Conversion(lambda type: pa.types.is_timestamp(type) or is_text(type), _dates),
-    DOUBLES: Conversion(lambda type: is_number(type) and type != pa.float64(), _doubles),
+    DOUBLES: Conversion(
+        lambda type: is_number(type) and type != pa.float64(), lambda series: series.astype("float64")
+    ),
     "float32": Conversion(pa.types.is_float64, lambda series: series.astype("float32")),
     # A float32 of 0.07 is 0.07000000029 as a double, which an encoder that saw 0.07 does not know.
     "the nearest decimals": Conversion(
         pa.types.is_float32, lambda series: series.astype(str).astype("float64")
     ),
+    "floats inside": Conversion(pa.types.is_nested, lambda series: series.map(_floats_inside)),
     "category": Conversion(is_text, lambda series: series.astype("category")),
     AS_TEXT: Conversion(pa.types.is_integer, lambda series: series.astype(str)),
     AS_NUMBERS: Conversion(is_text, _numbers),

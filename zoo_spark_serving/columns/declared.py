@@ -15,7 +15,10 @@ def as_declared(predictions: pa.Array, declared: pa.DataType) -> pa.Array:
     try:
         return _converted(predictions, declared)
     except (pa.ArrowException, ValueError):
-        raise InputError(f"expected a prediction of type {declared}, got {predictions.type}") from None
+        raise InputError(
+            f"expected a prediction of type {declared}, got {predictions.type}; name a type that holds them all, "
+            "with zs.Model(model, output_type=...)"
+        ) from None
 
 
 def _converted(array: pa.Array, type: pa.DataType) -> pa.Array:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import copy
 import importlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
 
 from ..tensors import SparseTensor, Tensors
-from .conversions import CONVERSIONS, FORMS, as_category
+from .conversions import CONVERSIONS, FORMS, WITH_INDEX, as_category
 from .reading import is_list, is_plain_number, is_text
 from .structs import is_vector
 from .table import TABLE, WHOLE_TABLE, Table, TableSpec, is_series, type_of_cells
@@ -40,7 +40,19 @@ def frame_of(table: Table, categories: Mapping[str, pa.Array] | None = None) -> 
         label = cells.name if is_series(cells) and str(cells.name) == name else name
         columns[label] = as_category(series, categories[name]) if name in categories else series
     frame = pd.DataFrame(columns, copy=False)
+    if table.conversions.get(WHOLE_TABLE) == WITH_INDEX:
+        return frame.set_axis(next(iter(table.columns.values())).index) if has_own_index(table) else frame
     return FORMS[table.conversions[WHOLE_TABLE]](frame) if WHOLE_TABLE in table.conversions else frame
+
+
+def has_own_index(table: Table) -> bool:
+    """The user's DataFrame has an index that says more than a row's number."""
+    first = next(iter(table.columns.values()), None)
+    return is_series(first) and not _numbers_rows(cast(Any, first).index)
+
+
+def _numbers_rows(index: Any) -> bool:
+    return index.dtype.kind in "iu" and index.name is None
 
 
 def _as_table(batch: Tensors, spec: TableSpec) -> Table:
@@ -148,11 +160,7 @@ def table_of(frame: Any) -> Table:
 
 def in_row_order(output: Any) -> Any:
     """A function may sort the frame that it got. The index of what it returns still says which row is which."""
-    if (
-        hasattr(output, "iloc")
-        and not output.index.is_monotonic_increasing
-        and output.index.dtype.kind in "iu"
-    ):
+    if hasattr(output, "iloc") and not output.index.is_monotonic_increasing and _numbers_rows(output.index):
         return (
             output.sort_index() if np.array_equal(np.sort(output.index), np.arange(len(output))) else output
         )

@@ -24,25 +24,10 @@ WHOLE_TABLE = ""
 """Stands in place of a column's name, for a conversion of the whole DataFrame."""
 NUMBER = pa.float64()
 """As the type that a model was fitted on, this stands for any kind of number."""
-MISSING_IN_CSV = frozenset(
-    {
-        "NA",
-        "N/A",
-        "n/a",
-        "#N/A",
-        "#N/A N/A",
-        "#NA",
-        "<NA>",
-        "NULL",
-        "null",
-        "None",
-        "NaN",
-        "nan",
-        "-NaN",
-        "-nan",
-    }
-    | {"1.#IND", "-1.#IND", "1.#QNAN", "-1.#QNAN"}
-)
+MISSING_IN_CSV = frozenset({
+    "NA", "N/A", "n/a", "#N/A", "#N/A N/A", "#NA", "<NA>", "NULL", "null", "None", "NaN", "nan", "-NaN", "-nan",
+    "1.#IND", "-1.#IND", "1.#QNAN", "-1.#QNAN",
+})  # fmt: skip
 """The cells that ``pandas.read_csv`` takes for a missing value, besides blank ones."""
 _TIMES = (datetime.date, datetime.time, datetime.timedelta)
 
@@ -64,6 +49,8 @@ class ColumnSpec:
     """A plain value that the model is likely to accept."""
     texts: tuple[str, ...] = field(default=(), compare=False)
     """Those of the model's categories that a CSV reader would take for a missing value, such as "NA"."""
+    nulls_go_apart: bool = field(default=False, compare=False)
+    """The driver has found that a null here changes its neighbours' answers."""
 
     @property
     def likely_type(self) -> pa.DataType:
@@ -292,7 +279,8 @@ class Table:
 
     def renamed(self, names: Mapping[str, str]) -> Table:
         """Only these columns, each under the name that is its key."""
-        conversions = {new: self.conversions[old] for new, old in names.items() if old in self.conversions}
+        kept = {**names, WHOLE_TABLE: WHOLE_TABLE}
+        conversions = {new: self.conversions[old] for new, old in kept.items() if old in self.conversions}
         return Table({new: self.columns[old] for new, old in names.items()}, conversions)
 
     def to_pylist(self) -> list[dict[str, Any]]:

@@ -29,7 +29,13 @@ def first_rows(df: DataFrame, columns: Sequence[Column], with_nulls: bool = Fals
         table = _to_arrow((chosen if with_nulls else chosen.where(present)).limit(size))
         return [column.combine_chunks() for column in table.columns]
 
-    return FirstRows(fetch, lambda: _cost_of_a_look(df))
+    def has_null(position: int, is_field: bool) -> bool:
+        chosen = df.select(*columns).toDF(*names)
+        chosen = chosen.where("c0 IS NOT NULL").select("c0.*") if is_field else chosen
+        numbered = chosen.toDF(*(f"c{at}" for at in range(len(chosen.columns))))
+        return not numbered.where(f"c{position} IS NULL").isEmpty()
+
+    return FirstRows(fetch, lambda: _cost_of_a_look(df), has_null)
 
 
 def _cost_of_a_look(df: DataFrame) -> Cost:

@@ -42,12 +42,21 @@ class Cost(enum.IntEnum):
 class FirstRows:
     """Fetches no further than it is asked to, and nothing twice."""
 
-    def __init__(self, fetch: Fetch, cost: Callable[[], Cost] = lambda: Cost.LITTLE) -> None:
-        """``fetch(n)`` gives the input columns of up to ``n`` rows."""
-        self._fetch, self.cost = functools.cache(fetch), functools.cache(cost)
+    def __init__(
+        self,
+        fetch: Fetch,
+        cost: Callable[[], Cost] = lambda: Cost.LITTLE,
+        has_null: Callable[[int, bool], bool] = lambda position, is_field: False,
+    ) -> None:
+        """``fetch(n)`` gives the input columns of up to ``n`` rows.
+
+        ``has_null`` searches all the rows, in one of the columns or in a field of the only one. Rows in this process
+        need no search, since their sample holds each column's first null.
+        """
+        self._fetch, self.cost, self.has_null = functools.cache(fetch), functools.cache(cost), has_null
 
     def through(self, wrap: Callable[[Fetch], Fetch]) -> FirstRows:
-        return FirstRows(wrap(self._fetch), self.cost)
+        return FirstRows(wrap(self._fetch), self.cost, self.has_null)
 
     def sample(self) -> Sequence[Column]:
         """A few rows of typed columns, which are all alike. Many rows of payloads, which may each differ."""

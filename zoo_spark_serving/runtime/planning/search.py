@@ -12,22 +12,25 @@ import numpy as np
 
 from ...checks.probes import plain_batches
 from ...checks.reference import Reference
-from ...codecs.base import Codec, DecodeOptions, Layout
+from ...codecs.base import Codec, DecodeOptions, Layout, Request
+from ...codecs.detection import is_bare_value
 from ...codecs.formats.raw import RawCodec
+from ...columns.reading import is_text
 from ...columns.table import Table
 from ...errors import ConfigError, InputError, ModelError, NoSignatureError, OutageError, Retryable, describe
 from ...models.base import ModelInfo
+from ...models.binding import input_names_for
 from ...models.outages import is_connection_failure, suppress_refusals
 from ...names import name_set
-from ...tensors import Limits, Specs, Tensors, TensorSpec, as_batch_of_one, show_specs
+from ...tensors import STRING, Limits, Specs, Tensors, TensorSpec, as_batch_of_one, show_specs
 from ..blocks import MEMORY_BUDGET, Block, Failures
 from ..plan import Signature
 from ..reading.binder import Binder
-from ..reading.columns import Column, InputColumns
+from ..reading.columns import Column, InputColumns, payloads_of
 from ..reading.conform import Fitter
 from ..reading.inputs import reader_for
 from ..scoring.dry_run import DryRun, is_contract_breach
-from .first_rows import FEW, FirstRows, spread
+from .first_rows import FEW, MANY, FirstRows, spread
 from .guesses import guesses, wider_dtypes, with_free_axes
 from .naming import Naming
 from .samples import Sample, in_settled_order
@@ -150,6 +153,31 @@ class SignatureSearch:
             in_settled_order(request, self.naming.orders, info, keep_order=is_example)
             for request in self.sample(source, columns, self._raw_inputs(), is_example).requests
         ]
+        decoded = self._from_requests(requests, info, is_example)
+        is_literal = not self.codec and source.kind == "column" and (is_example or source.text_is_literal)
+        if not is_literal or info.float_dtype or (as_text := self._as_text(columns[0], info)) is None:
+            return decoded
+        # Arithmetic such as x * 2 runs on text too, and gives text where it would give numbers.
+        gives_text = [each is not None and is_text(each.signature.prediction) for each in (as_text, decoded)]
+        return decoded if decoded and gives_text == [True, False] else as_text
+
+    def _as_text(self, column: Column, info: ModelInfo) -> Proven | None:
+        """A string such as "10115" is also a JSON number, but a function that takes text gets it as it is."""
+        if not (isinstance(column, list) or is_text(column.type)):
+            return None
+        values = [each for each in payloads_of(column[:MANY]) if isinstance(each, str | bytes)]
+        numbers = [each for each in values if is_bare_value(each)]
+        with suppress_refusals():
+            if 2 * len(numbers) > len(values) and (
+                not isinstance(column, list) or isinstance(numbers[0], str)
+            ):
+                (name,) = input_names_for(["0"], info)
+                text = numbers[0] if isinstance(numbers[0], str) else numbers[0].decode()
+                instance: Tensors = {name: np.array([text], object)}
+                return Proven(self.run.signature({name: TensorSpec(STRING)}, instance), instance)
+        return None
+
+    def _from_requests(self, requests: Sequence[Request], info: ModelInfo, is_example: bool) -> Proven | None:
         candidates = guesses(requests, info, self.many, self.limits, self._problems)
         first = next(candidates, None)
         if first is None:

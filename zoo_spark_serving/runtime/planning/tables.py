@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -24,6 +24,7 @@ from ..reading.records import RecordReader, TableRow
 from ..reading.tables import TableReader, check_types, named_columns, values_of
 from .contract import Contract, Given
 from .dry_run.converting import affordable, with_conversions
+from .dry_run.nulls import NullTrials
 from .first_rows import Cost
 from .naming import Naming
 from .search import Proven, no_signature
@@ -80,8 +81,16 @@ class TableContract(Contract):
         if proven is None or (
             rows and (len(rows) > 4 * count or (with_nulls != nulls and _may_need_conversions(spec)))
         ):
-            proven = self._prove(spec, shown, rows, given, naming)
+            searched: list[str] = []
+
+            def has_null(name: str) -> bool:
+                searched.append(name)
+                return _has_null(name, spec, given)
+
+            proven = self._prove(spec, shown, rows, given, naming, has_null)
             self._by_spec[key] = proven, len(rows or ()), with_nulls
+            if searched:  # What holds for one job's rows does not hold for the next.
+                del self._by_spec[key]
         self.proven = proven
         return proven
 
@@ -144,8 +153,9 @@ class TableContract(Contract):
         return _having_seen(spec, _records_in(given.rows.sample()[0], spec, given, self._settings.limits))
 
     def _prove(
-        self, spec: TableSpec, shown: TableSpec, rows: Table | None, given: Given, naming: Naming
-    ) -> Proven:
+        self, spec: TableSpec, shown: TableSpec, rows: Table | None, given: Given, naming: Naming,
+        has_null: Callable[[str], bool],
+    ) -> Proven:  # fmt: skip
         """A function's own rows come before a made-up one, whose answer may be of another type."""
         search, proven = self.search(given, naming), None
         if rows is None and self.example is not None and not given.types:
@@ -153,9 +163,8 @@ class TableContract(Contract):
         rows = rows or _as_json_may_have_it(spec)
         if search.run.calls_the_model:
             rows = affordable(search.run, spec, rows)
-            spec = with_conversions(
-                search.run, spec, rows, shown if self.example is not None else TableSpec()
-            )
+            nulls = NullTrials(search.run, rows, shown if self.example is not None else TableSpec(), has_null)
+            spec = nulls.settle_others(with_conversions(search.run, nulls.settle_integers(spec), rows))
         specs = {TABLE: spec}
         if self.example is not None and (not spec.is_open or not given.types):
             proven = search.fitting(specs, _ONE_RECORD, [[self.example]])
@@ -168,6 +177,15 @@ class TableContract(Contract):
         if proven is None:
             raise search.failure("the first rows" if given.rows else "the made-up rows")
         return replace(proven, table=rows)
+
+
+def _has_null(name: str, spec: TableSpec, given: Given) -> bool:
+    """In any of the job's rows. Payloads are not searched, and neither is a DataFrame with an ``Observation``."""
+    if not given.rows or given.rows.cost() > Cost.WORK:
+        return False
+    found = named_columns(given.source, spec, given.types) or {}
+    is_field = given.source.kind == "column" and pa.types.is_struct(given.types[0])
+    return name in found and given.rows.has_null(found[name], is_field)
 
 
 def _as_json_may_have_it(spec: TableSpec) -> Table:

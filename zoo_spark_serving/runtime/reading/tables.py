@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from ...codecs.base import Codec
 from ...columns import reading, structs
 from ...columns.cells import can_feed, conformed, mismatch
-from ...columns.conversions import NULL_AS_NAN
+from ...columns.conversions import DOUBLES, NULL_AS_NAN
 from ...columns.frames import objects_of
 from ...columns.table import (
     NOT_FOR_ARROW,
@@ -217,6 +217,10 @@ def fit_table(block: Block, spec: TableSpec, failures: Failures) -> Iterator[Blo
                 failures.add_instance(
                     block, position, "input", why + _NEIGHBOURS_FILL_IT * (column.type is None)
                 )
+        if conversions.get(column.name) == DOUBLES and type_of_cells(cells) in (pa.int64(), pa.uint64()):
+            doubles = (column_of(cells) if is_series(cells) else cells).cast(pa.float64(), safe=False)
+            for position in np.flatnonzero(np.abs(doubles.to_numpy(zero_copy_only=False)) >= 2**53).tolist():
+                failures.add_instance(block, position, "input", f"column {column.name!r}: {_TOO_WIDE}")
         if not is_series(cells) and _needs_a_cast(cells.type, column.type, has_float32):
             cells = _where_it_can(functools.partial(_cast, cells, column), block, failures)
         if not is_series(cells) and column.type == pa.string() and _has_text_dtype():
@@ -225,10 +229,11 @@ def fit_table(block: Block, spec: TableSpec, failures: Failures) -> Iterator[Blo
             )  # It changes no answer, and an encoder is quicker.
         columns[column.name] = cells
     for whole in _without_failed(block, Table(columns, conversions), failures):
-        groups = _null_groups(cast(Table, whole.tensors[TABLE]))
+        groups = _null_groups(cast(Table, whole.tensors[TABLE]), spec)
         yield from [whole] if groups is None else (whole[rows] for rows in groups)
 
 
+_TOO_WIDE = "expected an integer that a double holds exactly; cast the column to double to have it rounded"
 _NEIGHBOURS_FILL_IT = (
     ", which the model would fill from the rows around it. Fill it first, or with an imputer that was fitted"
 )
@@ -257,10 +262,14 @@ def changes_with_nulls(cells: Cells) -> bool:
     return not is_series(cells) and (pa.types.is_integer(cells.type) or pa.types.is_boolean(cells.type))
 
 
-def _null_groups(table: Table) -> Iterator[np.ndarray] | None:
+def _null_groups(table: Table, spec: TableSpec) -> Iterator[np.ndarray] | None:
     """The rows, grouped by which of those columns are null. None where they may all stay together."""
-    plain = (cells for name, cells in table.columns.items() if name not in table.conversions)
-    masks = [reading.null_mask(cells) for cells in plain if changes_with_nulls(cells) and cells.null_count]
+    apart = {each.name for each in spec.columns if each.nulls_go_apart}
+    masks = [
+        is_missing(cells)
+        for name, cells in table.columns.items()
+        if name in apart or (name not in table.conversions and changes_with_nulls(cells) and cells.null_count)
+    ]
     return reading.group_equal(np.packbits(np.column_stack(masks), axis=1)) if masks else None
 
 

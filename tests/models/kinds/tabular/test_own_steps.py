@@ -122,7 +122,7 @@ def test_code_that_tells_integers_from_floats_is_asked_about_a_column_with_nulls
 
     model = zs.Model(chain(Code(features)).fit(X[["age"]]), method="transform")
     rows = pa.table({"age": [None, 60, None, 20]})
-    with pytest.raises(zs.ConfigError, match=r"can tell 3 from 3\.0.*'age'.*cast it to double.*example="):
+    with pytest.raises(zs.ConfigError, match=r"'age'.*can tell.*cast it to double.*example="):
         answers(model, rows)
     scored = answers(model, rows, example={"age": 1})
     assert [tuple(row.values()) for row in scored] == [(0, False), (1, True), (0, False), (0, True)]

@@ -18,7 +18,7 @@ from pyspark.ml.linalg import Vectors
 from sklearn.base import clone
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import make_column_transformer as by_column
-from sklearn.feature_extraction import DictVectorizer
+from sklearn.feature_extraction import DictVectorizer, FeatureHasher
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LinearRegression, LogisticRegression
@@ -282,3 +282,69 @@ def test_csv_cells_are_what_pandas_reads_unless_the_model_knows_them(spark, tmp_
         assert "'pay' holds 'NA'" in scored.error[1]
     else:
         assert list(scored.prediction) == pytest.approx(model.predict(known))
+
+
+def test_a_frames_index_reaches_a_model_that_reads_it():
+    known = pd.DataFrame({"pay": 1.0}, pd.date_range("2024-01-01", periods=48, freq="60min"))
+    model = chain(Code(lambda frame: frame.assign(hour=frame.index.hour)), LinearRegression())
+    model.fit(known, known.index.hour)
+    assert zs.Scorer(model).predict(known)["prediction"].to_pylist() == pytest.approx(model.predict(known))
+
+
+def late_null(spark, value, has_null=True):
+    """The driver's first rows have no null."""
+    return spark.range(0, 3000, 1, 1).selectExpr(f"if(id < 2999 or {not has_null}, {value}, null) c")
+
+
+@pytest.mark.parametrize(
+    ("value", "spell", "example"),
+    [
+        ("id % 7", lambda frame: frame.c.astype(str), 3),
+        (
+            "timestamp_seconds(id * 86400)",
+            lambda frame: frame.c.dt.month.astype(str),
+            pd.Timestamp(2024, 1, 1),
+        ),
+    ],
+)
+def test_a_late_null_changes_no_neighbours_answer_in_silence(spark, value, spell, example):
+    clean, with_null = late_null(spark, value, False), late_null(spark, value)
+    known = clean.toPandas()
+    target = np.arange(3000) % 7 + spell(known).str.len()
+    hashed = (
+        Code(lambda frame: [[str(each)] for each in spell(frame)]),
+        FeatureHasher(64, input_type="string"),
+    )
+    unproven = chain(*hashed, LinearRegression()).fit(known, target)
+    proven = chain(Code(lambda frame: spell(frame).to_frame()), one_hot(), LinearRegression()).fit(
+        known, target
+    )
+
+    def is_right(scorer, model, rows):
+        got = [row.prediction for row in scorer.transform(rows).collect()]
+        return got[:-1] == pytest.approx(model.predict(known)[:-1])
+
+    scorer = zs.Scorer(unproven)
+    assert is_right(scorer, unproven, clean)
+    with pytest.raises(zs.ConfigError, match=r"the column 'c' has nulls.*example="):
+        scorer.transform(with_null)
+    assert is_right(zs.Scorer(unproven, example={"c": example}), unproven, with_null)
+    assert is_right(zs.Scorer(proven), proven, with_null)
+
+
+def test_a_list_gets_the_floats_that_its_encoder_saw():
+    rows = pa.table({"c": [[1, 2], [3, 4], [None, 5]]})
+    spelt = Code(lambda frame: frame.c.map(lambda cell: " ".join(map(str, cell))).to_frame())
+    model = chain(spelt, one_hot(), LinearRegression()).fit(rows.to_pandas(), [10, 20, 90])
+    assert zs.Scorer(model).predict(rows)["prediction"].to_pylist() == pytest.approx([10, 20, 90])
+
+
+def test_catboost_with_text_features_survives_being_saved(tmp_path):
+    catboost = pytest.importorskip("catboost")
+    words = np.random.default_rng(0).choice(["good", "bad", "fine", "dull"], (400, 4))
+    known = pd.DataFrame({"text": list(map(" ".join, words)), "pay": np.arange(400.0)})
+    model = catboost.CatBoostClassifier(5, text_features=["text"], verbose=0, allow_writing_files=False)
+    model.fit(known, known.text.str.contains("good").astype(int))
+    zs.Scorer(zs.Model(model, method="predict_proba")).save(tmp_path / "saved")
+    got = zs.Scorer(tmp_path / "saved").predict(known)["prediction"].to_pylist()
+    np.testing.assert_allclose(got, model.predict_proba(known))

@@ -7,6 +7,7 @@ import copy
 import json
 import re
 import sys
+import tempfile
 import warnings
 from pathlib import Path
 from typing import Any
@@ -70,6 +71,15 @@ def whole_copy(model: Any) -> Any:
     for original in copies.get(id(copies), ()):  # where deepcopy keeps all that it has copied
         if is_of(original, "lightgbm", "Booster"):
             copies[id(original)].best_iteration = original.best_iteration
+        # A CatBoost copy with text features crashes whoever reads it next, unless it came from a file.
+        if (
+            is_of(original, "catboost", "CatBoost")
+            and original.is_fitted()
+            and original.get_text_feature_indices()
+        ):
+            with tempfile.TemporaryDirectory() as folder:
+                original.save_model(path := str(Path(folder) / "model.cbm"))
+                copies[id(original)].load_model(path)
     return copied
 
 
@@ -203,6 +213,8 @@ def read_catboost(path: Path) -> Any:
 def native_file_name(model: Any) -> str | None:
     """None where the library's own file would leave something out: labels, a subclass's code, ``missing=``."""
     if type(model).__module__.partition(".")[0] not in ("xgboost", "lightgbm", "catboost"):
+        return None
+    if any(callable(getattr(type(model), name, None)) for name in vars(model)):  # A method was replaced.
         return None
     if is_of(model, "catboost", "CatBoostClassifier", "CatBoostRegressor"):
         return "model.cbm" if isinstance(model.get_params().get("loss_function", ""), str) else None

@@ -255,7 +255,13 @@ def _joined(batches: Sequence[Tensors]) -> Tensors:
 def _report_mixing(run: DryRun, recipe: Recipe, evidence: str) -> None:
     """A row alone is the plain route of a function or a module. An estimator's is the whole table at once."""
     found = f"the model mixes rows: {evidence}. The likely cause is {_likely_cause(recipe)}"
-    if run.batch_size or (run.info.takes_missing and not run.steps.preprocess):
+    if run.info.takes_missing and not run.steps.preprocess:
+        raise ConfigError(
+            f"the model mixes rows: {evidence}. Look for a step that learns from the rows that it is given, as "
+            "get_dummies, a mean, a rank or to_datetime without a format do, and give it fixed or fitted values. "
+            "Only if a row's answer by itself is the right one, pass batch_size=1"
+        )
+    if run.batch_size:
         raise ConfigError(f"{found}. {_TO_GO_ON}")
     warnings.warn(f"{found}. It is scored one row at a time, which is slower", stacklevel=2)
 

@@ -27,8 +27,9 @@ from ....columns.conversions import (
     FORMS,
     NULL_AS_NAN,
     NULL_AS_NONE,
+    WITH_INDEX,
 )
-from ....columns.frames import frame_of
+from ....columns.frames import frame_of, has_own_index
 from ....columns.table import NUMBER, TABLE, WHOLE_TABLE, Table, TableSpec, is_series, type_of_cells
 from ....errors import ConfigError
 from ...blocks import Block, Failures
@@ -37,7 +38,7 @@ from ...scoring.dry_run import DryRun
 
 _ROWS_TRIED = (8, 64, 512)
 _QUICK_SECONDS, _SLOW_SECONDS = 0.02, 0.25
-_MOST_COLUMNS = 24
+MOST_COLUMNS = 24
 """No more columns than this are tried one by one."""
 _MOST_ROUNDS = 4
 _NULL_MARKS = (NULL_AS_NONE, NULL_AS_NAN)
@@ -99,7 +100,7 @@ def affordable(run: DryRun, spec: TableSpec, table: Table) -> Table:
         if len(table) <= size:
             return table
         started = time.perf_counter()
-        response_to(run, _with_nulls_together(spec, table, _nullable(spec, table)), table[:size])
+        response_to(run, as_beside_nulls(spec, table, whole_numbers(spec, table)), table[:size])
         seconds = time.perf_counter() - started
         if seconds > max(_QUICK_SECONDS, 2 * before):
             return table[: max(size * size // larger, _ROWS_TRIED[0])]
@@ -107,9 +108,12 @@ def affordable(run: DryRun, spec: TableSpec, table: Table) -> Table:
     return table
 
 
-def with_conversions(run: DryRun, spec: TableSpec, table: Table, shown_by_example: TableSpec) -> TableSpec:
+def with_conversions(run: DryRun, spec: TableSpec, table: Table) -> TableSpec:
     """``table`` has some rows as they came."""
-    spec = _settle_nulls(run, spec, table, shown_by_example)
+    if has_own_index(table) and not run.steps.preprocess:
+        indexed = spec.converting([WHOLE_TABLE], WITH_INDEX)
+        plain = response_to(run, indexed, table)
+        spec = spec if plain.answers is None or plain.is_like(response_to(run, spec, table)) else indexed
     for _ in range(_MOST_ROUNDS):
         search = _Search.start(run, spec, table)
         if all(each.is_perfect for each in search.before) or (better := search.better_spec()) is None:
@@ -118,62 +122,20 @@ def with_conversions(run: DryRun, spec: TableSpec, table: Table, shown_by_exampl
     return spec
 
 
-def _nullable(spec: TableSpec, table: Table) -> list[str]:
-    """The integer and boolean columns that have a null, and that reach the model uncast."""
-    cells = table.columns
-    names = (each.name for each in spec.columns if each.type in (None, NUMBER) and each.name in cells)
-    return [name for name in names if changes_with_nulls(cells[name]) and cells[name].null_count]
+def whole_numbers(spec: TableSpec, table: Table) -> list[str]:
+    """The integer and boolean columns that reach the model uncast."""
+    names = (each.name for each in spec.columns if each.type in (None, NUMBER) and each.name in table.columns)
+    return [name for name in names if changes_with_nulls(table.columns[name])]
 
 
-def _with_nulls_together(spec: TableSpec, table: Table, names: Sequence[str]) -> TableSpec:
+def as_beside_nulls(spec: TableSpec, table: Table, names: Sequence[str]) -> TableSpec:
     """As ``toPandas()`` has a column with a null: all its integers are floats, and all its booleans are objects."""
     uncast = {each.name for each in spec.columns if each.type is None}
     flags = [name for name in names if pa.types.is_boolean(table.columns[name].type) and name in uncast]
     return spec.converting(names, DOUBLES).converting(flags, NULL_AS_NONE)
 
 
-def _settle_nulls(run: DryRun, spec: TableSpec, table: Table, shown: TableSpec) -> TableSpec:
-    """Decides for each column with a null whether its other values stay integers or booleans.
-
-    Where they do, the rows with a null go in calls of their own, which is slower.
-    """
-    names = _nullable(spec, table)
-    together = _with_nulls_together(spec, table, names)
-    in_code = [each.name for each in spec.columns if each.name in names and each.type is None]
-    if not in_code:
-        return together
-    filled = table.replacing({name: probes.without_nulls(table.columns[name]) for name in names})
-    apart = together.converting(in_code, None)
-    for each in (together, apart):  # A row that the model refuses either way says nothing.
-        if len(rows := _accepted(run, each, filled)[0]):
-            filled = filled[rows]
-            break
-    as_with_nulls = response_to(run, together, filled)
-    if as_with_nulls.answers is None or len(in_code) > _MOST_COLUMNS:
-        return together if as_with_nulls.is_like(response_to(run, apart, filled)) else apart
-    settled = together
-    for name in in_code:
-        as_without = response_to(run, together.converting([name], None), filled)
-        if as_without.answers is None or as_with_nulls.knows_more_than(as_without):
-            continue
-        is_shown = any(each.name == name and each.seen is not None for each in shown.columns)
-        if as_without.knows_more_than(as_with_nulls):
-            settled = settled.converting([name], None)
-        elif as_without.is_like(as_with_nulls):
-            continue
-        elif is_shown or not run.info.takes_missing:  # A function was not fitted, so it gets the very values.
-            is_float = any(each.name == name and each.seen == pa.float64() for each in shown.columns)
-            settled = settled if is_float else settled.converting([name], None)
-        else:
-            raise ConfigError(
-                f"the model can tell 3 from 3.0, and the column {name!r} has nulls, with which pandas makes all its "
-                f"values floats. If it had nulls when the model was fitted, cast it to double. If not, give a row "
-                f"with an integer there, as in example={{{name!r}: 3, ...}}"
-            )
-    return settled
-
-
-def _accepted(run: DryRun, spec: TableSpec, table: Table) -> tuple[np.ndarray, list[int]]:
+def accepted_rows(run: DryRun, spec: TableSpec, table: Table) -> tuple[np.ndarray, list[int]]:
     return probes.sorted_out(lambda rows: response_to(run, spec, table[rows]).answers is not None, len(table))
 
 
@@ -193,7 +155,7 @@ class _Search:
     def start(cls, run: DryRun, spec: TableSpec, table: Table) -> _Search:
         search = cls(run, spec, [table], [response_to(run, spec, table)], 1)
         if search.before[0].answers is None:
-            accepted, refused = _accepted(run, spec, table)
+            accepted, refused = accepted_rows(run, spec, table)
             trials = [table[accepted]] * bool(len(accepted)) + [table[[row]] for row in refused[:3]]
             search = cls(run, spec, trials, [response_to(run, spec, each) for each in trials], len(trials))
         if search.before and search.before[0].answers is not None:
@@ -202,7 +164,7 @@ class _Search:
 
     def _add_rows_with_nulls(self, row: Table) -> None:
         """A null may come later, and the model may know it as None or as NaN."""
-        marked = self._columns_for(NULL_AS_NONE, row)[:_MOST_COLUMNS]
+        marked = self._columns_for(NULL_AS_NONE, row)[:MOST_COLUMNS]
         with_nulls = [probes.with_null(row, name, 0) for name in marked]
         for trials in ([Table.joined(with_nulls)], with_nulls) if marked else ():
             responses = [response_to(self.run, self.spec, each) for each in trials]
@@ -243,7 +205,7 @@ class _Search:
         if not (names := self._columns_for(conversion, self.trials[0])):
             return None
         gains, loses = self._judged(self.spec.converting(names, conversion), count)
-        if len(names) > _MOST_COLUMNS or len(names) == 1:
+        if len(names) > MOST_COLUMNS or len(names) == 1:
             chosen = names * (gains and not loses)
         elif gains or self.before[0].answers is None:
             chosen = [
