@@ -146,7 +146,8 @@ def _events(random, spark, folder, schema, rows):
     def score(model, method):
         scorer, got = zs.Scorer(zs.Model(model, method=method)), []
         if "learnt from" in repr(scorer) or "any columns" in repr(scorer) or random.random() < 0.3:
-            example = next((event for event in events if None not in event.values()), events[0])
+            fitted_on = pd.DataFrame(events)
+            example = next(iter(fitted_on.dropna().to_dict("records")), events[0])
             scorer = zs.Scorer(zs.Model(model, method=method), example=example)
         sink = ForeachBatchSink(lambda scored, batch: got.extend(scored.collect()))
         options = {"checkpoint": folder / "state", "until_caught_up": True, "spark": spark}

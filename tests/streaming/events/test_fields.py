@@ -297,3 +297,14 @@ def test_a_whole_number_is_spelt_as_the_encoder_saw_it(reader, dtype):
     model = make_pipeline(spelt, tiers, LinearRegression()).fit(known, [10, 20, 90])
     events = {"plan": 7, "pay": 1}, {"plan": 3, "pay": 1.5}
     assert predictions(reader(model)(*events)) == pytest.approx([90, 10])
+
+
+def test_a_whole_number_that_nothing_proves_is_a_question(reader):
+    def lengths(frame):
+        return frame.astype(str).apply(lambda column: column.str.len())
+
+    known = pd.DataFrame({"plan": [3.0, 50.0, 700.0]})
+    model = make_pipeline(FunctionTransformer(lengths), LinearRegression()).fit(known, [1, 2, 3])
+    with pytest.raises(zs.ConfigError, match=r"tell 3 from 3\.0 in the column 'plan'.*example="):
+        reader(model)
+    assert predictions(reader(zs.Scorer(model, example={"plan": 3.0}))({"plan": 50})) == pytest.approx([2])

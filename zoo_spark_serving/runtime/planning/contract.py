@@ -40,6 +40,7 @@ class Given:
     types: Sequence[pa.DataType] = ()
     many: bool = False
     codec: Codec | None = None
+    are_events: bool = False
 
 
 @dataclass(frozen=True)

@@ -65,13 +65,14 @@ class TableContract(Contract):
         return replace(given.source, kind="features" if is_cell else given.source.kind, for_table=True)
 
     def for_job(self, given: Given, naming: Naming) -> Proven:
-        if not given.types and (latest := self._latest(given)):  # a UDF, or a model to save
+        latest = None if given.types else self._latest(given)  # for a UDF, a stream or a model to save
+        if latest and not _untyped(cast(TableSpec, latest.signature.inputs[TABLE]), given):
             return latest
         shown = self._with_example(given)
         spec = self._with_later_columns(self._with_job(shown, given))
         if not spec.columns:
             raise no_signature()
-        key = spec, tuple(given.types)
+        key = spec, tuple(given.types), given.are_events
         proven, count, nulls = self._by_spec.get(key, (None, 0, []))
         wants_rows = proven is None or count < _ENOUGH_ROWS or _may_need_conversions(spec)
         rows = self._own_rows(spec, given, naming) if wants_rows else None
@@ -163,7 +164,8 @@ class TableContract(Contract):
         rows = rows or _as_json_may_have_it(spec)
         if search.run.calls_the_model:
             rows = affordable(search.run, spec, rows)
-            nulls = NullTrials(search.run, rows, shown if self.example is not None else TableSpec(), has_null)
+            shown = shown if self.example is not None else TableSpec()
+            nulls = NullTrials(search.run, rows, shown, has_null, _untyped(spec, given))
             spec = nulls.settle_others(with_conversions(search.run, nulls.settle_integers(spec), rows))
         specs = {TABLE: spec}
         if self.example is not None and (not spec.is_open or not given.types):
@@ -177,6 +179,12 @@ class TableContract(Contract):
         if proven is None:
             raise search.failure("the first rows" if given.rows else "the made-up rows")
         return replace(proven, table=rows)
+
+
+def _untyped(spec: TableSpec, given: Given) -> list[str]:
+    return [
+        each.name for each in spec.columns if given.are_events and each.type is None and each.seen is None
+    ]
 
 
 def _has_null(name: str, spec: TableSpec, given: Given) -> bool:

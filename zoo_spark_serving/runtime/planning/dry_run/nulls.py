@@ -6,7 +6,7 @@ In pandas one null turns a column's integers into floats, and so it does the int
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -32,6 +32,8 @@ class NullTrials:
     """What the user's example shows."""
     has_null_later: Callable[[str], bool]
     """Searches all of the job's rows, so it is asked only where the answer decides something."""
+    untyped: Collection[str] = ()
+    """The columns of which nothing is known but that JSON will bring them."""
 
     def settle_integers(self, spec: TableSpec) -> TableSpec:
         """Decides for each integer or boolean column whether it comes as it would beside a null.
@@ -70,6 +72,11 @@ class NullTrials:
             return as_integers.answers is None
         if as_floats.knows_more_than(as_integers) or as_integers.knows_more_than(as_floats):
             return as_floats.knows_more_than(as_integers)
+        if name in self.untyped and self.run.info.takes_missing:
+            raise ConfigError(
+                f"the model can tell 3 from 3.0 in the column {name!r}, and JSON does not say which it was fitted on; "
+                "give a row of its training data as example= (--example)"
+            )
         if self._is_in_doubt(name):
             is_flag = pa.types.is_boolean(self.table.columns[name].type)
             raise ConfigError(
