@@ -96,6 +96,8 @@ def affordable(run: DryRun, spec: TableSpec, table: Table) -> Table:
     table, before = probes.most_telling_first(table), _SLOW_SECONDS / 2
     most = _ROWS_TRIED[-1] if run.is_in_this_process else _ROWS_TRIED[0]  # There a row may hang or crash.
     table = table[: min(run.most_at_once(probes.as_batch(table[:1])), most)]
+    if len(table) == 1 and response_to(run, spec, table).answers is None:  # Some steps refuse a lone row.
+        return table if response_to(run, spec, table[[0, 0]]).answers is None else table[[0, 0]]
     for size, larger in itertools.pairwise(_ROWS_TRIED):
         if len(table) <= size:
             return table
