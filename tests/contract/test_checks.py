@@ -24,6 +24,7 @@ from xgboost import XGBRegressor
 
 import zoo_spark_serving as zs
 from zoo_spark_serving.checks.comparing import gaps
+from zoo_spark_serving.models import isolation
 from zoo_spark_serving.runtime.planning.dry_run import checking
 from zoo_spark_serving.runtime.scoring.audit import Audit
 
@@ -46,11 +47,11 @@ def answers(scorer, rows):
 def test_two_answers_have_no_gap_exactly_where_they_are_equal(ones, others):
     ones, others = ones[: len(others)], others[: len(ones)]
     found = gaps(pa.array(ones, ANSWER_TYPE), pa.array(others, ANSWER_TYPE))
-    are_equal = [
-        repr(one).replace("-0.0,", "0.0,").replace("-0.0]", "0.0]")
-        == repr(other).replace("-0.0,", "0.0,").replace("-0.0]", "0.0]")
-        for one, other in zip(ones, others, strict=True)
-    ]
+
+    def plain(answer):
+        return answer and (answer["label"], ["NaN" if each != each else each for each in answer["scores"]])
+
+    are_equal = [plain(one) == plain(other) for one, other in zip(ones, others, strict=True)]
     assert (found == 0).tolist() == are_equal
 
 
@@ -243,7 +244,9 @@ def test_traits_survive_saving_and_composing(tmp_path):
         assert sent(log) == ["a", "b"]
 
 
-def test_words_about_cuda_from_a_model_on_the_cpu_cost_one_row():
+def test_words_about_cuda_from_a_model_on_the_cpu_cost_one_row(monkeypatch):
+    monkeypatch.setattr(isolation, "_uses_a_gpu", False)  # Other tests pretend to have one.
+
     def model(x):
         if 13 in x:
             raise RuntimeError(f"CUDA error in the log of process {os.getpid()}")
