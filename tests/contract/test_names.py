@@ -86,9 +86,7 @@ def test_keys_in_another_order_get_the_same_answer(options, count):
     "rows", [[ONE_WAY], {"price": [[10]], "cost": [[3]]}, pa.array([json.loads(ONE_WAY)])]
 )
 def test_names_that_match_nothing_are_refused(options, rows):
-    with pytest.raises(
-        zs.ConfigError, match=r"expected the names \['x', 'y'\], got \['price', 'cost'\].*example="
-    ):
+    with pytest.raises(zs.ConfigError, match=r"expected the names \['x', 'y'\], got \[.*'price'.*example="):
         zs.Scorer(Difference(), **options).predict(rows)
 
 

@@ -85,7 +85,7 @@ def test_executors_get_the_models_library_from_the_archive(light, submit, tmp_pa
     done = submit(python, "--archives", archive.strip("'"))
 
     assert json.dumps({"equal": True, "torch": False}) in done.stdout
-    assert "answers may differ" not in done.stdout + done.stderr
+    assert "on a worker" not in done.stdout + done.stderr
 
 
 def test_the_driver_hears_of_a_worker_with_another_version(light, submit, tmp_path):
@@ -93,7 +93,7 @@ def test_the_driver_hears_of_a_worker_with_another_version(light, submit, tmp_pa
 
     done = submit(light, "--conf", f"spark.executorEnv.PYTHONPATH={tmp_path}")
 
-    (line,) = [line for line in (done.stdout + done.stderr).splitlines() if "answers may differ" in line]
+    (line,) = [line for line in (done.stdout + done.stderr).splitlines() if "on a worker" in line]
     assert re.search(r"The driver has lightgbm [\d.]+, but this Python has 4\.5\.0", line)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import sys
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -35,8 +36,10 @@ def _of_pandas(name: str, is_in_version_3: bool = False) -> _Setting:
         return pandas.__version__ >= "2.2" and (pandas.__version__ < "3" or is_in_version_3)
 
     def read(pandas: Any) -> Any:
-        is_changed = has_it(pandas) and pandas.get_option(name) != (pandas.__version__ >= "3")
-        return pandas.get_option(name) if is_changed else None
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # pandas warns even where one is only read.
+            is_changed = has_it(pandas) and pandas.get_option(name) != (pandas.__version__ >= "3")
+            return pandas.get_option(name) if is_changed else None
 
     def write(pandas: Any, value: Any) -> None:
         if has_it(pandas):
