@@ -90,7 +90,8 @@ def spec_to_json(spec: TensorSpec) -> dict[str, Any]:
         for each in spec.columns
     ]
     for column in columns:
-        column.pop("texts", None)  # The model itself knows them.
+        for name in ("texts", "nulls_go_apart"):  # These are learnt from the model whenever it is opened.
+            column.pop(name, None)
         # A date or a decimal is read back from its text.
         column["example"] = (
             value if isinstance(value := column["example"], bool | int | float | None) else str(value)

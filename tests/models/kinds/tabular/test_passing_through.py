@@ -1,6 +1,7 @@
 """A table model gets what its own library's route would give it, and is asked about what has two readings."""
 
 import datetime
+import json
 from decimal import Decimal
 
 import joblib
@@ -348,3 +349,13 @@ def test_catboost_with_text_features_survives_being_saved(tmp_path):
     zs.Scorer(zs.Model(model, method="predict_proba")).save(tmp_path / "saved")
     got = zs.Scorer(tmp_path / "saved").predict(known)["prediction"].to_pylist()
     np.testing.assert_allclose(got, model.predict_proba(known))
+
+
+def test_a_saved_column_has_only_the_keys_of_folder_format_3(tmp_path):
+    known = pd.DataFrame({"pay": [1.0, 2.0]})
+    with pytest.warns(UserWarning, match="trust=True"):
+        zs.Scorer(LinearRegression().fit(known, [1, 2])).save(tmp_path / "saved")
+    manifest = json.loads((tmp_path / "saved" / "zoo-model.json").read_text())
+    assert manifest["format_version"] == 3
+    (column,) = manifest["inputs"]["table"]["columns"]
+    assert set(column) == {"name", "type", "optional", "nullable", "seen", "example"}
