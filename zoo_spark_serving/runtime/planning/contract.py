@@ -40,7 +40,8 @@ class Given:
     types: Sequence[pa.DataType] = ()
     many: bool = False
     codec: Codec | None = None
-    are_events: bool = False
+    types_come_later: bool = False
+    """Only the workers will see the columns' types, as with events and UDFs."""
 
 
 @dataclass(frozen=True)

@@ -157,7 +157,8 @@ class Planner:
         asks_for_requests = (many or reply is not None) and not (events or source.text_is_literal)
         is_literal = package.format == "text" or (self._codec is None and not asks_for_requests)
         source = dataclasses.replace(source, text_is_literal=is_literal and not self.setup.allowed_root)
-        given = Given(source, self._safe_to_read(rows), types, many, self._codec, events is not None)
+        types_come_later = events is not None or not source.columns
+        given = Given(source, self._safe_to_read(rows), types, many, self._codec, types_come_later)
         contract, given, self._naming, proven = patiently(functools.partial(self._signature_for, given))
         version = self.version()
         proofs_before = self._proofs_made

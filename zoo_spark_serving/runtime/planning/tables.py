@@ -72,7 +72,7 @@ class TableContract(Contract):
         spec = self._with_later_columns(self._with_job(shown, given))
         if not spec.columns:
             raise no_signature()
-        key = spec, tuple(given.types), given.are_events
+        key = spec, tuple(given.types), given.types_come_later
         proven, count, nulls = self._by_spec.get(key, (None, 0, []))
         wants_rows = proven is None or count < _ENOUGH_ROWS or _may_need_conversions(spec)
         rows = self._own_rows(spec, given, naming) if wants_rows else None
@@ -84,7 +84,7 @@ class TableContract(Contract):
         ):
             searched: list[str] = []
 
-            def has_null(name: str) -> bool:
+            def has_null(name: str) -> bool | None:
                 searched.append(name)
                 return _has_null(name, spec, given)
 
@@ -155,7 +155,7 @@ class TableContract(Contract):
 
     def _prove(
         self, spec: TableSpec, shown: TableSpec, rows: Table | None, given: Given, naming: Naming,
-        has_null: Callable[[str], bool],
+        has_null: Callable[[str], bool | None],
     ) -> Proven:  # fmt: skip
         """A function's own rows come before a made-up one, whose answer may be of another type."""
         search, proven = self.search(given, naming), None
@@ -183,17 +183,21 @@ class TableContract(Contract):
 
 def _untyped(spec: TableSpec, given: Given) -> list[str]:
     return [
-        each.name for each in spec.columns if given.are_events and each.type is None and each.seen is None
+        each.name
+        for each in spec.columns
+        if given.types_come_later and each.type is None and each.seen is None
     ]
 
 
-def _has_null(name: str, spec: TableSpec, given: Given) -> bool:
-    """In any of the job's rows. Payloads are not searched, and neither is a DataFrame with an ``Observation``."""
-    if not given.rows or given.rows.cost() > Cost.WORK:
+def _has_null(name: str, spec: TableSpec, given: Given) -> bool | None:
+    """In any of the job's rows. None for a stream, and for a DataFrame whose ``Observation`` a search would spoil."""
+    found = (given.types and named_columns(given.source, spec, given.types)) or {}
+    if name not in found:
         return False
-    found = named_columns(given.source, spec, given.types) or {}
+    if not given.rows or given.rows.cost() > Cost.WORK:
+        return None
     is_field = given.source.kind == "column" and pa.types.is_struct(given.types[0])
-    return name in found and given.rows.has_null(found[name], is_field)
+    return given.rows.has_null(found[name], is_field)
 
 
 def _as_json_may_have_it(spec: TableSpec) -> Table:

@@ -16,6 +16,8 @@ import scipy.sparse
 import torch
 import xgboost
 from pyspark.ml.linalg import Vectors
+from pyspark.sql import Observation
+from pyspark.sql import functions as F
 from sklearn.base import clone
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import make_column_transformer as by_column
@@ -331,6 +333,11 @@ def test_a_late_null_changes_no_neighbours_answer_in_silence(spark, value, spell
         scorer.transform(with_null)
     assert is_right(zs.Scorer(unproven, example={"c": example}), unproven, with_null)
     assert is_right(zs.Scorer(proven), proven, with_null)
+    stream = spark.readStream.format("rate").load().selectExpr("value id").selectExpr(f"{value} c")
+    for unsearched in (stream, with_null.observe(Observation(), F.count("*"))):
+        with pytest.raises(zs.ConfigError, match=r"the column 'c' may have nulls.*example="):
+            zs.Scorer(unproven).transform(unsearched)
+        assert "prediction" in zs.Scorer(unproven, example={"c": example}).transform(unsearched).columns
 
 
 def test_a_list_gets_the_floats_that_its_encoder_saw():
@@ -359,3 +366,14 @@ def test_a_saved_column_has_only_the_keys_of_folder_format_3(tmp_path):
     assert manifest["format_version"] == 3
     (column,) = manifest["inputs"]["table"]["columns"]
     assert set(column) == {"name", "type", "optional", "nullable", "seen", "example"}
+
+
+def test_a_udf_asks_whether_its_model_saw_3_or_3_point_0(spark):
+    known = pd.DataFrame({"c": [3.0, 50.0, 700.0]})
+    model = chain(Code(lambda frame: frame.c.astype(str).str.len().to_frame()), LinearRegression())
+    model.fit(known, [1, 2, 3])
+    with pytest.raises(zs.ConfigError, match=r"tell 3 from 3\.0 in the column 'c'.*example="):
+        zs.Scorer(model).udf()
+    score = zs.Scorer(model, example={"c": 3.0}).udf()
+    scored = spark.createDataFrame([(50.0,)], "c double").select(score("c").alias("y"))
+    assert scored.first().y.prediction == pytest.approx(2)

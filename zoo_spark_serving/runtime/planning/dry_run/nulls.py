@@ -30,10 +30,10 @@ class NullTrials:
     """Some of the job's rows, as they came."""
     shown: TableSpec
     """What the user's example shows."""
-    has_null_later: Callable[[str], bool]
-    """Searches all of the job's rows, so it is asked only where the answer decides something."""
+    has_null_later: Callable[[str], bool | None]
+    """Searches all of the job's rows, so it is asked only where the answer decides something. None if it cannot."""
     untyped: Collection[str] = ()
-    """The columns of which nothing is known but that JSON will bring them."""
+    """The columns whose types only the workers will see."""
 
     def settle_integers(self, spec: TableSpec) -> TableSpec:
         """Decides for each integer or boolean column whether it comes as it would beside a null.
@@ -74,13 +74,13 @@ class NullTrials:
             return as_floats.knows_more_than(as_integers)
         if name in self.untyped and self.run.info.takes_missing:
             raise ConfigError(
-                f"the model can tell 3 from 3.0 in the column {name!r}, and JSON does not say which it was fitted on; "
+                f"the model can tell 3 from 3.0 in the column {name!r}, and does not show which it was fitted on; "
                 "give a row of its training data as example= (--example)"
             )
-        if self._is_in_doubt(name):
+        if nulls := self._doubtful_nulls(name):
             is_flag = pa.types.is_boolean(self.table.columns[name].type)
             raise ConfigError(
-                f"the column {name!r} has nulls, with which pandas makes all its values "
+                f"the column {name!r} {nulls}, with which pandas makes all its values "
                 f"{'objects' if is_flag else 'floats'}, and the model can tell the difference. If it had nulls when "
                 f"the model was fitted, {_FIT_AGAIN if is_flag else 'cast it to double'}. If not, give a row with a "
                 f"value there, as in example={{{name!r}: {True if is_flag else 3}, ...}}"
@@ -109,9 +109,9 @@ class NullTrials:
             is_proven = any(
                 count > alone.unknown.get(key, 0) + 1 for key, count in beside_null.unknown.items()
             )
-            if not is_proven and self._is_in_doubt(name):
+            if not is_proven and (nulls := self._doubtful_nulls(name)):
                 raise ConfigError(
-                    f"the column {name!r} has nulls, and one null changes the answers of the rows around it, as where "
+                    f"the column {name!r} {nulls}, and one null changes the answers of the rows around it, as where "
                     f"it turns the integers of .dt.month or .str.len() into floats. If the column had nulls when the "
                     f"model was fitted, {_FIT_AGAIN}. If not, give a row with a value there as example="
                 )
@@ -128,12 +128,13 @@ class NullTrials:
         cells = {name: self.table.columns[name] for name in names if not is_series(self.table.columns[name])}
         return self.table.replacing({name: probes.without_nulls(each) for name, each in cells.items()})
 
-    def _is_in_doubt(self, name: str) -> bool:
-        """A function was not fitted, so it gets the very values. So does any model where the column has no null."""
+    def _doubtful_nulls(self, name: str) -> str | None:
+        """Words for the refusal. None where nothing is in doubt: for a function, with an example, or without nulls."""
         is_shown = any(each.name == name and each.seen is not None for each in self.shown.columns)
         if is_shown or not self.run.info.takes_missing:
-            return False
-        return bool(self.table.columns[name].null_count) or self.has_null_later(name)
+            return None
+        has_null = bool(self.table.columns[name].null_count) or self.has_null_later(name)
+        return "may have nulls" if has_null is None else "has nulls" if has_null else None
 
 
 _FIT_AGAIN = "give its step a fixed dtype, as with .astype(float), and fit it again"
