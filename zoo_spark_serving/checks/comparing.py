@@ -1,4 +1,4 @@
-"""How far two sets of answers are apart, row by row. Every check in the package measures with this."""
+"""How far two sets of answers are apart, row by row. The checks of a job, an engine and an export use this."""
 
 from __future__ import annotations
 

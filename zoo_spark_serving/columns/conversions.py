@@ -24,7 +24,7 @@ WITH_INDEX = "with its index"
 class Conversion(NamedTuple):
     fits: Callable[[pa.DataType], bool]
     convert: Callable[[Any], Any]
-    """From a Series to a Series. It raises where a value would change."""
+    """From a Series to a Series. It raises for a value that it cannot convert."""
 
 
 def _objects(series: Any, missing: Any) -> Any:

@@ -85,9 +85,8 @@ def series_of(array: pa.Array) -> Any:
         return array.to_numpy(zero_copy_only=False, writable=True)
     if is_list(type) and is_plain_number(type.value_type) and not array.flatten().null_count:
         return objects_of([None if cell is None else cell.copy() for cell in array.to_pandas()])
-    if pa.types.is_nested(
-        type
-    ):  # Arrow's own conversion lets one row's null turn every row's integers to floats.
+    # Arrow's own conversion lets one row's null turn every row's integers to floats.
+    if pa.types.is_nested(type):
         return objects_of(list(map(_nested_value, array)))
     if pa.types.is_timestamp(type) and pd.__version__ < "3":
         array = array.cast(pa.timestamp("ns", type.tz))

@@ -53,6 +53,11 @@ class ColumnSpec:
     """The driver has found that a null here changes its neighbours' answers."""
 
     @property
+    def is_untyped(self) -> bool:
+        """Neither the model nor an example or a job has given it a type."""
+        return self.type is None and self.seen is None
+
+    @property
     def likely_type(self) -> pa.DataType:
         return next(
             type

@@ -27,10 +27,8 @@ def row_table(package: Package, declared: Specs | None = None) -> TableSpec | No
     info = package.recipe.describe()
     if package.preprocess is None or info.table is None:
         return info.table
-    if (
-        info.later_columns is not None and not info.later_columns.columns
-    ):  # Nothing says that it takes a table.
-        return None
+    if info.later_columns is not None and not info.later_columns.columns:
+        return None  # Nothing says that it takes a table.
     # Such a step gets a DataFrame. One for an MLflow model gets tensors, as it always has.
     return None if getattr(package.recipe, "steps_get_tensors", False) else TableSpec(is_open=True)
 

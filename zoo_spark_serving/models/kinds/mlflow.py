@@ -173,9 +173,8 @@ class PyfuncCall(PyfuncModel):
         if spec is None or (self.info.later_columns is not None and not is_table(batch)):
             return model.predict(_as_expected(batch, model.metadata.get_input_schema()), **params)
         table, schema = table_for(batch, spec), model.metadata.get_input_schema()
-        if (
-            schema is not None and not schema.is_tensor_spec()
-        ):  # MLflow refuses even casts that change no value.
+        # MLflow refuses even casts that change no value.
+        if schema is not None and not schema.is_tensor_spec():
             table = with_fitted_types(table, spec)
         return model.predict(frame_of(table, categories), **params)
 
@@ -183,9 +182,8 @@ class PyfuncCall(PyfuncModel):
         if (spec := self.info.table) is None:
             return list(np.asarray(next(iter(batch.values()))).tolist())
         rows = python_rows(with_fitted_types(table_for(batch, spec), spec))
-        if spec.is_open and all(
-            len(row) == 1 and dict in map(type, row.values()) for row in rows
-        ):  # a map column
+        # A lone map column holds the dicts themselves.
+        if spec.is_open and all(len(row) == 1 and dict in map(type, row.values()) for row in rows):
             return [value for row in rows for value in row.values()]
         optional = {each.name for each in spec.columns if each.optional}
         return [{k: v for k, v in row.items() if v is not None or k not in optional} for row in rows]

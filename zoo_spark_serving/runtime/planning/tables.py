@@ -146,9 +146,7 @@ class TableContract(Contract):
             seen = {name: _plain(types[position], source) for name, position in found.items()}
             check_types(spec, seen)
             return spec.having_seen(seen | _of_lists(found, seen, given), {})
-        is_known = spec.columns and all(
-            each.type is not None or each.seen is not None for each in spec.columns
-        )
+        is_known = spec.columns and not any(each.is_untyped for each in spec.columns)
         if is_known or given.rows is None:
             return spec
         return _having_seen(spec, _records_in(given.rows.sample()[0], spec, given, self._settings.limits))
@@ -182,11 +180,7 @@ class TableContract(Contract):
 
 
 def _untyped(spec: TableSpec, given: Given) -> list[str]:
-    return [
-        each.name
-        for each in spec.columns
-        if given.types_come_later and each.type is None and each.seen is None
-    ]
+    return [each.name for each in spec.columns if given.types_come_later and each.is_untyped]
 
 
 def _has_null(name: str, spec: TableSpec, given: Given) -> bool | None:
@@ -205,7 +199,7 @@ def _as_json_may_have_it(spec: TableSpec) -> Table:
 
     def may_be_whole(column: ColumnSpec) -> bool:
         is_text = isinstance(column.example, str) and not column.example.replace(".", "", 1).isdigit()
-        return column.type is None and column.seen is None and not is_text
+        return column.is_untyped and not is_text
 
     return made_up_table(spec).replacing(
         {each.name: pa.array([1]) for each in spec.columns if may_be_whole(each)}

@@ -162,7 +162,7 @@ class TableReader:
                 array = column_of(cells[span])
             except NOT_FOR_ARROW:
                 raise InputError(f"column {column.name!r}: cannot read {cells[span][0]!r:.60}") from None
-            is_free = _is_free(column) and not pa.types.is_null(array.type)
+            is_free = column.is_untyped and not pa.types.is_null(array.type)
             return conformed(array, column, None if is_free else column.likely_type)
 
         return _where_it_can(convert, block, failures)
@@ -224,9 +224,8 @@ def fit_table(block: Block, spec: TableSpec, failures: Failures) -> Iterator[Blo
         if not is_series(cells) and _needs_a_cast(cells.type, column.type, has_float32):
             cells = _where_it_can(functools.partial(_cast, cells, column), block, failures)
         if not is_series(cells) and column.type == pa.string() and _has_text_dtype():
-            conversions.setdefault(
-                column.name, NULL_AS_NAN
-            )  # It changes no answer, and an encoder is quicker.
+            # This changes no answer, and makes an encoder quicker.
+            conversions.setdefault(column.name, NULL_AS_NAN)
         columns[column.name] = cells
     for whole in _without_failed(block, Table(columns, conversions), failures):
         groups = _null_groups(cast(Table, whole.tensors[TABLE]), spec)
@@ -273,17 +272,12 @@ def _null_groups(table: Table, spec: TableSpec) -> Iterator[np.ndarray] | None:
     return reading.group_equal(np.packbits(np.column_stack(masks), axis=1)) if masks else None
 
 
-def _is_free(column: ColumnSpec) -> bool:
-    """Neither the model nor an example or a job has given it a type."""
-    return column.type is None and column.seen is None
-
-
 def _rows_of_one_type(
     columns: Sequence[ColumnSpec], cells: dict[str, Column], count: int
 ) -> list[np.ndarray]:
     """In a column without a type, 3 stays an integer even where another row has 3.5."""
     keys = []
-    for values in (cells[each.name] for each in columns if _is_free(each)):
+    for values in (cells[each.name] for each in columns if each.is_untyped):
         if isinstance(values, list) and len(set(map(type, values)) - {type(None)}) > 1:
             keys.append([id(type(value)) for value in values])
     return list(reading.group_equal(np.array(keys, np.int64).reshape(len(keys), count).T))

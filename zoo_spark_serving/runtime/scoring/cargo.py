@@ -106,9 +106,8 @@ class Cargo:
         secrets = SecretValues(model.secrets | around.secrets)
         rest = row, libraries, slot, tuple((model.libraries | around.libraries).items()), secrets
         if reference and (model.holds_a_cache or around.holds_a_cache):
-            reference = replace(
-                reference, fresh_until=0
-            )  # The driver's cache may hold what a file said earlier.
+            # The driver's cache may hold what a file said earlier.
+            reference = replace(reference, fresh_until=0)
         answers = send(Pickled(reference, "the sample"), True) if reference else None
         if model.classes & around.classes:
             return cls(send(Pickled((recipe, steps), "the model"), False), None, *rest, reference=answers)

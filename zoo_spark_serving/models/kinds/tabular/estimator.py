@@ -149,9 +149,8 @@ class Estimator:
         if spec is None or (takes_either and not is_table(batch)):
             return _one_input(batch, self._dtype_of_arrays, as_series=takes_either)
         table = table_for(batch, spec)
-        if absent := [
-            each for each in spec.columns if each.name not in table.columns
-        ]:  # The model drops them.
+        # Only columns that the model drops can be absent.
+        if absent := [each for each in spec.columns if each.name not in table.columns]:
             nulls = {each.name: pa.nulls(len(table), each.likely_type) for each in absent}
             table = table.replacing(nulls).renamed({name: name for name in spec.names})
         frame = frame_of(table, categories)

@@ -67,7 +67,7 @@ def checked(
     proven = proven.with_signature(rounding=finding.rounding, refuses_sparse=trial.tells_sparse_from_dense())
     if finding.rounding == math.inf:
         return proven
-    trial.compare_with_own_object(recipe, cases)
+    trial.compare_with_own_object(recipe, *cases[0])
     return replace(proven, reference=trial.reference(cases, finding.rounding, libraries))
 
 
@@ -125,10 +125,10 @@ class _Trial:
     def _with_variants(self, batch: Tensors) -> Tensors:
         """In case the job's rows are all alike."""
         first = probes.rows_of(batch, [0])
-        scales = (1.0, 4.0, 0.25) if self._is_quick or table_in(self._specs) else (4.0,)
-        variants = [probes.varied(first, scale, seed) for seed, scale in enumerate(scales)]
         if len(_block(batch)) > 16 or self.run.most_at_once(first) == 1:
             return batch
+        scales = (1.0, 4.0, 0.25) if self._is_quick or table_in(self._specs) else (4.0,)
+        variants = [probes.varied(first, scale, seed) for seed, scale in enumerate(scales)]
         return _joined([batch, *(each for each in variants if _block(each).kind == _block(batch).kind)])
 
     def _accepted(self, batch: Tensors) -> Case | None:
@@ -165,25 +165,24 @@ class _Trial:
                 return Finding((Dependence(0, beside_nan.shown(0), beside_itself.shown(0), True),))
         return finding
 
-    def compare_with_own_object(self, recipe: Any, cases: Sequence[Case]) -> None:
+    def compare_with_own_object(self, recipe: Any, batch: Tensors, ours: Answers) -> None:
         """A Scorer runs a copy of the user's model, and a copy can lose something."""
         if not hasattr(recipe, "plain_route") or not self.run.is_in_this_process:
             return
         allowed = _IN_HALF_PRECISION if self.run.info.is_half_precision else TOLERANCE
-        for batch, ours in cases[:1]:
-            plain = self._answers_of(recipe, batch, copied=False)
-            if plain is None or (gaps := plain.gaps(ours)).max() <= allowed:
-                return
-            # The user may have trained the model further since the Scorer copied it.
-            afresh = self._answers_of(recipe, batch, copied=True)
-            if afresh is not None and ours.gaps(afresh).max() <= allowed:
-                row = int(gaps.argmax())
-                raise ConfigError(
-                    f"the Scorer's copy of the model does not answer as the model does: the row "
-                    f"{probes.shown_row(batch, row)} gets {ours.shown(row)}, and the model gives {plain.shown(row)}. "
-                    "Something in it does not survive copy.deepcopy, so look for a __getstate__ or a cache. Or pass "
-                    "a function that loads the model from its file and calls it"
-                )
+        plain = self._answers_of(recipe, batch, copied=False)
+        if plain is None or (gaps := plain.gaps(ours)).max() <= allowed:
+            return
+        # The user may have trained the model further since the Scorer copied it.
+        afresh = self._answers_of(recipe, batch, copied=True)
+        if afresh is not None and ours.gaps(afresh).max() <= allowed:
+            row = int(gaps.argmax())
+            raise ConfigError(
+                f"the Scorer's copy of the model does not answer as the model does: the row "
+                f"{probes.shown_row(batch, row)} gets {ours.shown(row)}, and the model gives {plain.shown(row)}. "
+                "Something in it does not survive copy.deepcopy, so look for a __getstate__ or a cache. Or pass "
+                "a function that loads the model from its file and calls it"
+            )
 
     def _answers_of(self, recipe: Any, batch: Tensors, copied: bool) -> Answers | None:
         with suppress_refusals():

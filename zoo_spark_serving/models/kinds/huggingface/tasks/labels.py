@@ -72,9 +72,8 @@ class Entities(_TextTask):
     def answers(self, *columns: np.ndarray) -> list[Any]:
         texts, limit = texts_in(*columns), self.pipeline.tokenizer.model_max_length
         lengths = self._lengths(texts)
-        if max(lengths) > limit and not (
-            self._has_stride() or self._cuts
-        ):  # The pipeline would drop the rest unseen.
+        # The pipeline would drop the rest unseen.
+        if max(lengths) > limit and not (self._has_stride() or self._cuts):
             raise InputError(
                 f"expected a text of at most {limit} tokens, got {max(lengths)}; to read longer ones in "
                 'pieces, pass params={"aggregation_strategy": "simple", "stride": 64}'
