@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from .batch.report import Report
     from .codecs import decode, encode
     from .composition import Ensemble, PerKey, Shadow, Split
-    from .errors import (
+    from .core.errors import (
         BadRowsError,
         ConfigError,
         DecodeError,
@@ -22,11 +22,11 @@ if TYPE_CHECKING:
         Retryable,
         ScoringError,
     )
+    from .core.secret import Secret
+    from .core.tensors import Limits, TensorSpec
     from .models.options import Model
     from .scorer import Scorer
-    from .secret import Secret
     from .spark.batch_udf import predict_batch_udf
-    from .tensors import Limits, TensorSpec
 
 # These libraries send usage statistics unless told not to before they are imported.
 for _switch in ("ORT_DISABLE_TELEMETRY", "MLFLOW_DISABLE_TELEMETRY", "HF_HUB_DISABLE_TELEMETRY"):
@@ -41,15 +41,15 @@ __all__ = [
 # Imported on first use: the command's --help and Spark's worker daemon must not wait for pyarrow.
 _HOMES = {
     "Scorer": "scorer",
-    "Secret": "secret",
+    "Secret": "core.secret",
     "Report": "batch.report",
-    "Retryable": "errors",
+    "Retryable": "core.errors",
     "Model": "models.options",
     "predict_batch_udf": "spark.batch_udf",
     **dict.fromkeys(("Ensemble", "PerKey", "Shadow", "Split"), "composition"),
     **dict.fromkeys(("decode", "encode"), "codecs"),
-    **dict.fromkeys(("Limits", "TensorSpec"), "tensors"),
-    **dict.fromkeys((name for name in __all__ if name.endswith("Error")), "errors"),
+    **dict.fromkeys(("Limits", "TensorSpec"), "core.tensors"),
+    **dict.fromkeys((name for name in __all__ if name.endswith("Error")), "core.errors"),
 }
 
 

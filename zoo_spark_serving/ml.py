@@ -22,12 +22,12 @@ from pyspark.ml.util import (
 from pyspark.sql import DataFrame, SparkSession
 
 from .composition.member import opener
-from .errors import ConfigError, TrustError
+from .core.errors import ConfigError, TrustError
+from .core.tensors import Limits
 from .models.pickling.content import plain_secrets_in
 from .scorer import Scorer, planner_of
 from .spark.shipping import is_connect
 from .storage.hadoop import HadoopLocation
-from .tensors import Limits
 
 __all__ = ["ScoringTransformer", "trusted"]
 

@@ -11,18 +11,17 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import pyarrow as pa
 
 from .codecs.base import Codec
-from .columns.writing import show_type
 from .composition.member import opener
+from .core.columns.writing import show_type
+from .core.tensors import Limits, TensorSpec, show_specs
 from .models.base import Package
 from .models.opening import with_steps
 from .models.saved.folder import save_folder
-from .runtime import local
-from .runtime.planning import stored
-from .runtime.planning.planner import Planner
-from .runtime.planning.versions import overrides_among
-from .runtime.settings import Settings
+from .planning import local, stored
+from .planning.planner import Planner
+from .planning.versions import overrides_among
+from .scoring.settings import Settings
 from .spark.surroundings import surroundings
-from .tensors import Limits, TensorSpec, show_specs
 
 if TYPE_CHECKING:
     from pyspark.sql import Column, DataFrame, SparkSession

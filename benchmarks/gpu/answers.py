@@ -17,15 +17,15 @@ from torch import nn
 from torch.jit._script import script  # recent releases do not re-export it
 
 import zoo_spark_serving as zs
-from zoo_spark_serving.runtime.hosting.placement import place
-from zoo_spark_serving.runtime.hosting.processes.process import Home
-from zoo_spark_serving.runtime.reading.columns import ONE_COLUMN
-from zoo_spark_serving.runtime.scoring.cargo import Cargo
-from zoo_spark_serving.runtime.supervised.assignment import Assignment
-from zoo_spark_serving.runtime.supervised.link import Pool
-from zoo_spark_serving.runtime.supervised.supervisor import Lessons, Supervisor
-from zoo_spark_serving.runtime.supervised.surroundings import Surroundings
+from zoo_spark_serving.devices.placement import place
+from zoo_spark_serving.reading.columns import ONE_COLUMN
+from zoo_spark_serving.sandbox.process import Home
 from zoo_spark_serving.scorer import planner_of
+from zoo_spark_serving.scoring.cargo import Cargo
+from zoo_spark_serving.supervised.assignment import Assignment
+from zoo_spark_serving.supervised.link import Pool
+from zoo_spark_serving.supervised.supervisor import Lessons, Supervisor
+from zoo_spark_serving.supervised.surroundings import Surroundings
 
 Check = Callable[[str], None]
 

@@ -17,7 +17,7 @@ from tests.batch.jobs import INPUTS, check_changing_table, expected, frame, outc
 from zoo_spark_serving.batch.keyed import recheck
 from zoo_spark_serving.batch.keyed.hashing import kept_hash
 from zoo_spark_serving.codecs.formats.zoo.result import ZooResultCodec
-from zoo_spark_serving.runtime.settings import Settings
+from zoo_spark_serving.scoring.settings import Settings
 
 
 def test_a_table_that_changes_in_every_way(spark, tmp_path):

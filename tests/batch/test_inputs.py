@@ -16,11 +16,11 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 
 from zoo_spark_serving import Scorer, TensorSpec
-from zoo_spark_serving.batch.inputs import listing
-from zoo_spark_serving.batch.inputs.formats import input_format
-from zoo_spark_serving.batch.inputs.job import InputJob, NoRowsError
-from zoo_spark_serving.batch.inputs.reading import open_input
-from zoo_spark_serving.errors import ConfigError
+from zoo_spark_serving.core.errors import ConfigError
+from zoo_spark_serving.files import listing
+from zoo_spark_serving.files.formats import input_format
+from zoo_spark_serving.files.job import InputJob, NoRowsError
+from zoo_spark_serving.files.reading import open_input
 from zoo_spark_serving.scorer import planner_of
 from zoo_spark_serving.spark.transform import transform
 from zoo_spark_serving.storage.hadoop import HadoopLocation

@@ -11,12 +11,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from zoo_spark_serving.batch.inputs.selection import patterns_of
-from zoo_spark_serving.batch.inputs.text.layout import Needs, lay_out
-from zoo_spark_serving.batch.inputs.text.records import TextOptions, text_lines
-from zoo_spark_serving.batch.inputs.text.survey import survey_file
-from zoo_spark_serving.batch.inputs.text.table import PROBLEM
-from zoo_spark_serving.errors import ConfigError
+from zoo_spark_serving.core.errors import ConfigError
+from zoo_spark_serving.files.selection import patterns_of
+from zoo_spark_serving.files.text.layout import Needs, lay_out
+from zoo_spark_serving.files.text.records import TextOptions, text_lines
+from zoo_spark_serving.files.text.survey import survey_file
+from zoo_spark_serving.files.text.table import PROBLEM
 
 
 def laid_out(format, *files, columns=("x", "y"), takes_text=False, verbatim=False, **options):

@@ -6,8 +6,8 @@ from zoo_spark_serving.cli.main import build_parser
 from zoo_spark_serving.cli.model_options import scorer_options
 from zoo_spark_serving.cli.options import load_job
 from zoo_spark_serving.cli.score import ScoreOptions
-from zoo_spark_serving.errors import ConfigError
-from zoo_spark_serving.tensors import Limits, TensorSpec
+from zoo_spark_serving.core.errors import ConfigError
+from zoo_spark_serving.core.tensors import Limits, TensorSpec
 
 CONF = Path(__file__).parents[2] / "conf"
 BASE = "model: net.pt2\ninput: in.csv\noutput: s3a://bucket/out\n"

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from zoo_spark_serving.errors import ConfigError
+from zoo_spark_serving.core.errors import ConfigError
 from zoo_spark_serving.spark.java import check_java_suits, find_java
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from zoo_spark_serving.codecs import decode, read
 from zoo_spark_serving.codecs.base import DecodeOptions
-from zoo_spark_serving.errors import DecodeError
+from zoo_spark_serving.core.errors import DecodeError
 
 CAUSES = {
     "bad-zoo-json-ragged.json": "input 'x' is ragged: rows of length 2, 1 and 3",

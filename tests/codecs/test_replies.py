@@ -13,7 +13,7 @@ from tests.codecs.samples import assert_tensors, b64, image_file, noise, request
 from zoo_spark_serving import ConfigError, TensorSpec, decode, encode
 from zoo_spark_serving.codecs import FORMATS, codec_for, read, reply_target
 from zoo_spark_serving.codecs.base import Answer, DecodeOptions
-from zoo_spark_serving.errors import InputError
+from zoo_spark_serving.core.errors import InputError
 
 OPTIONS = DecodeOptions(inputs={"x": TensorSpec("float32", (2,))})
 REQUESTS = requests_for(np.array([1, 2], np.float32))

@@ -6,7 +6,7 @@ from hypothesis.extra import numpy as hnp
 
 from tests.codecs.samples import assert_tensors, b64, noise
 from zoo_spark_serving import ConfigError, TensorSpec, decode, encode
-from zoo_spark_serving.errors import InputError
+from zoo_spark_serving.core.errors import InputError
 
 DTYPES = [
     "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "float16", "float32",

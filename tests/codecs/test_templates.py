@@ -15,9 +15,9 @@ from zoo_spark_serving import codecs
 from zoo_spark_serving.codecs.base import DecodeOptions
 from zoo_spark_serving.codecs.templates import json_numbers, learn_template
 from zoo_spark_serving.codecs.templates.byte_rows import ByteRows
-from zoo_spark_serving.runtime.blocks import Failures
-from zoo_spark_serving.runtime.reading.conform import Fitter
-from zoo_spark_serving.runtime.reading.payloads import PayloadReader
+from zoo_spark_serving.reading.blocks import Failures
+from zoo_spark_serving.reading.conform import Fitter
+from zoo_spark_serving.reading.payloads import PayloadReader
 
 CASES = [
     *(

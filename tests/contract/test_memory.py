@@ -12,9 +12,9 @@ from PIL import Image
 import zoo_spark_serving as zs
 from tests.nets import messages
 from zoo_spark_serving.models.base import Placement
-from zoo_spark_serving.runtime.reading.columns import InputColumns
-from zoo_spark_serving.runtime.scoring.pipeline import Pipeline
+from zoo_spark_serving.reading.columns import InputColumns
 from zoo_spark_serving.scorer import planner_of
+from zoo_spark_serving.scoring.pipeline import Pipeline
 
 MIB = 2**20
 IDS = {"x": zs.TensorSpec("int64", [None])}

@@ -15,7 +15,7 @@ from pyspark.sql import functions as F
 
 import zoo_spark_serving as zs
 from tests.nets import messages
-from zoo_spark_serving.names import match_names
+from zoo_spark_serving.core.names import match_names
 
 PAIR = {"x": zs.TensorSpec("float32", (1,)), "y": zs.TensorSpec("float32", (1,))}
 ONE_WAY, OTHER_WAY = '{"price": [10], "cost": [3]}', '{"cost": [3], "price": [10]}'

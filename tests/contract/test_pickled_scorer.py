@@ -42,7 +42,7 @@ def test_the_pickle_names_nothing_of_the_planner():
     scorer.predict([[1.0, 2.0, 3.0, 4.0]])
     words = [word for _, word, _ in pickletools.genops(pickling.dumps(scorer, "it")) if isinstance(word, str)]
     parts = {word.split(".")[1] for word in words if word.startswith("zoo_spark_serving.")}
-    assert parts == {"scorer", "models", "tensors"}
+    assert parts == {"scorer", "models", "core"}
 
 
 def test_the_arguments_hold(copied, tmp_path):

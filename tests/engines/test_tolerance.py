@@ -16,8 +16,8 @@ from zoo_spark_serving.engines.onnx import converting, guarded
 from zoo_spark_serving.engines.tolerance import judging, search
 from zoo_spark_serving.models.base import Placement
 from zoo_spark_serving.models.kinds.openvino import has_bf16, openvino
-from zoo_spark_serving.runtime.planning.first_rows import FirstRows
-from zoo_spark_serving.runtime.reading.columns import ONE_COLUMN
+from zoo_spark_serving.planning.first_rows import FirstRows
+from zoo_spark_serving.reading.columns import ONE_COLUMN
 from zoo_spark_serving.scorer import planner_of
 from zoo_spark_serving.storage import cache
 

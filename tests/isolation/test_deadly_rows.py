@@ -15,8 +15,8 @@ from tests.isolation import deadly
 from tests.isolation.deadly import EXIT, INPUTS, RAISE, SEGFAULT, SLEEP, double, expected, outcomes, rows
 from tests.nets import Recommender, messages, mlp, zoo_json
 from zoo_spark_serving.codecs.base import Layout, Request
-from zoo_spark_serving.runtime.planning.dry_run import supervised
-from zoo_spark_serving.runtime.supervised.pace import Pace
+from zoo_spark_serving.planning.dry_run import supervised
+from zoo_spark_serving.supervised.pace import Pace
 
 
 def isolated(model=double, **options):

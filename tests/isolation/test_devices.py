@@ -16,11 +16,11 @@ from onnx import TensorProto, helper, numpy_helper
 import zoo_spark_serving as zs
 from tests.isolation.deadly import INPUTS, expected, outcomes, rows
 from tests.nets import assert_close, mlp, plain
+from zoo_spark_serving.devices import placement
 from zoo_spark_serving.models.base import ModelInfo, Placement
 from zoo_spark_serving.models.kinds.onnx.index_checks import with_index_checks
 from zoo_spark_serving.models.kinds.torch.devices import moved
-from zoo_spark_serving.runtime import local
-from zoo_spark_serving.runtime.hosting import placement
+from zoo_spark_serving.planning import local
 
 
 class WithPlainTensors(torch.nn.Module):

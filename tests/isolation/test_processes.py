@@ -20,8 +20,8 @@ import torch
 import zoo_spark_serving as zs
 from tests.isolation.deadly import INPUTS, outcomes
 from tests.streaming.harness import wait_for
-from zoo_spark_serving.runtime.hosting.processes import address, launch, process
-from zoo_spark_serving.runtime.hosting.processes.channel import Channel
+from zoo_spark_serving.sandbox import address, launch, process
+from zoo_spark_serving.sandbox.channel import Channel
 
 ROW = [[1.0, 2.0]]
 

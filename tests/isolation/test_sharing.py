@@ -13,14 +13,14 @@ import zoo_spark_serving as zs
 from tests.isolation import deadly
 from tests.isolation.deadly import INPUTS, expected, outcomes, rows
 from zoo_spark_serving.models.base import Placement
-from zoo_spark_serving.runtime.hosting.processes.process import Home
-from zoo_spark_serving.runtime.reading.columns import ONE_COLUMN
-from zoo_spark_serving.runtime.scoring.cargo import Cargo
-from zoo_spark_serving.runtime.supervised.assignment import Assignment
-from zoo_spark_serving.runtime.supervised.link import Pool
-from zoo_spark_serving.runtime.supervised.supervisor import Lessons, Supervisor
-from zoo_spark_serving.runtime.supervised.surroundings import Surroundings
+from zoo_spark_serving.reading.columns import ONE_COLUMN
+from zoo_spark_serving.sandbox.process import Home
 from zoo_spark_serving.scorer import planner_of
+from zoo_spark_serving.scoring.cargo import Cargo
+from zoo_spark_serving.supervised.assignment import Assignment
+from zoo_spark_serving.supervised.link import Pool
+from zoo_spark_serving.supervised.supervisor import Lessons, Supervisor
+from zoo_spark_serving.supervised.surroundings import Surroundings
 
 DEVICE = f"stand-in {uuid.uuid4()}"
 

@@ -9,7 +9,7 @@ from PIL import Image
 
 import zoo_spark_serving as zs
 from tests.models.packaging import encoded
-from zoo_spark_serving.errors import InputError, ModelError
+from zoo_spark_serving.core.errors import InputError, ModelError
 from zoo_spark_serving.processing import CenterCrop, Normalize, PadToSquare, Resize, chain
 
 sides = st.integers(1, 40)

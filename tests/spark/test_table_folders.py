@@ -5,7 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 from py4j.protocol import Py4JJavaError
 
-from zoo_spark_serving.errors import ConfigError
+from zoo_spark_serving.core.errors import ConfigError
 from zoo_spark_serving.spark.session import spark_settings
 from zoo_spark_serving.spark.table_folders import read_parquet
 from zoo_spark_serving.storage.hadoop import HadoopLocation

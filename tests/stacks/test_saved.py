@@ -17,7 +17,7 @@ from zoo_spark_serving.models import libraries
 from zoo_spark_serving.models.base import Placement
 from zoo_spark_serving.models.libraries import installed
 from zoo_spark_serving.models.pickling.pickled import Pickled
-from zoo_spark_serving.runtime.scoring.cargo import Cargo
+from zoo_spark_serving.scoring.cargo import Cargo
 
 FOLDERS = sorted(path.parent for path in SAVED.glob("*/*/zoo-model.json"))
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import zoo_spark_serving as zs
 from tests.streaming.harness import drop_lines, serve_what_waits
-from zoo_spark_serving.errors import BadRowsError, ModelError
+from zoo_spark_serving.core.errors import BadRowsError, ModelError
 from zoo_spark_serving.streaming import FileSource, ParquetSink
 from zoo_spark_serving.streaming.scoring.breaker import Breaker
 from zoo_spark_serving.streaming.scoring.tally import Tally, _is_not_finite

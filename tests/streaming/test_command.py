@@ -149,7 +149,7 @@ class EndedQuery:
     [
         ([*[EndedQuery("lost", rows=1)] * 4, EndedQuery()], None),
         ([EndedQuery("first"), EndedQuery("second"), EndedQuery("third")], "third"),
-        ([EndedQuery("zoo_spark_serving.errors.BadRowsError: too many")], "too many"),
+        ([EndedQuery("zoo_spark_serving.core.errors.BadRowsError: too many")], "too many"),
     ],
 )
 def test_a_failed_query_starts_again_while_that_may_help(monkeypatch, queries, last_words):

@@ -8,8 +8,8 @@ from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as F
 
 from ..spark.schema import column_named
-from .inputs.text.records import PLACE_AND_TEXT
 from .report import Cause
+from .source import PLACE_AND_TEXT
 
 _CAUSES_SHOWN, _KEYS_SHOWN = 10, 3
 _PARTICULARS = rf"(?s)((?:column|input) '[^']*')|{PLACE_AND_TEXT}|'[^']*'|\d[\d,]*"

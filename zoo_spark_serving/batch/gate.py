@@ -13,7 +13,7 @@ from typing import Any
 from pyspark import AccumulatorParam, TaskContext
 from pyspark.sql import SparkSession
 
-from ..errors import BadRowsError
+from ..core.errors import BadRowsError
 from ..spark.failures import errors_from_workers, file_failure, is_from_spark
 from ..spark.shipping import is_connect
 from ..spark.task import Scores

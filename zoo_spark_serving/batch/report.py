@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from ..errors import ScoringError, describe, printable
+from ..core.errors import ScoringError, describe, printable
 
 REPORT_VERSION = 1
 

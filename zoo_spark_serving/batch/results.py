@@ -9,7 +9,7 @@ from typing import Any
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
-from ..errors import ConfigError
+from ..core.errors import ConfigError
 from ..spark.schema import column_named
 from .report import Cause, Report
 from .source import PARSED

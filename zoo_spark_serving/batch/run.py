@@ -6,8 +6,8 @@ import dataclasses
 import time
 from typing import Any
 
-from ..errors import ConfigError, did_you_mean
-from ..runtime.planning.planner import Planner
+from ..core.errors import ConfigError, did_you_mean
+from ..planning.planner import Planner
 from ..spark.schema import checked_keep
 from .gate import judge, own_errors
 from .keyed.job import KeyedJob

@@ -12,6 +12,10 @@ from .report import LeftOut
 PARSED = "_zs_input"
 """The column that holds a text file's input cells as the model gets them."""
 
+BEFORE_LINE, BEFORE_TEXT = ", line ", "; the text was: "
+PLACE_AND_TEXT = rf"{BEFORE_TEXT}.*|(?<=^decode: ).*?{BEFORE_LINE}\d+: "
+"""Matches those parts of a bad record's error, as it is written out, that say nothing of its cause."""
+
 
 @dataclass(frozen=True)
 class InputRows:

@@ -7,8 +7,8 @@ import warnings
 
 from pyspark.sql import DataFrame
 
-from ..errors import ConfigError
-from ..runtime.planning.planner import Planner
+from ..core.errors import ConfigError
+from ..planning.planner import Planner
 from ..spark.sampling import IdleCoresWarning
 from ..spark.task import Watch
 from ..spark.transform import transform

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from ..columns.reading import is_list, is_plain_number, leaf_values, lengths_of, null_mask
-from ..columns.structs import fields_of
-from ..columns.table import NOT_FOR_ARROW
+from ..core.columns.reading import is_list, is_plain_number, leaf_values, lengths_of, null_mask
+from ..core.columns.structs import fields_of
+from ..core.columns.table import NOT_FOR_ARROW
 
 TOLERANCE = 1e-4
 """Two answers agree if they differ by no more than this share of the row's largest output."""

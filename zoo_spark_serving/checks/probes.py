@@ -11,13 +11,13 @@ from typing import Any, cast
 import numpy as np
 import pyarrow as pa
 
-from ..columns.cells import conformed
-from ..columns.reading import is_binary, is_list, is_number, is_text
-from ..columns.structs import is_vector
-from ..columns.table import TABLE, ColumnSpec, Table, TableSpec, is_missing, is_series, table_in
-from ..columns.writing import nest
-from ..errors import InputError
-from ..tensors import BYTES, STRING, SparseTensor, Specs, Tensor, Tensors, TensorSpec, as_batch_of_one
+from ..core.columns.cells import conformed
+from ..core.columns.reading import is_binary, is_list, is_number, is_text
+from ..core.columns.structs import is_vector
+from ..core.columns.table import TABLE, ColumnSpec, Table, TableSpec, is_missing, is_series, table_in
+from ..core.columns.writing import nest
+from ..core.errors import InputError
+from ..core.tensors import BYTES, STRING, SparseTensor, Specs, Tensor, Tensors, TensorSpec, as_batch_of_one
 from .comparing import shortened
 
 USUAL_SIZE = 32

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
 
-from ..errors import ModelError, describe
-from ..tensors import Tensors
+from ..core.errors import ModelError, describe
+from ..core.tensors import Tensors
 from .comparing import Answers
 from .probes import shown_row
 

@@ -6,7 +6,7 @@ import argparse
 import time
 from pathlib import Path
 
-from ..errors import ConfigError
+from ..core.errors import ConfigError
 from ..spark.java import find_java
 from .process import log_to_stderr, stop_requests
 

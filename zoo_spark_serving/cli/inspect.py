@@ -9,13 +9,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..errors import ConfigError, DecodeError, ScoringError, describe, printable
+from ..core.errors import ConfigError, DecodeError, ScoringError, describe, printable
 
 if TYPE_CHECKING:
-    from ..columns.table import TableSpec
+    from ..core.columns.table import TableSpec
+    from ..core.tensors import Specs, Tensor, Tensors
     from ..models.base import Package
-    from ..runtime.planning.planner import Planner
-    from ..tensors import Specs, Tensor, Tensors
+    from ..planning.planner import Planner
 
 HELP = "show a model's signature, or a payload's format and tensors"
 DESCRIPTION = "Show a model's signature, processing and an example payload, or what a payload holds."
@@ -57,9 +57,9 @@ def _names_a_model(target: str) -> bool:
 
 def _model_lines(args: argparse.Namespace) -> Iterator[tuple[str, str]]:
     from ..composition.member import opener
+    from ..core.tensors import show_specs
     from ..processing.steps import parts_of
     from ..scorer import Scorer, planner_of
-    from ..tensors import show_specs
     from .session import spark_session
 
     with contextlib.ExitStack() as stack:
@@ -93,7 +93,7 @@ def _model_lines(args: argparse.Namespace) -> Iterator[tuple[str, str]]:
 
 
 def _prediction_type(planner: Planner) -> str:
-    from ..columns.writing import show_type
+    from ..core.columns.writing import show_type
 
     try:
         return show_type(planner.signature().prediction)
@@ -103,7 +103,7 @@ def _prediction_type(planner: Planner) -> str:
 
 def _example_lines(args: argparse.Namespace, package: Package, specs: Specs) -> Iterator[tuple[str, str]]:
     from ..codecs import codec_for
-    from ..columns.table import table_in
+    from ..core.columns.table import table_in
 
     format = next((f for f in (args.format, package.format) if f != "auto"), None)
     table = table_in(specs)
@@ -134,7 +134,7 @@ def _example_record(table: TableSpec, codec: Any) -> str:
 def _example_tensors(package: Package, specs: Specs, codec: Any) -> str | bytes:
     from ..checks.probes import made_up
     from ..codecs import encode
-    from ..tensors import as_batch_of_one
+    from ..core.tensors import as_batch_of_one
 
     instance = package.samples[0] if package.samples else _rounded(made_up(specs, size=8))
     if getattr(codec, "encodes_a_batch", False):
@@ -186,7 +186,7 @@ def _payload_lines(args: argparse.Namespace) -> Iterator[tuple[str, str]]:
 
 
 def _show_tensor(tensor: Tensor) -> str:
-    from ..tensors import SparseTensor, dtype_of, show_shape
+    from ..core.tensors import SparseTensor, dtype_of, show_shape
 
     values = tensor.values if isinstance(tensor, SparseTensor) else tensor
     shown = [f"{v!r:.40}" if isinstance(v, str | bytes) else str(v) for v in values.flat[:_MAX_VALUES]]

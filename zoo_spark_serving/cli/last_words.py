@@ -9,7 +9,7 @@ import subprocess
 import threading
 from collections.abc import Iterator
 
-from ..errors import ISOLATE_ADVICE
+from ..core.errors import ISOLATE_ADVICE
 from ..models.activity import watch_with
 
 # No Python runs after a segfault, so a shell waits for the pipe to close, and looks at the last count.

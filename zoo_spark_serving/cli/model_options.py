@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from ..errors import ConfigError, concerning
+from ..core.errors import ConfigError, concerning
 from .options import (
     Checked,
     Count,
@@ -102,10 +102,10 @@ def with_model_options(source: Any, job: ModelOptions) -> "Model":
 
 def scorer_options(job: ModelOptions) -> dict[str, Any]:
     """Scorer's keywords. What the job leaves out is left out, so that a model folder's own settings hold."""
-    from ..config import check_arguments, parse_yaml
+    from ..core.config import check_arguments, parse_yaml
+    from ..core.tensors import Limits, TensorSpec
     from ..processing.saving import steps_from_spec
-    from ..runtime.settings import Settings
-    from ..tensors import Limits, TensorSpec
+    from ..scoring.settings import Settings
 
     Settings(
         timeout=job.timeout, isolate="auto" if job.isolate is None else job.isolate

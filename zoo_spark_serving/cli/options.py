@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar, get_args, get_origin
 
-from ..errors import ConfigError
+from ..core.errors import ConfigError
 
 JOB_VERSION = 1
 
@@ -136,7 +136,7 @@ def load_job(
     args: argparse.Namespace, kind: type[J], translate: Callable[[dict[str, Any]], dict[str, Any]] = dict
 ) -> J:
     """Merge the flags over the job file. ``translate`` may first rewrite another tool's file as ours."""
-    from ..config import parse_yaml, validated
+    from ..core.config import parse_yaml, validated
 
     types = {field.name: _type_of(field) for field in dataclasses.fields(kind)}
     secret = [name for name, type in types.items() if type is Pairs]  # These may hold passwords.
@@ -177,7 +177,7 @@ def _starting_at(folder: Path, paths: Any) -> Any:
 
 
 def _read_job_file(path: Path, translate: Callable[[dict[str, Any]], dict[str, Any]]) -> dict[str, Any]:
-    from ..config import read_yaml, take_version
+    from ..core.config import read_yaml, take_version
 
     if not isinstance(document := read_yaml(path, "job file"), dict):
         raise ConfigError(f"{path} is not a job file: expected 'key: value' lines, such as 'model: my-model'")

@@ -15,7 +15,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from ..errors import ConfigError, did_you_mean, require, reraised
+from ..core.errors import ConfigError, did_you_mean, require, reraised
 from ..requirements import DISTRIBUTION
 
 HELP = "pack this Python environment for spark-submit --archives"

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from ..batch.report import REPORT_VERSION, Report
-from ..errors import ConfigError, describe
+from ..core.errors import ConfigError, describe
 from ..spark.failures import explain
 from ..storage.remote import without_secrets
 from .model_options import ModelOptions, build_scorer
@@ -125,6 +125,7 @@ def run(args: argparse.Namespace) -> int:
     try:
         with (
             log_to_stderr("zoo_spark_serving.batch", "note: %(message)s"),
+            log_to_stderr("zoo_spark_serving.files", "note: %(message)s"),
             session as spark,
             sigterm_as_ctrl_c(),
         ):
@@ -159,10 +160,10 @@ def _checked(job: ScoreOptions) -> ScoreOptions:
 
 
 def _score(spark: "SparkSession", job: ScoreOptions) -> Report:
-    from ..batch.command import score_input
-    from ..batch.inputs.job import InputJob
     from ..batch.outputs.target import Target
     from ..batch.results import ResultColumns
+    from ..files.command import score_input
+    from ..files.job import InputJob
     from ..scorer import planner_of
 
     input = InputJob(**{field.name: getattr(job, field.name) for field in fields(_InputOptions)})

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ..errors import ConfigError
+from ..core.errors import ConfigError
 from ..spark.session import is_local, launch_jvm, start_session, under_spark_submit
 from .options import Options, Pairs, Text, option
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import ConfigError, InputError
-from ..tensors import Limits, SparseTensor, Specs, Tensor
+from ..core.errors import ConfigError, InputError
+from ..core.tensors import Limits, SparseTensor, Specs, Tensor
 from .base import Codec, DecodeOptions
 from .detection import read, reply_target
 from .formats import FORMATS, codec_for

@@ -9,8 +9,8 @@ from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
-from ..names import Order
-from ..tensors import Limits, Specs, Tensors
+from ..core.names import Order
+from ..core.tensors import Limits, Specs, Tensors
 
 
 class Layout(enum.Enum):

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import DecodeError
-from ..tensors import BYTES, STRING, Tensors, TensorSpec
+from ..core.errors import DecodeError
+from ..core.tensors import BYTES, STRING, Tensors, TensorSpec
 from .base import Cells, DecodeOptions, Layout, Request
 from .reading import Budget, declared, label, objects, utf8
 from .wire import b64

@@ -7,9 +7,9 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from ..errors import DecodeError, describe
-from ..names import name_set
-from ..tensors import BYTES, STRING, TensorSpec
+from ..core.errors import DecodeError, describe
+from ..core.names import name_set
+from ..core.tensors import BYTES, STRING, TensorSpec
 from .base import Cells, Codec, DecodeOptions, Request
 from .formats import BUILT_IN, CODECS
 from .formats.base import Format, JsonCodec, Sighting

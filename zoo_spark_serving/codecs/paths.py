@@ -14,8 +14,8 @@ from urllib.parse import unquote
 
 import numpy as np
 
-from ..errors import ConfigError, DecodeError, InputError
-from ..tensors import Limits
+from ..core.errors import ConfigError, DecodeError, InputError
+from ..core.tensors import Limits
 from .base import Answer, Codec, DecodeOptions, Request
 from .detection import read
 from .formats.base import json_reply

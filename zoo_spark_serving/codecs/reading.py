@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import DecodeError, InputError
-from ..names import match_names
-from ..tensors import BYTES, STRING, Limits, SparseTensor, TensorSpec, show_shape
+from ..core.errors import DecodeError, InputError
+from ..core.names import match_names
+from ..core.tensors import BYTES, STRING, Limits, SparseTensor, TensorSpec, show_shape
 from .base import Cells, DecodeOptions, Layout, Request
 
 BFLOAT16 = "bfloat16"

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import InputError
-from ..tensors import show_shape
+from ..core.errors import InputError
+from ..core.tensors import show_shape
 from .base import Answer
 
 Arrays = Mapping[str, np.ndarray]

@@ -7,10 +7,10 @@ from typing import Any, cast
 
 import numpy as np
 
-from ..errors import InputError, ModelError
+from ..core.errors import InputError, ModelError
 from ..models import outputs
 from ..models.base import Versioned
-from ..runtime.scoring.calls import with_outputs
+from ..scoring.calls import with_outputs
 from .member import label
 from .shadow_answers import ShadowAnswers
 

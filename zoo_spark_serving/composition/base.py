@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from ..core.errors import ConfigError
+from ..core.names import Order
 from ..engines.base import Choice, Trials
-from ..errors import ConfigError
 from ..models.base import ModelInfo, Package, Placement, Traits, Versioned, uses_gpu
 from ..models.loaded import Batch, LoadedModel
 from ..models.outputs import disagreement
-from ..names import Order
 from ..processing.saving import is_built_in
 from ..processing.steps import parts_of
 from .answers import gather, named, require_agreement, take

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import ContractError, InputError
+from ..core.errors import ContractError, InputError
+from ..core.tensors import show_shape
 from ..models.outputs import map_leaves
-from ..tensors import show_shape
 
 
 def combine(how: str | None, outputs: Sequence[Any], weights: Sequence[float], are_labels: bool) -> Any:

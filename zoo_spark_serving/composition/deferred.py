@@ -14,14 +14,14 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from ..errors import concerning
+from ..core.errors import concerning
+from ..core.secret import Secret
 from ..models.files import MANIFEST, weights_beside
 from ..models.opening import existing_path, fetch
 from ..models.pickling import dumps, loads
 from ..models.pickling.content import content_digest
 from ..models.saved.manifest import secrets_named_in
 from ..models.saved.parts import is_saving
-from ..secret import Secret
 from ..storage.remote import explained, location_of
 from .member import Member, label, opener
 

@@ -7,11 +7,11 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 from ..checks.probes import resized
+from ..core.errors import concerning
+from ..core.tensors import Tensors
 from ..engines.base import Choice, Trials
-from ..errors import concerning
 from ..models.base import Placement, Recipe
 from ..models.loaded import load_model
-from ..tensors import Tensors
 from .member import Member, label
 from .running import LoadedMember
 

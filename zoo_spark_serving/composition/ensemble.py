@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ..columns.reading import group_equal
-from ..errors import ConfigError, InputError, describe
+from ..core.columns.reading import group_equal
+from ..core.errors import ConfigError, InputError, describe
 from ..models.base import Versioned
 from ..models.isolation import isolate
 from ..models.loaded import Batch

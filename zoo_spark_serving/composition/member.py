@@ -12,16 +12,16 @@ from typing import Any
 
 import numpy as np
 
-from ..columns.table import TableSpec, table_in
-from ..errors import ConfigError, InputError, concerning
+from ..core.columns.table import TableSpec, table_in
+from ..core.errors import ConfigError, InputError, concerning
+from ..core.names import match_names
+from ..core.tensors import Specs
 from ..models.base import ModelInfo, Package
 from ..models.kinds import KINDS
 from ..models.opening import Opener
 from ..models.samples import row_specs, row_table
-from ..names import match_names
-from ..runtime.planning.planner import Planner
-from ..runtime.settings import Settings
-from ..tensors import Specs
+from ..planning.planner import Planner
+from ..scoring.settings import Settings
 
 
 @dataclass(frozen=True)

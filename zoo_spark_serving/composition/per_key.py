@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import ConfigError, InputError, ModelError, concerning, describe, reraised
+from ..core.errors import ConfigError, InputError, ModelError, concerning, describe, reraised
 from ..models.base import Placement, Versioned
 from ..models.files import MANIFEST
 from ..models.loaded import Batch, LoadedModel
-from ..runtime.hosting.cache import Cache
+from ..scoring.cache import Cache
 from ..storage.remote import location_of
 from .answers import gather, named
 from .base import Composed, try_branches

@@ -11,21 +11,21 @@ from typing import TypeVar, cast
 import numpy as np
 
 from ..codecs.base import Layout
-from ..columns.ddl import parse_ddl
-from ..columns.declared import as_declared
-from ..columns.frames import frame_of
-from ..columns.table import TABLE, Table, TableSpec, is_table
-from ..columns.writing import to_arrow
-from ..errors import InputError, ModelError, OutageError, SpoiltProcessError, describe
+from ..core.columns.ddl import parse_ddl
+from ..core.columns.declared import as_declared
+from ..core.columns.frames import frame_of
+from ..core.columns.table import TABLE, Table, TableSpec, is_table
+from ..core.columns.writing import to_arrow
+from ..core.errors import InputError, ModelError, OutageError, SpoiltProcessError, describe
+from ..core.tensors import Limits, SparseTensor, Specs, Tensor, Tensors, TensorSpec, dtype_of
 from ..models.base import ModelInfo, Placement, Versioned
 from ..models.isolation import is_out_of_memory, raise_if_fatal
 from ..models.loaded import Batch, load_model
 from ..models.outages import suppress_refusals
 from ..models.outputs import disagreement, owned
-from ..runtime.blocks import Block, Failures
-from ..runtime.reading.conform import Fitter
-from ..runtime.scoring.calls import ModelCall, preprocessed
-from ..tensors import Limits, SparseTensor, Specs, Tensor, Tensors, TensorSpec, dtype_of
+from ..reading.blocks import Block, Failures
+from ..reading.conform import Fitter
+from ..scoring.calls import ModelCall, preprocessed
 from .answers import gather, take
 from .member import Member, label, names_in
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import ConfigError, ModelError, describe
+from ..core.errors import ConfigError, ModelError, describe
 from ..models.base import Package, Placement, Versioned
 from ..models.loaded import Batch, LoadedModel
 from ..models.outages import without_waiting

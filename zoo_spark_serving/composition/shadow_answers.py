@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ..columns.declared import as_declared
-from ..columns.reading import group_equal
-from ..columns.writing import to_arrow
-from ..errors import describe
+from ..core.columns.declared import as_declared
+from ..core.columns.reading import group_equal
+from ..core.columns.writing import to_arrow
+from ..core.errors import describe
 from ..models.base import Step
 from ..models.isolation import isolate
 from ..models.outputs import owned, take
-from ..runtime.plan import shadow_type
+from ..scoring.plan import shadow_type
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from ..columns.table import ColumnSpec, TableSpec
-from ..errors import ConfigError, InputError
+from ..core.columns.table import ColumnSpec, TableSpec
+from ..core.errors import ConfigError, InputError
+from ..core.names import Order, agree_in_order
+from ..core.tensors import BYTES, STRING, Specs, TensorSpec
 from ..models.base import ModelInfo
-from ..names import Order, agree_in_order
-from ..tensors import BYTES, STRING, Specs, TensorSpec
 from .member import Member, label, names_in
 
 

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from ..columns.cells import with_fitted_types
-from ..columns.table import Table, TableSpec
-from ..errors import ConfigError, InputError
+from ..core.columns.cells import with_fitted_types
+from ..core.columns.table import Table, TableSpec
+from ..core.errors import ConfigError, InputError
+from ..core.tensors import SparseTensor, Tensor
 from ..models.base import Versioned
 from ..models.loaded import Batch
-from ..tensors import SparseTensor, Tensor
 from .answers import gather, named
 from .base import OfOpenMembers, try_branches
 from .member import checked_key, checked_weights, open_members

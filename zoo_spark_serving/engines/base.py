@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from ..core.tensors import Tensors
 from ..models.base import Predict, Recipe
-from ..tensors import Tensors
 
 
 @dataclass

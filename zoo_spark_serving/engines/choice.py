@@ -9,7 +9,7 @@ import logging
 from collections.abc import Callable
 
 from ..checks.probes import resized
-from ..errors import ConfigError, MissingExtraError, describe
+from ..core.errors import ConfigError, MissingExtraError, describe
 from ..models.base import Recipe
 from .base import Choice, Engine, Trials, Verified
 from .half_precision import HalfPrecision

@@ -12,10 +12,10 @@ import numpy as np
 import pyarrow as pa
 
 from ..checks.comparing import NEAR_ZERO, TOLERANCE, Path, differences, usual_size
-from ..columns.writing import to_arrow
+from ..core.columns.writing import to_arrow
+from ..core.tensors import Tensors, show_shape
 from ..models.base import Predict
 from ..models.outputs import leaves
-from ..tensors import Tensors, show_shape
 from .base import copied
 
 __all__ = ["TOLERANCE", "Comparison", "EnginePair", "HandedBack", "deviation", "is_finite", "measure"]

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from ..core.tensors import Tensor, Tensors
 from ..models.base import ModelInfo, Placement, Predict, Recipe
-from ..tensors import Tensor, Tensors
 from .base import Trials, Verified, copied
 from .comparing import EnginePair, is_finite, measure
 

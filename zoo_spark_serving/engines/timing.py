@@ -5,8 +5,8 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 
+from ..core.tensors import Tensors
 from ..models.base import Predict
-from ..tensors import Tensors
 from .base import copied
 
 WORTH_SWITCHING = 1.1

@@ -9,8 +9,8 @@ from typing import Any, Protocol, TypeAlias, runtime_checkable
 import numpy as np
 import pyarrow as pa
 
-from ..columns.table import TableSpec
-from ..tensors import Specs, Tensors
+from ..core.columns.table import TableSpec
+from ..core.tensors import Specs, Tensors
 
 Predict: TypeAlias = Callable[[Tensors], Any]
 """Takes ``{input: batch}`` and returns an array, or a dict or tuple of them, with the batch on axis 0.

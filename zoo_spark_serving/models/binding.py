@@ -8,9 +8,9 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ..errors import ConfigError
-from ..names import are_numbered, match_names, same_names
-from ..tensors import Specs, TensorSpec, show_specs
+from ..core.errors import ConfigError
+from ..core.names import are_numbered, match_names, same_names
+from ..core.tensors import Specs, TensorSpec, show_specs
 from .base import ModelInfo
 
 

@@ -6,7 +6,7 @@ import json
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from ..errors import ConfigError
+from ..core.errors import ConfigError
 
 MANIFEST = "zoo-model.json"
 """The file that makes a folder a model that we saved."""

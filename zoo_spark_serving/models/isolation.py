@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ..columns.table import Table
-from ..errors import ContractError, InputError, ModelError, Retryable, SpoiltProcessError, describe
-from ..tensors import Tensors
+from ..core.columns.table import Table
+from ..core.errors import ContractError, InputError, ModelError, Retryable, SpoiltProcessError, describe
+from ..core.tensors import Tensors
 
 T = TypeVar("T")
 

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from importlib import metadata
 
-from ..errors import ConfigError, ScoringError, TrustError
+from ..core.errors import ConfigError, ScoringError, TrustError
 
 Versions = Mapping[str, str]
 """By the name that ``import`` takes."""

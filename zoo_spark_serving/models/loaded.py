@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ..columns.writing import to_arrow
-from ..errors import ModelError, reraised
-from ..tensors import Tensors
+from ..core.columns.writing import to_arrow
+from ..core.errors import ModelError, reraised
+from ..core.tensors import Tensors
 from .activity import UNTIMED, doing
 from .base import KEY_PREFIX, Placement, Predict, Recipe, Versioned
 from .isolation import note_use_of_a_gpu

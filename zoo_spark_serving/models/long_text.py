@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ..columns.writing import to_arrow
-from ..errors import ConfigError, InputError
+from ..core.columns.writing import to_arrow
+from ..core.errors import ConfigError, InputError
+from ..core.tensors import Tensors, as_batch_of_one
 from ..processing.steps import run_preprocess
 from ..processing.text import Tokenize
-from ..tensors import Tensors, as_batch_of_one
 from .base import ModelInfo, Package, Placement, Recipe, Versioned, uses_gpu
 from .loaded import Batch, LoadedModel, load_model
 

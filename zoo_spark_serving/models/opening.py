@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 from urllib.parse import unquote, urlsplit
 
 from ..codecs.base import Codec
-from ..columns.table import table_in
-from ..errors import ConfigError, concerning, did_you_mean
+from ..core.columns.table import table_in
+from ..core.errors import ConfigError, concerning, did_you_mean
 from ..processing import chain
 from ..storage.remote import explained, location_of, scheme_of, without_secrets
 from .base import Package, Recipe, Traits

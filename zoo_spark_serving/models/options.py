@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Any
 
-from ..columns.ddl import parse_ddl
-from ..errors import ConfigError, concerning, did_you_mean
+from ..core.columns.ddl import parse_ddl
+from ..core.errors import ConfigError, concerning, did_you_mean
 from .binding import parameters_in, takes_any_keyword
 
 LONG_TEXT = ("error", "cut", "chunk")

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import tenacity
 
-from ..errors import OutageError, Retryable, describe
+from ..core.errors import OutageError, Retryable, describe
 from .activity import UNTIMED, doing
 
 log = logging.getLogger("zoo_spark_serving")

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ..columns.writing import as_batch, copied, to_arrow, without_pandas
+from ..core.columns.writing import as_batch, copied, to_arrow, without_pandas
 
 
 def map_leaves(function: Callable[..., Any], first: Any, *others: Any) -> Any:

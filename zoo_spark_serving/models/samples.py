@@ -7,9 +7,9 @@ import contextlib
 import numpy as np
 
 from ..checks.probes import made_up
-from ..columns.table import TableSpec, table_in
+from ..core.columns.table import TableSpec, table_in
+from ..core.tensors import Specs, Tensors, as_batch_of_one
 from ..processing.steps import run_preprocess
-from ..tensors import Specs, Tensors, as_batch_of_one
 from .base import Package
 
 

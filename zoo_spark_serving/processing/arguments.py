@@ -7,7 +7,7 @@ import numbers
 from collections.abc import Collection
 from typing import Any, NoReturn
 
-from ..errors import ConfigError
+from ..core.errors import ConfigError
 
 
 def refuse(step: Any, name: str, expected: str) -> NoReturn:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..errors import InputError
+from ..core.errors import InputError
 
 MAX_PIXELS = 10**8
 """The most that a step makes of one image."""

@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ..errors import InputError, ModelError
-from ..tensors import Specs, TensorSpec, show_shape
+from ..core.errors import InputError, ModelError
+from ..core.tensors import Specs, TensorSpec, show_shape
 from . import arguments
 from .growth import WORKING_PIXELS, check_growth
 from .resampling import INTERPOLATIONS, resize

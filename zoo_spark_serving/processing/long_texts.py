@@ -14,7 +14,7 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..errors import InputError, require
+from ..core.errors import InputError, require
 
 MAX_BYTES = 2**20
 """The most of one text that is tokenized."""

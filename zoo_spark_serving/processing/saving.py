@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from ..errors import ConfigError, did_you_mean
+from ..core.errors import ConfigError, did_you_mean
 from .images import CenterCrop, Normalize, PadToSquare, Resize
 from .scores import Argmax, Select, Sigmoid, Softmax, TopK
 from .steps import Step, chain

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ..columns.writing import nest
-from ..errors import ContractError, InputError
+from ..core.columns.writing import nest
+from ..core.errors import ContractError, InputError
 from . import arguments
 from .steps import by_name
 

@@ -10,10 +10,10 @@ from typing import Any, TypeAlias, cast
 
 import numpy as np
 
-from ..columns.frames import frame_of, in_row_order, is_frame, table_of
-from ..columns.table import TABLE, Table, is_table
-from ..errors import ConfigError, ContractError
-from ..tensors import SparseTensor, Specs, Tensor, Tensors
+from ..core.columns.frames import frame_of, in_row_order, is_frame, table_of
+from ..core.columns.table import TABLE, Table, is_table
+from ..core.errors import ConfigError, ContractError
+from ..core.tensors import SparseTensor, Specs, Tensor, Tensors
 from .images import is_image_step, run_in_pieces
 
 Step: TypeAlias = Callable[[Any], Any]

@@ -13,8 +13,8 @@ from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
-from ..errors import ConfigError, InputError, require, reraised
-from ..tensors import STRING, Specs, TensorSpec
+from ..core.errors import ConfigError, InputError, require, reraised
+from ..core.tensors import STRING, Specs, TensorSpec
 from . import arguments
 from .long_texts import LONG_TEXT_ADVICE, is_long, pieces_of, shortened
 

@@ -21,14 +21,14 @@ from pyspark.sql import SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.types import DataType
 
-from ..columns.reading import is_list, leaf_type
-from ..columns.structs import fields_of
-from ..columns.writing import to_arrow
-from ..errors import ConfigError, InputError, ModelError, describe
+from ..core.columns.reading import is_list, leaf_type
+from ..core.columns.structs import fields_of
+from ..core.columns.writing import to_arrow
+from ..core.errors import ConfigError, InputError, ModelError, describe
+from ..core.tensors import show_shape
 from ..models.base import Package
 from ..models.kinds.factory import FactoryModel
-from ..runtime.hosting.cache import Cache
-from ..tensors import show_shape
+from ..scoring.cache import Cache
 from .bindings.arrow import has_arrow_udf
 from .bindings.pandas_conversion import can_convert, from_pandas, to_pandas
 from .schema import arrow_type

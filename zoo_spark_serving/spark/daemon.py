@@ -16,7 +16,7 @@ import signal
 import sys
 from typing import Any
 
-from ..runtime.hosting.seeds import reseed
+from ..sandbox.seeds import reseed
 
 _THREADS = "/proc/self/task"
 _NUMPY_ONLY = "ZOO_SPARK_SERVING_PRELOAD_NUMPY_ONLY"

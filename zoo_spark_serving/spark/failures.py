@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
-from .. import errors
-from ..errors import ISOLATE_ADVICE, MAX_MESSAGE_CHARS, ScoringError
+from ..core import errors
+from ..core.errors import ISOLATE_ADVICE, MAX_MESSAGE_CHARS, ScoringError
 
 _OURS = re.compile(r"\bzoo_spark_serving\.[\w.]*\.(\w+Error): (.+)$", re.MULTILINE)
 _MISSING_MODULE = re.compile(r"^\s*ModuleNotFoundError: No module named '([^'.]+)", re.MULTILINE)

@@ -27,7 +27,7 @@ def check_java_suits(spark: str) -> None:
 
 
 def _raise_any(problem: str | None) -> None:
-    from ..errors import ConfigError
+    from ..core.errors import ConfigError
 
     if problem:
         raise ConfigError(problem)

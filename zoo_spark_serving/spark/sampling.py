@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 from pyspark.sql import Column, DataFrame
 
-from ..runtime.planning.first_rows import Cost, FirstRows
+from ..planning.first_rows import Cost, FirstRows
 from .shipping import is_connect
 
 _NARROW = ("Project", "Filter", "Generate", "Union", "Sample", "LocalLimit", "GlobalLimit")

@@ -10,8 +10,8 @@ from typing import Any
 
 import psutil
 
-from ..runtime.hosting.processes.process import Home
-from ..runtime.supervised.surroundings import Surroundings
+from ..sandbox.process import Home
+from ..supervised.surroundings import Surroundings
 
 
 @dataclass(frozen=True)

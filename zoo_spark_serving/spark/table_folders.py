@@ -15,7 +15,7 @@ from urllib.parse import unquote
 from pyspark.errors import AnalysisException, IllegalArgumentException
 from pyspark.sql import DataFrame, DataFrameReader, SparkSession
 
-from ..errors import ConfigError
+from ..core.errors import ConfigError
 from ..storage.hadoop import HadoopLocation
 from ..storage.lookup_errors import is_forbidden, is_missing
 from ..storage.remote import without_secrets

@@ -16,29 +16,29 @@ import pyarrow as pa
 from pyspark import TaskContext
 from pyspark.sql import SparkSession
 
-from ..columns.table import table_in
-from ..errors import ConfigError, hiding_secrets
+from ..core.columns.table import table_in
+from ..core.errors import ConfigError, hiding_secrets
+from ..devices.placement import device_for, place
 from ..models.base import Placement
-from ..runtime.hosting.cache import Cache
-from ..runtime.hosting.placement import device_for, place
-from ..runtime.plan import Plan
-from ..runtime.reading.columns import Column, InputColumns
-from ..runtime.reading.tables import type_of
-from ..runtime.scoring.cargo import Cargo
-from ..runtime.scoring.learnt import Learnt
-from ..runtime.scoring.pipeline import Pipeline
-from ..runtime.supervised.assignment import Assignment
-from ..runtime.supervised.library_settings import changed_settings, follow_the_driver
-from ..runtime.supervised.link import Pool
-from ..runtime.supervised.supervisor import Lessons, Supervisor
+from ..reading.columns import Column, InputColumns
+from ..reading.tables import type_of
+from ..scoring.cache import Cache
+from ..scoring.cargo import Cargo
+from ..scoring.learnt import Learnt
+from ..scoring.pipeline import Pipeline
+from ..scoring.plan import Plan
+from ..supervised.assignment import Assignment
+from ..supervised.library_settings import changed_settings, follow_the_driver
+from ..supervised.link import Pool
+from ..supervised.supervisor import Lessons, Supervisor
 from .notices import Notices
 from .session import is_local
 from .shipping import is_connect, ship
 from .surroundings import executor_home, surroundings
 
 if TYPE_CHECKING:  # A worker needs none of the planning.
-    from ..runtime.planning.job import Job
-    from ..runtime.planning.planner import Planner
+    from ..planning.job import Job
+    from ..planning.planner import Planner
 
 BY_POSITION = InputColumns("column", ())
 """For a UDF, whose columns are not known until it is called."""

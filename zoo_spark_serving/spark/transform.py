@@ -14,14 +14,14 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import types as T
 
 from ..codecs.base import Codec
-from ..columns.table import table_in
-from ..errors import ConfigError
-from ..names import Order, settled_positions
-from ..runtime.planning.job import Job, Setup
-from ..runtime.planning.planner import Planner
-from ..runtime.reading.columns import InputColumns
-from ..runtime.reading.pairs import takes_pairs
-from ..runtime.reading.tables import table_source
+from ..core.columns.table import table_in
+from ..core.errors import ConfigError
+from ..core.names import Order, settled_positions
+from ..planning.job import Job, Setup
+from ..planning.planner import Planner
+from ..reading.columns import InputColumns
+from ..reading.pairs import takes_pairs
+from ..reading.tables import table_source
 from .bindings.arrow import arrow_udf, has_arrow_udf, map_in_arrow
 from .bindings.crossing import Crossing, behind_a_barrier, packed
 from .bindings.warm_up import starting_a_worker

@@ -12,9 +12,9 @@ import pyarrow as pa
 from pyspark.sql import Column, SparkSession
 from pyspark.sql import functions as F
 
-from ..columns.table import TableSpec, table_in
-from ..errors import ConfigError, InputError
-from ..runtime.planning.planner import Planner
+from ..core.columns.table import TableSpec, table_in
+from ..core.errors import ConfigError, InputError
+from ..planning.planner import Planner
 from .bindings.crossing import barrier_argument, has_columnar_input, takes_shortcuts
 from .schema import call_name, column_named
 from .task import BY_POSITION, Scores, Task

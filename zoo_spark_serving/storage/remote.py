@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from ..errors import ConfigError, ScoringError, describe
+from ..core.errors import ConfigError, ScoringError, describe
 from .base import RemoteLocation
 from .hadoop import HadoopLocation
 

@@ -14,8 +14,8 @@ from pyspark.sql.streaming import DataStreamWriter
 
 from ..codecs.base import Codec
 from ..codecs.formats.zoo.result import ZooResultCodec
-from ..runtime.plan import Reply
-from ..runtime.reading.events.registry.client import Registry
+from ..reading.events.registry.client import Registry
+from ..scoring.plan import Reply
 from .checkpoint import Checkpoint
 
 FOR_ZOO_CLIENTS = ZooResultCodec("client")

@@ -12,7 +12,7 @@ from typing import Any
 from pyspark.sql import SparkSession
 
 from ..batch.outputs.claim import claimed
-from ..errors import ConfigError
+from ..core.errors import ConfigError
 from ..storage.hadoop import HadoopLocation
 
 

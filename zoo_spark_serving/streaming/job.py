@@ -14,7 +14,7 @@ from typing import Any
 
 from pyspark.sql import SparkSession
 
-from ..errors import ConfigError, Retryable
+from ..core.errors import ConfigError, Retryable
 from ..scorer import Scorer, planner_of
 from ..spark.shipping import is_connect
 from .base import Messages, Sink, SinkSetup, Source

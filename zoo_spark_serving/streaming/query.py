@@ -12,7 +12,7 @@ from pyspark.errors import StreamingQueryException
 from pyspark.sql.streaming import StreamingQuery
 from pyspark.sql.streaming.listener import StreamingQueryProgress
 
-from ..errors import ScoringError
+from ..core.errors import ScoringError
 from .scoring.flows import METRICS_NAME, Flow
 from .scoring.tally import METRICS
 

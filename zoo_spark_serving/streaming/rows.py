@@ -5,7 +5,7 @@ from __future__ import annotations
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
-from ..errors import ConfigError
+from ..core.errors import ConfigError
 from ..spark.schema import column_named
 from .base import Messages, SinkSetup
 

@@ -11,7 +11,7 @@ import tenacity
 from py4j.protocol import Py4JError, Py4JNetworkError
 from pyspark.sql.streaming import StreamingQuery
 
-from ..errors import BadRowsError, ConfigError, ModelError, OutageError, describe
+from ..core.errors import BadRowsError, ConfigError, ModelError, OutageError, describe
 from ..spark.failures import errors_from_workers, explain
 
 log = logging.getLogger(__name__)

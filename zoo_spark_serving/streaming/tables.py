@@ -12,7 +12,7 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from ..batch.outputs.catalog import TableName, describe_table
-from ..errors import ConfigError
+from ..core.errors import ConfigError
 from ..spark.schema import column_named
 from .base import Output, Sink, SinkSetup
 from .rows import BATCH_COLUMN, ResultRows

@@ -8,7 +8,7 @@ from tests.codecs.samples import assert_tensors, b64, requests_for
 from zoo_spark_serving import DecodeError, Limits, TensorSpec, decode
 from zoo_spark_serving.codecs import read
 from zoo_spark_serving.codecs.base import DecodeOptions
-from zoo_spark_serving.tensors import SparseTensor
+from zoo_spark_serving.core.tensors import SparseTensor
 
 
 def kserve(datatype, data, shape=(2,)):

@@ -109,7 +109,7 @@ def test_any_json_value_comes_back(value):
 
 
 def test_an_integer_that_a_double_would_change_is_refused():
-    with pytest.raises(zs.errors.InputError, match="would change the integer"):
+    with pytest.raises(zs.InputError, match="would change the integer"):
         codec_for("seldon-protobuf").reply(Answer([{"0": np.array(2**53 + 1)}], None, "v"))
 
 

@@ -6,10 +6,10 @@ from pyspark.sql import functions as F
 
 from zoo_spark_serving import Scorer
 from zoo_spark_serving.models.base import Placement
-from zoo_spark_serving.runtime.plan import Reply
-from zoo_spark_serving.runtime.reading.events.registry.client import Registry
-from zoo_spark_serving.runtime.scoring.pipeline import Pipeline
+from zoo_spark_serving.reading.events.registry.client import Registry
 from zoo_spark_serving.scorer import planner_of
+from zoo_spark_serving.scoring.pipeline import Pipeline
+from zoo_spark_serving.scoring.plan import Reply
 from zoo_spark_serving.streaming import Messages
 from zoo_spark_serving.streaming.scoring.extras import extras_of, with_extras
 from zoo_spark_serving.streaming.scoring.selection import Selection

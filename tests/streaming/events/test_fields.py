@@ -17,7 +17,7 @@ from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
 
 import zoo_spark_serving as zs
 from zoo_spark_serving.codecs.wire import json_text
-from zoo_spark_serving.errors import DecodeError
+from zoo_spark_serving.core.errors import DecodeError
 
 EVENT = {"user_id": "u1", "amount": 12.5, "age": 31, "country": "DE", "ts": 1}
 TABLE = pd.DataFrame(

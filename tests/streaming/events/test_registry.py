@@ -16,10 +16,10 @@ import zoo_spark_serving as zs
 from tests.streaming import registries
 from tests.streaming.harness import PASSWORD
 from tests.streaming.registries import LoopbackRegistry, avro, json_schema, order_class, protobuf, record
-from zoo_spark_serving.errors import OutageError
+from zoo_spark_serving.core.errors import OutageError
 from zoo_spark_serving.models import outages
-from zoo_spark_serving.runtime.reading.events.registry import client, schemas
-from zoo_spark_serving.runtime.reading.events.registry.client import Registry
+from zoo_spark_serving.reading.events.registry import client, schemas
+from zoo_spark_serving.reading.events.registry.client import Registry
 from zoo_spark_serving.spark.session import spark_settings
 from zoo_spark_serving.streaming import KafkaSource
 

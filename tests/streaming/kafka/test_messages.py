@@ -14,7 +14,7 @@ import pytest
 
 from tests.streaming.harness import PASSWORD, request, serve_what_waits
 from zoo_spark_serving import TensorSpec
-from zoo_spark_serving.errors import ConfigError
+from zoo_spark_serving.core.errors import ConfigError
 from zoo_spark_serving.streaming import KafkaSink, KafkaSource, ParquetSink
 from zoo_spark_serving.streaming.kafka.broker import free_port
 

@@ -4,7 +4,7 @@ import pyarrow as pa
 from hypothesis import given
 from hypothesis import strategies as st
 
-from zoo_spark_serving.runtime.plan import ERROR_TYPE
+from zoo_spark_serving.scoring.plan import ERROR_TYPE
 from zoo_spark_serving.streaming.kafka.records import HEADER_TYPE, MIN_MESSAGE_BYTES, Outcomes, Topic, records
 
 blobs = st.none() | st.sampled_from([0, 5, 3000, 5000, 7600, 7900, 20_000]).map(lambda size: b"x" * size)

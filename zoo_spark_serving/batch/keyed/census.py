@@ -11,7 +11,7 @@ from pyspark.sql import Column, DataFrame, Row
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from ...errors import ConfigError
+from ...core.errors import ConfigError
 from ...spark.schema import column_named
 from ..joins import with_keys_of
 from ..outputs.base import Destination

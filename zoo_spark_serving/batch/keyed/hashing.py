@@ -18,10 +18,10 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from ...codecs.paths import PathCodec
-from ...errors import DecodeError
+from ...core.errors import DecodeError
+from ...core.tensors import Limits
 from ...spark.schema import find_column, quoted
 from ...spark.transform import PlannedTransform
-from ...tensors import Limits
 
 HASH_VERSION = 1
 _NUMBERS = (T.FloatType, T.DoubleType, T.IntegralType)

@@ -14,7 +14,7 @@ from pyspark.sql import types as T
 
 from ...models.pickling import dumps
 from ...models.pickling.content import content_digest
-from ...runtime.planning.planner import Planner
+from ...planning.planner import Planner
 from ...spark.schema import column_named, quoted
 from ...spark.task import Task, Watch
 from ...spark.transform import plan_transform

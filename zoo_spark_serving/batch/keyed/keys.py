@@ -12,7 +12,7 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from ...errors import ConfigError
+from ...core.errors import ConfigError
 from ...spark.schema import column_named
 from ..gate import judge
 from ..report import Cause, LeftOut, Report

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from ...checks.comparing import NEAR_ZERO, TOLERANCE
-from ...runtime.settings import Settings
+from ...scoring.settings import Settings
 
 SAMPLE_ROWS = 32
 """A change that moves one answer in ten is found 97 times in 100. Each run draws other rows."""

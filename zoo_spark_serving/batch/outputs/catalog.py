@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pyspark.sql import SparkSession
 from pyspark.sql import types as T
 
-from ...errors import ConfigError
+from ...core.errors import ConfigError
 from ...spark.schema import quoted
 from ...storage.hadoop import HadoopLocation
 

@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterator
 import psutil
 import tenacity
 
-from ...errors import ConfigError
+from ...core.errors import ConfigError
 from ...storage.hadoop import HadoopLocation
 from ...storage.lookup_errors import is_missing
 from ..progress import repeating

@@ -11,7 +11,7 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from ...errors import ConfigError
+from ...core.errors import ConfigError
 from ...spark.schema import column_named
 from ...storage.hadoop import MARKERS, HadoopLocation
 from ..joins import joined, without_keys_of

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from pyspark.sql import types as T
 
-from ...errors import ConfigError
+from ...core.errors import ConfigError
 from ..results import ResultColumns
 from .target import Target
 

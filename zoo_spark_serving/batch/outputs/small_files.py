@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from pyspark.sql import SparkSession
 
-from ...errors import describe
+from ...core.errors import describe
 from ...spark.failures import explain
 from ...spark.schema import quoted
 from ...spark.session import spark_settings

@@ -16,7 +16,7 @@ from urllib.parse import unquote
 from pyspark.errors import AnalysisException
 from pyspark.sql import DataFrame, SparkSession
 
-from ...errors import ConfigError
+from ...core.errors import ConfigError
 from ...spark.shipping import is_connect
 from ...storage.hadoop import HadoopLocation
 from ...storage.remote import scheme_of

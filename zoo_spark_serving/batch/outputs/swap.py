@@ -15,7 +15,7 @@ import re
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from ...config import take_version
+from ...core.config import take_version
 from ...storage.base import publish
 from ...storage.hadoop import HadoopLocation
 from .workspace import Workspace

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ...errors import ConfigError
+from ...core.errors import ConfigError
 from ...storage.remote import without_secrets
 
 PATH_FORMATS = ("parquet", "delta", "jsonl", "csv")

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from pyspark.sql import DataFrame
 
-from ...errors import ConfigError
+from ...core.errors import ConfigError
 from ...storage.hadoop import HadoopLocation
 from ...storage.remote import explained
 from ..paths import exact_reader

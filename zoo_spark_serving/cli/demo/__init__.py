@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from ...errors import require_torch
+from ...core.errors import require_torch
 
 HELP = "train a small model and score payloads on local Spark"
 DESCRIPTION = "Train a digit classifier, then score Arrow and JSON payloads, a few of them broken."

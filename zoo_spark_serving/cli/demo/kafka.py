@@ -11,7 +11,7 @@ from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ...errors import ScoringError, require
+from ...core.errors import ScoringError, require
 from ...spark.java import find_java
 from ..process import log_to_stderr
 from ..session import spark_session

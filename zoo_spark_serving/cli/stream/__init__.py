@@ -9,7 +9,7 @@ import functools
 import logging
 from typing import Any
 
-from ...errors import ConfigError, NoSignatureError
+from ...core.errors import ConfigError, NoSignatureError
 from ...spark.session import under_spark_submit
 from ..model_options import build_scorer, scorer_options, with_model_options
 from ..options import add_options, load_job

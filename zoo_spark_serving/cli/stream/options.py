@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from ...errors import ConfigError
+from ...core.errors import ConfigError
 from ..model_options import ModelOptions
 from ..options import (
     Checked,

@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from ...errors import ConfigError
+from ...core.errors import ConfigError
 
 log = logging.getLogger(__name__)
 

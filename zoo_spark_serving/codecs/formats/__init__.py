@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from types import MappingProxyType
 
-from ...errors import ConfigError, did_you_mean
+from ...core.errors import ConfigError, did_you_mean
 from ..base import Codec
 from .arrow import ArrowCodec
 from .base import Format

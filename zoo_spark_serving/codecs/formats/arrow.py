@@ -7,8 +7,8 @@ from collections.abc import Mapping
 import numpy as np
 import pyarrow as pa
 
-from ...errors import DecodeError
-from ...tensors import show_shape
+from ...core.errors import DecodeError
+from ...core.tensors import show_shape
 from ..base import Answer, Codec, DecodeOptions, Layout, Request
 from ..contents import settle
 from ..reading import Budget, add, bare_request, label

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ...errors import DecodeError
+from ...core.errors import DecodeError
 from ..base import Answer, Codec, DecodeOptions, Request
 from ..templates import Template
 from ..wire import b64, json_text

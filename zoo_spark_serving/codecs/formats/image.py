@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ...errors import ConfigError, DecodeError
-from ...tensors import STRING
+from ...core.errors import ConfigError, DecodeError
+from ...core.tensors import STRING
 from ..base import Codec, DecodeOptions, Request
 from ..contents import settle
 from ..reading import Budget, objects

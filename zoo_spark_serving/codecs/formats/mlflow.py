@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import DecodeError
-from ...tensors import BYTES
+from ...core.errors import DecodeError
+from ...core.tensors import BYTES
 from ..base import Answer, Codec, DecodeOptions, Request
 from ..contents import settle
 from ..reading import Budget, declared, show

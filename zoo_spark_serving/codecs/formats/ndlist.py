@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ...errors import DecodeError, InputError
+from ...core.errors import DecodeError, InputError
 from ..reading import BFLOAT16, Budget, add, objects, reshape, show, unpack
 from ..templates.binary import BinaryTemplate
 from ..writing import holds_bytes, is_unnamed, little_endian

@@ -12,8 +12,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ...errors import DecodeError, InputError
-from ...tensors import show_shape
+from ...core.errors import DecodeError, InputError
+from ...core.tensors import show_shape
 from ..reading import Budget, add, checked_shape, label, show
 from ..templates.binary import BinaryTemplate
 from ..writing import holds_bytes, is_unnamed, only

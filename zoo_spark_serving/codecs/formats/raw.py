@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ...errors import DecodeError, InputError
-from ...tensors import TensorSpec, show_specs
+from ...core.errors import DecodeError, InputError
+from ...core.tensors import TensorSpec, show_specs
 from ..base import Answer, DecodeOptions, Layout, Request
 from ..reading import Budget, bare_request, can_be_raw, only_input, raw_unit_bytes, unpack
 from ..templates.binary import BinaryTemplate

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import DecodeError, InputError
+from ...core.errors import DecodeError, InputError
 from ..reading import BFLOAT16, Budget, checked_shape, label, show, unpack
 from ..templates.binary import BinaryTemplate
 from ..wire import json_text

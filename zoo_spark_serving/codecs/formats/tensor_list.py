@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ...errors import DecodeError
+from ...core.errors import DecodeError
 from ..base import Answer, Codec, DecodeOptions, Layout, Request
 from ..contents import settle
 from ..reading import Budget, bare_request

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ...errors import InputError
-from ...tensors import BYTES, show_shape
+from ...core.errors import InputError
+from ...core.tensors import BYTES, show_shape
 from ..base import DecodeOptions, Request
 from ..reading import objects, only_input, utf8, without_bom
 from ..writing import only

@@ -12,7 +12,7 @@ from typing import Protocol
 
 import numpy as np
 
-from ...tensors import Tensors
+from ...core.tensors import Tensors
 from ..base import Codec, DecodeOptions, Layout, Request, is_built_in
 from .byte_rows import ByteRows
 

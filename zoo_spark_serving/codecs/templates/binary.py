@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 import pybase64
 
-from ...errors import DecodeError
-from ...tensors import Tensors
+from ...core.errors import DecodeError
+from ...core.tensors import Tensors
 from ..base import Codec, DecodeOptions, Layout, Request
 from .byte_rows import ByteRows
 

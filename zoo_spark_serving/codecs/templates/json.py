@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 import orjson
 
-from ...columns.casting import cast_numbers, exact_integers_below
-from ...tensors import BYTES, STRING, Tensors
+from ...core.columns.casting import cast_numbers, exact_integers_below
+from ...core.tensors import BYTES, STRING, Tensors
 from ..base import Codec, DecodeOptions, Layout, Request
 from ..reading import declared
 from .byte_rows import ByteRows

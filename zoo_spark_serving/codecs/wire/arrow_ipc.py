@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from ...errors import DecodeError
+from ...core.errors import DecodeError
 from ..reading import Budget, show
 from . import b64
 from .explain import looks_like

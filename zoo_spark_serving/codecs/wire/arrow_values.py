@@ -7,8 +7,8 @@ import math
 import numpy as np
 import pyarrow as pa
 
-from ...columns.reading import is_list, is_plain_number
-from ...errors import DecodeError
+from ...core.columns.reading import is_list, is_plain_number
+from ...core.errors import DecodeError
 from ..base import Cells
 from ..reading import Budget, objects
 from ..writing import holds_bytes

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import pybase64
 
-from ...errors import DecodeError
+from ...core.errors import DecodeError
 from ..reading import without_bom
 
 _WHITESPACE = b" \t\r\n"

@@ -5,8 +5,8 @@ from __future__ import annotations
 import codecs
 import re
 
-from ...errors import DecodeError
-from ...tensors import show_specs
+from ...core.errors import DecodeError
+from ...core.tensors import show_specs
 from ..base import DecodeOptions
 from ..reading import can_be_raw, only_input, raw_unit_bytes
 from . import b64

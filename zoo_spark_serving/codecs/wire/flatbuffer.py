@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 from typing import Any
 
-from ...errors import DecodeError
+from ...core.errors import DecodeError
 
 
 class FlatTable:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
-from ...errors import DecodeError
-from ...tensors import Tensors
+from ...core.errors import DecodeError
+from ...core.tensors import Tensors
 from ..base import Cells, DecodeOptions, Request
 from ..reading import Budget, declared, label, only_input, show
 from .json_tensors import cells, dense, expect, is_b64, is_sparse, named_tensors, tensor

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import DecodeError
-from ...tensors import Tensor, Tensors
+from ...core.errors import DecodeError
+from ...core.tensors import Tensor, Tensors
 from ..base import Cells
 from ..reading import Budget, checked_shape, label, objects, show, sparse
 from ..writing import is_unnamed

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import orjson
 
-from ...errors import DecodeError
-from ...tensors import Limits
+from ...core.errors import DecodeError
+from ...core.tensors import Limits
 from ..reading import show, without_bom
 from . import b64
 

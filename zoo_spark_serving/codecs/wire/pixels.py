@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import DecodeError, InputError
-from ...tensors import show_shape
+from ...core.errors import DecodeError, InputError
+from ...core.tensors import show_shape
 from ..reading import Budget
 
 _BMP_HEADERS = {struct.pack("<I", size) for size in (12, 40, 52, 56, 64, 108, 124)}

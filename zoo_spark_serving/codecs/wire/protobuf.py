@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...errors import DecodeError, InputError
-from ...tensors import Limits
+from ...core.errors import DecodeError, InputError
+from ...core.tensors import Limits
 from ..reading import utf8
 from . import b64
 

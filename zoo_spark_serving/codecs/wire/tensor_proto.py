@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import DecodeError
+from ...core.errors import DecodeError
 from ..reading import BFLOAT16, Budget, checked_shape, reshape, show, text_if_possible, unpack
 from ..writing import little_endian
 from . import b64

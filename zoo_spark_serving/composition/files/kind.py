@@ -7,17 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from ...checks.probes import made_up
-from ...columns.table import table_in
-from ...errors import ConfigError, InputError, concerning
+from ...core.columns.table import table_in
+from ...core.errors import ConfigError, InputError, concerning
+from ...core.tensors import Specs, Tensors, TensorSpec, dtype_of
 from ...models.base import Package, Recipe
 from ...models.opening import ModelKind, Opener
 from ...models.samples import model_samples, preprocessed, row_specs
 from ...models.saved.folder import open_folder, write_folder
 from ...models.saved.parts import read_pickle, write_pickle
+from ...planning.search import with_float_dtype
 from ...processing.saving import is_built_in
 from ...processing.steps import parts_of
-from ...runtime.planning.search import with_float_dtype
-from ...tensors import Specs, Tensors, TensorSpec, dtype_of
 from .. import COMPOSITIONS
 from ..base import Composed
 from ..member import Member, label, names_in, opener

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ...errors import ConfigError
+from ...core.errors import ConfigError
 from .. import Ensemble, Shadow, Split
 
 _SUPPORTED = "MODEL nodes with a modelUri, AVERAGE_COMBINER and RANDOM_ABTEST"

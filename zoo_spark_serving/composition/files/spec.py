@@ -9,8 +9,8 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
-from ...config import check_arguments, read_yaml, take_version
-from ...errors import ConfigError, did_you_mean
+from ...core.config import check_arguments, read_yaml, take_version
+from ...core.errors import ConfigError, did_you_mean
 from ...models.base import Package
 from ...models.options import Model
 from ...processing.saving import steps_from_spec

@@ -8,7 +8,7 @@ from collections import Counter
 
 import numpy as np
 
-from ...errors import require
+from ...core.errors import require
 from ...models.base import Placement, Recipe
 from ...storage.cache import digest_of, remembered
 from ..base import Trials, Verified

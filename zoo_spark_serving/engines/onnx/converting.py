@@ -14,7 +14,8 @@ import numpy as np
 import torch
 from torch.utils import _pytree
 
-from ...errors import describe, require
+from ...core.errors import describe, require
+from ...core.tensors import Tensors
 from ...models.base import ModelInfo, Recipe
 from ...models.binding import input_names_for
 from ...models.kinds.onnx import OnnxModel
@@ -24,7 +25,6 @@ from ...models.kinds.torch.module import TorchModule
 from ...models.kinds.torch.programs import FlatProgram
 from ...models.pickling.pickled import Pickled
 from ...storage.cache import digest_of, remembered
-from ...tensors import Tensors
 from .guarded import GuardedOnnx
 from .self_checking import SelfChecking
 from .shapes import declared_conditions, shape_conditions

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from ...checks.probes import resized
+from ...core.tensors import Tensors
 from ...models.kinds.torch.exporting import values_up_to
-from ...tensors import Tensors
 from ..comparing import TOLERANCE, Comparison, EnginePair, deviation
 from .guarded import LARGEST_ORDINARY, Span
 

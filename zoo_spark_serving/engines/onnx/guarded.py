@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from ...core.tensors import Tensors
 from ...models.base import ModelInfo, Placement, Predict
 from ...models.isolation import is_out_of_memory
 from ...models.kinds.onnx import OnnxModel
@@ -19,7 +20,6 @@ from ...models.kinds.openvino import OpenVinoModel
 from ...models.loaded import failing_the_job, load_model
 from ...models.outputs import map_leaves
 from ...models.pickling.pickled import unpickle
-from ...tensors import Tensors
 from ..comparing import HandedBack, is_finite
 
 LARGEST_ORDINARY = 2.0**50

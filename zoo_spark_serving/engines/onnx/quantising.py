@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import require
+from ...core.errors import require
 from ...models.kinds.onnx import OnnxModel
 from ...storage.cache import digest_of, remembered
 from ..cpu import int8_products_saturate

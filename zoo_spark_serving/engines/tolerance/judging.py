@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from ...core.tensors import Tensors
 from ...models.base import ModelInfo, Placement, Predict
 from ...models.outputs import leaves
-from ...tensors import Tensors
 from .. import cpu
 from ..base import copied
 from ..comparing import HandedBack

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...checks.probes import resized
-from ...errors import describe
+from ...core.errors import describe
+from ...core.tensors import Tensors
 from ...models.base import Placement, Predict, Recipe
 from ...models.kinds.openvino import has_bf16
-from ...tensors import Tensors
 from .. import cpu
 from ..base import Choice, Trials, Verified
 from ..comparing import EnginePair

@@ -11,8 +11,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ...errors import InputError
-from ...tensors import show_shape
+from ...core.errors import InputError
+from ...core.tensors import show_shape
 from ..base import ModelInfo, Placement, Predict
 from .function import FunctionModel
 

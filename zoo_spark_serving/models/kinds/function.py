@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from ...columns.frames import frame_of, in_row_order, table_for
-from ...columns.table import TableSpec
+from ...core.columns.frames import frame_of, in_row_order, table_for
+from ...core.columns.table import TableSpec
 from ..base import ModelInfo, Placement, Predict, Recipe
 from ..binding import caller, fitted_columns, parameters_of
 from ..loaded import refuse_gpu

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import ConfigError, InputError, ModelError, require, reraised
-from ...names import match_names
-from ...tensors import SparseTensor, Tensors, TensorSpec
+from ...core.errors import ConfigError, InputError, ModelError, require, reraised
+from ...core.names import match_names
+from ...core.tensors import SparseTensor, Tensors, TensorSpec
 from ..base import ModelInfo, Package, Placement, Predict
 from ..binding import info_from_batched
 from ..opening import ModelKind, Opener

@@ -15,8 +15,8 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from ...errors import ConfigError, describe
-from ...secret import note_secrets
+from ...core.errors import ConfigError, describe
+from ...core.secret import note_secrets
 from ..libraries import versions_behind
 from . import reducers, stored_names
 from .bytecode import secrets_made_in

@@ -11,7 +11,7 @@ import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ...secret import Secret, is_variable_name
+from ...core.secret import Secret, is_variable_name
 from .reducers import with_nested
 
 # Python keeps a NOP for a line's number. Whether a call needs PUSH_NULL depends on the imports in the same cell.

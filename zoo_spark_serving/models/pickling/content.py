@@ -25,7 +25,7 @@ import cloudpickle
 import numpy as np
 from xxhash import xxh3_128, xxh3_128_digest
 
-from ...secret.recognising import is_secrets_name, masked
+from ...core.secret.recognising import is_secrets_name, masked
 from . import bytecode, reducers
 
 Parts = Iterable[tuple[str, Any]]

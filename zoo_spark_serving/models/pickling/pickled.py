@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ...secret import secrets_pickled
+from ...core.secret import secrets_pickled
 from ..libraries import versions_behind
 from . import loads, pickler_of
 from .classes import without_class_ids

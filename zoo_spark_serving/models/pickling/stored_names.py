@@ -20,6 +20,10 @@ _MOVED = {
     "codecs.zoo_arrow": "codecs.formats.zoo.arrow",
     "codecs.zoo_json": "codecs.formats.zoo.json",
     "codecs.zoo_result": "codecs.formats.zoo.result",
+    "columns.frames": "core.columns.frames",
+    "columns.table": "core.columns.table",
+    "errors": "core.errors",
+    "tensors": "core.tensors",
     "models.factory": "models.kinds.factory",
     "models.function": "models.kinds.function",
     "models.huggingface_images": "models.kinds.huggingface.images",
@@ -55,7 +59,7 @@ class _Attributes:
 
 
 class Unpickler(pickle.Unpickler):
-    """Early releases pickled a Scorer with its planner. ``runtime/planning/stored.py`` reads what is left of it."""
+    """Early releases pickled a Scorer with its planner. ``planning/stored.py`` reads what is left of it."""
 
     _has_old_scorer = False
 

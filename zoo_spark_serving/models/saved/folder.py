@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ...errors import ConfigError, describe
-from ...secret import note_secrets, secrets_pickled
+from ...core.errors import ConfigError, describe
+from ...core.secret import note_secrets, secrets_pickled
 from ...storage.base import Location, hidden_beside, publish
 from ...storage.local import LocalLocation
 from ...storage.remote import explained, location_of, without_secrets

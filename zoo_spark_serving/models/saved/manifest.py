@@ -9,8 +9,8 @@ import platform
 from pathlib import Path
 from typing import Any
 
-from ...errors import ConfigError
-from ...secret import is_variable_name
+from ...core.errors import ConfigError
+from ...core.secret import is_variable_name
 from ...version import __version__
 from ..digests import short_digest
 from ..files import MANIFEST, inside, read_json

@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ...columns.ddl import ddl_of, parse_ddl
-from ...columns.table import ColumnSpec, TableSpec
-from ...errors import ConfigError, require_trust, reraised
+from ...core.columns.ddl import ddl_of, parse_ddl
+from ...core.columns.table import ColumnSpec, TableSpec
+from ...core.errors import ConfigError, require_trust, reraised
+from ...core.tensors import BYTES, STRING, SparseTensor, Tensor, Tensors, TensorSpec, dtype_of
 from ...processing.saving import is_built_in, spec_of, step_from_spec
 from ...processing.steps import chain, parts_of
-from ...tensors import BYTES, STRING, SparseTensor, Tensor, Tensors, TensorSpec, dtype_of
 from ..base import Step
 from ..files import WEIGHTS, inside, read_json
 from ..options import Model

@@ -12,7 +12,7 @@ import pyarrow as pa
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 
-from ...errors import ConfigError
+from ...core.errors import ConfigError
 from ..shipping import is_connect
 from ..task import Task, Work
 from .packing.jvm import pack_function

@@ -13,8 +13,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from ...columns.reading import is_binary, is_list, is_text
-from ...errors import ConfigError
+from ...core.columns.reading import is_binary, is_list, is_text
+from ...core.errors import ConfigError
 
 _LEAF_TYPES = {
     "boolean": pa.bool_(),

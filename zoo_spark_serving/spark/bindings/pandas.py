@@ -12,7 +12,7 @@ import pyarrow as pa
 from pyspark.sql import Column
 from pyspark.sql import functions as F
 
-from ...columns.reading import is_list, leaf_values, lengths_of, null_mask
+from ...core.columns.reading import is_list, leaf_values, lengths_of, null_mask
 from ..schema import call_name, spark_struct
 from ..task import Work
 from .pandas_guard import PARTS, guard, restore, restore_unguarded

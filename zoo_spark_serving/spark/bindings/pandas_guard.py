@@ -24,8 +24,8 @@ import xxhash
 from pyspark.sql import Column
 from pyspark.sql import functions as F
 
-from ...columns.reading import in_one_piece, is_list, leaf_values, lengths_of
-from ...runtime.reading.columns import Column as Values
+from ...core.columns.reading import in_one_piece, is_list, leaf_values, lengths_of
+from ...reading.columns import Column as Values
 from .json_columns import read_json, type_named
 
 PARTS = 5

@@ -12,7 +12,7 @@ from typing import Any
 
 from pyspark.sql import DataFrame, SparkSession
 
-from ...runtime.planning.job import Setup
+from ...planning.job import Setup
 from ..session import is_local
 from ..shipping import is_connect
 from .crossing import takes_shortcuts

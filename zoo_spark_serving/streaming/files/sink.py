@@ -10,7 +10,7 @@ from typing import Any
 from pyspark.sql import DataFrame
 from pyspark.sql.streaming import DataStreamWriter
 
-from ...errors import ConfigError
+from ...core.errors import ConfigError
 from ...storage.hadoop import HadoopLocation
 from ..base import Output, Sink, SinkSetup
 from ..rows import BATCH_COLUMN, ResultRows

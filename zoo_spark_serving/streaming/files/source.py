@@ -12,7 +12,7 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.streaming import DataStreamReader
 
-from ...errors import ConfigError
+from ...core.errors import ConfigError
 from ...spark.schema import column_named
 from ...storage.hadoop import WITHOUT_CHECKSUMS, HadoopLocation
 from ..base import Messages, Sink, Source, Tracker

@@ -16,7 +16,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from urllib.parse import unquote, urlsplit
 
-from ...errors import ConfigError
+from ...core.errors import ConfigError
 from ...storage.hadoop import MARKERS, HadoopLocation
 from ..base import Tracker
 from ..checkpoint import Checkpoint

@@ -11,7 +11,7 @@ from typing import Any
 from py4j.protocol import Py4JJavaError
 from pyspark.sql import SparkSession
 
-from ...errors import ConfigError
+from ...core.errors import ConfigError
 from .connector import require_connector
 
 PATIENCE_SECONDS = 8

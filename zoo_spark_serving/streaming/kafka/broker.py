@@ -13,7 +13,7 @@ from pathlib import Path
 
 import javaproperties
 
-from ...errors import ConfigError, require
+from ...core.errors import ConfigError, require
 from ...spark.java import find_java
 from .maven import fetch_jars, spark_jars_folder
 

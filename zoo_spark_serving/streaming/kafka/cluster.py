@@ -11,7 +11,7 @@ from typing import Any
 
 from pyspark.sql import SparkSession
 
-from ...errors import ConfigError, did_you_mean
+from ...core.errors import ConfigError, did_you_mean
 from .admin import PATIENCE_SECONDS, Admin, TopicFacts
 from .options import for_spark, note
 

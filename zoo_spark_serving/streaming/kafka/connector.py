@@ -9,7 +9,7 @@ from pathlib import Path
 from py4j.protocol import Py4JError
 from pyspark.sql import SparkSession
 
-from ...errors import ConfigError
+from ...core.errors import ConfigError
 from ..tuning import has_class
 from .maven import fetch_jars, spark_jars_folder
 

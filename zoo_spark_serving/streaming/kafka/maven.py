@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from xml.sax.saxutils import quoteattr
 
-from ...errors import ConfigError
+from ...core.errors import ConfigError
 from ...spark.java import find_java
 from ...storage.cache import cache_folder
 

@@ -14,9 +14,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ...columns.reading import lengths_of
-from ...runtime.plan import ERROR_TYPE
-from ...runtime.scoring.default_answer import with_error_answers
+from ...core.columns.reading import lengths_of
+from ...scoring.default_answer import with_error_answers
+from ...scoring.plan import ERROR_TYPE
 
 PREFIX = "zs."
 MIN_MESSAGE_BYTES = 8192

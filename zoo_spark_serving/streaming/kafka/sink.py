@@ -11,8 +11,8 @@ from pyspark.sql import functions as F
 from pyspark.sql.streaming import DataStreamWriter
 
 from ...codecs.base import Codec
-from ...errors import ConfigError
-from ...runtime.plan import Reply
+from ...core.errors import ConfigError
+from ...scoring.plan import Reply
 from ..base import Messages, Output, Records, Sink, SinkSetup, reply_format
 from .cluster import Cluster
 from .options import for_writing

@@ -14,8 +14,8 @@ from typing import Any
 from pyspark.sql import SparkSession
 from pyspark.sql import functions as F
 
-from ...errors import ConfigError, ScoringError
-from ...runtime.reading.events.registry.client import Registry
+from ...core.errors import ConfigError, ScoringError
+from ...reading.events.registry.client import Registry
 from ..base import Messages, Sink, Source, Tracker
 from ..checkpoint import Checkpoint
 from .cluster import Cluster

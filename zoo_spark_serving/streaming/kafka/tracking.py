@@ -8,7 +8,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from ...errors import ConfigError
+from ...core.errors import ConfigError
 from ..base import Tracker
 from ..checkpoint import Checkpoint
 from .admin import Admin, Offsets, TopicFacts

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 from urllib.parse import urlsplit
 
-from ...errors import ConfigError, require
+from ...core.errors import ConfigError, require
 
 RESULT_PREFIX = "cluster-serving_"
 OFFSET_FORMAT = 1

@@ -13,8 +13,8 @@ from pyspark.sql import functions as F
 from pyspark.sql.streaming import DataStreamWriter
 
 from ...codecs.base import Codec
-from ...errors import ConfigError
-from ...runtime.plan import Reply
+from ...core.errors import ConfigError
+from ...scoring.plan import Reply
 from ..base import FOR_ZOO_CLIENTS, Messages, Output, Records, Sink, SinkSetup, Source, Tracker, reply_format
 from ..checkpoint import Checkpoint
 from .client import Queue

@@ -14,7 +14,7 @@ import time
 import uuid
 from typing import Any
 
-from ...errors import ConfigError, require
+from ...core.errors import ConfigError, require
 from ..base import Tracker
 from ..checkpoint import Checkpoint
 from .client import Queue

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections import deque
 
-from ...errors import BadRowsError, ModelError
-from ...runtime.scoring.policy import MEANINGFUL_ROWS
+from ...core.errors import BadRowsError, ModelError
+from ...scoring.policy import MEANINGFUL_ROWS
 from .tally import Tally
 
 NEARLY_ALL = 0.9

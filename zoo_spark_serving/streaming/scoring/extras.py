@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...codecs.wire import json_text
-from ...columns.reading import is_list, lengths_of, null_mask
-from ...runtime.scoring.default_answer import instance_texts
+from ...core.columns.reading import is_list, lengths_of, null_mask
+from ...scoring.default_answer import instance_texts
 
 
 def extras_of(results: Mapping[str, pa.Array], kept_columns: pa.Array | None) -> dict[str, pa.Array]:

@@ -15,7 +15,7 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql.streaming import DataStreamWriter
 
-from ...errors import ModelError, OutageError, describe
+from ...core.errors import ModelError, OutageError, describe
 from ...scorer import Scorer
 from ...spark.failures import errors_from_workers
 from ..base import Output

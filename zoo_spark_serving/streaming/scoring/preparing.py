@@ -11,12 +11,12 @@ from pyspark.errors import AnalysisException
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
-from ...errors import ConfigError
-from ...runtime.reading.events.documents import DocumentReader
-from ...runtime.reading.events.fields import texts_of
-from ...runtime.reading.events.registry.client import Registry
+from ...core.errors import ConfigError
+from ...core.tensors import Limits
+from ...reading.events.documents import DocumentReader
+from ...reading.events.fields import texts_of
+from ...reading.events.registry.client import Registry
 from ...spark.schema import column_named
-from ...tensors import Limits
 from ..base import Messages
 
 Prepare = Callable[[DataFrame], DataFrame]

@@ -14,17 +14,17 @@ import pyarrow as pa
 from pyspark.sql import Column, SparkSession
 from pyspark.sql import functions as F
 
-from ...columns.table import table_in
-from ...errors import ConfigError, concerning, did_you_mean
-from ...runtime.planning.job import Job
-from ...runtime.planning.planner import Planner
-from ...runtime.reading.columns import InputColumns
-from ...runtime.reading.events.fields import parts_of
-from ...runtime.reading.events.spec import Events
-from ...runtime.reading.tables import named_columns
+from ...core.columns.table import table_in
+from ...core.errors import ConfigError, concerning, did_you_mean
+from ...core.tensors import BYTES, STRING, Specs, show_specs
+from ...planning.job import Job
+from ...planning.planner import Planner
+from ...reading.columns import InputColumns
+from ...reading.events.fields import parts_of
+from ...reading.events.spec import Events
+from ...reading.tables import named_columns
 from ...spark.schema import column_named, find_column, input_column
 from ...spark.transform import plan_for, source_in
-from ...tensors import BYTES, STRING, Specs, show_specs
 from ..base import Messages
 
 Fields = str | Sequence[str] | Mapping[str, str]

@@ -10,8 +10,8 @@ import pyarrow as pa
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
-from ...runtime.plan import Reply
 from ...scorer import Scorer, planner_of
+from ...scoring.plan import Reply
 from ...spark.schema import result_names, spark_struct
 from ...spark.task import Task
 from ...spark.transform import fastest_udf_binding, udf_of

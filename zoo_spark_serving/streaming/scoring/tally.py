@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ...columns.reading import is_list, lengths_of
+from ...core.columns.reading import is_list, lengths_of
 
 COLUMN = "_tally"
 """Among the results. It is set in the first row of each slice."""

@@ -10,9 +10,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ...errors import BadRowsError
-from ...runtime.blocks import MEMORY_BUDGET
-from ...runtime.reading.columns import Column
+from ...core.errors import BadRowsError
+from ...reading.blocks import MEMORY_BUDGET
+from ...reading.columns import Column
 from ...spark.task import Scores, Task
 from .breaker import failing_model, fails_nearly_all, is_failing
 from .extras import extras_of, with_extras

@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ...errors import ConfigError
+from ...core.errors import ConfigError
 from ...models.options import Model
 from ...storage.hadoop import HadoopLocation
 

@@ -8,7 +8,7 @@ import threading
 
 from pyspark.sql import SparkSession
 
-from ...errors import ConfigError, describe
+from ...core.errors import ConfigError, describe
 from ...storage.hadoop import HadoopLocation
 from ..checkpoint import Checkpoint
 from .folder import ModelVersions, Shares, fingerprint_of, natural_order, wanted_in

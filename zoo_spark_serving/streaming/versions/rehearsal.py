@@ -9,20 +9,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...errors import ConfigError
+from ...core.errors import ConfigError
 from ...models.options import Model
 from ...models.outages import without_waiting
 from ...models.pickling.pickled import Pickled, unpickle
-from ...runtime.hosting.processes.process import Death, Home, Verdict
-from ...runtime.hosting.processes.stopwatch import TimeLimit
-from ...runtime.planning.dry_run.supervised import FIRST_CALL_GRACE
-from ...runtime.scoring.cargo import libraries_in_use
-from ...runtime.settings import Settings
-from ...runtime.supervised.assignment import time_limit
-from ...runtime.supervised.host import Host
-from ...runtime.supervised.link import Link
-from ...runtime.supervised.surroundings import Surroundings
+from ...planning.dry_run.supervised import FIRST_CALL_GRACE
+from ...sandbox.process import Death, Home, Verdict
+from ...sandbox.stopwatch import TimeLimit
+from ...scoring.cargo import libraries_in_use
+from ...scoring.settings import Settings
 from ...spark.surroundings import surroundings
+from ...supervised.assignment import time_limit
+from ...supervised.host import Host
+from ...supervised.link import Link
+from ...supervised.surroundings import Surroundings
 from .vetting import Vetted, outputs_for, vet
 
 CALL_SECONDS = 120

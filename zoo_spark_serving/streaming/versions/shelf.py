@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Collection
 from typing import NamedTuple
 
-from ...errors import ConfigError, NoSignatureError, describe
+from ...core.errors import ConfigError, NoSignatureError, describe
 from ...storage.hadoop import HadoopLocation
 from ...storage.scratch import ScratchFolder
 from ..checkpoint import Checkpoint

@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from ...composition.member import opener
-from ...errors import ConfigError
+from ...core.errors import ConfigError
+from ...core.tensors import Specs, Tensors, show_specs
 from ...models.opening import with_steps
 from ...models.options import Model
-from ...runtime.plan import Steps
-from ...runtime.planning.job import Job
-from ...runtime.reading.columns import ONE_COLUMN
+from ...planning.job import Job
+from ...reading.columns import ONE_COLUMN
 from ...scorer import Scorer, planner_of
-from ...tensors import Specs, Tensors, show_specs
+from ...scoring.plan import Steps
 
 
 @dataclasses.dataclass(frozen=True)

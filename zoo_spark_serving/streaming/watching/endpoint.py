@@ -9,7 +9,7 @@ import socket
 import threading
 from typing import Any
 
-from ...errors import ConfigError, require
+from ...core.errors import ConfigError, require
 from ..scoring.tally import PHASES, STAGES
 from .health import STATES, Health
 from .metrics import BatchReport

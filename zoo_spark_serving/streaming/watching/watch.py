@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...errors import ConfigError, ScoringError, describe
+from ...core.errors import ConfigError, ScoringError, describe
 from ..base import Tracker
 from ..query import ServingQuery
 from ..scoring.flows import Flow, Outcome

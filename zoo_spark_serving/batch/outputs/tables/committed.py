@@ -10,7 +10,7 @@ from pyspark.errors import AnalysisException
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import types as T
 
-from ....errors import ConfigError, describe
+from ....core.errors import ConfigError, describe
 from ....spark.schema import column_named, quoted
 from ....spark.session import spark_settings
 from ....spark.table_folders import needing_delta

@@ -7,7 +7,7 @@ from pyspark.errors import AnalysisException
 from pyspark.sql import DataFrame
 from pyspark.sql import types as T
 
-from ....errors import ConfigError
+from ....core.errors import ConfigError
 from ...causes import as_one_text, causes_in
 from ...paths import exact_reader
 from ...report import Report

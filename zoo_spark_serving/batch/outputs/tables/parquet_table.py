@@ -13,7 +13,7 @@ from urllib.parse import unquote
 from pyspark.sql import SparkSession
 from pyspark.sql import types as T
 
-from ....errors import ConfigError
+from ....core.errors import ConfigError
 from ....spark.schema import quoted
 from ....storage.hadoop import HadoopLocation
 from ...results import ResultColumns

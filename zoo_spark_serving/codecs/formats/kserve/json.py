@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ....errors import DecodeError
+from ....core.errors import DecodeError
 from ...base import Answer, Cells, Codec, DecodeOptions, Layout, Request
 from ...contents import settle
 from ...reading import (

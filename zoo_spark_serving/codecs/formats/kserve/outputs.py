@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ....errors import DecodeError, InputError
+from ....core.errors import DecodeError, InputError
 from ...reading import objects, show
 from ...writing import is_unnamed
 from .tensors import parameter

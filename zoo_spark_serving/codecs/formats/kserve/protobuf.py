@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ....tensors import BYTES
+from ....core.tensors import BYTES
 from ...base import Answer, Codec, DecodeOptions, Request
 from ...wire.protobuf import ProtoField, ProtoReader, Schema, map_field, serialize, unwrapped
 from ...writing import Arrays, instances_of, little_endian, stacked

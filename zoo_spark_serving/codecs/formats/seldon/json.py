@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import orjson
 
-from ....errors import DecodeError
+from ....core.errors import DecodeError
 from ...base import Answer, Cells, Codec, DecodeOptions, Layout, Request
 from ...contents import settle
 from ...reading import Budget, add, bare_request, checked_shape, label, objects, reshape, show

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ....errors import DecodeError
-from ....tensors import BYTES, STRING
+from ....core.errors import DecodeError
+from ....core.tensors import BYTES, STRING
 from ...base import Answer, Codec, DecodeOptions, Request
 from ...wire import tensor_proto
 from ...wire.protobuf import ProtoField, ProtoReader, Schema, map_field, serialize, unwrapped

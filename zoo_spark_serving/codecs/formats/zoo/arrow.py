@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ....columns.reading import is_list
-from ....errors import DecodeError, InputError
-from ....tensors import Tensor, Tensors, TensorSpec
+from ....core.columns.reading import is_list
+from ....core.errors import DecodeError, InputError
+from ....core.tensors import Tensor, Tensors, TensorSpec
 from ...base import Answer, Codec, DecodeOptions, Request
 from ...contents import is_image, settle
 from ...reading import Budget, add, checked_shape, declared, label, objects, reshape, sparse

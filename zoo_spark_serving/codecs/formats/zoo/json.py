@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ....errors import DecodeError
+from ....core.errors import DecodeError
 from ...base import Answer, Codec, DecodeOptions, Request
 from ...contents import is_image, settle
 from ...reading import Budget, show

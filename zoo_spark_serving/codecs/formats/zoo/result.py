@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ....errors import ConfigError, DecodeError, InputError
-from ....tensors import Tensors
+from ....core.errors import ConfigError, DecodeError, InputError
+from ....core.tensors import Tensors
 from ...base import Answer, Codec, DecodeOptions, Request
 from ...reading import Budget, checked_shape, reshape, show, without_bom
 from ...wire import b64, json_text

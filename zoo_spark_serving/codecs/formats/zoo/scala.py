@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ....errors import DecodeError
+from ....core.errors import DecodeError
 from ...reading import label, objects, utf8
 from ...wire.arrow_ipc import BATCH, Message, Stream
 

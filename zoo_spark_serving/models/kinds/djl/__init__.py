@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from ....errors import ConfigError
+from ....core.errors import ConfigError
 from ...base import Package
 from ...files import folder_marked_by, inside, only_model_file
 from ...opening import ModelKind, Opener

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ....errors import ConfigError
+from ....core.errors import ConfigError
 from ....processing import CenterCrop, Normalize, PadToSquare, Resize, Softmax, TopK, chain
 from ...base import Step
 from ...files import inside

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ....errors import ConfigError, require_trust, reraised
+from ....core.errors import ConfigError, require_trust, reraised
 from ....processing import chain
 from ...files import inside
 from ...pickling import with_own_code

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ....errors import require_torch
+from ....core.errors import require_torch
 from ...base import Package, Recipe
 from ...files import WEIGHTS, inside, read_json
 from ...opening import ModelKind, Opener, with_options

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from ....errors import ConfigError, did_you_mean
+from ....core.errors import ConfigError, did_you_mean
 from ...files import read_json
 
 EMBEDDING, RANKING, FEATURES = "sentence-similarity", "text-ranking", "feature-extraction"

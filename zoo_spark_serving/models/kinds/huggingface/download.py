@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from pathlib import Path
 
-from ....errors import ConfigError, describe, require
+from ....core.errors import ConfigError, describe, require
 from ...base import Package
 from ...options import Model
 from .folder import folder_task, open_huggingface_folder

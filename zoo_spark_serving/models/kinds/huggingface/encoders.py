@@ -10,9 +10,9 @@ from typing import Any, ClassVar
 
 import torch
 
-from ....errors import ConfigError, InputError, did_you_mean, require
+from ....core.errors import ConfigError, InputError, did_you_mean, require
+from ....core.tensors import STRING, Tensors, TensorSpec
 from ....processing.text import Tokenize, panics_as_errors
-from ....tensors import STRING, Tensors, TensorSpec
 from ...base import ModelInfo, Package, Placement, Predict
 from ...libraries import installed, release
 from ...options import Model

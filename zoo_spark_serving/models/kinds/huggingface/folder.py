@@ -8,7 +8,7 @@ from typing import Any
 
 import safetensors.torch
 
-from ....errors import ConfigError
+from ....core.errors import ConfigError
 from ....processing import Sigmoid, Softmax, TopK, chain
 from ...base import Package, Step
 from ...files import inside, read_json

@@ -9,10 +9,10 @@ from typing import Any, ClassVar
 import numpy as np
 from PIL import Image
 
-from ....errors import ConfigError, InputError
+from ....core.errors import ConfigError, InputError
+from ....core.tensors import Specs
 from ....processing import CenterCrop, Normalize, Resize, chain
 from ....processing.growth import check_growth
-from ....tensors import Specs
 from ...base import Step
 from ...files import read_json
 from .choice import is_timm

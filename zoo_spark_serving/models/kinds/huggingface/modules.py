@@ -11,7 +11,7 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from ....errors import ConfigError, ScoringError, require, require_trust, reraised
+from ....core.errors import ConfigError, ScoringError, require, require_trust, reraised
 from ...files import read_json
 from ..torch.module import TorchModule
 from .choice import is_t5, is_timm

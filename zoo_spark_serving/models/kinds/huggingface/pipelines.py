@@ -12,9 +12,9 @@ from typing import Any, ClassVar
 import pyarrow as pa
 import torch
 
-from ....columns.ddl import parse_ddl
-from ....columns.declared import as_declared
-from ....errors import ConfigError, InputError
+from ....core.columns.ddl import parse_ddl
+from ....core.columns.declared import as_declared
+from ....core.errors import ConfigError, InputError
 from ....processing.text import Tokenize, panics_as_errors
 from ...base import ModelInfo, Package, Placement, Recipe, Versioned
 from ...loaded import Batch, LoadedModel

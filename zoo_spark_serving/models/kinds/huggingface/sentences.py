@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ....errors import ConfigError
+from ....core.errors import ConfigError
 from ...files import read_json
 from .modules import POOLINGS
 from .text import TextSettings

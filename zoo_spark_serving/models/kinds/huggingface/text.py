@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ....errors import ConfigError
+from ....core.errors import ConfigError
 from ....processing import Tokenize
 from .modules import quiet_transformers
 

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ....errors import ConfigError
+from ....core.errors import ConfigError
 from ...files import read_json
 from ...libraries import release
 

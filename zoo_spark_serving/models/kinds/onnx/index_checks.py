@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ....errors import require
+from ....core.errors import require
 
 OUT_OF_RANGE = "zs_indices_out_of_range"
 """The start of the added outputs' names. Each counts the bad indices of one Gather."""

@@ -14,8 +14,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from ....columns.reading import is_valid
-from ....errors import ConfigError, require, reraised
+from ....core.columns.reading import is_valid
+from ....core.errors import ConfigError, require, reraised
 from .fitted import NUMBER, UNKNOWN, Fitted, with_categories
 from .misreading import check_xgboost_model
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from ....columns.table import TableSpec
-from ....errors import ConfigError, ScoringError
-from ....tensors import STRING, TensorSpec
+from ....core.columns.table import TableSpec
+from ....core.errors import ConfigError, ScoringError
+from ....core.tensors import STRING, TensorSpec
 from ...base import ModelInfo
 from . import boosters
 from .fitted import NUMBER, TEXT, UNKNOWN, Fitted

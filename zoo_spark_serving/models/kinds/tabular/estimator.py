@@ -11,10 +11,10 @@ from typing import Any, ClassVar
 import numpy as np
 import pyarrow as pa
 
-from ....columns.frames import frame_of, in_row_order, table_for
-from ....columns.table import TableSpec, is_table
-from ....errors import ConfigError, InputError
-from ....tensors import SparseTensor, Tensors
+from ....core.columns.frames import frame_of, in_row_order, table_for
+from ....core.columns.table import TableSpec, is_table
+from ....core.errors import ConfigError, InputError
+from ....core.tensors import SparseTensor, Tensors
 from ...base import ModelInfo, Placement, Predict
 from ...loaded import refuse_gpu
 from ...options import Model, check_call

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ....errors import ConfigError, MissingExtraError, require, require_trust, reraised
+from ....core.errors import ConfigError, MissingExtraError, require, require_trust, reraised
 from ...files import first_bytes
 from ...pickling.classes import own_classes
 from . import boosters

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ....columns import table
-from ....columns.table import MISSING_IN_CSV, ColumnSpec
+from ....core.columns import table
+from ....core.columns.table import MISSING_IN_CSV, ColumnSpec
 
 
 @dataclass(frozen=True)

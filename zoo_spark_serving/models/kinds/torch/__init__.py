@@ -8,7 +8,7 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from ....errors import ConfigError, describe, require_torch
+from ....core.errors import ConfigError, describe, require_torch
 from ...base import Package, Recipe
 from ...files import WEIGHTS, refuse_foreign
 from ...opening import ModelKind, Opener

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ....errors import ConfigError, describe
+from ....core.errors import ConfigError, describe
 from ...libraries import release
 from .archive_audit import members
 from .devices import archive_for_cpu

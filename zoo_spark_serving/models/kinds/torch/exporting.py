@@ -15,11 +15,11 @@ from torch.utils import _pytree
 
 from ....checks.comparing import agree
 from ....checks.probes import USUAL_SIZE, made_up
-from ....columns.writing import to_arrow
-from ....errors import ConfigError
+from ....core.columns.writing import to_arrow
+from ....core.errors import ConfigError
+from ....core.tensors import BYTES, STRING, SparseTensor, Specs, Tensor, Tensors, show_shape
 from ....processing.saving import is_built_in
 from ....processing.steps import parts_of
-from ....tensors import BYTES, STRING, SparseTensor, Specs, Tensor, Tensors, show_shape
 from ...base import ModelInfo, Package, Placement, Predict
 from ...binding import caller, input_names_for
 from ...samples import preprocessed, row_specs

@@ -20,7 +20,7 @@ import torch
 from torch.jit._serialization import load as load_script
 from torch.jit._serialization import save as save_script
 
-from ....errors import ConfigError, ModelError, describe, require_trust, reraised
+from ....core.errors import ConfigError, ModelError, describe, require_trust, reraised
 from ...base import ModelInfo, Placement, Predict, Recipe
 from ...files import first_bytes
 from ...options import Model

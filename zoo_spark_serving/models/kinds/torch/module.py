@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.utils import _pytree
 
-from ....tensors import SparseTensor, Specs, Tensor, Tensors, TensorSpec
+from ....core.tensors import SparseTensor, Specs, Tensor, Tensors, TensorSpec
 from ...base import ModelInfo, Placement, Predict, Recipe
 from ...binding import caller, parameters_of, takes_any_keyword
 from ...options import Model, check_call, with_params

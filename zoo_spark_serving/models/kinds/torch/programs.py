@@ -11,8 +11,8 @@ import torch
 from torch.export.graph_signature import InputKind, TensorArgument
 from torch.utils import _pytree
 
-from ....errors import ConfigError
-from ....tensors import TensorSpec
+from ....core.errors import ConfigError
+from ....core.tensors import TensorSpec
 from ...base import ModelInfo
 from ...binding import info_from_batched
 

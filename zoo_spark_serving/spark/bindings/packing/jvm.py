@@ -13,7 +13,7 @@ from importlib import resources
 from pyspark.sql import SparkSession
 from pyspark.sql import functions as F
 
-from ....errors import describe
+from ....core.errors import describe
 from ...shipping import outbox
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from ....runtime.reading.columns import Column
+from ....reading.columns import Column
 from ...task import Scores, Work
 
 _VALUES, _NULL_FLAGS, _FILLING = range(3)

@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from .....errors import ConfigError, InputError, did_you_mean
+from .....core.errors import ConfigError, InputError, did_you_mean
+from .....core.tensors import STRING, Specs, Tensors, TensorSpec
 from .....processing.long_texts import MAX_BYTES
-from .....tensors import STRING, Specs, Tensors, TensorSpec
 
 LABELS = "array<struct<label: string, score: float>>"
 

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from .....errors import ConfigError, InputError
+from .....core.errors import ConfigError, InputError
 from .base import PipelineTask, check_known, in_groups, length_classes, texts_in
 
 _NEW_TOKENS = 256  # as in the library's pipelines

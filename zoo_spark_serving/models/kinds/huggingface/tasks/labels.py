@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 import numpy as np
 from PIL import Image
 
-from .....errors import ConfigError, InputError, did_you_mean
+from .....core.errors import ConfigError, InputError, did_you_mean
+from .....core.tensors import Tensors
 from .....processing import Resize
 from .....processing.long_texts import LONG_TEXT_ADVICE
-from .....tensors import Tensors
 from ..images import ImageProcessor
 from ..text import token_limit
 from .base import PipelineTask, in_groups, length_classes, texts_in

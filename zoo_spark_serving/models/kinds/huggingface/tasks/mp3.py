@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 import struct
 
-from .....errors import InputError
+from .....core.errors import InputError
 
 # Layer III's, by the index in a frame's header. The first of each pair is for MPEG 1.
 _KILOBITS = (

@@ -10,8 +10,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from .....errors import ConfigError, InputError, require
-from .....tensors import BYTES, Specs, Tensors, TensorSpec
+from .....core.errors import ConfigError, InputError, require
+from .....core.tensors import BYTES, Specs, Tensors, TensorSpec
 from .base import PipelineTask, check_known, in_groups
 from .generation import Generating
 from .mp3 import with_true_length

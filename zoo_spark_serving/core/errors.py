@@ -1,0 +1,211 @@
+"""What can go wrong, sorted by what it costs: one row, or the job."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import json
+import traceback
+from collections.abc import Iterable, Iterator
+from types import ModuleType
+from typing import Any
+from urllib.parse import quote, quote_plus
+
+from ..requirements import install_command
+
+MAX_MESSAGE_CHARS = 600
+ISOLATE_ADVICE = "With isolate=True (--isolate), a row that does this costs only itself"
+HIDDEN = "<secret>"
+
+_SHORTEST_HIDDEN = 4
+_hidden: tuple[str, ...] = ()
+"""The values of the ``zs.Secret``s that this process has seen, the longest first."""
+
+
+class ScoringError(Exception):
+    """Base of every error that this package raises."""
+
+
+class DecodeError(ScoringError, ValueError):
+    """A payload cannot be read. Costs one row."""
+
+
+class InputError(ScoringError, ValueError):
+    """A row was read but does not fit the model's signature. Costs one row."""
+
+
+class ConfigError(ScoringError, ValueError):
+    """The job is set up wrongly. Raised on the driver, before scoring starts."""
+
+
+class NoSignatureError(ConfigError):
+    """The model does not say what it takes, and there are no rows to learn it from."""
+
+
+class TrustError(ConfigError):
+    """Opening the model would run its code. Each way of opening one has its own way to allow that."""
+
+    how_to_trust = "pass trust=True (--trust on the command line)"
+    alternative = ""
+
+    def __str__(self) -> str:
+        ways = ", ".join(filter(None, (self.how_to_trust, self.alternative)))
+        return f"{self.args[0]}, and loading that can run any code. If you trust its author, {ways}"
+
+
+class ModelError(ScoringError, RuntimeError):
+    """The model cannot load or breaks its contract. No row is to blame, so the job fails."""
+
+
+class MissingSecretError(ConfigError, ModelError):
+    """The variable of a ``zs.Secret`` is not set. Wherever that shows, the job fails and no row is blamed."""
+
+
+class ContractError(ModelError):
+    """What the model or a step returned cannot be used.
+
+    In the dry run that fails the job. Later the contract is known to hold, so a row is to blame.
+    """
+
+
+class SpoiltProcessError(ModelError):
+    """One row left the process unfit to go on: out of memory, or with a broken GPU.
+
+    That fails the task. A supervised process ends instead, which costs that row alone.
+    """
+
+    def __str__(self) -> str:
+        return f"{self.args[0]}. {ISOLATE_ADVICE}"
+
+
+class Retryable(ScoringError):
+    """Raise it in a model, step or codec for a failure that is no row's fault, such as a service that is down.
+
+    The call is tried again with back-off for about half a minute. Then the job fails, and no row is blamed.
+    """
+
+
+class OutageError(Retryable, ModelError):
+    """A ``Retryable`` failure outlasted every retry."""
+
+
+class BadRowsError(ScoringError, RuntimeError):
+    """Bad rows stopped a job that set ``on_error="fail"`` or ``max_error_rate``, or a run whose every row failed."""
+
+    report: Any = None
+    """The ``zs.Report`` of a run that was scored to its end, and then not published."""
+
+
+class MissingExtraError(ScoringError, ImportError):
+    """An optional dependency is not installed."""
+
+
+@contextlib.contextmanager
+def concerning(subject: str) -> Iterator[None]:
+    """Puts ``subject`` before the message of a ``ConfigError``, which keeps its class and fields."""
+    try:
+        yield
+    except ConfigError as error:
+        error.args = (f"{subject}: {', '.join(map(str, error.args))}",)
+        raise
+
+
+@contextlib.contextmanager
+def reraised(kind: type[ScoringError], what: str, unless: Any = ()) -> Iterator[None]:
+    """Any failure in the block, ``unless`` of these classes, as our error: ``what``, and then its own words."""
+    try:
+        yield
+    except unless:
+        raise
+    except Exception as error:
+        raise kind(f"{what}: {describe(error)}") from error
+
+
+def require_trust(trust: bool, reason: str, alternative: str = "") -> None:
+    """The one gate before code or pickles from a model's files are run."""
+    if not trust:
+        error = TrustError(reason)
+        error.alternative = alternative
+        raise error
+
+
+def did_you_mean(name: object, known: Iterable[str], otherwise: str | None = None) -> str:
+    """The closest of ``known`` as a question, or else ``otherwise``, which by default lists them all."""
+    import difflib
+
+    by_lower = {each.lower(): each for each in known}
+    if close := difflib.get_close_matches(str(name).lower(), by_lower, n=1):
+        return f"did you mean {by_lower[close[0]]!r}?"
+    return f"the choices are {', '.join(by_lower.values()) or 'none'}" if otherwise is None else otherwise
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise MissingExtraError(
+            f"{error.name} is not installed here; install it with: {install_command(extra)}"
+        ) from None
+
+
+def require_torch(extra: str | None = None) -> None:
+    """It is a dependency, but an install may have left it out for its size."""
+    try:
+        importlib.import_module("torch")
+    except ModuleNotFoundError as error:
+        also = f" && {install_command(extra)}" if extra else ""
+        raise MissingExtraError(
+            f"{error.name} is not installed here; install it with: pip install torch{also}"
+        ) from None
+
+
+def describe(error: BaseException) -> str:
+    """One bounded, printable line for the ``error`` column or a log."""
+    text = str(error) if isinstance(error, ScoringError) else f"{type(error).__name__}: {error}"
+    text = " ".join(redacted(text).split()) if str(error) else type(error).__name__
+    if len(text) > MAX_MESSAGE_CHARS:
+        # Tracebacks from TorchScript put the cause last.
+        half = MAX_MESSAGE_CHARS // 2
+        text = f"{text[:half]} ... {text[-half:]}"
+    return printable(text)
+
+
+def hide(value: str) -> None:
+    """Keeps a secret's value out of our messages, also as Python, JSON or a URL would quote it."""
+    global _hidden
+    if len(value) >= _SHORTEST_HIDDEN and value not in _hidden:
+        raw = value.encode(errors="surrogateescape")
+        quoted = repr(value)[1:-1], repr(raw)[2:-1], json.dumps(value)[1:-1], quote(raw), quote_plus(raw)
+        forms = {*_hidden, value, value.strip() or value, *quoted}
+        _hidden = tuple(sorted(forms, key=lambda form: (-len(form), form)))
+
+
+def hidden_values() -> tuple[str, ...]:
+    return _hidden
+
+
+def redacted(text: str) -> str:
+    for value in _hidden:
+        text = text.replace(value, HIDDEN)
+    return text
+
+
+@contextlib.contextmanager
+def hiding_secrets() -> Iterator[None]:
+    """For an error that leaves the package. Its traceback shows its causes, and the user's own may quote a secret."""
+    try:
+        yield
+    except Exception as error:
+        trace = "".join(traceback.format_exception(error)) if _hidden else ""
+        if redacted(trace) == trace:
+            raise
+        if not isinstance(error, ScoringError):
+            raise ModelError(describe(error)) from Exception(redacted(trace))
+        error.args = tuple(redacted(each) if isinstance(each, str) else each for each in error.args)
+        raise error from Exception(redacted(trace))
+
+
+def printable(text: str) -> str:
+    """Row data can reach a message: control characters and lone surrogates must not reach a log or Arrow."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -1,0 +1,69 @@
+"""Choosing the device and the number of threads."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import sys
+from collections.abc import Sequence
+
+from ..core.errors import ModelError
+from ..models.base import Placement, Recipe, uses_gpu
+
+
+def place(
+    device: str, threads: int | None = None, task_gpus: Sequence[str] | None = None, turn: int = 0
+) -> Placement:
+    """``task_gpus`` are the addresses that Spark gave the task. Where it schedules none, ``turn`` picks the GPU."""
+    if device == "cpu" or (device == "auto" and (task_gpus == [] or not _gpu_count())):
+        return Placement("cpu", threads)
+    count = _gpu_count()
+    if not count:
+        raise ModelError(
+            f"device={device!r} was asked for, but torch finds no GPU on this machine; "
+            "use device='auto' or 'cpu', or run on executors with GPUs and torch's CUDA build"
+        )
+    index = (
+        int(device.partition(":")[2])
+        if ":" in device
+        else _index_of(task_gpus[0])
+        if task_gpus
+        else turn % count
+    )
+    if index >= count:
+        raise ModelError(f"GPU {index} was asked for, but torch finds only {count} on this machine")
+    return Placement(f"cuda:{index}", threads, required=device != "auto")
+
+
+def device_for(recipe: Recipe, device: str) -> str:
+    """A model that cannot use a GPU must not go to its shared process, where all tasks would have one core."""
+    return "cpu" if device == "auto" and not uses_gpu(recipe) else device
+
+
+def may_have_gpu() -> bool:
+    return sys.platform != "linux" or any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")))
+
+
+def _gpu_count() -> int:
+    # Importing torch takes seconds, which an ONNX or NumPy model on a plain machine should not pay.
+    if "torch" not in sys.modules and not (may_have_gpu() and importlib.util.find_spec("torch")):
+        return 0
+    import torch
+
+    return int(torch.cuda.device_count()) if torch.cuda.is_available() else 0
+
+
+def _index_of(address: str) -> int:
+    """Spark's addresses are the host's, while torch counts the visible devices from 0."""
+    visible = [entry.strip() for entry in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")]
+    if address in visible:
+        return visible.index(address)
+    if not address.isdigit():
+        raise ModelError(f"Spark gave this task GPU {address!r}, which is not in CUDA_VISIBLE_DEVICES")
+    # The address counts the visible devices. With "1,2" visible, address 1 has been given device 0 above, so
+    # address 0 takes the device that is left: two addresses must never meet on one.
+    index = int(address)
+    for _ in visible:
+        if index < len(visible) and visible[index].isdigit() and int(visible[index]) < len(visible):
+            index = int(visible[index])
+    return index

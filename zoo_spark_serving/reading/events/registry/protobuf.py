@@ -1,0 +1,118 @@
+"""Protobuf messages as dicts, by the descriptors that a registry gives."""
+
+from __future__ import annotations
+
+import datetime
+import decimal
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from ....core.errors import DecodeError, require
+from .client import EXTRA
+from .descriptors import descriptors_of
+
+Convert = Callable[[Any], Any]
+
+
+def protobuf_reader(text: str, referenced: Mapping[str, str]) -> Callable[[bytes], Any]:
+    pool = require("google.protobuf.descriptor_pool", EXTRA).DescriptorPool()
+    factory = require("google.protobuf.message_factory", EXTRA)
+    *imported, file = descriptors_of({**referenced, "the message's own schema.proto": text})
+    for each in (*imported, file):
+        pool.Add(each)
+
+    @functools.lru_cache(64)
+    def class_at(indexes: tuple[int, ...]) -> tuple[Any, Convert]:
+        names, types = [file.package] if file.package else [], file.message_type
+        for index in indexes:
+            if not 0 <= index < len(types):
+                raise DecodeError(f"the schema has no message type at {list(indexes)[:8]}")
+            names, types = [*names, types[index].name], types[index].nested_type
+        descriptor = pool.FindMessageTypeByName(".".join(names))
+        return factory.GetMessageClass(descriptor), _converter(descriptor, {})
+
+    def read(body: bytes) -> Any:
+        indexes, start = _indexes(body)
+        kind, convert = class_at(indexes)
+        return convert(kind.FromString(body[start:]))
+
+    return read
+
+
+def _indexes(body: bytes) -> tuple[tuple[int, ...], int]:
+    """Which of the schema's types the message has, and where it starts. A count of 0 stands for the first type."""
+    numbers = _zigzags(body)
+    count, end = next(numbers)
+    indexes = []
+    for _ in range(count):
+        index, end = next(numbers)
+        indexes.append(index)
+    if count < 0:
+        raise DecodeError("its list of message types has a negative length")
+    return tuple(indexes) or (0,), end
+
+
+def _zigzags(body: bytes) -> Iterator[tuple[int, int]]:
+    value = shift = 0
+    for end, byte in enumerate(body[:256], 1):
+        value, shift = value | (byte & 0x7F) << shift, shift + 7
+        if byte < 0x80:
+            yield (value >> 1) ^ -(value & 1), end
+            value = shift = 0
+    raise DecodeError("it ends within its list of message types")
+
+
+def _converter(descriptor: Any, known: dict[str, Convert]) -> Convert:
+    """A field that cannot tell unset from zero has its default, as in Protobuf itself. Others are null if unset."""
+    name = descriptor.full_name
+    if special := _WELL_KNOWN.get(name):
+        return special
+    if descriptor.file.name == "google/protobuf/wrappers.proto":
+        return lambda message: message.value
+    if name not in known:  # A type may hold itself.
+        getters: dict[str, Convert] = {}
+        known[name] = lambda message: {field: get(message) for field, get in getters.items()}
+        getters.update((field.name, _getter(field, known)) for field in descriptor.fields)
+    return known[name]
+
+
+def _getter(field: Any, known: dict[str, Convert]) -> Convert:
+    name, holds = field.name, field.message_type
+    if holds is not None and holds.GetOptions().map_entry:
+        convert = _value_converter(holds.fields_by_name["value"], known)
+        return lambda message: {str(key): convert(value) for key, value in getattr(message, name).items()}
+    convert = _value_converter(field, known)
+    if field.is_repeated if hasattr(field, "is_repeated") else field.label == field.LABEL_REPEATED:
+        return lambda message: list(map(convert, getattr(message, name)))
+    if field.has_presence and not field.has_default_value:
+        return lambda message: convert(getattr(message, name)) if message.HasField(name) else None
+    return lambda message: convert(getattr(message, name))
+
+
+def _value_converter(field: Any, known: dict[str, Convert]) -> Convert:
+    if field.message_type is not None:
+        return _converter(field.message_type, known)
+    if field.enum_type is not None:
+        names = {value.number: value.name for value in reversed(field.enum_type.values)}
+        return lambda number: names.get(number, number)
+    return lambda value: value
+
+
+def _timestamp(message: Any) -> datetime.datetime:
+    since = datetime.timedelta(seconds=message.seconds, microseconds=message.nanos // 1000)
+    return datetime.datetime(1970, 1, 1, tzinfo=datetime.timezone.utc) + since
+
+
+def _json_value(message: Any) -> Any:
+    return require("google.protobuf.json_format", EXTRA).MessageToDict(message)
+
+
+_WELL_KNOWN: dict[str, Convert] = {
+    "google.protobuf.Timestamp": _timestamp,
+    "google.type.Date": lambda message: datetime.date(message.year, message.month, message.day),
+    "confluent.type.Decimal": lambda message: decimal.Decimal(
+        f"{int.from_bytes(message.value, 'big', signed=True)}e{-message.scale}"
+    ),
+    **{f"google.protobuf.{name}": _json_value for name in ("Struct", "Value", "ListValue")},
+}

@@ -1,1 +1,0 @@
-"""The Arrow-in, Arrow-out core. Nothing here needs Spark."""

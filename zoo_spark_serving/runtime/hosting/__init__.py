@@ -1,1 +1,0 @@
-"""Where a worker runs its models, and how long it keeps them."""

@@ -1,0 +1,98 @@
+"""How many instances go into one call."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..core.columns.table import table_in
+from ..core.tensors import SparseTensor
+from ..reading.blocks import MEMORY_BUDGET, Block
+from .plan import Plan
+
+_SMALLEST, _LARGEST = 4, 4096
+# pandas and scikit-learn spend so long on each call, whatever its size, that timing would keep batches tiny.
+_SMALLEST_TABLE, _LARGEST_TABLE = 4096, 16_384
+_CALL_SECONDS = 0.1  # Past this, a larger batch saves no overhead and only spills out of the CPU's caches.
+
+OUTPUT_WEIGHT = 4
+"""What an output byte counts against the budget: it is copied on its way out, and leaves holes in the heap."""
+
+
+class Growth:
+    """Learns how many bytes a call makes of one instance, for each power of two of the instance's own size."""
+
+    def __init__(self, given: float, made: float) -> None:
+        self._seen: dict[int, tuple[float, float]] = {}
+        self.note(given, made)
+
+    def note(self, given: float, made: float) -> None:
+        like = int(given).bit_length()
+        if made >= self._seen.get(like, (0, 0))[1]:
+            self._seen = {**self._seen, like: (max(given, 1), made)}  # another thread may be reading the old
+
+    def expected(self, given: float) -> float:
+        """For a size not yet seen, assume that the output grows with its square, as attention maps do."""
+        like = self._seen.get(int(given).bit_length())
+        return min(
+            made * max(given / seen, 1) ** 2 for seen, made in ([like] if like else self._seen.values())
+        )
+
+
+class BatchSizer:
+    """Starts from the dry run's timing, doubles while calls are quick, and halves on slow ones and out-of-memory."""
+
+    def __init__(self, plan: Plan, device: str) -> None:
+        fixed, signature = plan.settings.fixed_batch_size, plan.signature
+        is_table = table_in(signature.inputs) or plan.info.takes_missing  # or an estimator of arrays
+        smallest, largest = (_SMALLEST_TABLE, _LARGEST_TABLE) if is_table else (_SMALLEST, _LARGEST)
+        self._ceiling = min(fixed or signature.max_batch or largest, plan.info.max_batch or math.inf)
+        self._budget = math.inf if fixed else MEMORY_BUDGET * (1 if device == "cpu" else 4)
+        least = max(smallest, signature.min_batch, plan.info.efficient_batch)
+        self._floor = min(self._ceiling, fixed or least)
+        self._kept_sparse = {name for name, spec in signature.inputs.items() if spec.sparse}
+        by_time = 2 ** math.floor(math.log2(_CALL_SECONDS / max(signature.seconds, 1e-9)))
+        self.size = int(max(self._floor, min(self._ceiling, by_time)))
+        self.cap: int | None = None
+        """Set from outside, after a larger batch got the process killed."""
+        row, model_input, prediction = signature.sizes
+        self.in_preprocess, self.in_model = Growth(row, model_input), Growth(model_input, prediction)
+
+    def batches(self, block: Block, growth: Growth) -> Iterator[Block]:
+        """Neither what goes into a call nor what comes out may exceed the budget."""
+        each, start = self.bytes_each(block), 0
+        while start < len(block):
+            fitting = min(self._budget / max(each, OUTPUT_WEIGHT * growth.expected(each), 1), len(block))
+            stop = start + max(1, min(self.size, self.cap or self.size, int(fitting)))
+            yield block if start == 0 and stop >= len(block) else block[start:stop]
+            start = stop
+
+    def took(self, count: int, seconds: float) -> None:
+        if count >= self.size and seconds < _CALL_SECONDS / 3:
+            self.size = int(min(self.size * 2, self._ceiling))
+        elif seconds > _CALL_SECONDS * 3:
+            self.size = int(min(max(self.size // 2, self._floor), self._ceiling))
+
+    def ran_out_of_memory(self, count: int) -> None:
+        self._ceiling = self.size = max(1, min(self.size, count // 2))
+
+    def bytes_each(self, block: Block) -> float:
+        return sum(
+            math.prod(tensor.shape[1:]) * tensor.dtype.itemsize
+            if isinstance(tensor, SparseTensor) and name not in self._kept_sparse
+            else tensor.nbytes / len(block)
+            for name, tensor in block.tensors.items()
+        )
+
+
+def shortest_first(block: Block) -> Block:
+    """Texts of like length share a batch, so that a tokenizer adds little padding."""
+    texts = [
+        t for t in block.tensors.values() if isinstance(t, np.ndarray) and t.dtype == object and t.ndim == 1
+    ]
+    if not texts or len(block) < 2:
+        return block
+    lengths = sum(np.fromiter(map(len, tensor), np.int64, len(block)) for tensor in texts)
+    return block[np.argsort(lengths, kind="stable")]

@@ -1,0 +1,151 @@
+"""Running the model on trial rows: on the driver to learn what it returns, and anywhere to compare its answers."""
+
+from __future__ import annotations
+
+import math
+import time
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+import pyarrow as pa
+
+from ..checks.comparing import Answers
+from ..checks.encoders import Unknown, counting_unknown
+from ..checks.probes import resized
+from ..core.columns.declared import as_declared
+from ..core.errors import InputError, ModelError, OutageError
+from ..core.tensors import Specs, Tensors
+from ..models.base import ModelInfo
+from ..models.isolation import is_out_of_memory
+from ..models.loaded import LoadedModel
+from ..models.outages import is_connection_failure, suppress_refusals
+from ..processing.saving import is_built_in
+from ..processing.steps import parts_of
+from ..reading.blocks import MEMORY_BUDGET, Block
+from .calls import ModelCall, dry_batch, preprocessed
+from .plan import Signature, Steps
+
+
+@dataclass(frozen=True)
+class DryRun:
+    """An ``instance`` here is a batch of one that already fits ``specs``."""
+
+    model: LoadedModel
+    info: ModelInfo
+    steps: Steps
+    batch_size: int | None
+    output_type: pa.DataType | None = None
+
+    is_in_this_process: ClassVar[bool] = True
+    calls_the_model: ClassVar[bool] = True
+
+    def model_inputs(self, specs: Specs, batch: Tensors) -> list[Block]:
+        block = Block.of_rows(np.arange(len(next(iter(batch.values())))), batch)
+        step = self.steps.preprocess
+        return [block] if step is None else preprocessed(step, block, specs, self.info)
+
+    def score(self, specs: Specs, batch: Tensors, min_batch: int = 1) -> pa.Array:
+        """The predictions for the batch's first instance, and for those that ``preprocess`` gives its shape."""
+        return self.score_block(specs, self.model_inputs(specs, batch)[0], min_batch)
+
+    def score_block(
+        self, specs: Specs, block: Block, min_batch: int = 1, raw_outputs: list[pa.Array | None] | None = None
+    ) -> pa.Array:
+        """``block`` is one of ``model_inputs``. ``raw_outputs`` is as in ``Batch``."""
+        call, batch = ModelCall.of(self.model, self.steps, specs), dry_batch(block, self.info, raw_outputs)
+        predictions = call.predictions(batch, max(min_batch, self.info.min_batch)).outputs
+        return predictions if self.output_type is None else as_declared(predictions, self.output_type)
+
+    def answers(self, specs: Specs, batch: Tensors, min_batch: int = 1) -> Answers:
+        """For every instance of the batch. Raises whatever the model does."""
+        blocks, parts, steps = self.model_inputs(specs, batch), [], parts_of(self.steps.postprocess)
+        for block in blocks:
+            raw: list[pa.Array | None] = []
+            predictions = self.score_block(specs, block, min_batch, raw)
+            # A member's output is compared only with its own, from a run with as many calls. The last is the model's.
+            outputs = {
+                "model" if at == len(raw) - 1 else (at, len(raw)): output.slice(0, len(block))
+                for at, output in enumerate(raw)
+                if output is not None and len(output) >= len(block)
+            }
+            is_blunted = "model" in outputs and bool(steps) and all(map(is_built_in, steps))
+            parts.append(Answers(predictions, outputs, is_blunted))
+        return Answers.joined(parts, [block.rows for block in blocks])
+
+    def answers_if_any(self, specs: Specs, batch: Tensors, min_batch: int = 1) -> Answers | None:
+        """None where the model refuses the batch."""
+        with suppress_refusals():
+            return self.answers(specs, batch, min_batch)
+        return None
+
+    def watched(self, specs: Specs, batch: Tensors, min_batch: int = 1) -> tuple[Answers | None, Unknown]:
+        """With the values that the model's encoders did not know."""
+        with counting_unknown() as unknown:
+            return self.answers_if_any(specs, batch, min_batch), unknown
+
+    def is_safe(self, specs: Specs, batch: Tensors) -> bool:
+        """Whether these model inputs may be given to ``model``, in this process."""
+        return True
+
+    def signature(self, specs: Specs, instance: Tensors, one_at_a_time: bool = False) -> Signature:
+        """Raises whatever the model does. Several batch sizes, so that no axis passes for the batch by chance."""
+        largest = 1 if one_at_a_time else min(3, self.most_at_once(instance))
+        runs = [self._timed(specs, instance, count) for count in range(largest, 1, -1)]
+        min_batch = self.info.min_batch
+        try:
+            runs.append(self._timed(specs, instance, 1))
+            if runs[-1][0].type != runs[0][0].type:
+                raise ModelError("the output's type changes with the batch size")
+        except Exception as error:
+            if largest == 1 or isinstance(error, OutageError) or is_connection_failure(error):
+                raise
+            # Typically squeeze(), which drops the batch axis too. Such a model gets a lone row twice.
+            runs, min_batch = runs[: largest - 1], max(min_batch, 2)
+            if largest == 2 and self.info.max_batch != 2:
+                self._timed(specs, instance, 3)  # a transposed output of width 2 passes for a pair too
+        first = runs[0][0]
+        _check_type(first.type)
+        inputs = sum(block.nbytes for block in self.model_inputs(specs, instance))
+        seconds = min(seconds / len(predictions) for predictions, seconds in runs)
+        sizes = sum(tensor.nbytes for tensor in instance.values()), inputs, first.nbytes // len(first)
+        return Signature(specs, first.type, min_batch, seconds, sizes)
+
+    def most_at_once(self, instance: Tensors) -> int:
+        """How many such instances the driver may put in one batch."""
+        nbytes = sum(math.prod(tensor.shape) * tensor.dtype.itemsize for tensor in instance.values())
+        by_memory = max(MEMORY_BUDGET // max(nbytes, 1), 1 + (nbytes <= MEMORY_BUDGET))
+        return min(by_memory, self.batch_size or by_memory, self.info.max_batch or by_memory)
+
+    def _timed(self, specs: Specs, instance: Tensors, count: int) -> tuple[pa.Array, float]:
+        started = time.perf_counter()
+        predictions = self.score(specs, resized(instance, count))
+        return predictions, time.perf_counter() - started
+
+
+@dataclass(frozen=True)
+class NoTrialCalls(DryRun):
+    """For a model whose calls cost money. Its first rows are taken as they come, and ``output_type`` is trusted."""
+
+    calls_the_model: ClassVar[bool] = False
+
+    def model_inputs(self, specs: Specs, batch: Tensors) -> list[Block]:
+        raise ModelError("a costly model gets no trial calls")
+
+    def signature(self, specs: Specs, instance: Tensors, one_at_a_time: bool = False) -> Signature:
+        # A batch that fails cannot be sent again in halves, so each row gets a call of its own.
+        return Signature(specs, self.output_type, self.info.min_batch, max_batch=1)
+
+
+def is_contract_breach(error: Exception) -> bool:
+    return isinstance(error, ModelError | ImportError) or is_out_of_memory(error)
+
+
+def _check_type(type: pa.DataType) -> None:
+    if pa.types.is_null(type):
+        raise InputError(
+            "the output is None or an empty list here, so its type cannot be told; "
+            "declare it with zs.Model(model, output_type=...)"
+        )
+    for position in range(type.num_fields):
+        _check_type(type.field(position).type)
