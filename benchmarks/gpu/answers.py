@@ -21,7 +21,7 @@ from zoo_spark_serving.devices.placement import place
 from zoo_spark_serving.reading.columns import ONE_COLUMN
 from zoo_spark_serving.sandbox.process import Home
 from zoo_spark_serving.scorer import planner_of
-from zoo_spark_serving.scoring.cargo import Cargo
+from zoo_spark_serving.scoring.shipped import ShippedModel
 from zoo_spark_serving.supervised.assignment import Assignment
 from zoo_spark_serving.supervised.link import Pool
 from zoo_spark_serving.supervised.supervisor import Lessons, Supervisor
@@ -120,12 +120,12 @@ def a_batch_that_does_not_fit(device: str) -> None:
 def tasks_that_share_a_model(device: str) -> None:
     """Threads stand in for Spark's tasks. One of them has a bad id."""
     job = planner_of(zs.Scorer(_Telling(), inputs=_IDS, device=device)).plan(ONE_COLUMN)
-    cargo = Cargo.pack(job.recipe, job.pickled(), job.steps, job.instance)
+    cargo = ShippedModel.pack(job.recipe, job.pickled(), job.steps, job.instance)
     work = Assignment(job.plan, cargo, place(device, 1), Surroundings.here(), Home.here(), share=device)
 
     def task(ids: np.ndarray) -> list[Any]:
         scores = Supervisor(work, Pool(), Lessons.start(job.plan)).score([[pa.array(ids.tolist())]])
-        return [row for _, (predictions, *_) in scores for row in predictions.to_pylist()]
+        return [row for each in scores for row in each.results["prediction"].to_pylist()]
 
     with ThreadPoolExecutor(4) as threads:
         clean = [row for rows in threads.map(task, [_ids()] * 4) for row in rows]

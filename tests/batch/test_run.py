@@ -15,7 +15,8 @@ import zoo_spark_serving as zs
 from tests.batch.jobs import expected, frame, outcomes, scorer, snapshot, take_scored
 from tests.test_docs import blocks
 from zoo_spark_serving.batch import gate
-from zoo_spark_serving.batch.report import Cause, LeftOut
+from zoo_spark_serving.batch.report import LeftOut
+from zoo_spark_serving.core.tally import Cause
 
 
 def test_the_manuals_example(spark, tmp_path):

@@ -24,7 +24,7 @@ from xgboost import XGBRegressor
 
 import zoo_spark_serving as zs
 from zoo_spark_serving.checks.comparing import gaps
-from zoo_spark_serving.models import isolation
+from zoo_spark_serving.models import blame
 from zoo_spark_serving.planning.dry_run import checking
 from zoo_spark_serving.scoring.audit import Audit
 
@@ -245,7 +245,7 @@ def test_traits_survive_saving_and_composing(tmp_path):
 
 
 def test_words_about_cuda_from_a_model_on_the_cpu_cost_one_row(monkeypatch):
-    monkeypatch.setattr(isolation, "_uses_a_gpu", False)  # Other tests pretend to have one.
+    monkeypatch.setattr(blame, "_uses_a_gpu", False)  # Other tests pretend to have one.
 
     def model(x):
         if 13 in x:

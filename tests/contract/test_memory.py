@@ -24,7 +24,7 @@ def slices(scorer, columns, input="x"):
     """Each slice's results, as a worker makes them for a job whose rows the driver never saw."""
     job = planner_of(scorer).plan(InputColumns.parse(input))
     pipeline = Pipeline(job.plan, job.steps, job.load(Placement()), Placement())
-    return (results for _, results in pipeline.score([columns]))
+    return (list(each.results.values()) for each in pipeline.score([columns]))
 
 
 def peak_of(work):

@@ -170,7 +170,7 @@ def test_a_function_keeps_its_version_when_a_scorer_in_it_is_used():
         (lambda: abs, "5cfedb6b0b74"),
         (lambda: zs.Ensemble([abs, abs]), "935365016d86"),
         (lambda: zs.Split([abs, abs], key="k"), "34b2ce94f262"),
-        (lambda: zs.Shadow(abs, abs), "c5c1c080c4e1"),
+        (lambda: zs.Shadow(abs, abs), "90001c978496"),
         (lambda: zs.PerKey({"a": abs}, key="k"), "6fc5e1a5e093"),
     ],
 )

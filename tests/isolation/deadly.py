@@ -8,7 +8,7 @@ import time
 import numpy as np
 
 import zoo_spark_serving as zs
-from zoo_spark_serving.models.isolation import note_use_of_a_gpu
+from zoo_spark_serving.models.blame import note_use_of_a_gpu
 
 SEGFAULT, EXIT, KILLED, NO_MEMORY, BROKEN_GPU, SLEEP, NATIVE_HANG, RAISE = range(-1, -9, -1)
 STAGES = dict.fromkeys([SEGFAULT, EXIT, KILLED, NO_MEMORY, BROKEN_GPU], "crash")

@@ -16,7 +16,7 @@ from zoo_spark_serving.models.base import Placement
 from zoo_spark_serving.reading.columns import ONE_COLUMN
 from zoo_spark_serving.sandbox.process import Home
 from zoo_spark_serving.scorer import planner_of
-from zoo_spark_serving.scoring.cargo import Cargo
+from zoo_spark_serving.scoring.shipped import ShippedModel
 from zoo_spark_serving.supervised.assignment import Assignment
 from zoo_spark_serving.supervised.link import Pool
 from zoo_spark_serving.supervised.supervisor import Lessons, Supervisor
@@ -28,13 +28,15 @@ DEVICE = f"stand-in {uuid.uuid4()}"
 def run_tasks(model, *partitions, **options):
     """The rows of each, scored at the same time."""
     job = planner_of(zs.Scorer(model, inputs=INPUTS, **options)).plan(ONE_COLUMN)
-    cargo = Cargo.pack(job.recipe, job.pickled(), job.steps, job.instance)
+    cargo = ShippedModel.pack(job.recipe, job.pickled(), job.steps, job.instance)
     work = Assignment(job.plan, cargo, Placement("cpu", 1), Surroundings.here(), Home.here(), DEVICE)
 
     def task(values):
         batches = ([pa.array(values[start : start + 10])] for start in range(0, len(values), 10))
         scores = Supervisor(work, Pool(), Lessons.start(job.plan)).score(batches)
-        return pa.Table.from_batches([pa.record_batch(each, schema=job.plan.schema) for _, each in scores])
+        return pa.Table.from_batches(
+            [pa.RecordBatch.from_pydict(each.results, job.plan.schema) for each in scores]
+        )
 
     with ThreadPoolExecutor(len(partitions)) as threads:
         return list(threads.map(task, partitions))

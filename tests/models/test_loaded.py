@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import zoo_spark_serving as zs
-from zoo_spark_serving.models.base import KEY_PREFIX, ModelInfo, Placement, Versioned
+from zoo_spark_serving.models.base import KEY_PREFIX, Answer, ModelInfo, Placement
 from zoo_spark_serving.models.loaded import Batch, LoadedModel
 
 
@@ -72,7 +72,7 @@ class OwnRouter:
     def load(self, placement):
         def predict(batch):
             keys = batch[KEY_PREFIX + "sign"]
-            return Versioned(np.where(keys == "-", -batch["x"], batch["x"]), keys.astype(str).astype(object))
+            return Answer(np.where(keys == "-", -batch["x"], batch["x"]), keys.astype(str).astype(object))
 
         return predict
 

@@ -9,7 +9,7 @@ MODULES = ("", ".ml", ".processing", ".streaming")
 
 NAMED_IN_THE_DOCS = {
     ".codecs.base": ("Answer", "Codec", "DecodeOptions", "Layout", "Request"),
-    ".models.base": ("ModelInfo", "Package", "Placement", "Recipe", "Versioned"),
+    ".models.base": ("ModelInfo", "Package", "Placement", "Recipe"),
     ".cli.main": ("main",),
     ".spark.daemon": ("preload",),
 }

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 from zoo_spark_serving.reading.blocks import Failures
-from zoo_spark_serving.scoring.default_answer import default_answers
+from zoo_spark_serving.scoring.replies import default_answers
 from zoo_spark_serving.scoring.results import Results, Scored
 
 

@@ -99,7 +99,7 @@ def test_decoding_overlaps_the_model_and_changes_no_result():
     pipeline = Pipeline(job.plan, job.steps, job.load(Placement()), Placement())
     pipeline.decode_threads = 2
     batches = ([list(range(start, start + 10))] for start in range(0, 50, 10))
-    got = [value for _, results in pipeline.score(batches) for value in results[0].to_pylist()]
+    got = [value for each in pipeline.score(batches) for value in each.results["prediction"].to_pylist()]
     assert got == [None, *(100 // n for n in range(1, 50))]
     assert overlapped == [True]
 

@@ -17,7 +17,7 @@ from zoo_spark_serving.models import libraries
 from zoo_spark_serving.models.base import Placement
 from zoo_spark_serving.models.libraries import installed
 from zoo_spark_serving.models.pickling.pickled import Pickled
-from zoo_spark_serving.scoring.cargo import Cargo
+from zoo_spark_serving.scoring.shipped import ShippedModel
 
 FOLDERS = sorted(path.parent for path in SAVED.glob("*/*/zoo-model.json"))
 
@@ -124,7 +124,7 @@ def test_such_an_xgboost_refuses_a_model_inside_another_file(save, tmp_path, mon
 def test_a_worker_with_such_an_xgboost_fails_the_job(monkeypatch):
     pytest.importorskip("xgboost", "3.1")
     recipe = opener().open(SAVED / "databricks-18/xgboost").recipe
-    cargo = Cargo.pack(recipe, Pickled(recipe, "the model"), None)
+    cargo = ShippedModel.pack(recipe, Pickled(recipe, "the model"), None)
     monkeypatch.setattr(libraries, "installed", lambda name: "3.0.0")
     with pytest.raises(zs.ModelError, match="wrong answers"):
         cargo.load(Placement())

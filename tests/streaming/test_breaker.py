@@ -11,14 +11,15 @@ from hypothesis import strategies as st
 import zoo_spark_serving as zs
 from tests.streaming.harness import drop_lines, serve_what_waits
 from zoo_spark_serving.core.errors import BadRowsError, ModelError
+from zoo_spark_serving.core.tally import Tally
 from zoo_spark_serving.streaming import FileSource, ParquetSink
 from zoo_spark_serving.streaming.scoring.breaker import Breaker
-from zoo_spark_serving.streaming.scoring.tally import Tally, _is_not_finite
+from zoo_spark_serving.streaming.scoring.tally import _is_not_finite
 from zoo_spark_serving.streaming.watching import health
 
 
 def batch(good=0, junk=0, failing=0):
-    return Tally(rows=good + junk + failing, errors_decode=junk, errors_model=failing)
+    return Tally.of(good + junk + failing, [("decode", "junk")] * junk + [("model", "failing")] * failing)
 
 
 def judged(batches, limit=None):

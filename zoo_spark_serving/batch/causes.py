@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as F
 
+from ..core.tally import Cause
 from ..spark.schema import column_named
-from .report import Cause
 from .source import PLACE_AND_TEXT
 
 _CAUSES_SHOWN, _KEYS_SHOWN = 10, 3

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import time
 import uuid
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ from pyspark import AccumulatorParam, TaskContext
 from pyspark.sql import SparkSession
 
 from ..core.errors import BadRowsError
+from ..core.tally import Tally, too_many_bad_rows
 from ..spark.failures import errors_from_workers, file_failure, is_from_spark
 from ..spark.shipping import is_connect
 from ..spark.task import Scores
@@ -24,16 +24,16 @@ from .report import Report, error_lines
 PATIENCE_SECONDS = 10.0
 """A shorter job is left to finish, since its whole report says more than its first errors."""
 
-_Tallies = dict[int, tuple[int, str]]
-"""By partition, so that a task that runs twice counts once: its failed rows, and one of their errors."""
+_Tallies = dict[int, Tally]
+"""They are kept by partition, so that a task that runs twice counts once."""
 
 
 def judge(report: Report, rows: int, failed: int, limit: float | None) -> None:
     """``rows`` and ``failed`` are those that count, which in a job with a key are not just the report's."""
     if rows and failed == rows:
         verdict = f"none of the {rows:,} rows could be scored"
-    elif limit is not None and rows and failed / rows > limit:
-        verdict = f"{failed:,} of {rows:,} rows failed, over max_error_rate={limit}, so nothing was published"
+    elif too_many := too_many_bad_rows(Tally(rows, failed), limit):
+        verdict = f"{too_many}, so nothing was published"
     else:
         return
     if earlier := report.failed - failed:
@@ -54,34 +54,40 @@ class _Latest(AccumulatorParam):
 
 @dataclass(frozen=True)
 class FailureBudget:
-    """A ``Watch``. A job that fails more rows than ``allowed`` cannot pass, however its other rows fare."""
+    """An observer that stops a job once it has failed more rows than its whole input allows."""
 
-    allowed: float
     limit: float | None
+    rows: int
+    excused: int
     patience: float
     tallies: Any
     """An accumulator, or None under Spark Connect."""
 
     def __call__(self, scores: Scores) -> Scores:
-        failed, example, started = 0, "", time.monotonic()
-        for columns, results in scores:
-            if self.limit is not None and len(errors := results[1].drop_null()):
-                failed, example = failed + len(errors), "{stage}: {message}".format(**errors[0].as_py())
-            if failed > self.allowed and time.monotonic() - started >= self.patience:
-                raise self.exceeded(failed, example)
-            yield columns, results
-        if failed and self.tallies is not None:
-            self.tallies.add({TaskContext.get().partitionId(): (failed, example)})
+        tally, started = Tally(), time.monotonic()
+        for scored in scores:
+            if self.limit is not None:
+                errors = scored.results["error"].drop_null().flatten()
+                tally += Tally.of(len(scored), zip(*(part.to_pylist() for part in errors), strict=True))
+            if error := self.exceeded(tally, started):
+                raise error
+            yield scored
+        if tally.failed and self.tallies is not None:
+            self.tallies.add({TaskContext.get().partitionId(): tally})
 
-    def exceeded(self, failed: int, example: str) -> BadRowsError:
+    def exceeded(self, tally: Tally, started: float) -> BadRowsError | None:
+        is_hopeless = too_many_bad_rows(tally, self.limit, among=self.rows, excused=self.excused)
+        if not (is_hopeless and time.monotonic() - started >= self.patience):
+            return None
+        allowed = int((self.limit or 0) * self.rows + self.excused + 1e-6)
         return BadRowsError(
-            f"stopped early: {failed:,} rows have failed, and max_error_rate={self.limit} allows this job "
-            f"{int(self.allowed):,}. Nothing was published. One of the errors: {example}"
+            f"stopped early: {tally.failed:,} rows have failed, and max_error_rate={self.limit} allows this job "
+            f"{allowed:,}. Nothing was published. One of the errors: {tally.causes[0]}"
         )
 
 
 def unjudged(scores: Scores) -> Scores:
-    """A ``Watch`` for rows that are no part of the job's result."""
+    """An observer for rows that are no part of the job's result."""
     return scores
 
 
@@ -90,19 +96,16 @@ def failure_budget(
     spark: SparkSession, limit: float | None, rows: int, excused: int = 0
 ) -> Iterator[FailureBudget]:
     """For the Spark jobs of the block, which score ``rows`` and ``excused`` more that do not count."""
-    allowed = math.inf if limit is None else limit * rows + excused + 1e-6
     if limit is None or is_connect(spark):
-        yield FailureBudget(allowed, limit, PATIENCE_SECONDS, None)
+        yield FailureBudget(limit, rows, excused, PATIENCE_SECONDS, None)
         return
     context, tag, started = spark.sparkContext, f"zoo-spark-serving-{uuid.uuid4().hex}", time.monotonic()
-    budget = FailureBudget(allowed, limit, PATIENCE_SECONDS, context.accumulator({}, _Latest()))
+    budget = FailureBudget(limit, rows, excused, PATIENCE_SECONDS, context.accumulator({}, _Latest()))
     verdicts: list[BadRowsError] = []
 
     def stop_if_hopeless() -> None:
-        tallies = list(budget.tallies.value.values())
-        failed = sum(count for count, _ in tallies)
-        if failed > allowed and time.monotonic() - started >= budget.patience:
-            verdicts.append(budget.exceeded(failed, max(tallies)[1]))
+        if error := budget.exceeded(Tally.sum(list(budget.tallies.value.values())), started):
+            verdicts.append(error)
             context.cancelJobsWithTag(tag)
 
     context.addJobTag(tag)

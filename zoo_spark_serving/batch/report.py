@@ -8,25 +8,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from ..core.errors import ScoringError, describe, printable
+from ..core.errors import printable
+from ..core.tally import Cause, plain_key
 
 REPORT_VERSION = 1
-
-
-@dataclass(frozen=True)
-class Cause:
-    """Rows that failed alike."""
-
-    stage: str
-    message: str
-    """That of one of them."""
-    rows: int
-    keys: tuple[Any, ...] = ()
-    """Of the first few, in a job with a key."""
-
-    def __str__(self) -> str:
-        keys = f" (keys: {', '.join(map(repr, _plain(self.keys)))[:200]})" if self.keys else ""
-        return describe(ScoringError(f"{self.stage}: {self.message}")) + keys
 
 
 @dataclass(frozen=True)
@@ -92,7 +77,7 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, for ``json.dumps``. A key that JSON has no type for is text."""
-        errors = [dataclasses.asdict(each) | {"keys": _plain(each.keys)} for each in self.errors]
+        errors = [dataclasses.asdict(each) | {"keys": plain_key(each.keys)} for each in self.errors]
         derived = {"skipped": self.skipped, "rows_per_second": self.rows_per_second, "errors": errors}
         return {"version": REPORT_VERSION} | dataclasses.asdict(self) | derived
 
@@ -148,9 +133,3 @@ def error_lines(report: Report) -> list[str]:
 def _error_counts(report: Report) -> list[tuple[int, str]]:
     others = report.failed - sum(each.rows for each in report.errors)
     return [(each.rows, str(each)) for each in report.errors] + [(others, "of other kinds")] * bool(others)
-
-
-def _plain(key: Any) -> Any:
-    if isinstance(key, tuple):
-        return list(map(_plain, key))
-    return key if isinstance(key, int | str) else str(key)

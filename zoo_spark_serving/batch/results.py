@@ -10,11 +10,10 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from ..core.errors import ConfigError
+from ..core.tally import PHASES, Cause
 from ..spark.schema import column_named
-from .report import Cause, Report
+from .report import Report
 from .source import PARSED
-
-_PHASES = ("load", "decode", "model")
 
 
 @dataclass(frozen=True)
@@ -76,14 +75,14 @@ class ResultColumns:
         """Aggregates for ``report_of``."""
         timings = column_named(self.name("timings"))
         counts = [F.count(F.lit(1)).alias("rows"), F.count(self.error).alias("failed")]
-        return [*counts, *(F.sum(timings[phase]).alias(phase) for phase in _PHASES)]
+        return [*counts, *(F.sum(timings[phase]).alias(phase) for phase in PHASES)]
 
     def without_timings(self, scored: DataFrame) -> DataFrame:
         return scored.drop(self.name("timings"))
 
 
 def report_of(totals: Mapping[str, Any], errors: tuple[Cause, ...]) -> Report:
-    time_split = {phase: totals[phase] or 0.0 for phase in _PHASES}
+    time_split = {phase: totals[phase] or 0.0 for phase in PHASES}
     return Report(
         totals["rows"], totals["failed"], errors=errors, time_split=time_split, guarded=totals["guarded"] or 0
     )

@@ -9,8 +9,8 @@ from pyspark.sql import DataFrame
 
 from ..core.errors import ConfigError
 from ..planning.planner import Planner
+from ..scoring.observers import Observer
 from ..spark.sampling import IdleCoresWarning
-from ..spark.task import Watch
 from ..spark.transform import transform
 from .gate import failure_budget
 from .outputs.base import Destination
@@ -29,8 +29,8 @@ class WholeJob:
         source, limit = self._source, self._planner.setup.settings.max_error_rate
         # Only the size of the job tells a hopeless one from a bad stretch.
         count = source.rows.count() if limit and source.count is None else source.count
-        with failure_budget(source.rows.sparkSession, limit, count or 0) as watch:
-            scored = self._results.with_problems(self._scored(watch), source.problem)
+        with failure_budget(source.rows.sparkSession, limit, count or 0) as observer:
+            scored = self._results.with_problems(self._scored(observer), source.problem)
             version = self._planner.version()
             self._output.check_columns(self._results.without_timings(scored).schema, self._results)
             report = self._output.stage(scored, self._results)
@@ -46,11 +46,11 @@ class WholeJob:
         self._output.publish()
         return dataclasses.replace(report, versions={report.model_version or "": report.rows})
 
-    def _scored(self, watch: Watch) -> DataFrame:
+    def _scored(self, observer: Observer) -> DataFrame:
         source = self._source
         options = {
             "keep": None if source.keep is None else source.carried,
-            "watch": watch,
+            "observer": observer,
             **self._results.options,
         }
         with warnings.catch_warnings():

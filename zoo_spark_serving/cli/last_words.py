@@ -10,7 +10,7 @@ import threading
 from collections.abc import Iterator
 
 from ..core.errors import ISOLATE_ADVICE
-from ..models.activity import watch_with
+from ..core.stages import watch_with
 
 # No Python runs after a segfault, so a shell waits for the pipe to close, and looks at the last count.
 _WATCHER = 'while read rows; do last=$rows; done; [ "${last:-0}" = 0 ] || echo "$0" >&2'

@@ -3,29 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from ..core.errors import InputError, ModelError
 from ..models import outputs
-from ..models.base import Versioned
-from ..scoring.calls import with_outputs
+from ..models.base import Answer
 from .member import label
 from .shadow_answers import ShadowAnswers
 
-Part = tuple[str, np.ndarray, Versioned]
+Part = tuple[str, np.ndarray, Answer]
 """A member's name, positions in the batch, and its answer for those."""
 
 
-def take(answer: Versioned, positions: np.ndarray) -> Versioned:
-    return with_outputs(answer, outputs.take(answer.outputs, positions), positions)
+def take(answer: Answer, positions: np.ndarray) -> Answer:
+    return answer.at(positions, outputs.take(answer.outputs, positions))
 
 
-def named(name: str, answer: Versioned, count: int) -> Versioned:
+def named(name: str, answer: Answer, count: int) -> Answer:
     """Records who answered: ``name``, or ``name/inner`` where that model is a router itself."""
     versions = np.full(count, name, object) if answer.versions is None else f"{name}/" + answer.versions
-    return Versioned(answer.outputs, versions, answer.shadow)
+    return Answer(answer.outputs, versions, answer.extras)
 
 
 def require_agreement(named_outputs: Sequence[tuple[str, Any]], is_dry_run: bool, sizes: bool = True) -> None:
@@ -34,17 +34,26 @@ def require_agreement(named_outputs: Sequence[tuple[str, Any]], is_dry_run: bool
         raise (ModelError if is_dry_run else InputError)(f"the members' outputs disagree: {found}")
 
 
-def gather(parts: Sequence[Part], is_dry_run: bool = False) -> Versioned:
+def gather(parts: Sequence[Part], is_dry_run: bool = False) -> Answer:
     """One answer, ordered by position. Parts that disagree raise, and bisection then keeps them apart."""
     if len(parts) == 1:
         return parts[0][2]
     require_agreement([(name, answer.outputs) for name, _, answer in parts], is_dry_run)
     answers = [answer for _, _, answer in parts]
-    versions = shadow = None
+    versions = None
     if answers[0].versions is not None:
         versions = np.concatenate([answer.versions for answer in answers])  # type: ignore[arg-type, misc]
-    if any(answer.shadow is not None for answer in answers):
-        shadows = [answer.shadow or ShadowAnswers.absent(len(at)) for _, at, answer in parts]
-        shadow = ShadowAnswers.join(cast(list[ShadowAnswers], shadows))
-    joined = Versioned(outputs.concatenate([answer.outputs for answer in answers]), versions, shadow)
+    names = {name for answer in answers for name in answer.extras}
+    extras = {
+        name: _joined([(answer.extras.get(name), len(at)) for _, at, answer in parts]) for name in names
+    }
+    joined = Answer(outputs.concatenate([answer.outputs for answer in answers]), versions, extras)
     return take(joined, np.argsort(np.concatenate([positions for _, positions, _ in parts])))
+
+
+def _joined(parts: list[tuple[Any, int]]) -> Any:
+    """Joins one extra. Each part has a member's values, or None if it has none, and its number of instances."""
+    some = next(extra for extra, _ in parts if extra is not None)
+    if isinstance(some, ShadowAnswers):
+        return ShadowAnswers.join([extra or ShadowAnswers.absent(count) for extra, count in parts])
+    return pa.concat_arrays([extra or pa.nulls(count, some.type) for extra, count in parts])

@@ -14,7 +14,7 @@ import numpy as np
 from ..core.errors import ConfigError
 from ..core.names import Order
 from ..engines.base import Choice, Trials
-from ..models.base import ModelInfo, Package, Placement, Traits, Versioned, uses_gpu
+from ..models.base import SHADOW, Answer, ModelInfo, Package, Placement, Traits, uses_gpu
 from ..models.loaded import Batch, LoadedModel
 from ..models.outputs import disagreement
 from ..processing.saving import is_built_in
@@ -107,7 +107,7 @@ class Composed(abc.ABC):
         """The reverse of ``opened_members`` and ``settings``."""
         return cls(members, **settings)
 
-    def _loaded(self, predict: Callable[[Batch], Versioned], on_close: Callable[[], Any]) -> LoadedModel:
+    def _loaded(self, predict: Callable[[Batch], Answer], on_close: Callable[[], Any]) -> LoadedModel:
         return LoadedModel(
             lambda batch: predict(batch.with_tensors(in_order(batch.tensors, self._info))), on_close
         )
@@ -157,10 +157,10 @@ class OfOpenMembers(Composed):
         self._members = list(map(change, self._members))
 
     @abc.abstractmethod
-    def _predict(self, members: list[LoadedMember], batch: Batch) -> Versioned: ...
+    def _predict(self, members: list[LoadedMember], batch: Batch) -> Answer: ...
 
 
-def try_branches(members: Iterable[LoadedMember], batch: Batch, sizes: bool = True) -> Versioned:
+def try_branches(members: Iterable[LoadedMember], batch: Batch, sizes: bool = True) -> Answer:
     """A router's dry run. The answer is the first member's, in types wide enough for all of them."""
     count = len(batch)
     answers = {member.name: named(member.name, member(batch), count) for member in members}
@@ -174,6 +174,6 @@ def try_branches(members: Iterable[LoadedMember], batch: Batch, sizes: bool = Tr
 
 
 def refuse_two_shadows(members: Iterable[Member], own: bool = False) -> None:
-    shadowed = [label(member.name) for member in members if member.info.has_shadow]
+    shadowed = [label(member.name) for member in members if SHADOW in member.info.extras]
     if len(shadowed) + own > 1:
         raise ConfigError(f"a row can have one shadow, but there is another in {shadowed[-1]}")

@@ -11,8 +11,8 @@ import numpy as np
 
 from ..core.columns.reading import group_equal
 from ..core.errors import ConfigError, InputError, describe
-from ..models.base import Versioned
-from ..models.isolation import isolate
+from ..models.base import Answer
+from ..models.blame import isolate
 from ..models.loaded import Batch
 from ..models.outputs import owned
 from .answers import gather, named, require_agreement, take
@@ -73,7 +73,7 @@ class Ensemble(OfOpenMembers):
         weights = self._weights if self._is_weighted else None
         return {"combine": self._combine, "weights": weights, "quorum": self._quorum}
 
-    def _predict(self, members: list[LoadedMember], batch: Batch) -> Versioned:
+    def _predict(self, members: list[LoadedMember], batch: Batch) -> Answer:
         # In the dry run all must answer, or a signature could be fixed that some member never accepts.
         if self._quorum is None or batch.is_dry_run:
             return self._combined(
@@ -81,7 +81,7 @@ class Ensemble(OfOpenMembers):
             )
         return self._with_quorum(members, batch, self._quorum)
 
-    def _with_quorum(self, members: list[LoadedMember], batch: Batch, quorum: int) -> Versioned:
+    def _with_quorum(self, members: list[LoadedMember], batch: Batch, quorum: int) -> Answer:
         errors: dict[int, list[str]] = {}
         masks, answers = zip(*(_where_it_can(member, batch, errors) for member in members), strict=True)
         for causes in errors.values():
@@ -99,7 +99,7 @@ class Ensemble(OfOpenMembers):
             parts.append(("+".join(present), rows, self._combined(present, len(rows))))
         return gather(parts)
 
-    def _combined(self, answers: dict[str, Versioned], count: int, is_dry_run: bool = False) -> Versioned:
+    def _combined(self, answers: dict[str, Answer], count: int, is_dry_run: bool = False) -> Answer:
         outputs = {name: answer.outputs for name, answer in answers.items()}
         if not callable(self._combine):
             require_agreement(list(outputs.items()), is_dry_run)
@@ -110,10 +110,13 @@ class Ensemble(OfOpenMembers):
         else:
             result = self._combine(list(outputs.values()) if self._as_list else outputs)
             result = owned(result, count, "what combine returned")
-        shadow = next((answer.shadow for answer in answers.values() if answer.shadow is not None), None)
-        return Versioned(result, self._who_answered(answers, count), shadow)
+        # Where several members have the same extra, the first member's counts.
+        extras = {
+            name: extra for answer in reversed(answers.values()) for name, extra in answer.extras.items()
+        }
+        return Answer(result, self._who_answered(answers, count), extras)
 
-    def _who_answered(self, answers: dict[str, Versioned], count: int) -> np.ndarray | None:
+    def _who_answered(self, answers: dict[str, Answer], count: int) -> np.ndarray | None:
         """Recorded where it can differ from row to row."""
         if self._quorum is None and all(answer.versions is None for answer in answers.values()):
             return None

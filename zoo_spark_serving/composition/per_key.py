@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..core.errors import ConfigError, InputError, ModelError, concerning, describe, reraised
-from ..models.base import Placement, Versioned
+from ..models.base import Answer, Placement
 from ..models.files import MANIFEST
 from ..models.loaded import Batch, LoadedModel
 from ..scoring.cache import Cache
@@ -103,7 +103,7 @@ class PerKey(Composed):
             check_name_orders(member, dict.fromkeys(self._name_orders, "another member"))
             return member
 
-    def _predict(self, member_for: Callable[[str], LoadedMember], batch: Batch) -> Versioned:
+    def _predict(self, member_for: Callable[[str], LoadedMember], batch: Batch) -> Answer:
         if batch.is_dry_run:  # Each key may have its own number of classes.
             return try_branches(map(member_for, self._tried), batch, sizes=False)
         groups: dict[str | None, list[int]] = {}

@@ -18,8 +18,8 @@ from ..core.columns.table import TABLE, Table, TableSpec, is_table
 from ..core.columns.writing import to_arrow
 from ..core.errors import InputError, ModelError, OutageError, SpoiltProcessError, describe
 from ..core.tensors import Limits, SparseTensor, Specs, Tensor, Tensors, TensorSpec, dtype_of
-from ..models.base import ModelInfo, Placement, Versioned
-from ..models.isolation import is_out_of_memory, raise_if_fatal
+from ..models.base import Answer, ModelInfo, Placement
+from ..models.blame import is_out_of_memory, raise_if_fatal
 from ..models.loaded import Batch, load_model
 from ..models.outages import suppress_refusals
 from ..models.outputs import disagreement, owned
@@ -70,11 +70,11 @@ class LoadedMember:
         declared = {} if self._package.preprocess else self._specs or {}
         self._call, self.close = ModelCall(model, self._package.postprocess, declared), model.close
 
-    def __call__(self, batch: Batch) -> Versioned:
+    def __call__(self, batch: Batch) -> Answer:
         with blaming(self.name, batch.is_dry_run):
             return self.answer(batch)
 
-    def answer(self, batch: Batch) -> Versioned:
+    def answer(self, batch: Batch) -> Answer:
         # The driver knew of every key column, except those of a model that is opened on the worker.
         for column in set(self._info.key_columns) - set(batch.keys):
             raise ModelError(
@@ -112,7 +112,7 @@ class LoadedMember:
             dtype or dtype_of(tensor), tensor.shape[1:], sparse=isinstance(tensor, SparseTensor)
         )
 
-    def _first_call_alone(self, batch: Batch) -> Versioned:
+    def _first_call_alone(self, batch: Batch) -> Answer:
         """A router can leave a member one row of any batch, and ``squeeze()`` then drops the batch axis."""
         in_pair = alone = None
         with suppress_refusals():
@@ -127,8 +127,9 @@ class LoadedMember:
         assert alone is not None
         return alone
 
-    def _run(self, batch: Batch, min_batch: int) -> Versioned:
+    def _run(self, batch: Batch, min_batch: int) -> Answer:
         padded, size = self._call.padded_answer(batch, min_batch)
+        padded.require_success()
         outputs = (
             padded.outputs if self._type is None else as_declared(to_arrow(padded.outputs, size), self._type)
         )

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..core.errors import ConfigError, ModelError, describe
-from ..models.base import Package, Placement, Versioned
+from ..models.base import SHADOW, Answer, Package, Placement
 from ..models.loaded import Batch, LoadedModel
 from ..models.outages import without_waiting
 from .base import Composed, refuse_two_shadows
@@ -40,8 +40,10 @@ class Shadow(Composed):
         refuse_two_shadows(both, own=True)
         self._main, self._shadow, self._share_gpu = both[0], Sealed(both[1]), share_gpu
         # Rows are read as if the shadow were not there.
-        info = dataclasses.replace(shared_info(both[:1]), has_shadow=True)
-        super().__init__(with_routing(info, both), both[:1])
+        info = shared_info(both[:1])
+        super().__init__(
+            dataclasses.replace(with_routing(info, both), extras=(*both[0].info.extras, SHADOW)), both[:1]
+        )
         if both[1].package.traits.costly and not self._traits.costly:
             raise ConfigError(
                 "Shadow: the shadow is costly, so declare the main model costly too, with its output_type"
@@ -84,9 +86,7 @@ class Shadow(Composed):
     def settings(self) -> dict[str, Any]:
         return {"share_gpu": self._share_gpu}
 
-    def _predict(
-        self, main: LoadedMember, shadow: Callable[[], LoadedMember | str], batch: Batch
-    ) -> Versioned:
+    def _predict(self, main: LoadedMember, shadow: Callable[[], LoadedMember | str], batch: Batch) -> Answer:
         answer = main.answer(batch)
         if batch.is_dry_run:
             return answer
@@ -97,4 +97,5 @@ class Shadow(Composed):
             return loaded.answer(batch[positions]).outputs
 
         with without_waiting():  # the shadow's outage must not hold up the main answer
-            return dataclasses.replace(answer, shadow=ShadowAnswers.attempt(call, len(batch)))
+            shadowed = ShadowAnswers.attempt(call, len(batch))
+        return dataclasses.replace(answer, extras={**answer.extras, SHADOW.name: shadowed})

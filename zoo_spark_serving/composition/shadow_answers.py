@@ -14,9 +14,8 @@ from ..core.columns.reading import group_equal
 from ..core.columns.writing import to_arrow
 from ..core.errors import describe
 from ..models.base import Step
-from ..models.isolation import isolate
+from ..models.blame import isolate
 from ..models.outputs import owned, take
-from ..scoring.plan import shadow_type
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +57,7 @@ class ShadowAnswers:
             answers.sources[[source is None for source in answers.sources]] = describe(error)
         return answers
 
-    def __getitem__(self, positions: np.ndarray | slice) -> ShadowAnswers:
+    def take(self, positions: np.ndarray) -> ShadowAnswers:
         return ShadowAnswers(self.sources[positions], self.places[positions])
 
     def after(self, postprocess: Step) -> ShadowAnswers:
@@ -69,7 +68,7 @@ class ShadowAnswers:
     def to_arrow(self, prediction: pa.DataType) -> pa.Array:
         """A shadow stands in for the main model, so it must give the same type."""
         typed = self._through(lambda outputs, count: as_declared(to_arrow(outputs, count), prediction))
-        order, structs, fields = [], [], list(shadow_type(prediction))
+        order, structs, fields = [], [], [pa.field("prediction", prediction), pa.field("error", pa.string())]
         for positions, source in typed._by_source():
             count, answered = len(positions), isinstance(source, _Outputs)
             values = source.value.take(typed.places[positions]) if answered else pa.nulls(count, prediction)

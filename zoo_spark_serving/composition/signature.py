@@ -114,7 +114,7 @@ def with_routing(info: ModelInfo, members: Sequence[Member], key: str | None = N
         info,
         key_columns=tuple(dict.fromkeys([*leading, *own, *(k for each in infos for k in each.key_columns)])),
         model_per_key=bool(leading),
-        has_shadow=info.has_shadow or any(each.has_shadow for each in infos),
+        extras=tuple({extra.name: extra for each in infos for extra in each.extras}.values()),
     )
 
 

@@ -12,7 +12,7 @@ from ..core.columns.cells import with_fitted_types
 from ..core.columns.table import Table, TableSpec
 from ..core.errors import ConfigError, InputError
 from ..core.tensors import SparseTensor, Tensor
-from ..models.base import Versioned
+from ..models.base import Answer
 from ..models.loaded import Batch
 from .answers import gather, named
 from .base import OfOpenMembers, try_branches
@@ -63,7 +63,7 @@ class Split(OfOpenMembers):
     def settings(self) -> dict[str, Any]:
         return {"key": self._key, "weights": self._weights, "salt": self._salt}
 
-    def _predict(self, members: list[LoadedMember], batch: Batch) -> Versioned:
+    def _predict(self, members: list[LoadedMember], batch: Batch) -> Answer:
         if batch.is_dry_run:
             return try_branches(members, batch)
         ends = np.round(np.cumsum(self._weights) / sum(self._weights) * _BUCKETS)

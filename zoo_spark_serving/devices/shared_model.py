@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from ..core.errors import ModelError
-from ..models.base import Versioned
+from ..models.base import Answer
 from ..models.loaded import Batch
 from ..sandbox.child import leave
 from ..sandbox.process import Death, Verdict
@@ -36,9 +36,9 @@ class SharedModel:
         self._despite_others(lambda alone: None)
         return self._runs_there
 
-    def predictions(self, batch: Batch, min_batch: int) -> Versioned:
+    def predictions(self, batch: Batch, min_batch: int) -> Answer:
         limit = self._host.stopwatch.limit
-        answer: Versioned = self._despite_others(lambda alone: RunBatch(batch, min_batch, limit, alone))
+        answer: Answer = self._despite_others(lambda alone: RunBatch(batch, min_batch, limit, alone))
         return answer
 
     def _despite_others(self, errand: Callable[[bool], Errand | None]) -> Any:

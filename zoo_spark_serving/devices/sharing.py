@@ -12,11 +12,10 @@ from dataclasses import dataclass, field
 from typing import Any, cast
 
 import numpy as np
-import pyarrow as pa
 
 from ..core.errors import SpoiltProcessError
-from ..models.base import SideAnswers, Versioned
-from ..models.isolation import is_out_of_memory, raise_if_fatal
+from ..models.base import Answer
+from ..models.blame import is_out_of_memory, raise_if_fatal
 from ..models.loaded import Batch
 from ..models.outages import suppress_refusals, without_waiting
 from ..models.outputs import ListReader
@@ -24,8 +23,7 @@ from ..reading.blocks import MEMORY_BUDGET, Block
 from ..sandbox.child import next_client
 from ..sandbox.stopwatch import Stopwatch, TimeLimit
 from ..scoring.cache import Cache
-from ..scoring.calls import ModelCall, with_outputs
-from ..scoring.sample import score_sample
+from ..scoring.calls import ModelCall, score_sample
 from ..supervised.assignment import Assignment
 from ..supervised.host import Host, settle_in
 
@@ -73,10 +71,10 @@ class RunBatch:
     limit: TimeLimit
     alone: bool
 
-    def run(self, host: Host) -> Versioned:
+    def run(self, host: Host) -> Answer:
         host.stopwatch.limit = self.limit
         try:
-            return _portable(_call_for(host.state).predictions(self.batch, self.min_batch), host.state)
+            return _call_for(host.state).predictions(self.batch, self.min_batch)
         except Exception as error:
             raise_if_fatal(error, self.batch.is_dry_run)
             raise
@@ -157,7 +155,7 @@ def _serve_turn(turn: list[_Waiting]) -> None:
             each.answer(functools.partial(answers.__getitem__, position))
 
 
-def _joined_answers(turn: Sequence[_Waiting]) -> list[Versioned] | None:
+def _joined_answers(turn: Sequence[_Waiting]) -> list[Answer] | None:
     """None where the call fails. Each batch then runs alone, so that an error reaches only its own task."""
     requests, host = [cast(RunBatch, each.errand) for each in turn], turn[0].host
     ends = np.cumsum([len(each.batch) for each in requests]).tolist()
@@ -165,8 +163,8 @@ def _joined_answers(turn: Sequence[_Waiting]) -> list[Versioned] | None:
     try:
         with host.being_asked(alone=False), without_waiting():
             answer = _call_for(host.state).predictions(_joined(requests), requests[0].min_batch)
-            spans = map(slice, [0, *ends], ends)
-            return [_portable(with_outputs(answer, answer.outputs[at], at), host.state) for at in spans]
+            spans = map(np.arange, [0, *ends], ends)
+            return [answer.at(at, answer.outputs.take(at)) for at in spans]
     except Exception as error:
         if is_out_of_memory(error):
             _query_of(host.state).most_joined = ends[-1] // 2
@@ -197,19 +195,4 @@ def _query_of(work: Assignment) -> _Query:
 
 def _call_for(work: Assignment) -> ModelCall:
     model, steps = work.cargo.load(work.placement, work.plan)
-    return ModelCall.of(model, steps, work.plan.signature.inputs, _query_of(work).lists)
-
-
-@dataclass(frozen=True)
-class _WrittenShadow:
-    """A shadow's answers may be any objects, so they cross as their column."""
-
-    column: pa.Array
-
-    def to_arrow(self, prediction: pa.DataType) -> pa.Array:
-        return self.column
-
-
-def _portable(answer: Versioned, work: Assignment) -> Versioned:
-    shadow = answer.shadow and _WrittenShadow(answer.shadow.to_arrow(work.plan.signature.prediction))
-    return Versioned(answer.outputs, answer.versions, cast(SideAnswers | None, shadow))
+    return ModelCall.for_job(model, work.plan, steps, _query_of(work).lists)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
@@ -10,13 +10,14 @@ import numpy as np
 import pyarrow as pa
 
 from ..core.columns.table import TableSpec
+from ..core.errors import InputError, describe
 from ..core.tensors import Specs, Tensors
 
 Predict: TypeAlias = Callable[[Tensors], Any]
 """Takes ``{input: batch}`` and returns an array, or a dict or tuple of them, with the batch on axis 0.
 
-The batch is the function's own copy. Any exception is a bad row, found by bisection, except ``ModelError``,
-``ImportError`` and running out of memory.
+The batch is the function's own copy. If it raises, the batch is halved until the bad row is found. ``ModelError``,
+``ImportError`` and running out of memory are not blamed on a row.
 """
 
 Step: TypeAlias = Callable[[Any], Any]
@@ -29,6 +30,9 @@ arrays, or a list with one array or dict per instance where shapes differ. It ma
 
 KEY_PREFIX = "key:"
 """A user's recipe that lists ``key_columns`` gets each as ``batch[KEY_PREFIX + column]``: strings, None for null."""
+
+SHADOW = pa.field("shadow", pa.struct([("prediction", pa.null()), ("error", pa.string())]))
+"""The extra column of ``zs.Shadow``."""
 
 
 @dataclass(frozen=True)
@@ -54,14 +58,18 @@ class ModelInfo:
     float_dtype: str | None = None
     """The dtype for float inputs; None takes them as they come."""
     likely_inputs: Specs | None = None
-    """Read off the first layer. Tried only where a batch has no usable row."""
+    """A guess from the model's first layer. It is tried only where the job has no usable row."""
     min_batch: int = 1
     max_batch: int | None = None
     key_columns: tuple[str, ...] = ()
-    """Columns that route a row rather than feed the model."""
+    """The columns that choose which member answers a row. They are not inputs."""
     model_per_key: bool = False
     """Rows of one key are best scored together, since the next key may have to load a model."""
-    has_shadow: bool = False
+    extras: tuple[pa.Field, ...] = ()
+    """The result columns that its answers add, with the type for one instance.
+
+    In a struct, a field of the null type takes the type of the job's predictions.
+    """
     takes_other_inputs: bool = False
     """It has ``**kwargs``, so names beyond ``input_names`` are no mistake."""
     column_names: tuple[str, ...] = ()
@@ -75,21 +83,27 @@ class ModelInfo:
     kept_dtypes: tuple[str, ...] = ()
     """A column of one of these dtypes reaches it unchanged, whatever dtype its signature has."""
     later_columns: TableSpec | None = None
-    """For an estimator that does not say what it takes: the columns that a step further inside it knows.
+    """The columns that a later step was fitted on, for a Pipeline whose first step records none.
 
-    Unless they are open, they are most likely its own, and stand in where no job or example shows any.
+    Where the job and ``example`` show no columns, these are used as the model's, unless the spec is open.
     """
     may_skip_zeros: bool = False
-    """It may have been fitted on a sparse matrix, and then takes what that left out for missing."""
+    """It may have been fitted on a sparse matrix, in which case it treats a zero that is not stored as missing."""
     gives_labels: bool = False
     is_half_precision: bool = False
     """Its answers round so coarsely that another batch or another machine may flip a label."""
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Pickles of earlier releases have the flag ``has_shadow`` in place of ``extras``."""
+        vars(self).update(state | ({"extras": (SHADOW,)} if state.pop("has_shadow", False) else {}))
+
     def _version_parts(self) -> dict[str, Any]:
         """A field that a later release adds must leave the versions of other models as they are."""
-        return {
+        parts = {
             each.name: value for each in fields(self) if (value := getattr(self, each.name)) != each.default
         }
+        # An Arrow field pickles differently in each release of pyarrow, so only its name counts.
+        return parts | ({"extras": [extra.name for extra in self.extras]} if self.extras else {})
 
 
 @dataclass(frozen=True)
@@ -114,12 +128,14 @@ class Traits:
 class Recipe(Protocol):
     """Holds a model in a form that pickles. Tensors and arrays inside it travel without copies.
 
-    It may also have ``holds_live_code``, if what it pickles to can change between jobs, and ``runs_on``, the
-    engine that ``repr(scorer)`` shows, and ``uses_gpu = False``.
-    ``load`` may return a ``LoadedModel``, which can be closed.
-    ``with_options(zs.Model)`` gives a recipe that honours ``method``, ``params`` and ``takes``, or refuses them.
-    A recipe that copies the user's object has ``plain_route(copied)``. That gives a recipe which calls the object
-    itself, or with ``copied`` a new copy of it, or None once the object is gone. The driver compares their answers.
+    ``load`` may return a ``LoadedModel``, which can be closed. A recipe may also have these members:
+
+    - ``holds_live_code``: true if its pickle can change between jobs, as a notebook's function can.
+    - ``runs_on``: the name of the engine, which ``repr(scorer)`` shows.
+    - ``uses_gpu``: false if it never runs on a GPU.
+    - ``with_options(zs.Model)``: a recipe that honours ``method``, ``params`` and ``takes``.
+    - ``plain_route(copied)``: for a recipe that holds a copy of the user's object, a recipe that calls the object
+      itself, or with ``copied`` a new copy. The driver compares their answers. It is None once the object is gone.
     """
 
     def describe(self) -> ModelInfo: ...
@@ -132,23 +148,52 @@ def uses_gpu(recipe: Recipe) -> bool:
 
 
 class SideAnswers(Protocol):
-    """A second model's answer or error for each instance of a batch. None of these methods raises for a row."""
+    """An extra that holds a second model's raw outputs. They still have to go through the job's own steps."""
 
-    def __getitem__(self, positions: np.ndarray | slice) -> SideAnswers: ...
+    def take(self, positions: np.ndarray) -> SideAnswers: ...
 
     def after(self, postprocess: Step) -> SideAnswers: ...
 
-    def to_arrow(self, prediction: pa.DataType) -> pa.Array:
-        """The entries of the ``shadow`` column."""
+    def to_arrow(self, prediction: pa.DataType) -> pa.Array: ...
 
 
 @dataclass(frozen=True)
-class Versioned:
-    """What a predict function returns to name the model that answered each instance."""
+class Answer:
+    """What a model says about a batch. A predict function may return one in place of its bare outputs.
+
+    Every part has one entry for each instance of the batch.
+    """
 
     outputs: Any
     versions: np.ndarray | None = None
-    shadow: SideAnswers | None = None
+    """The name of the model that answered each instance, where a router has chosen among several."""
+    extras: Mapping[str, pa.Array | SideAnswers] = field(default_factory=dict)
+    """The values of the result columns that ``ModelInfo.extras`` declares, by name."""
+    errors: Sequence[str | None] | None = None
+    """A message for each instance that failed, and None for the others. A failed instance's output is ignored.
+
+    A model that knows which instances failed saves the calls that halving the batch would take.
+    """
+
+    def at(self, positions: np.ndarray, outputs: Any) -> Answer:
+        """The answer for some of the instances. The caller has already picked their ``outputs``."""
+        return Answer(
+            outputs,
+            None if self.versions is None else self.versions[positions],
+            {name: extra.take(positions) for name, extra in self.extras.items()},
+            None if self.errors is None else [self.errors[position] for position in positions],
+        )
+
+    def failures(self) -> list[tuple[int, str]]:
+        """The position of each failed instance, with its message as one safe line."""
+        errors = enumerate(() if self.errors is None else self.errors)
+        return [(at, describe(InputError(message))) for at, message in errors if message is not None]
+
+    def require_success(self) -> Answer:
+        """Raises the first error, for callers that need an output for every instance."""
+        for _, message in self.failures():
+            raise InputError(message)
+        return self
 
 
 @dataclass(frozen=True)
@@ -163,9 +208,9 @@ class Package:
     format: str = "auto"
     version: str | None = None
     samples: list[Tensors] = field(default_factory=list)
-    """Instances known to score, for the dry run where zeros and ones would not do."""
+    """Instances that are known to score. The dry run uses them for a model that refuses zeros and ones."""
     name_orders: tuple[tuple[str, ...], ...] = ()
-    """Names that rows use and the model does not, each set in the order in which it meets the model."""
+    """For rows whose names are not the model's: each set of such names, in the order of the model's inputs."""
     rows: tuple[Tensors, ...] = ()
     """Some of a job's own instances, on which to check an export. They are never stored or shipped."""
     output_type: str | None = None

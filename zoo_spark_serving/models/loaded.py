@@ -13,10 +13,10 @@ import pyarrow as pa
 
 from ..core.columns.writing import to_arrow
 from ..core.errors import ModelError, reraised
+from ..core.stages import UNTIMED, doing
 from ..core.tensors import Tensors
-from .activity import UNTIMED, doing
-from .base import KEY_PREFIX, Placement, Predict, Recipe, Versioned
-from .isolation import note_use_of_a_gpu
+from .base import KEY_PREFIX, Answer, Placement, Predict, Recipe
+from .blame import note_use_of_a_gpu
 from .outages import patiently
 
 
@@ -30,7 +30,7 @@ class Batch:
     is_dry_run: bool = False
     """The driver is trying the model. Keys are None then, and a router runs all its branches to compare them."""
     raw_outputs: list[pa.Array | None] | None = None
-    """Where the driver collects what models return before a step, such as argmax, hides small differences."""
+    """The driver collects outputs here before ``postprocess``, since a step such as argmax hides small differences."""
 
     def __len__(self) -> int:
         return len(next(iter(self.tensors.values())))
@@ -46,42 +46,44 @@ class Batch:
     def note_raw_output(self, output: Any) -> None:
         if self.raw_outputs is not None:
             self.raw_outputs.append(None)
-            with contextlib.suppress(Exception):  # some outputs fit no column until a step has had them
+            with contextlib.suppress(Exception):  # Some outputs fit a column only after the step.
                 self.raw_outputs[-1] = to_arrow(output, len(self))
 
 
 class LoadedModel:
     """``on_close`` lets go of what the model holds outside Python's memory, such as files or a process."""
 
-    def __init__(
-        self, answer: Callable[[Batch], Versioned], on_close: Callable[[], Any] | None = None
-    ) -> None:
+    def __init__(self, answer: Callable[[Batch], Answer], on_close: Callable[[], Any] | None = None) -> None:
         self.answer, self._on_close = answer, on_close
         self._users, self._is_closed = 0, False
         self.stays_on_cpu = False
-        """It was offered a GPU, and cannot use it."""
+        """True for a model that was offered a GPU and cannot use it."""
         self.has_reproduced: set[str] = set()
-        """The digests of the driver's answers that it has given too."""
+        """The digests of the driver's reference answers that this copy of the model has matched."""
 
     @classmethod
     def of(cls, predict: Predict, on_close: Callable[[], Any] | None = None) -> LoadedModel:
         """For a plain function of the tensors."""
 
-        def answer(batch: Batch) -> Versioned:
+        def answer(batch: Batch) -> Answer:
             output = predict(
                 batch.tensors | {KEY_PREFIX + name: key.copy() for name, key in batch.keys.items()}
             )
-            return output if isinstance(output, Versioned) else Versioned(output)
+            return output if isinstance(output, Answer) else Answer(output)
 
         return cls(answer, on_close)
 
     def __call__(self, tensors: Tensors) -> Any:
-        """As a ``Predict``."""
+        """Lets a loaded model stand wherever a plain predict function does."""
         answer = self.answer(Batch(tensors))
-        return answer.outputs if answer.versions is None and answer.shadow is None else answer
+        return (
+            answer.outputs
+            if answer.versions is None and not answer.extras and answer.errors is None
+            else answer
+        )
 
     def close(self) -> None:
-        """Takes effect once, and not before the model is out of use."""
+        """Calls ``on_close`` once. If the model is in use, that waits until the last user has finished."""
         self._is_closed = True
         if self._on_close and not self._users:
             on_close, self._on_close = self._on_close, None
@@ -117,7 +119,7 @@ def load_model(recipe: Recipe, placement: Placement) -> LoadedModel:
 
 @contextlib.contextmanager
 def _on_gpu(device: str) -> Iterator[None]:
-    """A bare ``cuda`` then means this GPU. TF32, the default for convolutions, would round float32 unasked."""
+    """Makes a bare ``cuda`` mean this GPU, and turns off TF32, which by default rounds float32 convolutions."""
     torch = sys.modules.get("torch")
     if torch is None or not torch.cuda.is_available():
         yield

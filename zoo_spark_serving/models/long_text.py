@@ -13,7 +13,7 @@ from ..core.errors import ConfigError, InputError
 from ..core.tensors import Tensors, as_batch_of_one
 from ..processing.steps import run_preprocess
 from ..processing.text import Tokenize
-from .base import ModelInfo, Package, Placement, Recipe, Versioned, uses_gpu
+from .base import Answer, ModelInfo, Package, Placement, Recipe, uses_gpu
 from .loaded import Batch, LoadedModel, load_model
 
 _PIECES_AT_ONCE = 16
@@ -69,7 +69,7 @@ class Measured:
     def load(self, placement: Placement) -> LoadedModel:
         model = load_model(self.recipe, placement)
 
-        def answer(batch: Batch) -> Versioned:
+        def answer(batch: Batch) -> Answer:
             self.measure(batch.tensors)
             return model.answer(batch)
 
@@ -98,7 +98,7 @@ class Chunked:
     def load(self, placement: Placement) -> LoadedModel:
         model = load_model(self.package.recipe, placement)
 
-        def answer(batch: Batch) -> Versioned:
+        def answer(batch: Batch) -> Answer:
             if len(batch.tensors) > 1:
                 raise InputError('long_text="chunk" takes one text, and got a pair')
             texts = np.asarray(next(iter(batch.tensors.values()))).tolist()
@@ -113,9 +113,7 @@ class Chunked:
                 ],
                 ["start", "end", "prediction"],
             )
-            return Versioned(
-                pa.ListArray.from_arrays(np.cumsum([0, *map(len, spans)], dtype=np.int32), entries)
-            )
+            return Answer(pa.ListArray.from_arrays(np.cumsum([0, *map(len, spans)], dtype=np.int32), entries))
 
         return LoadedModel(answer, model.close)
 

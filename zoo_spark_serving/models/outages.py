@@ -1,4 +1,4 @@
-"""Failures that are no row's fault and may pass: telling them, and waiting them out."""
+"""Recognising failures that may pass, such as a service that is down, and waiting for them to end."""
 
 from __future__ import annotations
 
@@ -9,19 +9,19 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-import tenacity
-
 from ..core.errors import OutageError, Retryable, describe
-from .activity import UNTIMED, doing
+from ..core.stages import UNTIMED, doing
 
 log = logging.getLogger("zoo_spark_serving")
 
 T = TypeVar("T")
 
 RETRY_DELAYS = (0.5, 1, 2, 4, 8, 16)
-"""Seconds before each new try."""
+"""The seconds to wait before each new try."""
+_RATE_LIMIT_RETRIES = 3
+"""HTTP 429 gets only a few tries, since it may come from a host that one row names and that never relents."""
 
-# By name, since requests, urllib3, httpx, redis and botocore each have their own, apart from Python's.
+# These are matched by class name, since requests, urllib3, httpx, redis and botocore each define their own.
 _CONNECTION_FAILURES = {
     "ConnectionError", "TimeoutError", "gaierror", "Timeout", "NewConnectionError", "ProtocolError",
     "NetworkError", "TimeoutException", "RemoteProtocolError", "APIConnectionError",
@@ -34,25 +34,46 @@ _may_wait = contextvars.ContextVar("may_wait", default=True)
 
 
 def is_connection_failure(error: BaseException) -> bool:
-    """It may be an outage, or a row that names a dead host: only other rows can tell."""
-    return not isinstance(error, Retryable) and any(map(_is_about_a_connection, _chain(error)))
+    """Such an error may be an outage, or come from a row that names a dead host. Only other rows can tell."""
+    return not isinstance(error, Retryable) and any(
+        _status_of(cause) in _UNAVAILABLE
+        or any(k.__name__ in _CONNECTION_FAILURES for k in type(cause).__mro__)
+        for cause in _causes(error)
+    )
 
 
 def patiently(call: Callable[[], T]) -> T:
-    """Tries again for as long as the call raises ``Retryable``, and in the end raises ``OutageError``."""
-    try:
-        return _within_rate_limit(call)
-    except Exception as error:
-        if not (_retryable_in(error) and _may_wait.get()):
-            raise
-        _wait(RETRY_DELAYS[0], error)
-    return _retrying()(
-        _within_rate_limit, call
-    )  # Only now, since setting that up costs more than decoding a row.
+    """Calls again after each ``Retryable``, and raises ``OutageError`` once the delays are used up.
+
+    A rate limit is waited out too, since halving the batch to look for a bad row would send yet more requests.
+    """
+    outages = rate_limits = 0
+    while True:
+        try:
+            return call()
+        except Exception as error:
+            retryable = next((each for each in _causes(error) if isinstance(each, Retryable)), None)
+            if not _may_wait.get() or isinstance(retryable, OutageError):
+                raise
+            if retryable is None:
+                if rate_limits == _RATE_LIMIT_RETRIES or _TOO_MANY_REQUESTS not in map(
+                    _status_of, _causes(error)
+                ):
+                    raise
+                seconds, rate_limits = RETRY_DELAYS[rate_limits], rate_limits + 1
+            elif outages < len(RETRY_DELAYS):
+                seconds, outages, rate_limits = RETRY_DELAYS[outages], outages + 1, 0
+            else:
+                raise OutageError(
+                    f"still failing after {outages + 1} tries in {sum(RETRY_DELAYS):g} s, and no row is to blame: "
+                    f"{describe(retryable)}"
+                ) from retryable
+            _wait(seconds, retryable or error)
 
 
 @contextlib.contextmanager
 def without_waiting() -> Iterator[None]:
+    """Inside this block, ``patiently`` calls only once."""
     token = _may_wait.set(False)
     try:
         yield
@@ -62,7 +83,7 @@ def without_waiting() -> Iterator[None]:
 
 @contextlib.contextmanager
 def suppress_refusals() -> Iterator[None]:
-    """For a trial that the model may refuse. An outage says nothing about the model, and so gets through."""
+    """For a trial call that the model may refuse. An outage says nothing about the model, so it is still raised."""
     try:
         yield
     except OutageError:
@@ -71,73 +92,23 @@ def suppress_refusals() -> Iterator[None]:
         pass
 
 
-def _within_rate_limit(call: Callable[[], T]) -> T:
-    """Looking for a bad row would send yet more requests. Few waits, since a row's own host may never relent."""
-    for seconds in RETRY_DELAYS[:3]:
-        try:
-            return call()
-        except Exception as error:
-            is_limited = _TOO_MANY_REQUESTS in map(_status_of, _chain(error)) and not _retryable_in(error)
-            if not (is_limited and _may_wait.get()) or isinstance(error, OutageError):
-                raise
-            _wait(seconds, error)
-    return call()
-
-
-def _retrying() -> tenacity.Retrying:
-    def wait(state: tenacity.RetryCallState) -> None:
-        _wait(RETRY_DELAYS[state.attempt_number], _error_of(state))
-
-    def give_up(state: tenacity.RetryCallState) -> None:
-        cause = _retryable_in(_error_of(state))
-        assert cause is not None
-        tries = f"{len(RETRY_DELAYS) + 1} tries in {sum(RETRY_DELAYS):g} s"
-        raise OutageError(
-            f"still failing after {tries}, and no row is to blame: {describe(cause)}"
-        ) from cause
-
-    return tenacity.Retrying(
-        retry=tenacity.retry_if_exception(lambda error: _retryable_in(error) is not None),
-        stop=tenacity.stop_after_attempt(len(RETRY_DELAYS)),
-        before_sleep=wait,
-        retry_error_callback=give_up,
-    )
-
-
-def _error_of(state: tenacity.RetryCallState) -> BaseException:
-    error = state.outcome.exception() if state.outcome else None
-    assert error is not None
-    return error
-
-
 def _wait(seconds: float, error: BaseException) -> None:
-    log.warning("trying again in %g s: %s", seconds, describe(_retryable_in(error) or error))
+    log.warning("trying again in %g s: %s", seconds, describe(error))
     with doing("waiting", UNTIMED):
         time.sleep(seconds)
 
 
-def _retryable_in(error: BaseException) -> BaseException | None:
-    """Our own errors name the stage, and keep the user's as their cause."""
-    found = next((each for each in _chain(error) if isinstance(each, Retryable)), None)
-    return None if isinstance(found, OutageError) else found
-
-
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    """The error, and those that led to it. Our own errors name the stage, and keep the user's as their cause."""
     for _ in range(_DEEPEST_CAUSE):
         if error is None:
             return
         yield error
-        reason = getattr(error, "reason", None)  # where urllib keeps the cause
+        reason = getattr(error, "reason", None)  # urllib keeps the cause here.
         error = error.__cause__ or (reason if isinstance(reason, BaseException) else None)
 
 
 def _status_of(error: BaseException) -> object:
-    response = getattr(error, "response", None)
-    is_urllibs = type(error).__module__ == "urllib.error"
-    return getattr(error, "code", None) if is_urllibs else getattr(response, "status_code", None)
-
-
-def _is_about_a_connection(error: BaseException) -> bool:
-    return _status_of(error) in _UNAVAILABLE or any(
-        kind.__name__ in _CONNECTION_FAILURES for kind in type(error).__mro__
-    )
+    if type(error).__module__ == "urllib.error":
+        return getattr(error, "code", None)
+    return getattr(getattr(error, "response", None), "status_code", None)

@@ -19,9 +19,9 @@ from ..models.base import Placement
 from ..reading.columns import Column, InputColumns
 from ..reading.tables import table_source, type_of
 from ..sandbox.process import Home
-from ..scoring.cargo import Cargo
+from ..scoring.observers import ErrorPolicy
 from ..scoring.pipeline import Pipeline
-from ..scoring.sample import usable_model
+from ..scoring.shipped import ShippedModel, usable_model
 from ..supervised.assignment import Assignment
 from ..supervised.supervisor import Lessons, Supervisor
 from .first_rows import Cost, FirstRows, spread
@@ -39,10 +39,11 @@ def predict(planner: Planner, values: Any, many: bool, reply: str | Codec | None
     rows = FirstRows(lambda count: spread(inputs, count, source.for_table), lambda: Cost.NOTHING)
     job = planner.plan(source, rows, list(map(type_of, inputs)), many=many, reply=reply)
     pipeline = _supervisor(planner, job, placement) or _in_this_process(job, placement)
+    scored = ErrorPolicy(job.plan.settings, sees_whole_input=True)(pipeline.score([columns]))
     schema = job.plan.schema
-    batches = [pa.RecordBatch.from_arrays(results, schema=schema) for _, results in pipeline.score([columns])]
-    pipeline.policy.judge(is_whole_input=True)
-    return pa.Table.from_batches(batches, schema)
+    return pa.Table.from_batches(
+        [pa.RecordBatch.from_pydict(each.results, schema) for each in scored], schema
+    )
 
 
 def _in_this_process(job: Job, placement: Placement) -> Pipeline:
@@ -55,7 +56,7 @@ def _supervisor(planner: Planner, job: Job, placement: Placement) -> Supervisor 
     if not settings.isolates(on_gpu=placement.device != "cpu"):
         return None
     try:
-        cargo = Cargo.pack(job.recipe, job.pickled(), job.steps, job.sample, reference=job.reference())
+        cargo = ShippedModel.pack(job.recipe, job.pickled(), job.steps, job.sample, reference=job.reference())
     except ConfigError:  # It cannot be pickled, which predict has never asked for by itself.
         if settings.always_isolates:
             raise

@@ -33,9 +33,9 @@ from ..reading.columns import InputColumns
 from ..reading.events.spec import Events
 from ..reading.pairs import pair_inputs, takes_pairs
 from ..reading.values import field_names
-from ..scoring.cargo import Cargo
 from ..scoring.plan import Plan, Reply, Signature, Steps
 from ..scoring.settings import Settings
+from ..scoring.shipped import ShippedModel
 from ..supervised.link import Pool
 from ..supervised.surroundings import Surroundings
 from .binding import bind, refuse_sparse_rows
@@ -298,7 +298,7 @@ class Planner:
         return SupervisedRun(
             LoadedModel(lambda batch: self._load_on_cpu().answer(batch)), setup.info, steps,
             setup.settings.fixed_batch_size, output_type,
-            process=self._trial, pack=lambda: Cargo.pack(recipe, pickled, steps),
+            process=self._trial, pack=lambda: ShippedModel.pack(recipe, pickled, steps),
         )  # fmt: skip
 
     def _safe_to_read(self, rows: FirstRows | None) -> FirstRows | None:

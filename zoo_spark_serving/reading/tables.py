@@ -31,7 +31,7 @@ from ..core.columns.table import (
 )
 from ..core.errors import ConfigError, DecodeError, InputError, describe
 from ..core.tensors import Tensor
-from ..models.isolation import isolate
+from ..models.blame import isolate
 from .blocks import Block, Failures
 from .columns import Column, InputColumns, holds_payloads, payloads_of
 from .conform import Fitter, needs_many

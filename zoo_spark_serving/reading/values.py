@@ -13,8 +13,8 @@ import orjson
 from .. import codecs
 from ..codecs.base import Cells, Codec, DecodeOptions, Layout, Request, is_built_in
 from ..core.errors import DecodeError, InputError, OutageError, describe
+from ..core.stages import doing
 from ..core.tensors import SparseTensor, Tensor, Tensors
-from ..models.activity import doing
 from ..models.outages import patiently
 
 _ENVELOPES = {

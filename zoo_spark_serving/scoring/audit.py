@@ -14,17 +14,17 @@ from ..core.errors import ModelError
 from .plan import Plan
 
 _FIRST_ROWS = 1024
-"""The driver has looked at about this many."""
+"""The first audit comes after this many rows, which is about as many as the driver has checked."""
 _LONGEST_INTERVAL = 2**20
 _SHARE, _ALLOWANCE_SECONDS = 0.01, 0.01
 """The audits may take this share of the time that the worker has been busy, and this much more."""
 _LONGEST_WAIT_SECONDS = 0.05
-"""Between two slices the worker reads and writes rows. A longer pause is idleness."""
+"""A pause between slices counts as work up to this length, since Spark reads and writes rows in it."""
 _MOST_ROWS, _CALL_SECONDS = 128, 0.002
 
 
 class Audit:
-    """One worker's schedule for one query."""
+    """Decides when a worker audits the rows of one query, and raises if a row's answer depends on other rows."""
 
     def __init__(self, plan: Plan) -> None:
         signature = plan.signature
@@ -38,7 +38,7 @@ class Audit:
         self._random = np.random.default_rng()
 
     def is_due(self, rows: int, seconds: float) -> bool:
-        """Counts a slice that has been scored."""
+        """Counts a slice that has been scored, and says whether to audit it."""
         self._rows, self._scoring_seconds = self._rows + rows, self._scoring_seconds + seconds
         before, self._last_at = self._last_at, time.perf_counter()
         self._busy_seconds += min(self._last_at - before, seconds + _LONGEST_WAIT_SECONDS)
@@ -47,14 +47,14 @@ class Audit:
         return self._is_on and rows > 1 and self._rows >= self._next_at and is_paid_for
 
     def run(
-        self, score: Score, answers: Answers, find_nulls: Callable[[], np.ndarray], batch_size: int,
+        self, score: Score, answers: Answers, has_null: np.ndarray, batch_size: int,
         show: Callable[[int], str],
     ) -> None:  # fmt: skip
-        """``answers`` are those that the slice's rows have got. Rows with a null are the likeliest to mix."""
+        """Scores some rows again, and compares with their ``answers``. Rows with a null are tried first."""
         started = time.perf_counter()
         good = np.flatnonzero(answers.predictions.is_valid())
         ranked = self._random.permutation(good)
-        ranked = ranked[np.argsort(~find_nulls()[ranked], kind="stable")]
+        ranked = ranked[np.argsort(~has_null[ranked], kind="stable")]
         if len(good) > 1:
             first = max(int(np.searchsorted(good, ranked[0])) - batch_size // 2, 0)
             batch = good[first : first + max(batch_size, 2)]
@@ -64,7 +64,7 @@ class Audit:
             )
             self._is_on = finding.rounding < math.inf
             for each in finding.dependences:
-                # One label may have been a tie.
+                # One changed label may have been a tie, so it takes two of those to stop the job.
                 self._doubts += 2 if each.is_in_numbers else self._counts_labels
                 if self._doubts >= 2:
                     raise ModelError(

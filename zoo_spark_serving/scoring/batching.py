@@ -31,7 +31,7 @@ class Growth:
     def note(self, given: float, made: float) -> None:
         like = int(given).bit_length()
         if made >= self._seen.get(like, (0, 0))[1]:
-            self._seen = {**self._seen, like: (max(given, 1), made)}  # another thread may be reading the old
+            self._seen = {**self._seen, like: (max(given, 1), made)}  # Another thread may read the old dict.
 
     def expected(self, given: float) -> float:
         """For a size not yet seen, assume that the output grows with its square, as attention maps do."""
@@ -46,7 +46,7 @@ class BatchSizer:
 
     def __init__(self, plan: Plan, device: str) -> None:
         fixed, signature = plan.settings.fixed_batch_size, plan.signature
-        is_table = table_in(signature.inputs) or plan.info.takes_missing  # or an estimator of arrays
+        is_table = table_in(signature.inputs) or plan.info.takes_missing  # Estimators of arrays count too.
         smallest, largest = (_SMALLEST_TABLE, _LARGEST_TABLE) if is_table else (_SMALLEST, _LARGEST)
         self._ceiling = min(fixed or signature.max_batch or largest, plan.info.max_batch or math.inf)
         self._budget = math.inf if fixed else MEMORY_BUDGET * (1 if device == "cpu" else 4)
@@ -56,7 +56,7 @@ class BatchSizer:
         by_time = 2 ** math.floor(math.log2(_CALL_SECONDS / max(signature.seconds, 1e-9)))
         self.size = int(max(self._floor, min(self._ceiling, by_time)))
         self.cap: int | None = None
-        """Set from outside, after a larger batch got the process killed."""
+        """An upper bound that the supervisor sets after a larger batch has got the process killed."""
         row, model_input, prediction = signature.sizes
         self.in_preprocess, self.in_model = Growth(row, model_input), Growth(model_input, prediction)
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Sized
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -10,19 +11,19 @@ import pyarrow as pa
 
 from ..core.columns.table import is_table
 from ..core.columns.writing import check_batch_axis, to_arrow
-from ..core.errors import InputError, describe
+from ..core.errors import ContractError, InputError, describe
+from ..core.stages import doing
 from ..core.tensors import SparseTensor, Specs, Tensors, as_batch_of_one
-from ..models.activity import doing
-from ..models.base import ModelInfo, Step, Versioned
+from ..models.base import Answer, ModelInfo, Step
 from ..models.binding import input_names_for
-from ..models.isolation import blaming_content, is_out_of_memory, raise_if_fatal
+from ..models.blame import blaming_content, is_out_of_memory, raise_if_fatal
 from ..models.loaded import Batch, LoadedModel
 from ..models.outages import patiently
 from ..models.outputs import ListReader
 from ..processing.steps import run_preprocess
 from ..reading.blocks import Block, regroup
 from ..reading.casts import cast_tensor
-from .plan import Steps
+from .plan import Plan, Steps
 
 
 class PostprocessError(InputError):
@@ -30,7 +31,7 @@ class PostprocessError(InputError):
 
 
 def materialise(tensors: Tensors, specs: Specs) -> Tensors:
-    """Dense or sparse as declared, and a copy: code that works in place must not spoil a retry."""
+    """Makes each tensor dense or sparse, as declared. It is a copy, so code that works in place spoils no retry."""
     result: Tensors = {}
     for name, tensor in tensors.items():
         wants_sparse = name in specs and specs[name].sparse
@@ -42,7 +43,7 @@ def materialise(tensors: Tensors, specs: Specs) -> Tensors:
 
 
 def preprocessed(step: Step, block: Block, specs: Specs, info: ModelInfo) -> list[Block]:
-    """The model's inputs, in a block for each shape."""
+    """Runs ``preprocess``, and gives the model's inputs in one block for each shape."""
 
     def run() -> Any:
         tensors = materialise({name: block.tensors[name] for name in specs}, specs)
@@ -70,75 +71,99 @@ def preprocessed(step: Step, block: Block, specs: Specs, info: ModelInfo) -> lis
 
 
 def dry_batch(block: Block, info: ModelInfo, raw_outputs: list[pa.Array | None] | None = None) -> Batch:
-    """For a trial, which has no routing keys."""
+    """A batch for a trial call. Its routing keys are all None."""
     keys = {column: np.full(len(block), None, object) for column in info.key_columns}
     return Batch(block.tensors, keys, is_dry_run=True, raw_outputs=raw_outputs)
 
 
-class Predictor(Protocol):
-    """A ``ModelCall``, here or in another process."""
+def score_sample(sample: Tensors, plan: Plan, steps: Steps, call: Predictor) -> None:
+    """Scores the instance that the driver has scored, and raises whatever the steps or the model raise."""
+    block = Block.of_rows(np.arange(1), sample)
+    if steps.preprocess is not None:
+        block = preprocessed(steps.preprocess, block, plan.signature.inputs, plan.info)[0]
+    call.predictions(dry_batch(block, plan.info), plan.signature.min_batch).require_success()
 
-    def predictions(self, batch: Batch, min_batch: int) -> Versioned: ...
+
+class Predictor(Protocol):
+    """A ``ModelCall``, or something that passes the batch on to one in another process."""
+
+    def predictions(self, batch: Batch, min_batch: int) -> Answer: ...
 
 
 @dataclass(frozen=True)
 class ModelCall:
-    """Pads a batch to the least that the model takes, predicts, and runs ``postprocess``."""
+    """Pads a batch to the least size that the model takes, predicts, and runs ``postprocess``."""
 
     model: LoadedModel
     postprocess: Step | None
     specs: Specs
-    """What ``materialise`` goes by: empty after a preprocess step, whose results are taken as they are."""
+    """These say which inputs are sparse. They are empty after ``preprocess``, whose results are left as they are."""
+    prediction_type: pa.DataType | None = None
+    """A trial call does not know it yet, and so gives no extras."""
     _lists: ListReader = field(default_factory=ListReader)
 
     @classmethod
-    def of(cls, model: LoadedModel, steps: Steps, specs: Specs, lists: ListReader | None = None) -> ModelCall:
-        return cls(model, steps.postprocess, {} if steps.preprocess else specs, lists or ListReader())
+    def for_trial(cls, model: LoadedModel, steps: Steps, specs: Specs) -> ModelCall:
+        return cls(model, steps.postprocess, {} if steps.preprocess else specs)
 
-    def predictions(self, batch: Batch, min_batch: int) -> Versioned:
-        """With the outputs as one Arrow array."""
+    @classmethod
+    def for_job(
+        cls, model: LoadedModel, plan: Plan, steps: Steps, lists: ListReader | None = None
+    ) -> ModelCall:
+        call = cls.for_trial(model, steps, plan.signature.inputs)
+        return replace(call, prediction_type=plan.signature.prediction, _lists=lists or call._lists)
+
+    def predictions(self, batch: Batch, min_batch: int) -> Answer:
+        """The answer for the batch's own instances, with the outputs and each extra as an Arrow array."""
         answer, size = self.padded_answer(batch, min_batch)
-        output = answer.outputs
-        predictions = to_arrow(output, size).slice(0, len(batch))
-        if predictions.null_count and not isinstance(output, np.ma.MaskedArray | pa.Array | pa.ChunkedArray):
-            raise InputError("expected a prediction, got None")
-        return with_outputs(answer, predictions, slice(len(batch)))
+        predictions = to_arrow(answer.outputs, size).slice(0, len(batch))
+        may_hold_nulls = isinstance(answer.outputs, np.ma.MaskedArray | pa.Array | pa.ChunkedArray)
+        if predictions.null_count and not may_hold_nulls:
+            failed = [position for position, _ in answer.failures()]
+            if not np.isin(np.flatnonzero(predictions.is_null()), failed).all():
+                raise InputError("expected a prediction, got None")
+        extras = {
+            name: extra if isinstance(extra, pa.Array) else extra.to_arrow(self.prediction_type)
+            for name, extra in answer.extras.items()
+            if self.prediction_type is not None
+        }
+        answer = Answer(predictions, answer.versions, extras, answer.errors)
+        return answer if size == len(batch) else answer.at(np.arange(len(batch)), predictions)
 
-    def padded_answer(self, batch: Batch, min_batch: int) -> tuple[Versioned, int]:
-        """The answer, and how many instances it is for. The batch's own come first."""
+    def padded_answer(self, batch: Batch, min_batch: int) -> tuple[Answer, int]:
+        """The answer, and the number of instances that it is for. The batch's own instances come first."""
         size = max(len(batch), min_batch)
         answer = self._answer(batch, size)
         outputs = self._lists.read(answer.outputs, size, lambda other: self._answer(batch, other).outputs)
-        if (shadow := answer.shadow) and self.postprocess:
-            with doing("postprocess", size):
-                shadow = shadow.after(self.postprocess)
-        return Versioned(outputs, answer.versions, shadow), size
+        extras = dict(answer.extras)
+        for name, extra in extras.items():
+            if self.postprocess and not isinstance(extra, pa.Array):
+                with doing("postprocess", size):
+                    extras[name] = extra.after(self.postprocess)
+        return Answer(outputs, answer.versions, extras, answer.errors), size
 
-    def _answer(self, batch: Batch, size: int) -> Versioned:
+    def _answer(self, batch: Batch, size: int) -> Answer:
         batch = batch if size == len(batch) else batch[np.arange(size) % len(batch)]
         with doing("model", size):
             return patiently(lambda: self._postprocessed(batch))
 
-    def _postprocessed(self, batch: Batch) -> Versioned:
+    def _postprocessed(self, batch: Batch) -> Answer:
         with blaming_content(batch.tensors):
             answer = self.model.answer(batch.with_tensors(materialise(batch.tensors, self.specs)))
+        for name, part in {"errors": answer.errors, **answer.extras}.items():
+            if isinstance(part, Sized) and len(part) != len(batch):
+                raise ContractError(f"expected {len(batch)} entries in the answer's {name}, got {len(part)}")
         if self.postprocess is None:
             return answer
         batch.note_raw_output(answer.outputs)
         try:
             with blaming_content(batch.tensors), doing("postprocess", len(batch)):
-                return Versioned(self.postprocess(answer.outputs), answer.versions, answer.shadow)
+                return replace(answer, outputs=self.postprocess(answer.outputs))
         except Exception as error:
             raise_if_fatal(error, batch.is_dry_run)
             if is_out_of_memory(error):
                 raise
             raise PostprocessError(f"postprocess raised {describe(error)}") from error
-
-
-def with_outputs(answer: Versioned, outputs: Any, positions: np.ndarray | slice) -> Versioned:
-    """``outputs``, which are those at ``positions`` of the answer, with their versions and shadow."""
-    versions = None if answer.versions is None else answer.versions[positions]
-    return Versioned(outputs, versions, answer.shadow and answer.shadow[positions])
 
 
 def _for_model(tensors: Tensors, info: ModelInfo) -> Tensors:

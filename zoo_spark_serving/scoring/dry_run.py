@@ -17,7 +17,7 @@ from ..core.columns.declared import as_declared
 from ..core.errors import InputError, ModelError, OutageError
 from ..core.tensors import Specs, Tensors
 from ..models.base import ModelInfo
-from ..models.isolation import is_out_of_memory
+from ..models.blame import is_out_of_memory
 from ..models.loaded import LoadedModel
 from ..models.outages import is_connection_failure, suppress_refusals
 from ..processing.saving import is_built_in
@@ -53,8 +53,11 @@ class DryRun:
         self, specs: Specs, block: Block, min_batch: int = 1, raw_outputs: list[pa.Array | None] | None = None
     ) -> pa.Array:
         """``block`` is one of ``model_inputs``. ``raw_outputs`` is as in ``Batch``."""
-        call, batch = ModelCall.of(self.model, self.steps, specs), dry_batch(block, self.info, raw_outputs)
-        predictions = call.predictions(batch, max(min_batch, self.info.min_batch)).outputs
+        call, batch = (
+            ModelCall.for_trial(self.model, self.steps, specs),
+            dry_batch(block, self.info, raw_outputs),
+        )
+        predictions = call.predictions(batch, max(min_batch, self.info.min_batch)).require_success().outputs
         return predictions if self.output_type is None else as_declared(predictions, self.output_type)
 
     def answers(self, specs: Specs, batch: Tensors, min_batch: int = 1) -> Answers:

@@ -1,10 +1,17 @@
-"""The core: input columns in, one result per row out."""
+"""The worker's loop: input columns go in, and one result comes out for each row.
+
+The rows are cut into slices. Each slice is read into blocks of instances, preprocessed, and given to the model in
+batches. The answers are then put back in row order. A row that fails at any step is recorded in the slice's
+``Failures``, and the slice goes on without it.
+"""
 
 from __future__ import annotations
 
 import itertools
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,27 +25,47 @@ from ..core.columns.table import is_table
 from ..core.errors import OutageError, Retryable, describe
 from ..core.tensors import Tensors, show_shape
 from ..models.base import Placement
-from ..models.isolation import broken_gpu, isolate, once, speaks_of_a_gpu
+from ..models.blame import isolate
 from ..models.loaded import Batch, LoadedModel
 from ..models.outages import patiently
 from ..reading.blocks import MEMORY_BUDGET, Block, Failures, regroup
 from ..reading.columns import Column, has_a_null, holds_payloads, payloads_of, row_at, rows_at
-from ..reading.conform import needs_many
+from ..reading.conform import Fitter, needs_many
 from ..reading.events.reader import EventReader, EventSlice
+from ..reading.inputs import reader_for
 from ..reading.payloads import Origin
-from .batching import OUTPUT_WEIGHT, shortest_first
-from .calls import ModelCall, PostprocessError, Predictor, preprocessed
-from .default_answer import default_answers
-from .learnt import Learnt
-from .overlap import map_ahead
+from .audit import Audit
+from .batching import OUTPUT_WEIGHT, BatchSizer, shortest_first
+from .calls import ModelCall, PostprocessError, Predictor, preprocessed, score_sample
+from .known_good import BlameCheck
 from .plan import TIMINGS_TYPE, Plan, Steps
-from .replies import Replier
-from .results import Results, Scored, error_column, shadow_column
-from .sample import require_working_model, score_sample
-from .witnesses import Noting, OutageCheck, Witness, outcome_of, without_witnesses
+from .replies import Replier, default_answers
+from .results import Results, Scored, ScoredSlice, error_column, extra_column
 
-_FIRST_SLICE_SECONDS = 2.0  # A slow model answers its first rows early, which keeps show() short.
 MAX_SLICE_ROWS = 16_384
+_FIRST_SLICE_SECONDS = 2.0
+"""The first slice is about this short, so that ``show()`` returns soon even with a slow model."""
+
+
+class QueryState:
+    """What a worker keeps between the tasks of one query, such as the batch size. It holds no model."""
+
+    def __init__(self, plan: Plan, steps: Steps, device: str) -> None:
+        signature, info = plan.signature, None if steps.preprocess else plan.info
+        fitter = Fitter.of(
+            signature.inputs, plan.settings.limits, plan.many or steps.answers_requests, plan.name_orders, info,
+            wider=signature.wider, refuses_sparse=signature.refuses_sparse,
+        )  # fmt: skip
+        self.reader = (
+            EventReader(plan.events, steps.codec, fitter)
+            if plan.events
+            else reader_for(plan.source, steps.codec, fitter)
+        )
+        self.sizer, self.audit = BatchSizer(plan, device), Audit(plan)
+        self.row_bytes: float = signature.sizes[2]
+        """The size of a recent row's results."""
+        self.decoded_row: Sequence[Column] | None = None
+        """A recent row that the job's codec could read."""
 
 
 @dataclass
@@ -46,9 +73,9 @@ class _Slice:
     """Consecutive rows that are scored together and leave together."""
 
     columns: list[Column]
-    first_row: int
-    blocks: Iterable[Block] = ()
     failures: Failures = field(default_factory=Failures)
+    blocks: Iterable[Block] = ()
+    """The model's inputs. They are read only as they are needed."""
     origins: dict[int, Origin] = field(default_factory=dict)
     keys: dict[str, np.ndarray] = field(default_factory=dict)
     """Each row's routing keys, by column."""
@@ -60,7 +87,7 @@ class _Slice:
 
 
 class Pipeline:
-    """Scores batches of columns: the source's, then the routing keys, then any that only ride along."""
+    """Scores batches of columns. The model's input columns come first, then the routing keys, then any others."""
 
     def __init__(
         self,
@@ -68,95 +95,75 @@ class Pipeline:
         steps: Steps,
         model: LoadedModel | Predictor,
         placement: Placement,
-        learnt: Learnt | None = None,
+        state: QueryState | None = None,
         sample: Callable[[], Tensors | None] | None = None,
     ) -> None:
-        """``sample`` gives a batch of one that the driver has scored."""
-        self._plan, self._steps, self._sample, specs = plan, steps, sample, plan.signature.inputs
-        self._learnt = learnt or Learnt.start(plan, steps, placement.device)
-        self.policy = self._learnt.policy
-        self._call = ModelCall.of(model, steps, specs) if isinstance(model, LoadedModel) else model
-        self._replier = Replier(steps, DecodeOptions(plan.settings.limits, specs, plan.name_orders))
-        # On a CPU the model already has the task's cores.
+        """``sample`` gives the instance that the driver has scored, as a batch of one."""
+        self._plan, self._steps, self._sample = plan, steps, sample
+        self._state = state or QueryState(plan, steps, placement.device)
+        self._call = ModelCall.for_job(model, plan, steps) if isinstance(model, LoadedModel) else model
+        options = DecodeOptions(plan.settings.limits, plan.signature.inputs, plan.name_orders)
+        self._replier = Replier(steps, options)
+        # Decoding ahead pays only on a GPU. On a CPU the model already has the task's cores.
         self.decode_threads = 0 if placement.device == "cpu" else max(1, placement.threads or 4)
         self.load_seconds = 0.0
         self._slice_rows = max(int(_FIRST_SLICE_SECONDS / max(plan.signature.seconds, 1e-9)), 32)
 
-    def score(self, batches: Iterable[Sequence[Column]]) -> Iterator[tuple[list[Column], list[pa.Array]]]:
-        """Yield consecutive slices of the columns, each with its results as ``plan.schema`` lists them."""
+    def score(self, batches: Iterable[Sequence[Column]]) -> Iterator[ScoredSlice]:
         slices = self._slices(batches)
-        if self.decode_threads:
-            slices = map_ahead(self._decoded, slices, self.decode_threads)
-        for part in slices:
-            yield from self._score_in_parts(part)
+        for part in self._decoded_ahead(slices) if self.decode_threads else slices:
+            yield from self._score_within_budget(part)
 
     def score_sample(self) -> None:
-        """Raises what the steps or the model do."""
+        """Scores the driver's sample, and raises whatever the steps or the model raise."""
         if self._sample is not None and (sample := self._sample()) is not None:
             score_sample(sample, self._plan, self._steps, self._call)
 
-    def as_failed(self, row: Sequence[Column], stage: str, message: str) -> list[pa.Array]:
-        """The results for one row that is not to be read or scored."""
-        part = _Slice(list(row), 0)
+    def as_failed(self, row: Sequence[Column], stage: str, message: str) -> ScoredSlice:
+        """The results for one row that must not be read or scored, such as one that has crashed a process."""
+        part = _Slice(list(row))
         part.failures.add([0], stage, message)
-        return self._result_columns(part, []) + [self._timings(1, 0, 0)] * self._plan.timings
+        return self._finished(part, [], decode_seconds=0)
+
+    # Cutting the rows into slices
 
     def _slices(self, batches: Iterable[Sequence[Column]]) -> Iterator[_Slice]:
-        first_row = 0
         for columns in batches:
             start = 0
             while start < len(columns[0]):
-                batch, rows = self._learnt.sizer.size, min(self._slice_rows, self._most_rows())
-                if self.decode_threads:  # a GPU gets a whole batch, if its results fit
-                    rows = max(rows, min(batch, int(MEMORY_BUDGET / max(self._learnt.row_bytes, 1))))
-                # A slice may be tried again as a whole, so a costly model's has only one call.
+                batch, rows = self._state.sizer.size, min(self._slice_rows, self._most_rows())
+                if self.decode_threads:  # A GPU gets a whole batch, if its results fit.
+                    rows = max(rows, min(batch, int(MEMORY_BUDGET / max(self._state.row_bytes, 1))))
+                # After an outage a slice is scored again as a whole, so a costly model's slice is a single call.
                 rows = batch if self._plan.traits.costly else rows // batch * batch or rows
-                yield (part := self._slice(columns, start, rows, first_row))
-                start, first_row = start + rows, first_row + len(part)
-                self._slice_rows = min(self._slice_rows * 4, MAX_SLICE_ROWS)
+                yield self._slice([column[start : start + rows] for column in columns])
+                start, self._slice_rows = start + rows, min(self._slice_rows * 4, MAX_SLICE_ROWS)
 
     def _most_rows(self) -> int:
-        row_bytes = max(OUTPUT_WEIGHT * self._learnt.row_bytes, self._plan.signature.sizes[1], 1)
+        row_bytes = max(OUTPUT_WEIGHT * self._state.row_bytes, self._plan.signature.sizes[1], 1)
         return min(max(int(MEMORY_BUDGET / row_bytes), 1), MAX_SLICE_ROWS)
 
-    def _slice(self, columns: Sequence[Column], start: int, rows: int, first_row: int) -> _Slice:
-        part = _Slice([column[start : start + rows] for column in columns], first_row)
-        check = OutageCheck(part.columns, self._try_row, self._known_good)
-        part.failures = Failures(without_witnesses if self._plan.traits.costly else check.attempt)
+    def _slice(self, columns: list[Column]) -> _Slice:
+        part = _Slice(columns, Failures(self._blame_check(columns).attempt))
         part.blocks = self._model_inputs(part)
         return part
 
-    def _afresh(self, part: _Slice) -> _Slice:
-        return self._slice(part.columns, 0, len(part), part.first_row)
-
-    def _try_row(self, row: Sequence[Column], stage: str) -> bool | None:
-        """As a ``Witness``. Decoding may be on a thread of its own, which must not call the model."""
-        noted = Noting()
-        part = _Slice(list(row), 0, failures=Failures(noted.attempt))
-        for block in self._model_inputs(part):
-            if stage == "model":
-                list(self._predicted(block, part))
-        return noted.outcome(bool(part.failures.by_row))
-
-    def _known_good(self, stage: str) -> Witness | None:
-        if stage != "decode" and self._sample is not None:
-            return lambda: outcome_of(self.score_sample)
-        row = self._learnt.good_row
-        return None if row is None else lambda: self._try_row(row, stage)
-
-    def _score_in_parts(self, part: _Slice) -> Iterator[tuple[list[Column], list[pa.Array]]]:
-        tries = itertools.chain([part], map(self._afresh, itertools.repeat(part)))
-        if (results := patiently(lambda: self._score_slice(next(tries)))) is not None:
-            yield part.columns, results
-            return
-        start = 0
-        while start < len(part):
-            rows = min(self._most_rows(), len(part) // 2)
-            yield from self._score_in_parts(self._slice(part.columns, start, rows, part.first_row + start))
-            start += rows
+    def _decoded_ahead(self, slices: Iterator[_Slice]) -> Iterator[_Slice]:
+        """Decodes the next slices on threads, while the model works on this one."""
+        pending: deque[Future[_Slice]] = deque()
+        pool = ThreadPoolExecutor(self.decode_threads, thread_name_prefix="zs-decode")
+        try:
+            for part in slices:
+                pending.append(pool.submit(self._decoded, part))
+                if len(pending) > self.decode_threads:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+        finally:
+            pool.shutdown(cancel_futures=True)
 
     def _decoded(self, part: _Slice) -> _Slice:
-        """Decodes ahead as far as the budget allows. The rest is decoded when the model gets there."""
+        """Decodes as much as the memory budget allows. The rest is decoded when the model gets there."""
         blocks, ready, held = iter(part.blocks), [], 0
         try:
             while held <= MEMORY_BUDGET and (block := next(blocks, None)) is not None:
@@ -164,10 +171,53 @@ class Pipeline:
                 held += block.nbytes
         except OutageError:
             raise
-        except Retryable:  # It is waited out when the model gets there.
-            return self._afresh(part)
+        except Retryable:  # The main thread will meet the outage again, and wait for it to end.
+            return self._slice(part.columns)
         part.blocks = itertools.chain(ready, blocks)
         return part
+
+    # Scoring one slice
+
+    def _score_within_budget(self, part: _Slice) -> Iterator[ScoredSlice]:
+        """Starts the slice again after an outage, and cuts it smaller if its results take too much memory."""
+        tries = itertools.chain([part], map(self._slice, itertools.repeat(part.columns)))
+        if (scored := patiently(lambda: self._score(next(tries)))) is not None:
+            yield scored
+            return
+        start = 0
+        while start < len(part):
+            stop = start + min(self._most_rows(), len(part) // 2)
+            yield from self._score_within_budget(self._slice([column[start:stop] for column in part.columns]))
+            start = stop
+
+    def _score(self, part: _Slice) -> ScoredSlice | None:
+        """Gives None if the results outgrow the memory budget."""
+        started, state = time.perf_counter(), self._state
+        scored: list[Scored] = []
+        held = 0
+        for batch in self._batches(part):
+            if held > MEMORY_BUDGET and len(part) > 1:
+                state.row_bytes = held / len(np.unique(np.concatenate([each.rows for each in scored])))
+                part.blocks = ()
+                return None
+            for result in self._predicted(batch, part):
+                scored.append(result)
+                held += result.predictions.nbytes
+        state.row_bytes = max(held / len(part), state.row_bytes / 2)
+        decode_seconds = time.perf_counter() - started - part.model_seconds
+        if self._steps.codec is not None and scored:
+            state.decoded_row = row_at(part.columns, int(scored[-1].rows[-1]))
+        if self._plan.doubts_model and _ends_in_failure(part.failures, scored):
+            self._blame_check(part.columns).require_working_model()
+        if state.audit.is_due(len(part), time.perf_counter() - started):
+            self._audit(part, scored)
+        if part.events:
+            part.events.blame_missing_values(part.failures)
+        return self._finished(part, scored, decode_seconds)
+
+    def _batches(self, part: _Slice) -> Iterator[Block]:
+        sizer = self._state.sizer
+        return (batch for block in part.blocks for batch in sizer.batches(block, sizer.in_model))
 
     def _model_inputs(self, part: _Slice) -> Iterator[Block]:
         plan, width = self._plan, len(self._plan.source.columns)
@@ -178,8 +228,10 @@ class Pipeline:
         blocks = self._read(part, part.columns[:width])
         if self._steps.preprocess is not None:
             ready = ((None, done) for block in blocks for done in self._preprocessed(block, part.failures))
-            blocks = (block for _, block in regroup(ready, self._learnt.sizer.size))
-        if plan.info.model_per_key:  # Its key is the first key column. Rows of one key are put together.
+            blocks = (block for _, block in regroup(ready, self._state.sizer.size))
+        if (
+            plan.info.model_per_key
+        ):  # Rows with the same key, which is the first key column, are put together.
             keys = pa.array(part.keys[plan.info.key_columns[0]], pa.string())
             ranks = keys.dictionary_encode("encode").indices.to_numpy()
         for block in blocks:
@@ -187,7 +239,7 @@ class Pipeline:
             yield block[np.argsort(ranks[block.rows], kind="stable")] if plan.info.model_per_key else block
 
     def _read(self, part: _Slice, columns: list[Column]) -> Iterator[Block]:
-        reader, origins = self._learnt.reader, part.origins if self._steps.answers_requests else None
+        reader, origins = self._state.reader, part.origins if self._steps.answers_requests else None
         if not isinstance(reader, EventReader):
             return reader.read(columns, part.failures, origins)
         part.events, blocks = reader.read(columns, part.failures, origins)
@@ -195,42 +247,39 @@ class Pipeline:
         return blocks
 
     def _preprocessed(self, block: Block, failures: Failures) -> Iterator[Block]:
-        step, plan, sizer = self._steps.preprocess, self._plan, self._learnt.sizer
+        step, plan, sizer = self._steps.preprocess, self._plan, self._state.sizer
         assert step is not None
 
-        def run(batch: Block) -> Iterator[tuple[slice, list[Block]]]:
-            def failed(position: int, error: Exception) -> None:
-                failures.add_instance(batch, position, "preprocess", f"preprocess raised {describe(error)}")
-
+        def run(batch: Block) -> Iterator[Any]:
             def call(span: slice) -> list[Block]:
                 return preprocessed(step, batch[span], plan.signature.inputs, plan.info)
 
-            return isolate(
-                _attempting("preprocess", call, failures), len(batch), failed, sizer.ran_out_of_memory
-            )
+            def failed(position: int, error: Exception) -> None:
+                failures.add_instance(batch, position, "preprocess", f"preprocess raised {describe(error)}")
+
+            return self._isolated("preprocess", call, len(batch), failed, failures)
 
         for batch in sizer.batches(shortest_first(block), sizer.in_preprocess):
-            for _, blocks in run(batch):
+            for blocks in run(batch):
                 made = sum(each.nbytes for each in blocks) / sum(map(len, blocks))
                 sizer.in_preprocess.note(sizer.bytes_each(batch), made)
                 yield from blocks
 
     def _predicted(self, batch: Block, part: _Slice) -> Iterator[Scored]:
-        sizer, signature = self._learnt.sizer, self._plan.signature
-        each = sizer.bytes_each(batch)
+        sizer, signature = self._state.sizer, self._plan.signature
+        bytes_each = sizer.bytes_each(batch)
 
         def call(span: slice) -> Scored:
             some = batch if span.stop - span.start == len(batch) else batch[span]
             keys = {column: key[some.rows] for column, key in part.keys.items()}
             answer = self._call.predictions(Batch(some.tensors, keys), signature.min_batch)
             predictions = as_declared(answer.outputs, signature.prediction)
-            sizer.in_model.note(each, predictions.nbytes / len(some))
-            return Scored(some.rows, some.slots, predictions, answer.versions, answer.shadow)
+            sizer.in_model.note(bytes_each, predictions.nbytes / len(some))
+            for position, message in answer.failures():
+                part.failures.add_instance(some, position, "model", message)
+            return Scored(some.rows, some.slots, predictions, answer.versions, answer.extras)  # type: ignore[arg-type]
 
         def failed(position: int, error: Exception) -> None:
-            # The model's own code may use a GPU that we do not know of. A known row shows whether that is broken.
-            if speaks_of_a_gpu(error) and not outcome_of(self.score_sample):
-                raise broken_gpu(error) from error
             if isinstance(error, PostprocessError):
                 part.failures.add_instance(batch, position, "postprocess", describe(error))
             else:
@@ -240,48 +289,40 @@ class Pipeline:
                 part.failures.add_instance(batch, position, "model", message)
 
         started = time.perf_counter()
-        attempt = _attempting("model", call, part.failures)
-        if self._plan.traits.costly:
-            results = once(lambda span: without_witnesses("model", lambda: call(span)), len(batch), failed)
-        else:
-            results = isolate(attempt, len(batch), failed, sizer.ran_out_of_memory)
-        yield from (scored for _, scored in results)
+        yield from self._isolated("model", call, len(batch), failed, part.failures)
         seconds = time.perf_counter() - started
         part.model_seconds += seconds
         sizer.took(len(batch), seconds)
 
-    def _score_slice(self, part: _Slice) -> list[pa.Array] | None:
-        """None where the results outgrow the budget, and the rows must be scored in smaller slices."""
-        started, learnt = time.perf_counter(), self._learnt
-        scored: list[Scored] = []
-        held = 0
-        for batch in (
-            batch for block in part.blocks for batch in learnt.sizer.batches(block, learnt.sizer.in_model)
-        ):
-            if held > MEMORY_BUDGET and len(part) > 1:
-                learnt.row_bytes = held / len(np.unique(np.concatenate([each.rows for each in scored])))
-                part.blocks = ()
-                return None
-            for result in self._predicted(batch, part):
-                scored.append(result)
-                held += result.predictions.nbytes
-        learnt.row_bytes = max(held / len(part), learnt.row_bytes / 2)
-        decode_seconds = time.perf_counter() - started - part.model_seconds
-        if self._steps.codec is not None and scored:
-            learnt.good_row = row_at(part.columns, int(scored[-1].rows[-1]))
-        if self._plan.doubts_model and _ends_in_failure(part.failures, scored):
-            require_working_model(self.score_sample)
-        if learnt.audit.is_due(len(part), time.perf_counter() - started):
-            self._audit(part, scored)
-        if part.events:
-            part.events.blame_missing_values(part.failures)
-        columns = self._result_columns(part, scored)
-        if self._plan.timings:
-            columns.append(self._timings(len(part), decode_seconds, part.model_seconds))
-        return columns
+    # Finding the row to blame
+
+    def _isolated(
+        self, stage: str, call: Callable[[slice], Any], count: int, failed: Callable[[int, Exception], None],
+        failures: Failures,
+    ) -> Iterator[Any]:  # fmt: skip
+        """Halves the calls that fail. The last try for a row goes through the slice's ``BlameCheck``."""
+        may_repeat = not (self._plan.traits.costly and stage == "model")
+
+        def attempt(span: slice) -> Any:
+            is_last_try = span.stop - span.start == 1 or not may_repeat
+            return failures.attempt(stage, lambda: call(span)) if is_last_try else call(span)
+
+        results = isolate(attempt, count, failed, self._state.sizer.ran_out_of_memory, may_repeat)
+        return (result for _, result in results)
+
+    def _blame_check(self, columns: Sequence[Column]) -> BlameCheck:
+        def run_row(row: Sequence[Column], stage: str, failures: Failures) -> None:
+            part = _Slice(list(row), failures)
+            for block in self._model_inputs(part):
+                # An earlier stage may be running on a decoding thread, which must not call the model.
+                if stage == "model":
+                    list(self._predicted(block, part))
+
+        sample = self.score_sample if self._sample else None
+        return BlameCheck(columns, run_row, sample, self._state.decoded_row, self._plan.traits.costly)
 
     def _audit(self, part: _Slice, scored: list[Scored]) -> None:
-        plan, sizer = self._plan, self._learnt.sizer
+        plan = self._plan
         inputs = part.columns[: len(plan.source.columns)]
         columns = part.columns[: len(inputs) + len(plan.info.key_columns)]
 
@@ -290,36 +331,46 @@ class Pipeline:
             return Answers(Results(results, failed, plan.signature.prediction).per_row(failed, many=True))
 
         def score(rows: np.ndarray) -> Answers:
-            some = self._slice(rows_at(columns, rows), 0, len(rows), 0)
-            batches = (batch for block in some.blocks for batch in sizer.batches(block, sizer.in_model))
-            return answers(some, [each for batch in batches for each in self._predicted(batch, some)])
+            some = self._slice(rows_at(columns, rows))
+            return answers(
+                some, [each for batch in self._batches(some) for each in self._predicted(batch, some)]
+            )
 
         def show(row: int) -> str:
             values = [each if isinstance(each, list) else each.to_pylist() for each in rows_at(inputs, [row])]
             return shortened([each[0] for each in values], 250)
 
-        def find_nulls() -> np.ndarray:
-            return np.any([np.zeros(len(part), bool), *has_a_null(inputs)], axis=0)
+        has_null = np.any([np.zeros(len(part), bool), *has_a_null(inputs)], axis=0)
+        self._state.audit.run(score, answers(part, scored), has_null, self._state.sizer.size, show)
 
-        self._learnt.audit.run(score, answers(part, scored), find_nulls, sizer.size, show)
+    # Writing the results
 
-    def _result_columns(self, part: _Slice, scored: list[Scored]) -> list[pa.Array]:
-        plan, count, failures, type = self._plan, len(part), part.failures, self._plan.signature.prediction
-        results, failed_so_far = Results(scored, failures.mask(count), type), len(failures.by_row)
-        versions = results.versions(plan.version)
-        replies = [self._replies(part, results, versions)] if plan.replies else []
-        if len(failures.by_row) > failed_so_far:
-            results = Results(scored, failures.mask(count), type)
-        self.policy.check(failures, count, part.first_row)
+    def _finished(self, part: _Slice, scored: list[Scored], decode_seconds: float) -> ScoredSlice:
+        plan, count, failures = self._plan, len(part), part.failures
+        results = Results(scored, failures.mask(count), plan.signature.prediction)
+        columns = {"model_version": results.versions(plan.version)}
+        if plan.replies:
+            failed_before = len(failures.by_row)
+            columns["reply"] = self._replies(part, results, columns["model_version"])
+            if len(failures.by_row) > failed_before:
+                results = Results(scored, failures.mask(count), plan.signature.prediction)
+        counted = dict(failures.by_row)
         if not plan.many:
-            # Only with reply=, which has answered these rows in full.
+            # A request with several instances has its whole answer in the reply, but no single prediction. It
+            # gets an error that says so, which does not count against the job.
             for row in np.flatnonzero((results.counts != 1) & ~failures.mask(count)):
                 failures.add([row], "input", needs_many(results.counts[row]))
         failed = failures.mask(count)
-        shadows = [shadow_column(scored, failed, type, plan.many)] if plan.info.has_shadow else []
-        predictions = results.per_row(failed, plan.many)
-        of_events = (part.events or EventSlice(plan.events, count)).columns() if plan.events else []
-        return [predictions, error_column(failures, count), versions, *replies, *shadows, *of_events]
+        columns |= {"prediction": results.per_row(failed, plan.many), "error": error_column(failures, count)}
+        columns |= {extra.name: extra_column(extra, scored, failed, plan.many) for extra in plan.extras}
+        if plan.events:
+            names = (name for name, _ in plan.events.results)
+            columns.update(zip(names, (part.events or EventSlice(plan.events, count)).columns(), strict=True))
+        if plan.timings:
+            first = pa.array([(self.load_seconds, decode_seconds, part.model_seconds)], TIMINGS_TYPE)
+            columns["timings"] = pa.concat_arrays([first, pa.nulls(count - 1, TIMINGS_TYPE)])
+            self.load_seconds = 0.0
+        return ScoredSlice(part.columns, {name: columns[name] for name in plan.schema.names}, counted)
 
     def _replies(self, part: _Slice, results: Results, versions: pa.Array) -> pa.Array:
         if not self._steps.answers_requests:
@@ -327,20 +378,9 @@ class Pipeline:
         payloads = payloads_of(part.columns[0]) if holds_payloads(part.columns[0]) else [None] * len(part)
         return self._replier.column(payloads, part.origins, results, versions, part.failures)
 
-    def _timings(self, count: int, decode: float, model: float) -> pa.Array:
-        first = pa.array([(self.load_seconds, decode, model)], TIMINGS_TYPE)
-        self.load_seconds = 0.0
-        return pa.concat_arrays([first, pa.nulls(count - 1, TIMINGS_TYPE)])
-
 
 def _ends_in_failure(failures: Failures, scored: list[Scored]) -> bool:
-    """Whether the user's code has failed on a row, and answered no later one."""
+    """Whether the user's code has failed on a row, and has answered no later one."""
     last_answered = max((int(each.rows.max()) for each in scored), default=-1)
     stages = (stage for row, (stage, _) in failures.by_row.items() if row > last_answered)
     return not {"preprocess", "model", "postprocess"}.isdisjoint(stages)
-
-
-def _attempting(stage: str, call: Callable[[slice], Any], failures: Failures) -> Callable[[slice], Any]:
-    return lambda span: (
-        failures.attempt(stage, lambda: call(span)) if span.stop - span.start == 1 else call(span)
-    )

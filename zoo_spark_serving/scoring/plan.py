@@ -1,4 +1,4 @@
-"""All that the driver decides and a worker needs to know."""
+"""The plan: all that the driver decides about a job, and that a worker needs to know."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import math
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import pyarrow as pa
 
@@ -22,10 +23,6 @@ ERROR_TYPE = pa.struct([("stage", pa.string()), ("message", pa.string())])
 TIMINGS_TYPE = pa.struct([("load", pa.float64()), ("decode", pa.float64()), ("model", pa.float64())])
 
 
-def shadow_type(prediction: pa.DataType) -> pa.DataType:
-    return pa.struct([("prediction", prediction), ("error", pa.string())])
-
-
 class Reply(enum.Enum):
     """Ways to answer a request other than in one given format."""
 
@@ -37,7 +34,7 @@ class Reply(enum.Enum):
 
 @dataclass(frozen=True)
 class Steps:
-    """The user's code around the model. It travels apart from the model, and as seldom."""
+    """The user's code around the model. Like the model, it is broadcast once and not sent with each task."""
 
     preprocess: Step | None = None
     postprocess: Step | None = None
@@ -61,13 +58,13 @@ class Signature:
     sizes: tuple[int, int, int] = field(default=(0, 0, 0), compare=False)
     """The bytes of the instance, of the model's input, which differs after ``preprocess``, and of the prediction."""
     max_batch: int | None = None
-    """1 for a model whose rows affect each other."""
+    """This is 1 for a model whose rows affect each other."""
     wider: Mapping[str, str] = field(default_factory=dict)
-    """For an input whose narrow dtype was only inferred: the dtype for rows that come in a wider one."""
+    """The dtype to use for a row whose values do not fit an input's dtype, where that dtype was only guessed."""
     rounding: float = field(default=math.inf, compare=False)
     """How far a row's answer moved between batches on the driver. It is infinite where answers cannot be compared."""
     refuses_sparse: bool = False
-    """A sparse vector has two readings, since the model may take the zeros that it leaves out for missing."""
+    """The model may treat the zeros that a sparse vector leaves out as missing, so the user has to choose."""
 
     @property
     def nbytes(self) -> int:
@@ -77,7 +74,7 @@ class Signature:
 
 @dataclass(frozen=True)
 class Plan:
-    """Small enough to travel with every task."""
+    """It holds no model and no code, so it is small enough to travel with every task."""
 
     signature: Signature
     info: ModelInfo
@@ -93,18 +90,36 @@ class Plan:
     """When rows fail, the driver's sample is tried again, since a stream's model has months in which to break."""
     traits: Traits = Traits()  # noqa: RUF009
     run: str = field(default_factory=lambda: uuid.uuid4().hex)
-    """Lets a worker carry what it learnt, such as the batch size, from one task of a query to the next."""
+    """Identifies the query, so that a worker can keep its ``QueryState`` from one task to the next."""
 
-    @property
+    @cached_property
+    def extras(self) -> list[pa.Field]:
+        """The model's extra columns, each with its type for one instance."""
+
+        def typed(part: pa.Field) -> pa.Field:
+            return part.with_type(self.signature.prediction) if pa.types.is_null(part.type) else part
+
+        return [
+            extra.with_type(pa.struct(list(map(typed, extra.type))))
+            if pa.types.is_struct(extra.type)
+            else extra
+            for extra in self.info.extras
+        ]
+
+    @cached_property
     def schema(self) -> pa.Schema:
-        prediction = self.signature.prediction
+        """The result columns."""
+
+        def per_row(type: pa.DataType) -> pa.DataType:
+            return pa.list_(type) if self.many else type
+
         fields = [
-            ("prediction", pa.list_(prediction) if self.many else prediction),
+            ("prediction", per_row(self.signature.prediction)),
             ("error", ERROR_TYPE),
             ("model_version", pa.string()),
         ]
-        shadow = pa.list_(shadow_type(prediction)) if self.many else shadow_type(prediction)
-        fields += [("reply", pa.binary())] * self.replies + [("shadow", shadow)] * self.info.has_shadow
+        fields += [("reply", pa.binary())] * self.replies
+        fields += [(extra.name, per_row(extra.type)) for extra in self.extras]
         fields += self.events.results if self.events else []
         fields += [("timings", TIMINGS_TYPE)] * self.timings
         return pa.schema(fields)

@@ -1,19 +1,22 @@
-"""Answering each row in its request's own protocol."""
+"""Writing the ``reply`` column: in a wire format, or as a stream's default JSON answer."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from .. import codecs
 from ..codecs.base import Answer, Codec, DecodeOptions, is_built_in
-from ..core.columns.reading import leaf_type, leaf_values, null_mask, read_nested
+from ..codecs.wire import json_text
+from ..core.columns.reading import is_plain_number, leaf_type, leaf_values, null_mask, read_nested
 from ..core.columns.structs import struct_leaves
 from ..core.errors import OutageError, describe
-from ..models.activity import doing
+from ..core.stages import doing
 from ..models.outages import patiently
 from ..reading.blocks import Failures
 from ..reading.payloads import Origin
@@ -24,6 +27,8 @@ from .results import Results
 
 @dataclass(frozen=True)
 class Replier:
+    """Answers each row in the format that the job names, or else in the format of its own request."""
+
     steps: Steps
     options: DecodeOptions
 
@@ -102,3 +107,56 @@ def _masked(value: pa.Scalar) -> np.ndarray | None:
         return None
     flat = pa.array(cells.ravel().tolist(), leaf_type(value.type))
     return np.ma.array(leaf_values(flat), mask=null_mask(flat)).reshape(cells.shape)
+
+
+def default_answers(results: Results, versions: pa.Array, failures: Failures) -> pa.Array:
+    """``{"predictions": [one for each instance], "model_version": "..."}``, or the same with ``error``.
+
+    The text is built a column at a time, for speed. A prediction that is not a tensor fails its row.
+    """
+    texts = pa.array(instance_texts(results.instances()), pa.binary())
+    offsets = pa.array(np.append(results.starts, len(texts)), pa.int32())
+    listed = pc.binary_join(pa.ListArray.from_arrays(offsets, texts), b",")
+    failures.add(
+        pc.indices_nonzero(listed.is_null()).to_pylist(), "reply", "the prediction is ragged or holds a null"
+    )
+    names = versions.dictionary_encode()
+    endings = [b'],"model_version":%s}' % json_text.dump(name) for name in names.dictionary.to_pylist()]
+    ending = pa.array(endings, pa.binary()).take(names.indices)
+    answers = pc.binary_join_element_wise(b'{"predictions":[', listed, ending, b"")
+    messages = (failures.by_row[row][1] for row in sorted(failures.by_row))
+    return with_error_answers(answers, failures.mask(len(answers)), messages, versions)
+
+
+def with_error_answers(
+    answers: pa.Array, failed: np.ndarray, messages: Iterable[str], versions: pa.Array
+) -> pa.Array:
+    """Replaces the answer of each failed row. ``messages`` has one entry for each of them."""
+    if not failed.any():
+        return answers
+    pairs = zip(messages, versions.filter(pa.array(failed)).to_pylist(), strict=True)
+    errors = [json_text.dump({"error": message, "model_version": version}) for message, version in pairs]
+    return pc.replace_with_mask(answers, pa.array(failed), pa.array(errors, pa.binary()))
+
+
+def instance_texts(instances: pa.Array) -> np.ndarray:
+    """Each instance as JSON. It is None if the instance is ragged, or holds a null that is not a struct's field."""
+    texts = np.full(len(instances), None, object)
+    if is_plain_number(leaf_type(instances.type)):
+        for rows, batch in read_nested(instances, lambda rows, reason: None):
+            texts[rows] = _numeric_texts(np.asarray(batch))
+        return texts
+    has_fields = pa.types.is_struct(leaf_type(instances.type))
+    for position, outputs in enumerate(outputs_by_instance(instances, mask_nulls=has_fields)):
+        if all(tensor is not None for tensor in outputs.values()):
+            texts[position] = json_text.dump(outputs["0"] if list(outputs) == ["0"] else outputs)
+    return texts
+
+
+def _numeric_texts(batch: np.ndarray) -> list[bytes]:
+    """The whole batch is written at once, and cut between its instances."""
+    if not batch.size:
+        return [json_text.array_text(instance) for instance in batch]
+    opening, closing = b"[" * (batch.ndim - 1), b"]" * (batch.ndim - 1)
+    text = json_text.array_text(batch)[1:-1]
+    return text.replace(closing + b"," + opening, closing + b"\n" + opening).split(b"\n")

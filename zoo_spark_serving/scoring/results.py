@@ -1,32 +1,47 @@
-"""Putting predictions and errors back in row order."""
+"""Putting the answers of many calls back in row order, as the result columns of a slice."""
 
 from __future__ import annotations
 
-import dataclasses
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
 
-from ..models.base import SideAnswers
 from ..models.digests import UNPICKLABLE, is_digest
 from ..reading.blocks import Failures
-from .plan import ERROR_TYPE, shadow_type
+from ..reading.columns import Column
+from .plan import ERROR_TYPE
+
+
+@dataclass(frozen=True)
+class ScoredSlice:
+    """Consecutive rows with their results. This is what leaves a pipeline, and what an observer sees."""
+
+    inputs: list[Column]
+    """The columns that the pipeline was given, for these rows."""
+    results: dict[str, pa.Array]
+    """The result columns by name, in the order of ``Plan.schema``."""
+    failures: Mapping[int, tuple[str, str]] = field(default_factory=dict)
+    """The stage and message of each row that counts for ``on_error`` and ``max_error_rate``, by position."""
+
+    def __len__(self) -> int:
+        return len(next(iter(self.results.values())))
 
 
 @dataclass(frozen=True)
 class Scored:
-    """The predictions of one call, and whose they are."""
+    """The predictions of one call, with the row and the place in that row of each instance."""
 
     rows: np.ndarray
     slots: np.ndarray
     predictions: pa.Array
     versions: np.ndarray | None
-    shadow: SideAnswers | None = None
+    extras: Mapping[str, pa.Array] = field(default_factory=dict)
 
 
 class Results:
-    """The instances of the rows that did not fail, in order."""
+    """The instances of the rows that did not fail, sorted by row."""
 
     def __init__(self, parts: list[Scored], failed: np.ndarray, type: pa.DataType) -> None:
         parts = parts or [Scored(np.empty(0, np.int64), np.empty(0, np.int64), pa.array([], type), None)]
@@ -39,38 +54,37 @@ class Results:
         arrays = [part.predictions for part in parts]
         self._predictions = arrays[0] if len(arrays) == 1 else pa.concat_arrays(arrays)
         self.counts = np.bincount(rows[self._order], minlength=len(failed))
+        """The number of instances in each row."""
         self.starts = np.cumsum(self.counts) - self.counts
 
     def instances(self) -> pa.Array:
         in_order = np.array_equal(self._order, np.arange(len(self._predictions)))
         return self._predictions if in_order else self._predictions.take(self._order)
 
-    def _one_per_row(self, failed: np.ndarray) -> pa.Array:
+    def per_row(self, failed: np.ndarray, many: bool) -> pa.Array:
+        """A prediction for each row, or with ``many`` a list of them. It is null where the row has ``failed``."""
+        if many:
+            offsets = pa.array(np.append(self.starts, len(self._order)), pa.int32())
+            return pa.ListArray.from_arrays(offsets, self.instances(), mask=pa.array(failed))
         if not failed.any():
             return self.instances()
         return self._predictions.take(pa.array(np.append(self._order, 0)[self.starts], mask=failed))
 
-    def _list_per_row(self, failed: np.ndarray) -> pa.Array:
-        offsets = pa.array(np.append(self.starts, len(self._order)), pa.int32())
-        return pa.ListArray.from_arrays(offsets, self.instances(), mask=pa.array(failed))
-
-    def per_row(self, failed: np.ndarray, many: bool) -> pa.Array:
-        return self._list_per_row(failed) if many else self._one_per_row(failed)
-
     def versions(self, default: str) -> pa.Array:
+        """The ``model_version`` of each row. It is ``default``, unless a composed model has said who answered."""
         if all(part.versions is None for part in self._parts):
             return pa.repeat(default, len(self.counts))
         # A named version, such as a stream's v2, stays in front of the member that answered.
         prefix = "" if is_digest(default) or default == UNPICKLABLE else f"{default}/"
         named = [
-            np.full(len(p.rows), default, object)
-            if p.versions is None
-            else prefix + p.versions.astype(object)
-            for p in self._parts
+            np.full(len(part.rows), default, object)
+            if part.versions is None
+            else prefix + part.versions.astype(object)
+            for part in self._parts
         ]
         ordered = np.append(np.concatenate(named).astype(object)[self._order], default)
         versions = np.where(self.counts > 0, ordered[self.starts], default)
-        for row in np.flatnonzero(self.counts > 1):  # a request's instances may have met different models
+        for row in np.flatnonzero(self.counts > 1):  # Different models may have answered one row's instances.
             start = self.starts[row]
             versions[row] = ",".join(dict.fromkeys(ordered[start : start + self.counts[row]]))
         return pa.array(versions, pa.string())
@@ -85,10 +99,10 @@ def error_column(failures: Failures, count: int) -> pa.Array:
     return errors.take(pa.array(positions, mask=~failures.mask(count)))
 
 
-def shadow_column(scored: list[Scored], failed: np.ndarray, prediction: pa.DataType, many: bool) -> pa.Array:
-    def entries(part: Scored) -> pa.Array:
-        return part.shadow.to_arrow(prediction) if part.shadow else pa.nulls(len(part.rows), type)
-
-    type = shadow_type(prediction)
-    parts = [dataclasses.replace(part, predictions=entries(part)) for part in scored]
-    return Results(parts, failed, type).per_row(failed, many)
+def extra_column(extra: pa.Field, scored: list[Scored], failed: np.ndarray, many: bool) -> pa.Array:
+    """One of the model's extra columns. It is null for instances whose answer did not have it."""
+    parts = [
+        replace(part, predictions=part.extras.get(extra.name) or pa.nulls(len(part.rows), extra.type))
+        for part in scored
+    ]
+    return Results(parts, failed, extra.type).per_row(failed, many)

@@ -8,7 +8,7 @@ import itertools
 import os
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -23,10 +23,11 @@ from ..models.base import Placement
 from ..reading.columns import Column, InputColumns
 from ..reading.tables import type_of
 from ..scoring.cache import Cache
-from ..scoring.cargo import Cargo
-from ..scoring.learnt import Learnt
-from ..scoring.pipeline import Pipeline
+from ..scoring.observers import ErrorPolicy, Observer
+from ..scoring.pipeline import Pipeline, QueryState
 from ..scoring.plan import Plan
+from ..scoring.results import ScoredSlice
+from ..scoring.shipped import ShippedModel
 from ..supervised.assignment import Assignment
 from ..supervised.library_settings import changed_settings, follow_the_driver
 from ..supervised.link import Pool
@@ -46,14 +47,12 @@ BY_POSITION = InputColumns("column", ())
 SHARED_DEVICES = ("cuda",)
 """The kinds of device on which an executor's tasks share one model."""
 
-_queries = Cache(max_entries=16)
+_queries = Cache(max_entries=32)
 _supervised = Pool()
 _latest: weakref.WeakKeyDictionary[Planner, Task] = weakref.WeakKeyDictionary()
 """On the driver. Holding a Scorer's latest task keeps its broadcasts for the next."""
 
-Scores = Iterator[tuple[list[Column], list[pa.Array]]]
-Watch = Callable[[Scores], Scores]
-"""Sees a task's results pass, and judges ``max_error_rate`` in place of the worker."""
+Scores = Iterator[ScoredSlice]
 
 
 class Work(Protocol):
@@ -68,11 +67,12 @@ class Work(Protocol):
 @dataclass(frozen=True)
 class Task:
     plan: Plan
-    cargo: Cargo
+    cargo: ShippedModel
     device: str
     shared_devices: tuple[str, ...]
     notices: Notices
-    watch: Watch | None = None
+    observer: Observer | None = None
+    """It sees the task's results pass, and judges ``max_error_rate`` in place of the worker."""
     library_settings: dict[str, Any] = dataclasses.field(default_factory=changed_settings)
 
     @classmethod
@@ -82,18 +82,20 @@ class Task:
         planner: Planner,
         job: Job,
         slot: str | None = None,
-        watch: Watch | None = None,
+        observer: Observer | None = None,
     ) -> Task:
         """Models that share a ``slot`` replace each other in the workers' memory."""
         device = device_for(job.recipe, job.plan.settings.device)
         if not is_connect(spark) and is_local(spark.sparkContext.master):
             place(device)  # the workers are this machine, so a missing GPU is known now
         send = functools.partial(ship, spark, is_passing=slot is not None)
-        cargo = Cargo.pack(job.recipe, job.pickled(), job.steps, job.sample, send, slot, job.reference())
+        cargo = ShippedModel.pack(
+            job.recipe, job.pickled(), job.steps, job.sample, send, slot, job.reference()
+        )
         cargo, plan = dataclasses.replace(cargo, owner=planner.id, generation=planner.generation), job.plan
-        if watch:
+        if observer:
             plan = dataclasses.replace(plan, settings=dataclasses.replace(plan.settings, max_error_rate=None))
-        task = _latest[planner] = cls(plan, cargo, device, SHARED_DEVICES, Notices.of(spark), watch)
+        task = _latest[planner] = cls(plan, cargo, device, SHARED_DEVICES, Notices.of(spark), observer)
         return task
 
     @property
@@ -104,7 +106,7 @@ class Task:
         self.cargo.secrets.receive()
         follow_the_driver(self.library_settings)
         with hiding_secrets():
-            yield from self.watch(self._scores(batches)) if self.watch else self._scores(batches)
+            yield from self.observer(self._scores(batches)) if self.observer else self._scores(batches)
 
     def _scores(self, batches: Iterable[Sequence[Column]]) -> Scores:
         batches = (columns for columns in batches if len(columns[0]))
@@ -119,24 +121,25 @@ class Task:
         context = TaskContext.get()
         placement = self._placement(context)
         is_shared = placement.device.partition(":")[0] in self.shared_devices
+        batches = itertools.chain([first], batches)
         if plan.settings.isolates(on_gpu=is_shared, is_retry=context.attemptNumber() > 0):
-            supervisor = self._supervisor(plan, placement, is_shared)
-            yield from supervisor.score(itertools.chain([first], batches))
-            supervisor.policy.judge(is_whole_input=False)
+            scores = self._supervisor(plan, placement, is_shared).score(batches)
         else:
-            yield from self._in_this_process(plan, placement, itertools.chain([first], batches))
+            scores = self._in_this_process(plan, placement, batches)
+        yield from _queries.get((plan.run, plan.source, ErrorPolicy), lambda: ErrorPolicy(plan.settings))(
+            scores
+        )
 
     def _in_this_process(
         self, plan: Plan, placement: Placement, batches: Iterable[Sequence[Column]]
     ) -> Scores:
         started = time.perf_counter()
         model, steps = self.cargo.load(placement, plan)
-        learnt = _queries.get((plan.run, plan.source), lambda: Learnt.start(plan, steps, placement.device))
+        learnt = _queries.get((plan.run, plan.source), lambda: QueryState(plan, steps, placement.device))
         pipeline = Pipeline(plan, steps, model, placement, learnt, self.cargo.open_sample)
         pipeline.load_seconds = time.perf_counter() - started
         with model.in_use():
             yield from pipeline.score(batches)
-        pipeline.policy.judge(is_whole_input=False)
 
     def _supervisor(self, plan: Plan, placement: Placement, is_shared: bool) -> Supervisor:
         # Spark Connect keeps each session's files and modules apart, and so must we.

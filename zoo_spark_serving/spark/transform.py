@@ -22,6 +22,7 @@ from ..planning.planner import Planner
 from ..reading.columns import InputColumns
 from ..reading.pairs import takes_pairs
 from ..reading.tables import table_source
+from ..scoring.observers import Observer
 from .bindings.arrow import arrow_udf, has_arrow_udf, map_in_arrow
 from .bindings.crossing import Crossing, behind_a_barrier, packed
 from .bindings.warm_up import starting_a_worker
@@ -36,7 +37,7 @@ from .schema import (
     result_names,
     with_expressions_named,
 )
-from .task import Task, Watch, Work
+from .task import Task, Work
 
 MAP_IN_ARROW, ARROW_UDF, PANDAS_UDF = "mapInArrow", "arrow_udf", "pandas_udf"
 
@@ -52,7 +53,7 @@ def transform(
     *,
     slot: str | None = None,
     binding: str | None = None,
-    watch: Watch | None = None,
+    observer: Observer | None = None,
     **options: Any,
 ) -> DataFrame:
     """``options`` are those of ``plan_transform``."""
@@ -61,7 +62,7 @@ def transform(
         if planner not in _checked_for_idle_cores:
             _checked_for_idle_cores.add(planner)
             warn_of_idle_cores(planned.rows)
-        task = Task.prepare(df.sparkSession, planner, planned.job, slot, watch)
+        task = Task.prepare(df.sparkSession, planner, planned.job, slot, observer)
         return planned.score(planned.rows, task, binding)
 
 

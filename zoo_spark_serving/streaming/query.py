@@ -14,7 +14,7 @@ from pyspark.sql.streaming.listener import StreamingQueryProgress
 
 from ..core.errors import ScoringError
 from .scoring.flows import METRICS_NAME, Flow
-from .scoring.tally import METRICS
+from .scoring.tally import metrics_of
 
 log = logging.getLogger(__name__)
 
@@ -104,9 +104,7 @@ class ServingQuery(StreamingQuery):
         parsed = json.loads(progress.json())
         if _ran_a_batch(parsed):
             tally = self._flow.outcome(parsed).tally
-            parsed.setdefault("observedMetrics", {}).setdefault(
-                METRICS_NAME, {name: tally[name] for name in METRICS}
-            )
+            parsed.setdefault("observedMetrics", {}).setdefault(METRICS_NAME, metrics_of(tally))
         return parsed
 
     def _batches_after(self, batch_id: int) -> list[dict[str, Any]]:

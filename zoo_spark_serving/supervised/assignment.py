@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from ..models.base import Placement
 from ..sandbox.process import Home
 from ..sandbox.stopwatch import TimeLimit
-from ..scoring.cargo import Cargo
 from ..scoring.plan import Plan
+from ..scoring.shipped import ShippedModel
 from .surroundings import Surroundings
 
 _WARM_UP_SECONDS = 60
@@ -18,7 +18,7 @@ _WARM_UP_SECONDS = 60
 @dataclass(frozen=True)
 class Assignment:
     plan: Plan
-    cargo: Cargo
+    cargo: ShippedModel
     placement: Placement
     surroundings: Surroundings
     home: Home

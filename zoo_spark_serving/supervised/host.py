@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol
 
 from ..core.errors import SpoiltProcessError
-from ..models.activity import watch_with
+from ..core.stages import watch_with
 from ..sandbox.channel import Channel
 from ..sandbox.child import leave, next_client
 from ..sandbox.stopwatch import Stopwatch

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -10,16 +11,13 @@ import pyarrow as pa
 from ..core.errors import ModelError, SpoiltProcessError
 from ..devices.shared_model import SharedModel
 from ..models.base import Placement
-from ..models.isolation import raise_if_fatal
+from ..models.blame import raise_if_fatal
 from ..models.loaded import LoadedModel
-from ..reading.blocks import Failures
 from ..sandbox.stopwatch import TimeLimit
 from ..scoring.cache import Cache
 from ..scoring.calls import Predictor
-from ..scoring.learnt import Learnt
-from ..scoring.pipeline import Pipeline
+from ..scoring.pipeline import Pipeline, QueryState
 from ..scoring.plan import Steps
-from ..scoring.policy import ErrorPolicy
 from .assignment import Assignment
 from .host import Host
 from .messages import Portion
@@ -34,32 +32,22 @@ _warm = Cache(max_entries=64)
 class Answered:
     """The results of some consecutive rows."""
 
-    results: list[pa.Array]
-    failures: dict[int, tuple[str, str]]
+    results: dict[str, pa.Array]
+    failures: Mapping[int, tuple[str, str]]
     """Those that count for ``on_error`` and ``max_error_rate``."""
     seconds: float = 0.0
 
     def __len__(self) -> int:
-        return len(self.results[0])
+        return len(self.results["error"])
 
     def count_in(self, pace: Pace) -> None:
         pace.note(len(self) - len(self.failures), self.seconds)
 
 
-class _LeftToTheClient(ErrorPolicy):
-    """The tally must outlive this process, and count the rows that end it."""
-
-    latest: dict[int, tuple[str, str]]
-
-    def check(self, failures: Failures, count: int, first_row: int) -> None:
-        self.latest = dict(failures.by_row)
-
-
 @dataclass(frozen=True)
 class _Opened:
     pipeline: Pipeline
-    learnt: Learnt
-    policy: _LeftToTheClient
+    learnt: QueryState
 
 
 @dataclass(frozen=True)
@@ -74,12 +62,11 @@ class Open:
         work.surroundings.enter()
         model, steps, placement = self._load(host)
         plan, key = work.plan, (work.plan.run, work.plan.source)
-        learnt = _queries.get(key, lambda: Learnt.start(plan, steps, placement.device))
-        learnt.policy = policy = _LeftToTheClient(plan.settings)
+        learnt = _queries.get(key, lambda: QueryState(plan, steps, placement.device))
         pipeline = Pipeline(plan, steps, model, placement, learnt, work.cargo.open_sample)
         _warm.get((work.cargo.identity, placement), lambda: _warm_up(pipeline))
         pipeline.load_seconds = time.perf_counter() - started
-        host.state = _Opened(pipeline, learnt, policy)
+        host.state = _Opened(pipeline, learnt)
 
     def _load(self, host: Host) -> tuple[LoadedModel | Predictor, Steps, Placement]:
         work, placement = self.assignment, self.assignment.placement
@@ -112,8 +99,8 @@ class Score:
         host.stopwatch.limit = self.pace.limit
         opened.learnt.sizer.cap = self.largest_batch
         started = time.perf_counter()
-        for _, results in opened.pipeline.score([self.rows.columns]):
-            answered = Answered(results, opened.policy.latest, time.perf_counter() - started)
+        for scored in opened.pipeline.score([self.rows.columns]):
+            answered = Answered(scored.results, scored.failures, time.perf_counter() - started)
             answered.count_in(self.pace)
             host.stopwatch.limit = self.pace.limit
             host.tell(Portion(answered))
@@ -143,6 +130,5 @@ class Fail:
     def run(self, host: Host) -> Answered:
         opened: _Opened = host.state
         host.stopwatch.limit = self.limit
-        return Answered(
-            opened.pipeline.as_failed(self.row.columns, self.stage, self.message), opened.policy.latest
-        )
+        scored = opened.pipeline.as_failed(self.row.columns, self.stage, self.message)
+        return Answered(scored.results, scored.failures)

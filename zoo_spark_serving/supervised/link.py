@@ -15,7 +15,7 @@ from typing import Any
 from ..devices.placement import may_have_gpu
 from ..sandbox.address import IS_LINUX
 from ..sandbox.process import Death, Home, Process
-from ..scoring.cargo import EXPORT_READERS, Cargo, Parcel
+from ..scoring.shipped import EXPORT_READERS, PickleHandle, ShippedModel
 from .host import MAIN, Claim, Errand
 from .messages import Died, Done, Need, Portion, Raised, Warned
 
@@ -32,11 +32,11 @@ class Link:
     def __init__(self, home: Home, main: str = MAIN, share: str | None = None) -> None:
         self.home, self._main, self._share = home, main, share
         self._process: Process | None = None
-        self._parcels: dict[str, Parcel] = {}
+        self._parcels: dict[str, PickleHandle] = {}
         self.libraries: Sequence[str] = ()
         self._prepared_for: weakref.ref[object] | None = None
 
-    def offer(self, cargo: Cargo) -> Cargo:
+    def offer(self, cargo: ShippedModel) -> ShippedModel:
         """The cargo to put in a request. The process asks for those of its parcels that it lacks."""
         parcels = {name: parcel for name in _PARCELS if (parcel := getattr(cargo, name))}
         self._parcels, self.libraries = {each.digest: each for each in parcels.values()}, cargo.libraries

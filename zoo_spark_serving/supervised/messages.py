@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..core import errors
-from ..models.isolation import is_out_of_memory
+from ..models.blame import is_out_of_memory
 from ..models.outages import is_connection_failure
 from ..sandbox.process import Verdict
 from ..scoring.calls import PostprocessError

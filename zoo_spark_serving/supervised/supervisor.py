@@ -8,16 +8,14 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-import pyarrow as pa
-
 from ..core.errors import ModelError, Retryable
 from ..models.outages import patiently
-from ..reading.blocks import MEMORY_BUDGET, Failures
+from ..reading.blocks import MEMORY_BUDGET
 from ..reading.columns import Column, row_at, spread_positions
 from ..sandbox.process import Death, Verdict
 from ..scoring.pipeline import MAX_SLICE_ROWS
 from ..scoring.plan import Plan
-from ..scoring.policy import ErrorPolicy
+from ..scoring.results import ScoredSlice
 from .assignment import Assignment
 from .inside import Answered, Fail, Open, Score, ScoreSample
 from .link import Link, Pool
@@ -38,7 +36,6 @@ _CAP_SECONDS = 300
 class Lessons:
     """What a worker keeps between the supervised tasks of one query."""
 
-    policy: ErrorPolicy
     pace: Pace
     good_row: Rows | None = None
     blamed_in_a_row: int = 0
@@ -47,7 +44,7 @@ class Lessons:
 
     @classmethod
     def start(cls, plan: Plan) -> Lessons:
-        return cls(ErrorPolicy(plan.settings), Pace(plan.settings.timeout, plan.signature.seconds))
+        return cls(Pace(plan.settings.timeout, plan.signature.seconds))
 
     @property
     def largest_batch(self) -> int | None:
@@ -68,23 +65,22 @@ class Supervisor:
 
     def __init__(self, assignment: Assignment, pool: Pool, lessons: Lessons) -> None:
         self._assignment, self._pool, self._lessons = assignment, pool, lessons
-        self._plan, self.policy = assignment.plan, lessons.policy
+        self._plan = assignment.plan
         self._blamed = 0
         self._was_answering = False
         """Whether a row has got through since the last death."""
 
-    def score(self, batches: Iterable[Sequence[Column]]) -> Iterator[tuple[list[Column], list[pa.Array]]]:
-        width, first_row = len(self._plan.source.columns) + len(self._plan.info.key_columns), 0
+    def score(self, batches: Iterable[Sequence[Column]]) -> Iterator[ScoredSlice]:
+        width = len(self._plan.source.columns) + len(self._plan.info.key_columns)
         with self._pool.borrowed(self._assignment.home) as self._link:
             for chunk in (chunk for columns in batches for chunk in _chunks(Rows(columns), width)):
                 self._chunk, start = Rows(chunk.columns[:width]), 0  # the others only ride along
                 for answered in self._scored(self._chunk):
                     answered.count_in(self._lessons.pace)
-                    failures = Failures()
-                    failures.by_row = answered.failures
-                    self.policy.check(failures, len(answered), first_row)
-                    yield chunk[start : start + len(answered)].columns, answered.results
-                    start, first_row = start + len(answered), first_row + len(answered)
+                    yield ScoredSlice(
+                        chunk[start : start + len(answered)].columns, answered.results, answered.failures
+                    )
+                    start += len(answered)
 
     def _scored(self, rows: Rows, is_suspect: bool = False) -> Iterator[Answered]:
         done = 0

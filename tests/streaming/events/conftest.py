@@ -40,7 +40,9 @@ def reader(spark):
                 *[pa.nulls(len(values), pa.string())] * (len(columns) - 1),
             ]
             return [
-                row for _, arrays in pipeline.score([batch]) for row in answers(job.plan.schema.names, arrays)
+                row
+                for each in pipeline.score([batch])
+                for row in answers(each.results, each.results.values())
             ]
 
         return score

@@ -15,8 +15,9 @@ from pyspark.sql import types as T
 from ...models.pickling import dumps
 from ...models.pickling.content import content_digest
 from ...planning.planner import Planner
+from ...scoring.observers import Observer
 from ...spark.schema import column_named, quoted
-from ...spark.task import Task, Watch
+from ...spark.task import Task
 from ...spark.transform import plan_transform
 from ..gate import failure_budget, unjudged
 from ..joins import joined, with_keys_of, without_keys_of
@@ -133,8 +134,8 @@ class KeyedJob:
             reply = content_digest(reply)
         return sorted(self._keys), self._results.many, getattr(format, "name", format), reply
 
-    def _scored(self, rows: DataFrame, watch: Watch | None) -> DataFrame:
-        task = Task.prepare(self._spark, self._planner, self._planned.job, watch=watch)
+    def _scored(self, rows: DataFrame, observer: Observer | None) -> DataFrame:
+        task = Task.prepare(self._spark, self._planner, self._planned.job, observer=observer)
         scored = self._planned.score(rows, task)
         return self._answers.signed(self._results.with_problems(scored, self._source.problem))
 
@@ -244,8 +245,8 @@ class KeyedJob:
         rows, excused = in_small_tasks(rows, count, self._planned, self._keys), census.counts[KeyState.FAILED]
         only_unmet = not (self._model_change or census.counts[KeyState.CHANGED])
         judged = census.count(IN_INPUT - ANSWERED if only_unmet else IN_INPUT) - excused
-        with failure_budget(self._spark, limit, judged, excused) as watch:
-            return self._journal.add(self._scored(rows, watch))
+        with failure_budget(self._spark, limit, judged, excused) as observer:
+            return self._journal.add(self._scored(rows, observer))
 
 
 def _filled(rows: DataFrame, fields: list[T.StructField]) -> DataFrame:

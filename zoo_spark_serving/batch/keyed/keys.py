@@ -13,9 +13,10 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from ...core.errors import ConfigError
+from ...core.tally import Cause
 from ...spark.schema import column_named
 from ..gate import judge
-from ..report import Cause, LeftOut, Report
+from ..report import LeftOut, Report
 from ..source import InputRows
 
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from ...core.tensors import Tensors
 from ...models.base import ModelInfo, Placement, Predict
-from ...models.isolation import is_out_of_memory
+from ...models.blame import is_out_of_memory
 from ...models.kinds.onnx import OnnxModel
 from ...models.kinds.openvino import OpenVinoModel
 from ...models.loaded import failing_the_job, load_model

@@ -40,6 +40,7 @@ _RENAMED = {
         "untyped_storage",
     ),
     ("models.pickling", "_typed_storage"): ("zoo_spark_serving.models.pickling.reducers", "typed_storage"),
+    ("models.base", "Versioned"): ("zoo_spark_serving.models.base", "Answer"),
     ("models.kinds.huggingface.copies", "_SortedSet"): ("builtins", "set"),
 }
 _NO_LONGER_READ = {

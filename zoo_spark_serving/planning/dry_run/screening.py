@@ -15,8 +15,8 @@ from ...reading.columns import ONE_COLUMN, Column, holds_payloads, payloads_of, 
 from ...reading.values import is_envelope, is_payload, read_value
 from ...sandbox.process import Death, Home, Verdict
 from ...sandbox.stopwatch import TimeLimit
-from ...scoring.cargo import Cargo, LocalParcel
 from ...scoring.plan import Steps
+from ...scoring.shipped import LocalPickle, ShippedModel
 from ...supervised.assignment import time_limit
 from ...supervised.host import Host
 from ...supervised.rows import Rows
@@ -29,7 +29,7 @@ _ROWS_ASKED = 8
 @dataclass(frozen=True)
 class _Decode:
     rows: Rows
-    cargo: Cargo
+    cargo: ShippedModel
     options: DecodeOptions
     surroundings: Surroundings
     limit: TimeLimit
@@ -79,11 +79,11 @@ class Screen:
         return [_with_nulls(column, is_deadly) for column in rows.columns]
 
     def _end_of(self, rows: Rows) -> Verdict | None:
-        steps = LocalParcel(Pickled(Steps(codec=self.codec), "the codec"))
+        steps = LocalPickle(Pickled(Steps(codec=self.codec), "the codec"))
         limit = time_limit(self.process.timeout, 0)
         with self.process.pool.borrowed(Home.here()) as link:
             try:
-                cargo = link.offer(Cargo(steps, steps))
+                cargo = link.offer(ShippedModel(steps, steps))
                 link.prepare_for(self, _Decode(rows, cargo, self.options, self.process.surroundings(), limit))
             except Death as death:
                 return death.verdict

@@ -22,8 +22,8 @@ from ...models.base import ModelInfo, Placement
 from ...reading.blocks import Block
 from ...sandbox.process import Death, Home, Verdict
 from ...sandbox.stopwatch import TimeLimit
-from ...scoring.cargo import Cargo
 from ...scoring.dry_run import DryRun
+from ...scoring.shipped import ShippedModel
 from ...supervised.assignment import time_limit
 from ...supervised.host import Host
 from ...supervised.link import Link, Pool
@@ -36,7 +36,7 @@ _MOST_CRASHES, _MOST_TIME_OUTS = 24, 4
 
 @dataclass(frozen=True)
 class _Load:
-    cargo: Cargo
+    cargo: ShippedModel
     surroundings: Surroundings
     fields: tuple[ModelInfo, int | None, pa.DataType | None]
 
@@ -128,12 +128,12 @@ class SupervisedRun(DryRun):
     """``model`` is loaded here only if an engine is to be compared with it."""
 
     process: TrialProcess = dataclasses.field(kw_only=True)
-    pack: Callable[[], Cargo] = dataclasses.field(kw_only=True)
+    pack: Callable[[], ShippedModel] = dataclasses.field(kw_only=True)
 
     is_in_this_process: ClassVar[bool] = False
 
     @functools.cached_property
-    def cargo(self) -> Cargo:
+    def cargo(self) -> ShippedModel:
         return self.pack()
 
     def model_inputs(self, specs: Specs, batch: Tensors) -> list[Block]:

@@ -10,8 +10,8 @@ from ...codecs.reading import without_bom
 from ...codecs.wire import json_text
 from ...codecs.wire.explain import CONFLUENT_FRAME, looks_like
 from ...core.errors import DecodeError, InputError
+from ...core.stages import doing
 from ...core.tensors import Limits
-from ...models.activity import doing
 from .registry.client import Registry
 from .registry.schemas import Schemas
 

@@ -21,8 +21,8 @@ def arrow_udf(task: Work) -> Callable[..., Column]:
     fields = list(task.schema)
 
     def score(batches: Iterator[pa.Array]) -> Iterator[pa.Array]:
-        for _, results in task.score(batch if isinstance(batch, tuple) else (batch,) for batch in batches):
-            yield pa.StructArray.from_arrays(results, fields=fields)
+        for scored in task.score(batch if isinstance(batch, tuple) else (batch,) for batch in batches):
+            yield pa.StructArray.from_arrays(list(scored.results.values()), fields=fields)
 
     # Otherwise a filter on the result makes Spark score every row twice.
     return F.arrow_udf(score, spark_struct(task.schema)).asNondeterministic()
@@ -51,8 +51,10 @@ def map_in_arrow(
     )
 
     def score(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        for arrays, results in task.score(batch.columns for batch in batches):
-            yield pa.RecordBatch.from_arrays([*arrays[width:], *results], names=numbered)
+        for scored in task.score(batch.columns for batch in batches):
+            yield pa.RecordBatch.from_arrays(
+                [*scored.inputs[width:], *scored.results.values()], names=numbered
+            )
 
     return sent.mapInArrow(score, schema).toDF(*(field.name for field in fields))
 

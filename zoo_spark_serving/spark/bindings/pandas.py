@@ -32,12 +32,10 @@ def pandas_udf(task: Work) -> Callable[..., Column]:
 
 
 def _udf(task: Work, to_columns: Callable[[tuple[Any, ...]], list[Any]]) -> Any:
-    names = task.schema.names
-
     def score(batches: Iterator[pd.Series]) -> Iterator[pd.DataFrame]:
         arguments = (batch if isinstance(batch, tuple) else (batch,) for batch in batches)
-        for _, results in task.score(to_columns(batch) for batch in arguments if len(batch[0])):
-            yield pd.DataFrame({name: _to_series(array) for name, array in zip(names, results, strict=True)})
+        for scored in task.score(to_columns(batch) for batch in arguments if len(batch[0])):
+            yield pd.DataFrame({name: _to_series(array) for name, array in scored.results.items()})
 
     # Otherwise a filter on the result makes Spark score every row twice.
     return F.pandas_udf(score, spark_struct(task.schema)).asNondeterministic()

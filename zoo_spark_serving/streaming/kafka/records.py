@@ -15,8 +15,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...core.columns.reading import lengths_of
-from ...scoring.default_answer import with_error_answers
 from ...scoring.plan import ERROR_TYPE
+from ...scoring.replies import with_error_answers
 
 PREFIX = "zs."
 MIN_MESSAGE_BYTES = 8192

@@ -6,8 +6,7 @@ import math
 from collections import deque
 
 from ...core.errors import BadRowsError, ModelError
-from ...scoring.policy import MEANINGFUL_ROWS
-from .tally import Tally
+from ...core.tally import MEANINGFUL_ROWS, MODEL_STAGES, Tally, too_many_bad_rows
 
 NEARLY_ALL = 0.9
 WINDOW_MESSAGES = 10_000
@@ -29,7 +28,7 @@ def failing_model(tally: Tally, version: str) -> ModelError:
     return ModelError(
         f"model version {version} failed on {tally.failed_in_model:,} of the last {tally.reached_model:,} messages "
         "that reached it, so the job stops. Mend it and start again; or, if those messages are at fault, let them "
-        f"fail with max_error_rate=1 (--max-error-rate 1). One failed at {tally['model_error']}"
+        f"fail with max_error_rate=1 (--max-error-rate 1). One failed at {tally.example(MODEL_STAGES)}"
     )
 
 
@@ -38,7 +37,7 @@ class Breaker:
 
     def __init__(self) -> None:
         self._recent: deque[Tally] = deque()
-        self._total = Tally()
+        self._rows = self._failed = 0
         self._by_version: dict[str, list[Tally]] = {}
 
     def model_fault(self, tally: Tally, version: str, max_error_rate: float | None) -> ModelError | None:
@@ -69,14 +68,11 @@ class Breaker:
 
     def _judge_rate(self, batch: Tally, limit: float) -> None:
         window = max(WINDOW_MESSAGES, math.ceil(_EXPECTED_FAILURES / limit) if limit else 0)
-        self._recent.append(Tally(rows=batch["rows"], failed=batch.failed))
-        total = self._total = Tally.sum([self._total, self._recent[-1]])
-        while total["rows"] - self._recent[0]["rows"] >= window:
-            for name, count in self._recent.popleft().items():
-                total[name] -= count
-        if batch.failed and total["rows"] >= MEANINGFUL_ROWS and total["failed"] > limit * total["rows"]:
-            side = "model" if 2 * batch.failed_in_model > batch.failed else "input"
-            raise BadRowsError(
-                f"{total['failed']:,} of the last {total['rows']:,} messages failed, over max_error_rate={limit}. "
-                f"One failed at {batch[f'{side}_error']}"
-            )
+        self._recent.append(Tally(batch.rows, batch.failed))
+        self._rows, self._failed = self._rows + batch.rows, self._failed + batch.failed
+        while self._rows - self._recent[0].rows >= window:
+            oldest = self._recent.popleft()
+            self._rows, self._failed = self._rows - oldest.rows, self._failed - oldest.failed
+        verdict = too_many_bad_rows(Tally(self._rows, self._failed), limit)
+        if verdict and batch.failed and self._rows >= MEANINGFUL_ROWS:
+            raise BadRowsError(f"among the latest messages, {verdict}. One failed at {batch.example()}")

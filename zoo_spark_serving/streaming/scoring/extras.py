@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from ...codecs.wire import json_text
 from ...core.columns.reading import is_list, lengths_of, null_mask
-from ...scoring.default_answer import instance_texts
+from ...scoring.replies import instance_texts
 
 
 def extras_of(results: Mapping[str, pa.Array], kept_columns: pa.Array | None) -> dict[str, pa.Array]:

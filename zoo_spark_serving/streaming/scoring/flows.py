@@ -16,6 +16,7 @@ from pyspark.sql import functions as F
 from pyspark.sql.streaming import DataStreamWriter
 
 from ...core.errors import ModelError, OutageError, describe
+from ...core.tally import INPUT_STAGES, MODEL_STAGES, Tally
 from ...scorer import Scorer
 from ...spark.failures import errors_from_workers
 from ..base import Output
@@ -25,7 +26,7 @@ from ..versions.lineup import Version
 from .breaker import NEARLY_ALL, Breaker
 from .selection import Selection
 from .stage import Stage, stage_for
-from .tally import COLUMN, METRICS, Tally
+from .tally import COLUMN, METRICS
 
 log = logging.getLogger(__name__)
 
@@ -87,7 +88,7 @@ class _WholeStream(Flow):
 
     def outcome(self, progress: dict[str, Any]) -> Outcome:
         texts = progress.get("observedMetrics", {}).get(DETAILS_NAME, {}).get("tallies", "")
-        return Outcome(self._stage.version, Tally.of_texts(texts.splitlines()))
+        return Outcome(self._stage.version, Tally.sum(map(Tally.from_json, texts.splitlines())))
 
     def judge(self, outcome: Outcome) -> None:
         self._breaker.judge([(outcome.version, outcome.tally)], self._stage.max_error_rate)
@@ -141,7 +142,7 @@ class _BatchByBatch(Flow):
         cached.callback(rows.unpersist)
         self._readings += 1
         tallies = rows.where(f"{COLUMN} IS NOT NULL").select(f"{COLUMN}.json").collect()
-        return _Scored(stage, rows.drop(COLUMN), Tally.of_texts(row[0] for row in tallies))
+        return _Scored(stage, rows.drop(COLUMN), Tally.sum(Tally.from_json(row[0]) for row in tallies))
 
 
 class _Following(_BatchByBatch):
@@ -187,12 +188,12 @@ class _Following(_BatchByBatch):
             return other
         tally = own.tally
         fault = self._breaker.model_fault(tally, own.stage.version, own.stage.max_error_rate)
-        is_suspect = fault or (version.is_on_trial and tally.failed > NEARLY_ALL * tally["rows"])
+        is_suspect = fault or (version.is_on_trial and tally.failed > NEARLY_ALL * tally.rows)
         if not (is_suspect and (other := self._stand_in(version, score, tally.answered))):
             version.answered += tally.answered
             return own
         version.missed += other.tally.answered - tally.answered
-        example = tally["model_error"] or tally["input_error"]
+        example = tally.example(MODEL_STAGES if tally.failed_in_model else INPUT_STAGES)
         reason = (
             f"it failed {version.missed:,} message(s) that {other.stage.version} answers, one at {example}"
         )

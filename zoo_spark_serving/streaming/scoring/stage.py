@@ -80,8 +80,8 @@ def _as_records(
         work = dataclasses.replace(task, is_guarded=is_guarded)
 
         def score(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-            for _, arrays in work.score(batch.columns for batch in batches):
-                yield pa.RecordBatch.from_arrays(arrays, schema=work.schema)
+            for each in work.score(batch.columns for batch in batches):
+                yield pa.RecordBatch.from_arrays(list(each.results.values()), schema=work.schema)
 
         return messages.select(*sent).mapInArrow(score, schema)
 

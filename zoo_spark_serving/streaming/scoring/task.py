@@ -11,16 +11,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...core.errors import BadRowsError
+from ...core.tally import Tally
 from ...reading.blocks import MEMORY_BUDGET
 from ...reading.columns import Column
+from ...scoring.results import ScoredSlice
 from ...spark.task import Scores, Task
 from .breaker import failing_model, fails_nearly_all, is_failing
 from .extras import extras_of, with_extras
-from .tally import COLUMN, TYPE, Tally, tally_of
+from .tally import COLUMN, TYPE, tally_column, tally_of
 
 _MOST_HELD_BYTES = 4 * MEMORY_BUDGET
-
-Slice = tuple[list[Column], list[pa.Array]]
 
 
 @dataclass(frozen=True)
@@ -45,20 +45,20 @@ class MessageTask:
         return self.results.append(pa.field(COLUMN, TYPE))
 
     def score(self, batches: Iterable[Sequence[Column]]) -> Scores:
-        slices = (self._finished(columns, arrays) for columns, arrays in self.task.score(batches))
+        slices = map(self._finished, self.task.score(batches))
         return self._guarded(slices) if self.is_guarded else (each for each, _ in slices)
 
-    def _finished(self, columns: list[Column], arrays: list[pa.Array]) -> tuple[Slice, Tally]:
-        results = dict(zip(self.task.plan.schema.names, arrays, strict=True))
+    def _finished(self, scored: ScoredSlice) -> tuple[ScoredSlice, Tally]:
+        columns, results = scored.inputs, dict(scored.results)
         if self.make_records:
             results |= self._records(columns, results)
         tally = tally_of(results)
         if tally.failed and self.task.plan.settings.on_error == "fail":  # The sink refused an answer.
-            why = tally["model_error"] or tally["input_error"]
+            why = tally.example()
             raise BadRowsError(f'a message failed at {why} (on_error="record" keeps going)')
-        results[COLUMN] = tally.as_column()
+        results[COLUMN] = tally_column(tally)
         results["_kept"] = results.get("kept")
-        return (columns, [results[name] for name in self.schema.names]), tally
+        return ScoredSlice(columns, {name: results[name] for name in self.schema.names}), tally
 
     def _records(self, columns: list[Column], results: dict[str, pa.Array]) -> dict[str, pa.Array]:
         riding = columns[self.width :]
@@ -75,13 +75,13 @@ class MessageTask:
             )
         return self.make_records(columns[0], riding, given | extras)
 
-    def _guarded(self, slices: Iterator[tuple[Slice, Tally]]) -> Scores:
+    def _guarded(self, slices: Iterator[tuple[ScoredSlice, Tally]]) -> Scores:
         """A dead letter cannot be taken back. So while the model fails nearly everything, none leaves the task."""
-        held: list[Slice] = []
+        held: list[ScoredSlice] = []
         total, nbytes = Tally(), 0
         for each, tally in slices:
             held.append(each)
-            total, nbytes = Tally.sum([total, tally]), nbytes + sum(array.nbytes for array in each[1])
+            total, nbytes = total + tally, nbytes + sum(array.nbytes for array in each.results.values())
             if not fails_nearly_all(total, self.max_error_rate):
                 yield from held
                 held, nbytes = [], 0

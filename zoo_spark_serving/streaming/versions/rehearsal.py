@@ -16,8 +16,8 @@ from ...models.pickling.pickled import Pickled, unpickle
 from ...planning.dry_run.supervised import FIRST_CALL_GRACE
 from ...sandbox.process import Death, Home, Verdict
 from ...sandbox.stopwatch import TimeLimit
-from ...scoring.cargo import libraries_in_use
 from ...scoring.settings import Settings
+from ...scoring.shipped import libraries_in_use
 from ...spark.surroundings import surroundings
 from ...supervised.assignment import time_limit
 from ...supervised.host import Host

@@ -10,7 +10,7 @@ import threading
 from typing import Any
 
 from ...core.errors import ConfigError, require
-from ..scoring.tally import PHASES, STAGES
+from ...core.tally import PHASES, STAGES
 from .health import STATES, Health
 from .metrics import BatchReport
 
@@ -51,12 +51,12 @@ class Endpoint:
         self._server = _listening(address, _handler(client.MetricsHandler.factory(registry), health))
 
     def record(self, report: BatchReport) -> None:
-        self._rows.inc(report.tally["rows"])
-        self._not_finite.inc(report.tally["not_finite"])
+        self._rows.inc(report.tally.rows)
+        self._not_finite.inc(report.tally.counts["not_finite"])
         self._left_out.inc(report.left_out)
         self._lost.inc(report.lost)
         labelled = (
-            (self._errors, report.tally.errors),
+            (self._errors, report.errors),
             (self._phases, report.phases),
             (self._absent, report.absent),
         )

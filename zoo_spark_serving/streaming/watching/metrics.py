@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ..scoring.tally import PHASES, Tally
+from ...core.tally import PHASES, STAGES, Tally
 
 
 @dataclass(frozen=True)
@@ -21,16 +21,20 @@ class BatchReport:
     lost: int
 
     @property
+    def errors(self) -> dict[str, int]:
+        return {stage: self.tally.by_stage[stage] for stage in STAGES}
+
+    @property
     def phases(self) -> dict[str, float]:
         """Seconds, summed over the workers."""
-        return {phase: self.tally[f"{phase}_seconds"] for phase in PHASES}
+        return {phase: self.tally.counts[f"{phase}_seconds"] for phase in PHASES}
 
     def __str__(self) -> str:
-        rare = {f"errors_{stage}": count for stage, count in self.tally.errors.items()}
-        rare |= {"not_finite": self.tally["not_finite"], "left_out": self.left_out, "lost": self.lost}
+        rare = {f"errors_{stage}": count for stage, count in self.errors.items()}
+        rare |= {"not_finite": self.tally.counts["not_finite"], "left_out": self.left_out, "lost": self.lost}
         fields = {
             "batch": self.batch_id,
-            "rows": self.tally["rows"],
+            "rows": self.tally.rows,
             "errors": self.tally.failed,
             **{name: count for name, count in rare.items() if count},
             "seconds": f"{self.seconds:.3f}",

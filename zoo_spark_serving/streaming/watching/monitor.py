@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import time
 
+from ...core.tally import INPUT_STAGES
 from ..scoring.breaker import NEARLY_ALL, Breaker
 from .endpoint import Endpoint
 from .health import Health
@@ -48,27 +49,27 @@ class Monitor:
     def _point_out_mistakes(self, report: BatchReport) -> None:
         """Neither stops the job, and either may be a misspelt name."""
         tally = report.tally
-        if (bad := tally.failed - tally.failed_in_model) > NEARLY_ALL * tally["rows"] and bad >= 10:
+        if (bad := tally.failed - tally.failed_in_model) > NEARLY_ALL * tally.rows and bad >= 10:
             advice = (
                 ""
-                if tally["events"]
+                if tally.counts["events"]
                 else ". If they are events, name the model's inputs with fields (--fields)"
             )
             self.warn(
                 "input",
                 "%d of %d messages were bad input, one at %s%s",
                 bad,
-                tally["rows"],
-                tally["input_error"],
+                tally.rows,
+                tally.example(INPUT_STAGES),
                 advice,
             )
         for name, count in report.absent.items():
-            if count > tally["events"] / 2:
+            if count > tally.counts["events"] / 2:
                 self.warn(
                     ("absent", name),
                     "%d of %d events lack the field %r",
                     count,
-                    tally["events"],
+                    tally.counts["events"],
                     name,
                     seconds=float("inf"),
                 )

@@ -122,8 +122,8 @@ class Watch:
         if not outcome.was_read_once:
             source["numInputRows"] = None
         lag = self.tracker.batch_committed(source)
-        absent = {name: tally[f"absent_{at}"] for at, name in enumerate(self.flow.counted_fields)}
-        left_out = max((source["numInputRows"] or 0) - tally["rows"], 0) if self.counts_left_out else 0
+        absent = {name: tally.counts[f"absent_{at}"] for at, name in enumerate(self.flow.counted_fields)}
+        left_out = max((source["numInputRows"] or 0) - tally.rows, 0) if self.counts_left_out else 0
         seconds, lost = progress["durationMs"]["triggerExecution"] / 1000, self.tracker.lost - lost_before
         return BatchReport(progress["batchId"], seconds, tally, outcome.version, lag, absent, left_out, lost)
 

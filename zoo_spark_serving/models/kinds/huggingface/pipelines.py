@@ -16,7 +16,7 @@ from ....core.columns.ddl import parse_ddl
 from ....core.columns.declared import as_declared
 from ....core.errors import ConfigError, InputError
 from ....processing.text import Tokenize, panics_as_errors
-from ...base import ModelInfo, Package, Placement, Recipe, Versioned
+from ...base import Answer, ModelInfo, Package, Placement, Recipe
 from ...loaded import Batch, LoadedModel
 from ...options import Model
 from ..torch.module import is_half_precision
@@ -94,13 +94,13 @@ class PipelineModel:
     def _loaded(self, task: PipelineTask) -> LoadedModel:
         result_type = parse_ddl(task.result_type())
 
-        def answer(batch: Batch) -> Versioned:
+        def answer(batch: Batch) -> Answer:
             if len(batch.tensors) > 1 + task.takes_pairs:
                 raise InputError(f"{self.task} takes no {len(batch.tensors)} inputs: {list(batch.tensors)}")
             columns: Any = batch.tensors.values()
             with panics_as_errors():
                 answers = (task.briefly() if batch.is_dry_run else task).answers(*columns)
-            return Versioned(as_declared(pa.array(answers), result_type))
+            return Answer(as_declared(pa.array(answers), result_type))
 
         return LoadedModel(answer)
 
@@ -131,7 +131,7 @@ class _OwnPipeline(PipelineModel):
     def load(self, placement: Placement) -> LoadedModel:
         alone = self._loaded(self._task(self.pipeline)).answer
         return LoadedModel(
-            lambda batch: Versioned(
+            lambda batch: Answer(
                 pa.concat_arrays([alone(batch[at : at + 1]).outputs for at in range(len(batch))])
             )
         )

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from urllib.parse import unquote, urlsplit
 
 from ....core.errors import ConfigError, DecodeError, OutageError, Retryable, describe, require
-from ....models.activity import UNTIMED, doing
+from ....core.stages import UNTIMED, doing
 from ....models.outages import patiently
 
 T = TypeVar("T")

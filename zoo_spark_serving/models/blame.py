@@ -1,0 +1,148 @@
+"""Deciding from an exception whether a row is to blame, and finding that row in its batch.
+
+An exception from the user's code costs one row, unless it shows that the machine or the set-up is at fault.
+``raise_if_fatal`` is the test for that. Two kinds of exception could be either: a failed connection, and an
+error that mentions a GPU. ``scoring/known_good.py`` settles those by trying a row that is known to work.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ..core.columns.table import Table
+from ..core.errors import ContractError, InputError, ModelError, Retryable, SpoiltProcessError, describe
+from ..core.tensors import Tensors
+
+T = TypeVar("T")
+
+# torch and ONNX Runtime raise a plain RuntimeError for these failures, so only their words tell them apart.
+_OUT_OF_MEMORY = (
+    "out of memory", "can't allocate memory", "failed to allocate memory", "bad_alloc", "_status_alloc_failed",
+)  # fmt: skip
+_BROKEN_GPU = (
+    "cuda error", "cuda failure", "cudnn error", "cudnn failure", "cublas failure", "device-side assert",
+)  # fmt: skip
+
+_uses_a_gpu = False
+
+
+def note_use_of_a_gpu() -> None:
+    """Until this is called, an error that mentions CUDA is treated like any other in this process."""
+    global _uses_a_gpu
+    _uses_a_gpu = True
+
+
+def raise_if_fatal(error: Exception, is_dry_run: bool = False) -> None:
+    """Raises if no row can be to blame for ``error``, so that it must fail the job or be tried again."""
+    if isinstance(error, ModelError) and (is_dry_run or not isinstance(error, ContractError)):
+        raise error
+    if isinstance(error, Retryable):
+        raise error
+    if isinstance(error, ImportError):
+        raise ModelError(f"the model needs a package that is missing here: {describe(error)}") from error
+    # A function may have chosen a GPU for itself, which only torch then knows of.
+    torch = sys.modules.get("torch")
+    if mentions_a_broken_gpu(error) and (_uses_a_gpu or (torch and torch.cuda.is_initialized())):
+        # Every later call would fail too, and good rows would take the blame.
+        raise broken_gpu(error) from error
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return _is_memory_error(error) or _engine_says(error, _OUT_OF_MEMORY)
+
+
+def mentions_a_broken_gpu(error: BaseException) -> bool:
+    return _engine_says(error, _BROKEN_GPU) and not is_out_of_memory(error)
+
+
+def broken_gpu(error: BaseException) -> SpoiltProcessError:
+    return SpoiltProcessError(f"the GPU cannot be used any more: {describe(error)}")
+
+
+@contextlib.contextmanager
+def blaming_content(batch: Tensors) -> Iterator[None]:
+    """Raises an ``InputError`` for an error that looks like the machine's, but that a row's content has caused."""
+    try:
+        yield
+    except Retryable:
+        raise
+    except Exception as error:
+        if _quotes_a_row(error, batch) or _asks_for_more_than_all_memory(error):
+            raise InputError(describe(error)) from error
+        raise
+
+
+def isolate(
+    call: Callable[[slice], T],
+    count: int,
+    on_failure: Callable[[int, Exception], None],
+    on_out_of_memory: Callable[[int], None] = lambda size: None,
+    may_repeat: bool = True,
+) -> Iterator[tuple[slice, T]]:
+    """Yields the results of ``call`` for spans that cover ``range(count)``, and reports the positions that fail.
+
+    A span on which the call raises is halved, until single positions are left. Without ``may_repeat``, as for
+    a model whose calls cost money, nothing is sent again and the whole span fails.
+    """
+    pending = [slice(0, count)] if count else []
+    while pending:
+        span = pending.pop()
+        size = span.stop - span.start
+        try:
+            result = call(span)
+        except Exception as error:
+            raise_if_fatal(error)
+            if may_repeat and is_out_of_memory(error):
+                if size == 1:
+                    raise SpoiltProcessError(f"out of memory at batch size 1: {describe(error)}") from error
+                on_out_of_memory(size)
+            if may_repeat and size > 1:
+                middle = span.start + size // 2
+                pending += [slice(middle, span.stop), slice(span.start, middle)]
+            else:
+                for position in range(span.start, span.stop):
+                    on_failure(position, error)
+        else:
+            yield span, result
+
+
+def _is_memory_error(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+
+
+def _engine_says(error: BaseException, phrases: tuple[str, ...]) -> bool:
+    from_engine = isinstance(error, RuntimeError) or type(error).__module__.startswith("onnxruntime")
+    return from_engine and any(words in str(error).lower() for words in phrases)
+
+
+def _quotes_a_row(error: Exception, batch: Tensors) -> bool:
+    """Whether the words that make the error look fatal, such as "out of memory", come from a row's own text."""
+    said = [words for words in (*_OUT_OF_MEMORY, *_BROKEN_GPU) if words in str(error).lower()]
+    if not said or _is_memory_error(error) or isinstance(error, ImportError):
+        return False
+    tensors: list[Any] = list(batch.values())
+    texts: list[Any] = [t.flat for t in tensors if isinstance(t, np.ndarray) and t.dtype == object]
+    texts += [table.to_pylist() for table in tensors if isinstance(table, Table)]
+    return any(words in str(text).lower() for flat in texts for text in flat for words in said)
+
+
+def _asks_for_more_than_all_memory(error: Exception) -> bool:
+    """Such an allocation means that the model has used a row's value as a size."""
+    if not is_out_of_memory(error) or not hasattr(os, "sysconf"):
+        return False
+    if hasattr(error, "shape") and hasattr(
+        error, "dtype"
+    ):  # NumPy's error has the array that it was asked for.
+        wanted = math.prod(error.shape) * error.dtype.itemsize
+    else:
+        found = re.search(r"tried to allocate (\d+) bytes", str(error))  # These are torch's words on a CPU.
+        wanted = int(found[1]) if found else 0
+    return bool(wanted > os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
