@@ -140,7 +140,7 @@ def test_a_batch_is_enlarged_in_pieces_with_the_same_pixels(antialias, monkeypat
     resize, crop, images = Resize(100, antialias=antialias), CenterCrop(8), noise(2, 20, count=64)
     whole = resize(images)
     monkeypatch.setattr("zoo_spark_serving.processing.images.WORKING_PIXELS", 2**18)
-    monkeypatch.setattr("zoo_spark_serving.processing.resampling._BAND_PIXELS", 2**13)
+    monkeypatch.setattr("zoo_spark_serving.processing.images._BAND_PIXELS", 2**13)
     tracemalloc.start()
     try:
         got, (_, peak) = chain([resize, crop])(images), tracemalloc.get_traced_memory()

@@ -7,7 +7,7 @@ import pytest
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
 import zoo_spark_serving as zs
-from zoo_spark_serving.processing import Tokenize, long_texts, text
+from zoo_spark_serving.processing import Tokenize, text
 
 PIECES = [
     "a",
@@ -72,13 +72,13 @@ def test_texts_and_pairs_keep_the_tokens_of_the_whole(kind, length, side):
 @pytest.mark.parametrize("side", ["right", "left"])
 def test_the_tokenizer_sees_little_of_ten_megabytes(side, monkeypatch):
     step, original = step_and_original("wordpiece", 128, side)
-    page, seen = prose(1, 2000), []
+    page, seen, shortened = prose(1, 2000), [], text._TextCutter.shortened
 
     def recorded(*arguments):
-        seen.extend(long_texts.shortened(*arguments))
+        seen.extend(shortened(*arguments))
         return seen
 
-    monkeypatch.setattr(text, "shortened", recorded)
+    monkeypatch.setattr(text._TextCutter, "shortened", recorded)
     got = step(np.array([page * (10**7 // len(page))], object))
     assert got["input_ids"].tolist() == [original.encode(page).ids]
     assert 0 < len(seen[0]) < 20_000

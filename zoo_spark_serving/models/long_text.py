@@ -1,9 +1,13 @@
-"""``long_text``: what becomes of a text that has more tokens than its model takes."""
+"""The option ``zs.Model(long_text=...)``, which says what happens to a text with more tokens than the model takes.
+
+There are two cases. Either the model's ``preprocess`` is our ``Tokenize`` step, or the model tokenizes inside its
+library. In the second case its recipe has the methods ``cutting_texts`` and ``measuring_step``.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -13,14 +17,14 @@ from ..core.errors import ConfigError, InputError
 from ..core.tensors import Tensors, as_batch_of_one
 from ..processing.steps import run_preprocess
 from ..processing.text import Tokenize
-from .base import Answer, ModelInfo, Package, Placement, Recipe, uses_gpu
+from .base import Answer, ModelInfo, Package, Placement, Recipe
 from .loaded import Batch, LoadedModel, load_model
 
-_PIECES_AT_ONCE = 16
+_PIECES_AT_ONCE = 16  # The pieces of long texts go to the model's library in batches of this size.
 
 
 def with_long_text(package: Package, how: str) -> Package:
-    """The model has our own ``Tokenize`` step, or tokenizes inside its library and says how."""
+    """``how`` is "error", "cut" or "chunk"."""
     recipe: Any = package.recipe
     step = package.preprocess if isinstance(package.preprocess, Tokenize) else None
     takes_text = set((package.inputs or {}).values()) == set(Tokenize.inputs.values())
@@ -29,39 +33,55 @@ def with_long_text(package: Package, how: str) -> Package:
             f"long_text={how!r} is for a Hugging Face model that takes text; with a Tokenize step of your own, "
             "pass truncate= to that"
         )
-    if step is not None and how != "chunk":
-        return (
-            package
-            if step.truncate == (how == "cut")
-            else replace(package, preprocess=replace(step, truncate=how == "cut"))
-        )
+    if how == "chunk":
+        if len(package.inputs or ()) > 1:
+            raise ConfigError('long_text="chunk" is for one text, and this model takes a pair')
+        measure = replace(step, truncate=False) if step else recipe.measuring_step()
+        chunked = Chunked(replace(package, preprocess=step and step.without_padding()), measure)
+        return replace(package, recipe=chunked, preprocess=None, postprocess=None, output_type=None)
+    if step:
+        return replace(package, preprocess=replace(step, truncate=how == "cut"))
     if how == "cut":
         return replace(package, recipe=recipe.cutting_texts())
-    measure = replace(step, truncate=False) if step else recipe.measuring_step()
-    if how == "error":
-        return replace(package, recipe=Measured(recipe, measure))
-    if len(package.inputs or ()) > 1:
-        raise ConfigError('long_text="chunk" is for one text, and this model takes a pair')
-    inner = replace(package, preprocess=step and step.without_padding())
-    return replace(
-        package, recipe=Chunked(inner, measure), preprocess=None, postprocess=None, output_type=None
-    )
+    return replace(package, recipe=Measured(recipe, recipe.measuring_step()))
+
+
+class _RecipeWrapper:
+    """A recipe around another one, whose optional members it passes on. ``Recipe`` describes those members."""
+
+    recipe: Any
+    _passed_on: ClassVar[tuple[str, ...]] = ("uses_gpu", "holds_live_code")
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self._passed_on:
+            raise AttributeError(name)
+        return getattr(self.recipe, name)
+
+    @property
+    def runs_on(self) -> str:
+        """The default is not "torch", since no engine can convert a module that is wrapped."""
+        return str(getattr(self.recipe, "runs_on", "transformers"))
+
+    def plain_route(self, copied: bool) -> Recipe | None:
+        own = self.recipe.plain_route(copied) if hasattr(self.recipe, "plain_route") else None
+        return None if own is None else self._around(own)
+
+    def _around(self, recipe: Recipe) -> Recipe:
+        """The same wrapper around another recipe."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
-class Measured:
-    """Refuses a text that the model's library would cut in silence."""
+class Measured(_RecipeWrapper):
+    """Counts each text's tokens first, and refuses a text that the model's library would silently cut."""
 
     recipe: Recipe
     measure: Tokenize
 
-    @property
-    def runs_on(self) -> str:
-        return str(getattr(self.recipe, "runs_on", "torch"))
+    _passed_on = (*_RecipeWrapper._passed_on, "takes_pairs")
 
-    @property
-    def takes_pairs(self) -> bool:
-        return bool(getattr(self.recipe, "takes_pairs", False))
+    def _around(self, recipe: Recipe) -> Recipe:
+        return replace(self, recipe=recipe)
 
     def describe(self) -> ModelInfo:
         return self.recipe.describe()
@@ -70,33 +90,32 @@ class Measured:
         model = load_model(self.recipe, placement)
 
         def answer(batch: Batch) -> Answer:
-            self.measure(batch.tensors)
+            self.measure(batch.tensors)  # The step raises for a text that is too long.
             return model.answer(batch)
 
         return LoadedModel(answer, model.close)
 
 
 @dataclass(frozen=True)
-class Chunked:
-    """Gives a list of ``struct<start, end, prediction>``, with an entry for each piece of a text."""
+class Chunked(_RecipeWrapper):
+    """Splits each text into pieces that fit, and gives a list with a ``struct<start, end, prediction>`` for each."""
 
     package: Package
     measure: Tokenize
 
     @property
-    def runs_on(self) -> str:
-        return str(getattr(self.package.recipe, "runs_on", "transformers"))
+    def recipe(self) -> Recipe:
+        return self.package.recipe
 
-    @property
-    def uses_gpu(self) -> bool:
-        return uses_gpu(self.package.recipe)
+    def _around(self, recipe: Recipe) -> Recipe:
+        return replace(self, package=replace(self.package, recipe=recipe))
 
     def describe(self) -> ModelInfo:
-        info = self.package.recipe.describe()
+        info = self.recipe.describe()
         return ModelInfo(efficient_batch=info.efficient_batch, is_half_precision=info.is_half_precision)
 
     def load(self, placement: Placement) -> LoadedModel:
-        model = load_model(self.package.recipe, placement)
+        model = load_model(self.recipe, placement)
 
         def answer(batch: Batch) -> Answer:
             if len(batch.tensors) > 1:
@@ -104,15 +123,9 @@ class Chunked:
             texts = np.asarray(next(iter(batch.tensors.values()))).tolist()
             spans = [self.measure.pieces(text) for text in texts]
             pieces = [text[start:end] for text, own in zip(texts, spans, strict=True) for start, end in own]
-            bounds = np.array([span for own in spans for span in own], np.int32)
-            entries = pa.StructArray.from_arrays(
-                [
-                    bounds[:, 0].copy(),
-                    bounds[:, 1].copy(),
-                    self._predictions(model, pieces, batch.is_dry_run),
-                ],
-                ["start", "end", "prediction"],
-            )
+            starts, ends = np.concatenate(spans).astype(np.int32).T
+            predictions = self._predictions(model, pieces, batch.is_dry_run)
+            entries = pa.StructArray.from_arrays([starts, ends, predictions], ["start", "end", "prediction"])
             return Answer(pa.ListArray.from_arrays(np.cumsum([0, *map(len, spans)], dtype=np.int32), entries))
 
         return LoadedModel(answer, model.close)
@@ -121,7 +134,7 @@ class Chunked:
         preprocess, postprocess, arrays = self.package.preprocess, self.package.postprocess, []
         for start in range(0, len(pieces), _PIECES_AT_ONCE):
             texts: Tensors = {"text": np.array(pieces[start : start + _PIECES_AT_ONCE], object)}
-            # Most pieces are as long as the model allows, so it gains little from a batch of them.
+            # A torch module gets one piece at a time. Most pieces are as long as it allows, so a batch gains little.
             batches = map(as_batch_of_one, run_preprocess(preprocess, texts)) if preprocess else [texts]  # type: ignore[arg-type]
             for tensors in batches:
                 output = model.answer(batch := Batch(tensors, is_dry_run=is_dry_run)).outputs

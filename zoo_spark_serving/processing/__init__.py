@@ -1,7 +1,10 @@
-"""Whole-batch steps for ``preprocess=`` and ``postprocess=``. They are saved with a model, as JSON."""
+"""The built-in steps for a Scorer's ``preprocess=`` and ``postprocess=``. docs/processing.md describes them.
 
-from .images import CenterCrop, Normalize, PadToSquare, Resize
-from .per_image import PerImage
+A step is a function over a whole batch. The built-in ones are frozen dataclasses, so that a saved model can store
+them as JSON. None of them imports torch or transformers.
+"""
+
+from .images import CenterCrop, Normalize, PadToSquare, PerImage, Resize
 from .scores import Argmax, Select, Sigmoid, Softmax, TopK
 from .steps import chain
 from .text import Tokenize

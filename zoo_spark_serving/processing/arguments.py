@@ -1,4 +1,8 @@
-"""Checks on the arguments of steps, which often come from YAML or JSON."""
+"""Checks on the arguments of the built-in steps, which often come from a YAML or JSON file.
+
+A step calls these from ``__post_init__``, with itself and the name of a field. A check raises ``ConfigError``, or
+stores the value as a plain Python number or tuple, so that the step can be hashed and written as JSON.
+"""
 
 from __future__ import annotations
 
@@ -14,12 +18,12 @@ def refuse(step: Any, name: str, expected: str) -> NoReturn:
     raise ConfigError(f"{type(step).__name__}: {name} must be {expected}, got {getattr(step, name)!r:.80}")
 
 
-def settle(step: Any, name: str, value: Any) -> None:
-    """Replace a field of a frozen step by its checked, hashable form."""
+def set_field(step: Any, name: str, value: Any) -> None:
+    """A step is a frozen dataclass, so a plain assignment would raise."""
     object.__setattr__(step, name, value)
 
 
-def is_integer(value: Any, lowest: int = 1) -> bool:
+def _is_integer(value: Any, lowest: int = 1) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= lowest
 
 
@@ -27,9 +31,9 @@ def check_integer(step: Any, name: str, lowest: int = 1, optional: bool = False)
     value = getattr(step, name)
     if value is None and optional:
         return
-    if not is_integer(value, lowest):
+    if not _is_integer(value, lowest):
         refuse(step, name, f"a whole number from {lowest}")
-    settle(step, name, int(value))
+    set_field(step, name, int(value))
 
 
 def check_choice(step: Any, name: str, choices: Collection[Any]) -> None:
@@ -39,10 +43,10 @@ def check_choice(step: Any, name: str, choices: Collection[Any]) -> None:
 
 def check_size(step: Any, name: str) -> None:
     size = getattr(step, name)
-    if isinstance(size, list | tuple) and len(size) == 2 and all(map(is_integer, size)):
-        settle(step, name, tuple(map(int, size)))
-    elif is_integer(size):
-        settle(step, name, int(size))
+    if isinstance(size, list | tuple) and len(size) == 2 and all(map(_is_integer, size)):
+        set_field(step, name, tuple(map(int, size)))
+    elif _is_integer(size):
+        set_field(step, name, int(size))
     else:
         refuse(step, name, "a positive whole number or (height, width)")
 
@@ -54,4 +58,4 @@ def check_per_channel(step: Any, name: str, channels: int) -> None:
     finite = all(isinstance(number, numbers.Real) and math.isfinite(number) for number in values)
     if not finite or len(values) not in (1, channels):
         refuse(step, name, "a number" + f" or {channels} numbers" * (channels > 1))
-    settle(step, name, tuple(map(float, values)) if len(values) > 1 else float(values[0]))
+    set_field(step, name, tuple(map(float, values)) if len(values) > 1 else float(values[0]))

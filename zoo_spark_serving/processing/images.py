@@ -1,21 +1,30 @@
-"""Steps over batches of RGB ``uint8`` images, ``[batch, height, width, 3]``."""
+"""The built-in steps for images. Each takes a batch of RGB images as ``uint8[batch, height, width, 3]``.
+
+These steps also limit how far an image may be enlarged. An image of 2000 x 1 pixels is a tiny file, but it needs
+gigabytes once its shorter side has been scaled to 256.
+"""
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 
-from ..core.errors import InputError, ModelError
+from ..core.errors import ConfigError, InputError, ModelError
 from ..core.tensors import Specs, TensorSpec, show_shape
 from . import arguments
-from .growth import WORKING_PIXELS, check_growth
-from .resampling import INTERPOLATIONS, resize
 
-_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+MAX_PIXELS = 10**8  # A row is an error if a step would enlarge its image to more pixels than this.
+WORKING_PIXELS = 2**25  # A batch is processed in pieces if its resized images would total more pixels.
+_STRIP_RATIO = 16  # An image is a strip if one side is more than this many times the other.
+_BAND_PIXELS = 2**20  # We interpolate this many pixels at a time, since each takes 12 times its final memory.
+_CUBIC = -0.75  # This is the bicubic coefficient of OpenCV and torch. Pillow's is -0.5.
+_INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "area")
+_GRAY_WEIGHTS = np.array([0.299, 0.587, 0.114], np.float32)
 
 
 class _ImageStep:
@@ -30,20 +39,21 @@ class _ImageStep:
             raise InputError(f"expected an image, got an empty one of shape {show_shape(images.shape[1:])}")
         else:
             return images
-        # A step of the user's own can give this for a single row: a grey image, say.
+        # This costs only the row, since a user's step may have given, say, one grey image among RGB ones.
         raise InputError(_not_an_image(self, got))
 
     def _target(self, height: int, width: int) -> tuple[int, int]:
-        """The size that the step gives an image."""
+        """The height and width that the step gives an image of this size."""
         return height, width
 
 
 @dataclass(frozen=True)
 class Resize(_ImageStep):
-    """To ``(height, width)``; or, given one number, so that the shorter side has that length.
+    """Resizes to ``(height, width)``. One number sets the shorter side instead, and ``max_size`` caps the longer.
 
-    ``max_size`` then caps the longer side. ``antialias=True`` is Pillow's resizing, as in torchvision and
-    Hugging Face; ``False`` is OpenCV's and ``torch.nn.functional.interpolate``'s, as in Zoo and DJL.
+    ``antialias=True`` resizes with Pillow, as torchvision and Hugging Face do. ``False`` resizes like OpenCV and
+    ``torch.nn.functional.interpolate``, as Zoo and DJL do. The two differ visibly when an image shrinks, so use
+    the one that the model was trained with.
     """
 
     size: int | tuple[int, int]
@@ -54,7 +64,8 @@ class Resize(_ImageStep):
     def __post_init__(self) -> None:
         arguments.check_size(self, "size")
         arguments.check_choice(self, "antialias", (True, False))
-        arguments.check_choice(self, "interpolation", INTERPOLATIONS[self.antialias])
+        choices = (*_INTERPOLATIONS, "lanczos") if self.antialias else _INTERPOLATIONS
+        arguments.check_choice(self, "interpolation", choices)
         arguments.check_integer(self, "max_size", optional=True)
         if self.max_size is not None and not isinstance(self.size, int):
             arguments.refuse(self, "max_size", "left out where size is (height, width)")
@@ -62,7 +73,13 @@ class Resize(_ImageStep):
     def __call__(self, images: np.ndarray) -> np.ndarray:
         height, width = self._target(*self._checked(images).shape[1:3])
         check_growth(images, height, width, len(images))
-        return resize(images, height, width, self.interpolation, self.antialias)
+        if images.shape[1:3] == (height, width):
+            return images
+        resize = _resize_with_pillow if self.antialias else _resize_with_numpy
+        result = np.empty((len(images), height, width, 3), np.uint8)
+        for index, image in enumerate(images):
+            result[index] = resize(image, height, width, self.interpolation)
+        return result
 
     def _target(self, height: int, width: int) -> tuple[int, int]:
         if not isinstance(self.size, int):
@@ -76,7 +93,7 @@ class Resize(_ImageStep):
 
 @dataclass(frozen=True)
 class CenterCrop(_ImageStep):
-    """The middle ``(height, width)``, or a square. With ``pad``, a smaller image gets a black border.
+    """Keeps the middle ``(height, width)``, or a square. With ``pad``, a smaller image gets a black border.
 
     Where the middle falls between two pixels, the offset is rounded ``"down"``, as in Hugging Face and DJL, or
     to the ``"even"`` number, as in torchvision.
@@ -112,7 +129,7 @@ class CenterCrop(_ImageStep):
 
 @dataclass(frozen=True)
 class PadToSquare(_ImageStep):
-    """Fills on the right or at the bottom."""
+    """Makes an image square, by adding pixels of the value ``fill`` on the right or at the bottom."""
 
     fill: int = 0
 
@@ -135,7 +152,7 @@ class PadToSquare(_ImageStep):
 
 @dataclass(frozen=True)
 class Normalize(_ImageStep):
-    """To float32: ``(pixel * scale - mean) / std``, with ``mean`` and ``std`` in the order of ``color``."""
+    """Gives float32 ``(pixel * scale - mean) / std``, with ``mean`` and ``std`` in the order of ``color``."""
 
     mean: float | Sequence[float] = 0.0
     std: float | Sequence[float] = 1.0
@@ -155,7 +172,7 @@ class Normalize(_ImageStep):
     def __call__(self, images: np.ndarray) -> np.ndarray:
         images = self._checked(images)
         if self.color == "GRAY":
-            images = np.floor((images * _LUMA).sum(axis=3, keepdims=True) + 0.5)
+            images = np.floor((images * _GRAY_WEIGHTS).sum(axis=3, keepdims=True) + 0.5)
         elif self.color == "BGR":
             images = images[..., ::-1]
         per_channel = (-1, 1, 1) if self.layout == "CHW" else (-1,)
@@ -166,26 +183,39 @@ class Normalize(_ImageStep):
         return result
 
 
-def run_in_pieces(steps: Sequence[Any], images: Any) -> np.ndarray:
-    """Run built-in image steps on a few images at a time, where one enlarges what the next cuts down again."""
-    for step, following in itertools.pairwise(steps):
-        if isinstance(step, Normalize):  # No row is to blame for this.
-            raise ModelError(_not_an_image(following, "float32"))
-    sizes = [steps[0]._checked(images).shape[1:3]]
-    for step in steps:
-        sizes.append(step._target(*sizes[-1]))
-    count = max(WORKING_PIXELS // max(1, *(height * width for height, width in sizes[1:])), 1)
-    if len(images) <= count:
-        return _run(steps, images)
-    height, width = sizes[-1]
-    check_growth(images, height, width, len(images))
-    pieces = (images[start : start + count] for start in range(0, len(images), count))
-    return np.concatenate([_run(steps, piece) for piece in pieces])
+@dataclass(frozen=True)
+class PerImage(_ImageStep):
+    """Calls a torchvision or timm transform on each image, which it gets as a PIL image in RGB.
+
+    The results may differ in size. A model that is saved with this step needs ``trust=True`` to open again.
+    """
+
+    transform: Callable[[Any], Any]
+
+    def __post_init__(self) -> None:
+        if isinstance(self.transform, type) or not callable(self.transform):
+            arguments.refuse(self, "transform", "a function of one image")
+        _refuse_random(self.transform)
+
+    def __call__(self, images: np.ndarray) -> np.ndarray | list[np.ndarray]:
+        from PIL import Image
+
+        height, width = self._checked(images).shape[1:3]
+        # We cannot ask a transform what size it makes. Most scale the shorter side to about 256 pixels.
+        check_growth(images, *enlarged_size(height, width, shorter_side=256))
+        results = [np.asarray(self.transform(Image.fromarray(image))) for image in images]
+        return np.stack(results) if len({result.shape for result in results}) == 1 else results
 
 
-def is_image_step(step: object) -> bool:
-    """A subclass is not: it may give other sizes."""
-    return type(step) in (Resize, CenterCrop, PadToSquare, Normalize)
+def _refuse_random(transform: Any) -> None:
+    library, name = type(transform).__module__.partition(".")[0], type(transform).__name__
+    if library in ("torchvision", "timm") and name.startswith(("Rand", "ColorJitter", "AutoAug")):
+        raise ConfigError(
+            f"PerImage: {name} is random, so a row would get another answer on each run; use the transform for "
+            "evaluation"
+        )
+    for part in getattr(transform, "transforms", ()):
+        _refuse_random(part)
 
 
 def _not_an_image(step: Any, got: str) -> str:
@@ -193,8 +223,107 @@ def _not_an_image(step: Any, got: str) -> str:
     return f"{type(step).__name__} takes RGB images, uint8[?, ?, 3], but got {got}{advice}"
 
 
-def _run(steps: Sequence[Any], images: np.ndarray) -> np.ndarray:
+def enlarged_size(height: int, width: int, shorter_side: int) -> tuple[int, int]:
+    """The size of an image once its shorter side is at least this long."""
+    scale = max(shorter_side / max(min(height, width), 1), 1)
+    return int(height * scale), int(width * scale)
+
+
+def check_growth(images: np.ndarray, height: int, width: int, count: int = 1) -> None:
+    """Raises if ``count`` images of this batch would take too much memory when enlarged to this size.
+
+    Strips have a lower limit, which they share. A Scorer halves a batch that is refused, so in the end only a
+    strip that is too large by itself is an error.
+    """
+    old_height, old_width = images.shape[1:3]
+    is_strip = max(old_height, old_width) > _STRIP_RATIO * min(old_height, old_width)
+    limit, held = (WORKING_PIXELS, count) if is_strip else (MAX_PIXELS, 1)
+    if height * width > old_height * old_width and held * height * width > limit:
+        raise InputError(
+            f"{'an image' if held == 1 else f'{held} images'} of {old_width}x{old_height} would grow to "
+            f"{width}x{height}, over the limit of {limit:,} pixels"
+        )
+
+
+def join_image_steps(steps: Sequence[Any]) -> Iterator[Any]:
+    """The steps, with each run of built-in image steps joined into one that bounds its memory.
+
+    A user's subclass is not joined, since ``_target`` may not give the size that it makes.
+    """
+    built_in = (Resize, CenterCrop, PadToSquare, Normalize)
+    for is_built_in, group in itertools.groupby(steps, lambda step: type(step) in built_in):
+        run = tuple(group)
+        yield from [functools.partial(_run_in_pieces, run)] if is_built_in else run
+
+
+def _run_in_pieces(steps: Sequence[Any], images: Any) -> np.ndarray:
+    """Takes a few images at a time through all the steps, since a resize often enlarges what a crop cuts down."""
+    for step, following in itertools.pairwise(steps):
+        if isinstance(step, Normalize):  # The steps are in the wrong order, so no row is to blame.
+            raise ModelError(_not_an_image(following, "float32"))
+    sizes = [steps[0]._checked(images).shape[1:3]]
     for step in steps:
-        images = step(images)
-    # A crop is a view, and would keep the whole enlarged image alive.
-    return images.copy() if isinstance(steps[-1], CenterCrop) else images
+        sizes.append(step._target(*sizes[-1]))
+    count = max(WORKING_PIXELS // max(1, *(height * width for height, width in sizes[1:])), 1)
+
+    def run(piece: np.ndarray) -> np.ndarray:
+        for step in steps:
+            piece = step(piece)
+        # A crop is a view, which would keep the whole enlarged image in memory.
+        return piece.copy() if isinstance(steps[-1], CenterCrop) else piece
+
+    if len(images) <= count:
+        return run(images)
+    height, width = sizes[-1]
+    check_growth(images, height, width, len(images))
+    return np.concatenate([run(images[start : start + count]) for start in range(0, len(images), count)])
+
+
+def _resize_with_pillow(image: np.ndarray, height: int, width: int, interpolation: str) -> np.ndarray:
+    from PIL import Image
+
+    method = Image.Resampling["BOX" if interpolation == "area" else interpolation.upper()]
+    return np.asarray(Image.fromarray(image).resize((width, height), method))
+
+
+def _resize_with_numpy(image: np.ndarray, height: int, width: int, interpolation: str) -> np.ndarray:
+    """Resizes without antialiasing. Pillow cannot do that, and workers should need neither torch nor OpenCV."""
+    # The axis that shrinks most goes first, so that the image in between stays small.
+    size = (height, width)
+    first, second = sorted((0, 1), key=lambda axis: size[axis] / image.shape[axis])
+    image = _weighted_sum(image, first, *_sources_and_weights(image.shape[first], size[first], interpolation))
+    sources, weights = _sources_and_weights(image.shape[second], size[second], interpolation)
+    result = np.empty((height, width, 3), np.uint8)
+    step = max(_BAND_PIXELS // size[first], 1)
+    for start in range(0, size[second], step):
+        band = slice(start, start + step)
+        mixed = _weighted_sum(image, second, sources[band], weights[band])
+        result[(slice(None), band) if second else band] = np.clip(np.rint(mixed), 0, 255)
+    return result
+
+
+def _weighted_sum(image: np.ndarray, axis: int, sources: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Resizes one axis of an image, to float32."""
+    along = (-1, 1, 1) if axis == 0 else (-1, 1)
+    total = np.float32(0)
+    for source, weight in zip(sources.T, weights.T.astype(np.float32), strict=True):
+        total = total + image.take(source, axis, mode="clip") * weight.reshape(along)
+    return np.asarray(total)
+
+
+def _sources_and_weights(old: int, new: int, interpolation: str) -> tuple[np.ndarray, np.ndarray]:
+    """Two arrays with a row for each new pixel on an axis: the old pixels that it mixes, and their weights."""
+    pixels = np.arange(new)[:, np.newaxis]
+    if interpolation == "nearest":
+        return (pixels.astype(np.float32) * np.float32(old / new)).astype(int), np.ones((new, 1))
+    if interpolation == "area":
+        first, end = pixels * old // new, -((pixels + 1) * -old // new)
+        sources = first + np.arange((end - first).max())
+        return sources, (sources < end) / (end - first)
+    centres = (pixels + 0.5) * old / new - 0.5
+    sources = np.floor(centres).astype(int) + ([0, 1] if interpolation == "bilinear" else [-1, 0, 1, 2])
+    distance = np.abs(centres - sources)
+    if interpolation == "bilinear":
+        return sources, 1 - distance
+    near = np.polyval([_CUBIC + 2, -_CUBIC - 3, 0, 1], distance)
+    return sources, np.where(distance <= 1, near, _CUBIC * np.polyval([1, -5, 8, -4], distance))

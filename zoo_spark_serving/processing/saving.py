@@ -1,4 +1,7 @@
-"""The built-in steps as plain data: ``{"TopK": {"k": 3}}``, or ``"Softmax"``."""
+"""Converting the built-in steps to and from the plain data that saved models and job files hold.
+
+That form of a step is called its spec. It is ``{"TopK": {"k": 3}}``, or just ``"Softmax"`` without arguments.
+"""
 
 from __future__ import annotations
 
@@ -19,14 +22,14 @@ STEPS: dict[str, Any] = {
 
 
 def is_built_in(step: Step) -> bool:
-    """A subclass is not: it brings code of its own."""
+    """Whether the step can be stored as a spec. A user's subclass cannot, since it brings code of its own."""
     return type(step) in STEPS.values()
 
 
 def spec_of(step: Any) -> dict[str, dict[str, Any]]:
     given = dataclasses.asdict(step)
     if type(step) is CenterCrop and step.rounding == CenterCrop.rounding:
-        del given["rounding"]  # Older releases refuse an argument that they do not know.
+        del given["rounding"]  # Earlier releases do not know this argument, and would refuse the saved model.
     return {type(step).__name__: given}
 
 
@@ -52,5 +55,5 @@ def step_from_spec(spec: Any) -> Step:
 
 
 def steps_from_spec(specs: Any) -> Step | None:
-    """One step, or a list of them, as a job file spells it."""
+    """A job file may give one spec or a list of them."""
     return chain([step_from_spec(spec) for spec in (specs if isinstance(specs, list) else [specs])])

@@ -1,4 +1,4 @@
-"""Steps over class scores, which lie along the last axis."""
+"""The built-in steps for a model's output. They expect one score for each class, along the last axis."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from .steps import by_name
 
 @dataclass(frozen=True)
 class Select:
-    """One of a model's several outputs, by name or position."""
+    """Picks one of a model's several outputs, by name or position."""
 
     output: str | int
 
@@ -36,7 +36,7 @@ class Select:
 
 @dataclass(frozen=True)
 class Softmax:
-    """Logits to probabilities that add up to 1."""
+    """Turns logits into probabilities that add up to 1."""
 
     def __call__(self, logits: Any) -> np.ndarray:
         values = _floats(_scores(self, logits))
@@ -47,7 +47,7 @@ class Softmax:
 
 @dataclass(frozen=True)
 class Sigmoid:
-    """Logits to a probability each, for binary and multi-label models."""
+    """Turns each logit into a probability, for binary and multi-label models."""
 
     def __call__(self, logits: Any) -> np.ndarray:
         with np.errstate(invalid="ignore"):
@@ -56,7 +56,7 @@ class Sigmoid:
 
 @dataclass(frozen=True)
 class Argmax:
-    """The best class: its index, or its label. Ties go to the first."""
+    """Gives the label of the best class, or its index if there are no labels. Ties go to the lower index."""
 
     labels: Sequence[str] | None = None
 
@@ -73,7 +73,7 @@ class Argmax:
 
 @dataclass(frozen=True)
 class TopK:
-    """The ``k`` best classes, best first, as ``array<struct<label, score>>``; labels default to indices."""
+    """Gives the ``k`` best classes, best first, as ``array<struct<label, score>>``. Labels default to indices."""
 
     k: int = 5
     labels: Sequence[str] | None = None
@@ -136,6 +136,7 @@ def _floats(values: np.ndarray) -> np.ndarray:
 
 
 def _check_labels(step: Argmax | TopK) -> None:
+    """Labels may also be a dict from each index to its label, as Hugging Face's ``id2label`` is."""
     labels: Any = step.labels
     if labels is None:
         return
@@ -144,7 +145,7 @@ def _check_labels(step: Argmax | TopK) -> None:
     labels = labels.tolist() if hasattr(labels, "tolist") else labels
     if not isinstance(labels, list | tuple) or not labels or not all(type(x) in (str, int) for x in labels):
         arguments.refuse(step, "labels", "a list of strings, one for each class")
-    arguments.settle(step, "labels", tuple(map(str, labels)))
+    arguments.set_field(step, "labels", tuple(map(str, labels)))
 
 
 def _show_labels(labels: Sequence[str] | None) -> str:

@@ -1,10 +1,12 @@
-"""Running steps one after another."""
+"""Chaining several steps into one, and calling a ``preprocess`` step on a worker's batch.
+
+A step may return a list with one entry for each instance, as it must when the instances differ in shape. The next
+step still gets arrays: it is called once for each group of instances that have the same shape and type.
+"""
 
 from __future__ import annotations
 
-import functools
-import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, cast
 
@@ -14,14 +16,14 @@ from ..core.columns.frames import frame_of, in_row_order, is_frame, table_of
 from ..core.columns.table import TABLE, Table, is_table
 from ..core.errors import ConfigError, ContractError
 from ..core.tensors import SparseTensor, Specs, Tensor, Tensors
-from .images import is_image_step, run_in_pieces
+from .images import join_image_steps
 
 Step: TypeAlias = Callable[[Any], Any]
 
 
 @dataclass(frozen=True)
 class Chain:
-    """Each step gets what the one before it returned."""
+    """Several steps as one. Each gets what the one before it returned."""
 
     steps: tuple[Step, ...]
 
@@ -30,10 +32,10 @@ class Chain:
         return getattr(self.steps[0], "inputs", None)
 
     def __call__(self, batch: Any) -> Any:
-        first, *rest = _join_image_steps(self.steps)
+        first, *rest = join_image_steps(self.steps)
         batch = first(batch)
         for step in rest:
-            batch = _apply_to_instances(step, batch) if _is_instances(batch) else step(batch)
+            batch = _apply_to_instances(step, batch) if isinstance(batch, list) and batch else step(batch)
         return batch
 
     def __repr__(self) -> str:
@@ -41,7 +43,7 @@ class Chain:
 
 
 class PaddingChain(Chain):
-    """A chain in which some step pads."""
+    """A chain with a step that pads texts. The planner turns the padding off if it changes the model's answers."""
 
     def without_padding(self) -> Step:
         return Chain(
@@ -50,7 +52,7 @@ class PaddingChain(Chain):
 
 
 def chain(steps: Step | Sequence[Step] | None) -> Step | None:
-    """One step from a step, a list of them, or nothing."""
+    """Makes one step of a step or a list of steps. It returns None if there are none."""
     if steps is None:
         return None
     flat = tuple(
@@ -69,40 +71,36 @@ def chain(steps: Step | Sequence[Step] | None) -> Step | None:
 
 
 def parts_of(step: Any) -> tuple[Step, ...]:
+    """The reverse of ``chain``."""
     if step is None:
         return ()
     return step.steps if isinstance(step, Chain) else (step,)
 
 
-def _join_image_steps(steps: Sequence[Step]) -> Iterator[Step]:
-    for are_image_steps, run in itertools.groupby(steps, is_image_step):
-        parts = tuple(run)
-        yield from [functools.partial(run_in_pieces, parts)] if are_image_steps else parts
-
-
-def _is_instances(batch: Any) -> bool:
-    return isinstance(batch, list) and bool(batch)
+def in_groups(
+    items: Sequence[Any], keys: Sequence[Hashable], call: Callable[[list[Any]], Sequence[Any]]
+) -> list[Any]:
+    """Calls ``call`` once for each group of items with the same key, and returns its results in the items' order."""
+    groups: dict[Hashable, list[int]] = {}
+    for position, key in enumerate(keys):
+        groups.setdefault(key, []).append(position)
+    results: dict[int, Any] = {}
+    for group in groups.values():
+        results.update(zip(group, call([items[position] for position in group]), strict=True))
+    return [results[position] for position in range(len(items))]
 
 
 def _apply_to_instances(step: Step, instances: list[Any]) -> Any:
-    """A list has an entry per instance. The next step still gets arrays, one for each shape and type."""
-    groups: dict[Any, list[int]] = {}
-    for index, instance in enumerate(instances):
-        groups.setdefault(_shape_key(instance), []).append(index)
-    if len(groups) == 1:
+    keys = [_shape_key(instance) for instance in instances]
+    if len(set(keys)) == 1:
         return step(_stack(instances))
-    results: list[Any] = [None] * len(instances)
-    for indices in groups.values():
-        parts = _unstack(step(_stack([instances[index] for index in indices])))
-        for index, part in zip(indices, parts, strict=True):
-            results[index] = part
-    return results
+    return in_groups(instances, keys, lambda group: _unstack(step(_stack(group))))
 
 
 def _shape_key(instance: Any) -> Any:
     if isinstance(instance, Mapping):
         return tuple((name, _shape_key(value)) for name, value in instance.items())
-    # With the type, since stacking would turn a number beside a text into a text.
+    # The type is part of the key, since NumPy would turn a number that is stacked with a text into a text.
     return np.shape(instance), instance.dtype.char if isinstance(instance, np.ndarray) else type(instance)
 
 
@@ -120,7 +118,10 @@ def _unstack(batch: Any) -> list[Any]:
 
 
 def run_preprocess(step: Step, tensors: Tensors, may_give_table: bool = False) -> Tensors | list[Tensors]:
-    """What the step makes of a batch: a batch, or one entry per instance."""
+    """Calls the step on a batch. It returns a batch, or a list with the tensors of each instance.
+
+    The step gets a pandas DataFrame for a table, a bare array for a single input, and otherwise a dict of arrays.
+    """
     given = next(iter(tensors.values())) if len(tensors) == 1 else tensors
     result = step(frame_of(cast(Table, tensors[TABLE])) if is_table(tensors) else given)
     if may_give_table and is_frame(result):
@@ -129,7 +130,7 @@ def run_preprocess(step: Step, tensors: Tensors, may_give_table: bool = False) -
 
 
 def by_name(result: Any) -> Mapping[Any, Any]:
-    """What a step or a model returned. Unnamed parts are "0", "1", ..."""
+    """What a step or a model returned, as a dict. Outputs without names are called "0", "1" and so on."""
     parts = result if isinstance(result, tuple) else [result]
     return result if isinstance(result, Mapping) else {str(index): part for index, part in enumerate(parts)}
 

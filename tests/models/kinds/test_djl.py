@@ -149,3 +149,14 @@ def test_nothing_falls_back_to_a_default(properties, files, message, tmp_path):
         (tmp_path / name).write_text(content)
     with pytest.raises(zs.ConfigError, match=message):
         zs.Scorer(tmp_path, trust=True)
+
+
+@pytest.mark.parametrize("name", ["serving.properties", "synset.txt"])
+def test_no_encoding_is_guessed(name, tmp_path):
+    file = djl_folder(tmp_path, FACTORY + "# café\n") / name
+    text = file.read_text("utf-8")
+    file.write_bytes(text.encode("utf-16"))
+    assert opener(False).open(tmp_path).postprocess.labels == tuple(LABELS)
+    file.write_bytes(text.encode("latin-1"))
+    with pytest.raises(zs.ConfigError, match=f"{name} is not valid UTF-8"):
+        zs.Scorer(tmp_path)

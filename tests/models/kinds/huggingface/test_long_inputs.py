@@ -5,13 +5,14 @@ import io
 import numpy as np
 import pytest
 import soundfile
+import torch
 import transformers
 
 import zoo_spark_serving as zs
 from tests.models.kinds.huggingface import tiny_tasks as tiny
-from tests.models.kinds.tiny_transformers import tiny_bert
+from tests.models.kinds.tiny_transformers import edit_json, tiny_bert
 from tests.models.packaging import predictions
-from zoo_spark_serving.models.kinds.huggingface.tasks.speech import decoded
+from zoo_spark_serving.models.kinds.huggingface.audio import decoded
 
 LONG, SHORT = "it was a dull film , " * 60 + "and it was ok " * 150, "it was ok"
 
@@ -60,6 +61,41 @@ def test_embeddings_are_cut_as_their_library_does_unless_told_otherwise(tmp_path
     (pieces,) = predictions(zs.Scorer(zs.Model(model, long_text="chunk")), [LONG])
     expected = model.encode([LONG[piece["start"] : piece["end"]] for piece in pieces])
     np.testing.assert_allclose([piece["prediction"] for piece in pieces], expected, atol=1e-5)
+
+
+class Forgetful(torch.nn.Module):
+    """A layer that loses its setting when it is copied."""
+
+    def __init__(self, factor=1.0):
+        super().__init__()
+        self.factor = factor
+
+    def __deepcopy__(self, memo):
+        return Forgetful()
+
+    def forward(self, values):
+        return values * self.factor
+
+
+@pytest.mark.parametrize("how", ["cut", "error", "chunk"])
+def test_the_copy_is_compared_with_the_users_own_object(folder, how):
+    live = transformers.pipeline("text-classification", folder, device="cpu")
+    live.model.dropout = Forgetful(-3.0).eval()
+    with pytest.raises(zs.ConfigError, match="does not answer as the model does"):
+        zs.Scorer(zs.Model(live, long_text=how)).predict(tiny.PROMPTS)
+
+
+def test_a_saved_classifier_still_knows_which_side_to_cut(tmp_path):
+    folder = tiny.classifier(tmp_path / "model")
+    edit_json(tmp_path / "model" / "tokenizer_config.json", truncation_side="left")
+    zs.Scorer(folder).save(tmp_path / "saved")
+    assert "at most 512 tokens" in tiny.errors(zs.Scorer(tmp_path / "saved"), [LONG, SHORT])[0]
+    expected = best(
+        transformers.pipeline("text-classification", folder, device="cpu")([LONG], truncation=True)
+    )
+    for source in folder, tmp_path / "saved":
+        (cut,) = predictions(zs.Scorer(zs.Model(source, long_text="cut")), [LONG])
+        assert best(cut) == expected
 
 
 def test_a_model_without_a_tokenizer_has_no_use_for_it():

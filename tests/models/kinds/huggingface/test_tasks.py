@@ -14,8 +14,8 @@ from tests.models.kinds.huggingface import tiny_tasks as tiny
 from tests.models.kinds.huggingface.tiny_tasks import PROMPTS, assert_same, audio_file, errors, noise
 from tests.models.kinds.tiny_transformers import configured, tiny_bert
 from tests.models.packaging import encoded, picture, predictions
-from zoo_spark_serving.models.kinds.huggingface.tasks.base import length_classes
-from zoo_spark_serving.models.kinds.huggingface.tasks.speech import decoded
+from zoo_spark_serving.models.kinds.huggingface.audio import decoded
+from zoo_spark_serving.models.kinds.huggingface.tasks import length_classes
 
 pytestmark = pytest.mark.filterwarnings("error:.*(will need trust|mixes rows|is random)")
 

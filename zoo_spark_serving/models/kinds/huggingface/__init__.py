@@ -1,4 +1,13 @@
-"""Hugging Face models, by name, from a folder or as live objects. Most other files here import torch."""
+"""Opens Hugging Face models: by name from the Hub, from a folder, or as objects in memory ("live" objects).
+
+``choice.py`` finds the model's task. The model then runs in one of two ways.
+
+- A classifier or embedding model that is given no ``params`` becomes a plain torch module with our own steps
+  around it, in ``modules.py``. That is faster, and lets ``engine=`` and ``precision=`` apply.
+- Any other model, and every live object, is called through its own library, in ``library.py``.
+
+Those two files import torch, so they are imported only once a model is known to need them.
+"""
 
 from __future__ import annotations
 
@@ -7,82 +16,111 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ....core.errors import require_torch
+from ....core.errors import ConfigError, describe, require, require_torch
 from ...base import Package, Recipe
-from ...files import WEIGHTS, inside, read_json
-from ...opening import ModelKind, Opener, with_options
+from ...files import WEIGHTS, inside
+from ...opening import ModelKind, Opener
 from ...options import Model
-from .choice import EMBEDDING, RANKING, is_timm
+from .choice import is_model_folder, needs_library, task_of_folder, task_of_object
+
+_SETTINGS_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.spm"]
+_FILES_OF_OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*"]
 
 
 class HuggingFaceKind(ModelKind):
     uri_prefixes = ("hf://",)
 
     def open_object(self, model: Any, opener: Opener) -> Package | None:
-        classes = {(each.__module__.partition(".")[0], each.__name__) for each in type(model).__mro__}
-        if ("transformers", "Pipeline") in classes:
-            from .pipelines import open_live_pipeline
+        if (task := task_of_object(model, opener.options)) is None:
+            return None
+        from .library import open_live_object
 
-            return open_live_pipeline(model, opener.options)
-        for name, task in (("SentenceTransformer", EMBEDDING), ("CrossEncoder", RANKING)):
-            if ("sentence_transformers", name) in classes and opener.options.method != "forward":
-                from .encoders import open_live_encoder
-
-                return open_live_encoder(model, task, opener.options)
-        return None
-
-    def open_uri(self, uri: str, opener: Opener) -> Package:
-        require_torch("hf")
-        from .download import open_hub_model
-
-        return open_hub_model(uri.removeprefix("hf://"), opener.options, opener.trust)
-
-    def pinned_uri(self, uri: str) -> str:
-        from .download import pinned_name
-
-        return f"hf://{pinned_name(uri.removeprefix('hf://'))}"
+        return replace(open_live_object(model, task, opener.options).as_package(), task=opener.options.task)
 
     def open_path(self, path: Path, opener: Opener) -> Package | None:
-        if not _is_model_folder(path, opener):
+        if not is_model_folder(path, opener):
             return None
         require_torch("hf")
-        from .folder import open_huggingface_folder
+        return _open_folder(path, opener)
 
-        return open_huggingface_folder(path, opener.options, opener.trust)
+    def open_uri(self, uri: str, opener: Opener) -> Package:
+        """Only the driver downloads. Workers get the model as they get any other."""
+        require_torch("hf")
+        repository, revision = _split(uri)
+        folder = _download(repository, revision, _SETTINGS_FILES + ["*.py"] * opener.trust)
+        task_of_folder(folder, opener.options.task)  # This may refuse the model before gigabytes are fetched.
+        commit = folder.name  # We name the commit from here on, since the branch could move meanwhile.
+        _download(repository, commit, ["model*.safetensors", "*/model*.safetensors"])
+        if not any(folder.rglob("*.safetensors")):
+            if not opener.trust:
+                raise ConfigError("it has no safetensors weights; pass trust=True to load its pickled ones")
+            _download(repository, commit, ["*pytorch_model*.bin"])
+        return replace(_open_folder(folder, opener), version=f"{repository}@{commit[:12]}")
+
+    def pinned_uri(self, uri: str) -> str:
+        repository, revision = _split(uri)
+        return f"hf://{repository}@{_download(repository, revision, _SETTINGS_FILES).name}"
 
     def save(self, package: Package, folder: Path) -> dict[str, Any] | None:
         if "torch" not in sys.modules:
             return None
-        from .encoders import SentenceModel
-        from .modules import HeadedModel, TorchModule
-        from .pipelines import PipelineModel
+        from ..torch.module import TorchModule
+        from .library import LibraryModel
+        from .modules import HeadedModel
 
-        if isinstance(package.recipe, PipelineModel | SentenceModel):
-            options = package.recipe.write(folder / WEIGHTS)
-            return {"kind": "huggingface", "folder": WEIGHTS, "options": options} if options else None
-        if type(package.recipe) is not TorchModule or not isinstance(package.recipe.module, HeadedModel):
-            return None
-        head = package.recipe.module.write(folder / WEIGHTS)
-        return {"kind": "huggingface", "folder": WEIGHTS, "head": head}
+        recipe, entry = package.recipe, {"kind": "huggingface", "folder": WEIGHTS}
+        if isinstance(recipe, LibraryModel) and (options := recipe.options_to_save()):
+            recipe.write(folder / WEIGHTS)
+            return {**entry, "options": options}
+        if type(recipe) is TorchModule and isinstance(recipe.module, HeadedModel):
+            recipe.module.write(folder / WEIGHTS)
+            return {**entry, "head": recipe.module.head}
+        return None
 
     def read(self, entry: dict[str, Any], folder: Path, opener: Opener) -> Recipe | None:
         if entry["kind"] != "huggingface":
             return None
         require_torch("hf")
-        from .folder import open_with_library
+        from .library import open_with_library
         from .modules import read_module
 
-        if "options" in entry:
-            options = Model(None, **entry["options"])
-            package = open_with_library(inside(folder, entry["folder"]), options, opener.trust)
-            return with_options(replace(package, task=options.task), options).recipe
-        return read_module(inside(folder, entry["folder"]), entry["head"], opener.trust)
+        weights = inside(folder, entry["folder"])
+        if "options" not in entry:
+            return read_module(weights, entry["head"], opener.trust)
+        options = Model(None, **entry["options"])
+        recipe = open_with_library(weights, str(options.task), options, opener.trust)
+        return recipe.with_options(replace(options, task=None))
 
 
-def _is_model_folder(path: Path, opener: Opener) -> bool:
-    # config.json is a common name, so look inside.
-    config = read_json(path / "config.json") if (path / "config.json").is_file() else None
-    if (isinstance(config, dict) and "model_type" in config) or (path / "modules.json").is_file():
-        return True
-    is_named_in_refusal = any((path / name).is_file() for name in ("adapter_config.json", "model_index.json"))
-    return (is_timm(config) or is_named_in_refusal) and not opener.model_files(path)  # An export comes first.
+def _open_folder(folder: Path, opener: Opener) -> Package:
+    from .library import open_with_library
+    from .modules import open_as_module
+
+    options = opener.options
+    task = task_of_folder(folder, options.task)
+    if needs_library(folder, task, options):
+        package = open_with_library(folder, task, options, opener.trust).as_package()
+    else:
+        package = open_as_module(folder, task, opener.trust)
+    return replace(package, task=options.task)
+
+
+def _split(uri: str) -> tuple[str, str | None]:
+    """The repository and the revision in ``hf://owner/name[@revision]``."""
+    repository, _, revision = uri.removeprefix("hf://").strip("/").partition("@")
+    return repository, revision or None
+
+
+def _download(repository: str, revision: str | None, patterns: list[str]) -> Path:
+    """Returns the model's folder in the Hub's local cache. The folder's name is the commit."""
+    hub = require("huggingface_hub", "hf")
+    try:
+        folder = hub.snapshot_download(
+            repository, revision=revision, allow_patterns=patterns, ignore_patterns=_FILES_OF_OTHER_RUNTIMES
+        )
+    except Exception as error:  # The library lets through the errors of whichever HTTP client it uses.
+        raise ConfigError(
+            f"the download failed ({describe(error)}). Check the name (hf://owner/name), and set HF_TOKEN "
+            "for a private model"
+        ) from error
+    return Path(folder)

@@ -1,4 +1,8 @@
-"""A Hugging Face image processor as our own steps, which are faster and can be saved as data."""
+"""Translates a Hugging Face image processor into our own steps, which are faster and can be saved as JSON.
+
+Each class of processor has quirks of its own. So we compare the two on a few trial images, and keep the library's
+processor if they differ.
+"""
 
 from __future__ import annotations
 
@@ -12,31 +16,28 @@ from PIL import Image
 from ....core.errors import ConfigError, InputError
 from ....core.tensors import Specs
 from ....processing import CenterCrop, Normalize, Resize, chain
-from ....processing.growth import check_growth
+from ....processing.images import check_growth, enlarged_size
 from ...base import Step
-from ...files import read_json
-from .choice import is_timm
-from .modules import quiet_transformers
+from .pretrained import load_preprocessor, quiet_transformers
 
 _PILLOW_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "area"}
-_CONVNEXT_WARPS_FROM = 384
+_CONVNEXT_SQUARE_FROM = (
+    384  # From this size on, ConvNeXt's processor stretches an image to a square and does not crop.
+)
 _TRIAL_SIZES = ((301, 467), (413, 97), (7, 10), (10, 7))
 
 
 @dataclass(frozen=True)
 class ImageProcessor:
-    """The library's own processor, for the rare one that our steps do not reproduce."""
+    """A step that calls the library's own processor, for the rare one that our steps do not reproduce."""
 
     processor: Any
     inputs: ClassVar[Specs] = Resize.inputs
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
-        self.check_size(images)
-        # One by one, since the library keeps every enlarged image of a batch until the last is done.
+        check_image_size(self.processor, images)
+        # It gets one image at a time, since it would keep every enlarged image of a batch until the last is done.
         return np.concatenate([self._pixel_values(image) for image in images])
-
-    def check_size(self, images: np.ndarray) -> None:
-        check_growth(images, *self._largest_size(*images.shape[1:3]), len(images))
 
     def _pixel_values(self, image: np.ndarray) -> np.ndarray:
         if _is_timms(self.processor):
@@ -44,60 +45,54 @@ class ImageProcessor:
         result = self.processor([image], return_tensors="np", input_data_format="channels_last")
         for name in set(result) & set(self.processor.model_input_names) - {"pixel_values"}:
             if name != "pixel_mask" or not result[name].all():
-                # Whether an image is padded can depend on its size.
+                # The model gets no mask. This is the row's error, since only images of some sizes may be padded.
                 raise InputError(f"the image processor also gives {name}, which the model would not get")
         return np.asarray(result["pixel_values"], np.float32)
 
-    def _largest_size(self, height: int, width: int) -> tuple[int, int]:
-        """About the largest that the processor makes an image on the way."""
-        size = getattr(self.processor, "size", None) or {}
-        if _is_timms(self.processor):
-            size = {"shortest_edge": _timm_side(self.processor.data_config)}
-        if getattr(self.processor, "do_pad", False) and hasattr(self.processor, "pad_to_square"):
-            height = width = max(height, width)
-        if not size.get("shortest_edge") or size.get("longest_edge"):
-            return height, width
-        scale = max(size["shortest_edge"] / max(min(height, width), 1), 1)
-        return int(height * scale), int(width * scale)
 
-
-def load_image_processor(folder: Path, trust: bool, **choices: Any) -> Any:
-    has_file = any(
-        (folder / name).is_file() for name in ("preprocessor_config.json", "processor_config.json")
-    )
-    if not has_file and not (
-        (folder / "config.json").is_file() and is_timm(read_json(folder / "config.json"))
-    ):
-        raise ConfigError("it has no image processor; call processor.save_pretrained on the same folder")
-    with quiet_transformers() as library:
-        return library.AutoImageProcessor.from_pretrained(
-            folder, local_files_only=True, trust_remote_code=trust, **choices
-        )
+def check_image_size(processor: Any, images: np.ndarray) -> None:
+    """Refuses images that the processor would enlarge too far, by an estimate of its largest intermediate size."""
+    (height, width), size = images.shape[1:3], getattr(processor, "size", None) or {}
+    if _is_timms(processor):
+        size = {"shortest_edge": _timm_side(processor.data_config)}
+    if getattr(processor, "do_pad", False) and hasattr(processor, "pad_to_square"):
+        height = width = max(height, width)
+    if size.get("shortest_edge") and not size.get("longest_edge"):
+        height, width = enlarged_size(height, width, size["shortest_edge"])
+    check_growth(images, height, width, len(images))
 
 
 def image_steps(folder: Path, trust: bool) -> Any:
     with quiet_transformers() as library:
         pillow = {"use_fast": False} if library.__version__.startswith("4.") else {"backend": "pil"}
-        processor = load_image_processor(folder, trust, **pillow)
-        original = ImageProcessor(processor)
+        original = ImageProcessor(load_preprocessor(folder, "image_processor", trust, **pillow))
         try:
-            ours = chain(_translated(processor))
-        except (ConfigError, AttributeError, KeyError, TypeError):
+            ours = chain(_translated(original.processor))
+        except (ConfigError, AttributeError, KeyError, TypeError):  # Its settings are not the usual ones.
             return original
-        # Each class of processor has quirks of its own, so the translation is checked, not trusted.
         return ours if ours and _agree(ours, original) else original
 
 
 def _translated(processor: Any) -> list[Step]:
-    if not _is_timms(processor):
-        return [*_resizing(processor), *_cropping(processor), _normalising(processor)]
-    config = processor.data_config
-    side = _timm_side(config)
-    return [
-        Resize((side, side) if config["crop_mode"] == "squash" else side, config["interpolation"]),
-        CenterCrop(tuple(config["input_size"][1:]), rounding="even"),
-        Normalize(mean=config["mean"], std=config["std"], scale=1 / 255),
-    ]
+    if _is_timms(processor):
+        config = processor.data_config
+        side = _timm_side(config)
+        return [
+            Resize((side, side) if config["crop_mode"] == "squash" else side, config["interpolation"]),
+            CenterCrop(tuple(config["input_size"][1:]), rounding="even"),
+            Normalize(mean=config["mean"], std=config["std"], scale=1 / 255),
+        ]
+    steps = _resizing(processor) if processor.do_resize else []
+    if getattr(processor, "do_center_crop", False):
+        steps.append(CenterCrop((processor.crop_size["height"], processor.crop_size["width"])))
+    normalises = getattr(processor, "do_normalize", False)
+    normalize = Normalize(
+        mean=processor.image_mean if normalises else 0,
+        std=processor.image_std if normalises else 1,
+        scale=processor.rescale_factor if processor.do_rescale else 1,
+        color="BGR" if getattr(processor, "do_flip_channel_order", False) else "RGB",
+    )
+    return [*steps, normalize]
 
 
 def _is_timms(processor: Any) -> bool:
@@ -105,39 +100,22 @@ def _is_timms(processor: Any) -> bool:
 
 
 def _timm_side(config: dict[str, Any]) -> int:
+    """The length to which timm resizes the shorter side before it crops."""
     return int(max(config["input_size"][1:]) / config["crop_pct"])
 
 
 def _resizing(processor: Any) -> list[Step]:
-    if not processor.do_resize:
-        return []
     size, interpolation = processor.size, _PILLOW_FILTERS[int(processor.resample)]
-    if size.get("longest_edge"):  # It shows only on images thinner than those of the trial.
+    if size.get("longest_edge"):  # The trial images are not thin enough to show whether we would match this.
         raise ConfigError("the processor caps the longer side")
     shorter = size.get("shortest_edge")
     if not shorter:
         return [Resize((size["height"], size["width"]), interpolation)]
     if not getattr(processor, "crop_pct", None):
         return [Resize(shorter, interpolation)]
-    if shorter >= _CONVNEXT_WARPS_FROM:
+    if shorter >= _CONVNEXT_SQUARE_FROM:
         return [Resize((shorter, shorter), interpolation)]
     return [Resize(int(shorter / processor.crop_pct), interpolation), CenterCrop(shorter)]
-
-
-def _cropping(processor: Any) -> list[Step]:
-    if not getattr(processor, "do_center_crop", False):
-        return []
-    return [CenterCrop((processor.crop_size["height"], processor.crop_size["width"]))]
-
-
-def _normalising(processor: Any) -> Step:
-    normalises = getattr(processor, "do_normalize", False)
-    return Normalize(
-        mean=processor.image_mean if normalises else 0,
-        std=processor.image_std if normalises else 1,
-        scale=processor.rescale_factor if processor.do_rescale else 1,
-        color="BGR" if getattr(processor, "do_flip_channel_order", False) else "RGB",
-    )
 
 
 def _agree(ours: Step, original: Step) -> bool:

@@ -1,42 +1,45 @@
-"""A ``transformers`` model as a plain module: named tensors in, one tensor out, pooling inside."""
+"""Opens a Hugging Face classifier or encoder as a plain torch module, with our own steps before and after it.
+
+The module takes named tensors and returns one tensor, so that an engine such as ONNX Runtime can convert it.
+"""
 
 from __future__ import annotations
 
-import contextlib
-import copy
-from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors.torch
 import torch
 
-from ....core.errors import ConfigError, ScoringError, require, require_trust, reraised
-from ...files import read_json
+from ....core.errors import ConfigError
+from ....processing import Sigmoid, Softmax, Tokenize, TopK, chain
+from ...base import Package, Step
 from ..torch.module import TorchModule
-from .choice import is_t5, is_timm
-from .copies import snapshot
-from .versions import check_version, renamed_settings, write_trial
+from .images import image_steps
+from .pretrained import (
+    load_preprocessor,
+    load_pretrained,
+    quiet_transformers,
+    snapshot,
+    token_limit,
+    write_pretrained,
+)
+from .sentences import ModuleSettings, module_settings
 
-AUTO_CLASSES = {
-    "image-classification": "AutoModelForImageClassification",
-    "text-classification": "AutoModelForSequenceClassification",
-    "image-features": "AutoModel",
-    "text-features": "AutoModel",
-    "token-classification": "AutoModelForTokenClassification",
-    "zero-shot-classification": "AutoModelForSequenceClassification",
-    "object-detection": "AutoModelForObjectDetection",
-    "text-generation": "AutoModelForCausalLM",
-    "text2text-generation": "AutoModelForSeq2SeqLM",
-    "automatic-speech-recognition": "AutoModelForSpeechSeq2Seq",
-}
-POOLINGS = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
-ACTIVATIONS = ("Identity", "Tanh", "ReLU", "GELU", "Sigmoid")
+TOP_K = 5  # A classifier gives this many labels, unless it is multi-label or a regression.
+_ACTIVATIONS = ("Identity", "Tanh", "ReLU", "GELU", "Sigmoid")
 _LAYERS_FILE = "layers.safetensors"
+_TRIAL_TEXTS = ("It was OK.", " Naïve  café\n東京 42 @you ", "a film, " * 12)
 
 
 class HeadedModel(torch.nn.Module):
-    """``head`` is plain data: ``task``, and for embeddings ``pooling``, ``layers`` and ``size``."""
+    """A ``transformers`` model, with a dict ``head`` that says what to make of its output. Saved folders store it.
+
+    ``head["task"]`` is text-classification, image-classification, text-features or image-features. A sentence
+    embedding also has ``pooling``, the Dense and Normalize ``layers`` that follow, and the ``size`` to cut it to.
+    """
 
     def __init__(self, model: Any, head: dict[str, Any]) -> None:
         super().__init__()
@@ -44,12 +47,10 @@ class HeadedModel(torch.nn.Module):
         self.head = head
         self.layers = torch.nn.Sequential(*map(_layer, head.get("layers", ())))
 
-    def write(self, folder: Path) -> dict[str, Any]:
-        """Save the weights as safetensors, and return the head."""
+    def write(self, folder: Path) -> None:
         write_pretrained(folder, self.model)
         if weights := self.layers.state_dict():
             safetensors.torch.save_file(weights, folder / _LAYERS_FILE)
-        return self.head
 
 
 class ImageModel(HeadedModel):
@@ -77,138 +78,19 @@ class _UnitLength(torch.nn.Module):
         return torch.nn.functional.normalize(vectors, dim=1)
 
 
-def build_module(folder: Path, head: dict[str, Any], trust: bool) -> HeadedModel:
-    kind = ImageModel if head["task"].startswith("image") else TextModel
-    return kind(load_pretrained(folder, head["task"], trust), head)
-
-
-def read_module(folder: Path, head: dict[str, Any], trust: bool) -> TorchModule:
-    """The reverse of ``HeadedModel.write``."""
-    module = build_module(folder, head, trust)
-    if module.layers.state_dict():
-        module.layers.load_state_dict(safetensors.torch.load_file(folder / _LAYERS_FILE))
-    return snapshot(module)
-
-
-@contextlib.contextmanager
-def quiet_transformers() -> Iterator[Any]:
-    """The library, without its progress bars and load reports, and with its failures as ours."""
-    library = require("transformers", "hf")
-    logging = library.utils.logging
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        with reraised(ConfigError, "transformers failed", unless=ScoringError), _naming_timm():
-            yield library
-    finally:
-        logging.set_verbosity(verbosity)
-        if bars:
-            logging.enable_progress_bar()
-
-
-@contextlib.contextmanager
-def _naming_timm() -> Iterator[None]:
-    """Many image models use it or torchvision for a part, which their config.json does not say."""
-    try:
-        yield
-    except ImportError as error:
-        for name in ("timm", "torchvision"):
-            if name in str(error).lower():
-                require(name, "timm")
-        raise
-
-
-def write_pretrained(folder: Path, model: Any) -> None:
-    with quiet_transformers():
-        # Saving changes the configuration, and with it the digest of the model in use.
-        written = copy.copy(model)
-        written.config = copy.deepcopy(model.config)
-        if generation := copy.deepcopy(vars(model).get("generation_config")):
-            # The library checks a changed one more strictly than many published ones would pass.
-            generation._original_object_hash, written.generation_config = hash(generation), generation
-        written.save_pretrained(folder)
-        write_trial(folder, model)
-
-
-def load_pretrained(folder: Path, task: str, trust: bool) -> Any:
-    has_safetensors = any(folder.glob("model*.safetensors*"))
-    with quiet_transformers() as library:
-        _check_trust(folder, has_safetensors, trust)
-        model, report = getattr(
-            library, _auto_class(read_json(folder / "config.json"), task)
-        ).from_pretrained(
-            folder,
-            local_files_only=True,
-            trust_remote_code=trust,
-            use_safetensors=has_safetensors,
-            output_loading_info=True,
-            **{"torch_dtype" if library.__version__.startswith("4.") else "dtype": torch.float32},
-            **renamed_settings(folder, library),
-            **_timm_settings(read_json(folder / "config.json")),
-        )
-        check_version(folder, model, library.__version__)
-    missing = sorted(report["missing_keys"])
-    if task.endswith("features") and any(key.startswith("pooler.") for key in missing):
-        model.pooler, missing = None, [key for key in missing if not key.startswith("pooler.")]  # never used
-    if missing:
-        raise ConfigError(
-            f"it lacks the weights {', '.join(missing[:4])}, which would be random; train it first"
-        )
-    for part in model.modules():  # Where it was read from is no part of the model, nor of its digest.
-        if hasattr(part, "name_or_path"):
-            part.name_or_path = part.config.name_or_path = ""
-    return model
-
-
-def _auto_class(config: dict[str, Any], task: str) -> str:
-    if task == "text-features" and is_t5(config):
-        return "AutoModelForTextEncoding"
-    is_ctc = (config.get("architectures") or [""])[0].endswith("ForCTC")
-    return "AutoModelForCTC" if is_ctc else AUTO_CLASSES[task]
-
-
-def _timm_settings(config: dict[str, Any]) -> dict[str, Any]:
-    """timm writes a fine-tuned model's number of classes among its arguments, and transformers passes it twice."""
-    arguments = dict(config.get("model_args") or {}) if is_timm(config) else {}
-    if "num_classes" not in arguments:
-        return {}
-    del arguments["num_classes"]
-    return {"model_args": arguments}
-
-
-def _check_trust(folder: Path, has_safetensors: bool, trust: bool) -> None:
-    config = read_json(folder / "config.json")
-    if "auto_map" in config:
-        # Also where the library knows the model type: its own class may not be the author's.
-        require_trust(trust, "it brings Python code of its own (auto_map in config.json)")
-    if "quantization_config" in config or _names_a_kernel(config):
-        require_trust(trust, "its config.json asks for compiled kernels")
-    if not has_safetensors and any(folder.glob("pytorch_model*.bin")):
-        require_trust(trust, "its weights are a pickle (pytorch_model.bin)", "or save them as safetensors")
-    if (folder / "adapter_config.json").exists():
-        raise ConfigError("it is an adapter; merge it into its base model and save that")
-
-
-def _names_a_kernel(config: dict[str, Any]) -> bool:
-    """An implementation of the form owner/name is fetched from the Hub and imported."""
-    return any(
-        "/" in str(value) if "_implementation" in key else isinstance(value, dict) and _names_a_kernel(value)
-        for key, value in config.items()
-    )
-
-
 def _layer(spec: dict[str, Any]) -> torch.nn.Module:
     if spec["kind"] == "normalize":
         return _UnitLength()
-    if spec["activation"] not in ACTIVATIONS:
-        raise ConfigError(f"its Dense layer has the activation {spec['activation']}; known are {ACTIVATIONS}")
+    if spec["activation"] not in _ACTIVATIONS:
+        raise ConfigError(
+            f"its Dense layer has the activation {spec['activation']}; known are {_ACTIVATIONS}"
+        )
     linear = torch.nn.Linear(spec["inputs"], spec["outputs"], spec["bias"])
     return torch.nn.Sequential(linear, getattr(torch.nn, spec["activation"])())
 
 
 def _pool(mode: str, tokens: Any, attention_mask: Any) -> Any:
-    """Padding is on the right."""
+    """Makes one vector of a text's token vectors, as sentence-transformers does. The padding is on the right."""
     if mode == "cls":
         return tokens[:, 0]
     if mode == "lasttoken":
@@ -220,3 +102,80 @@ def _pool(mode: str, tokens: Any, attention_mask: Any) -> Any:
     weights = mask * mask.cumsum(dim=1) if mode == "weightedmean" else mask
     total = weights.sum(dim=1).clamp(min=1e-9)
     return (tokens * weights).sum(dim=1) / (total.sqrt() if mode == "mean_sqrt_len_tokens" else total)
+
+
+def open_as_module(folder: Path, task: str, trust: bool) -> Package:
+    try:
+        settings = module_settings(folder, task)
+        module, task = _build_module(settings.encoder, settings.head, trust), settings.head["task"]
+        for layer, path in zip(module.layers, settings.layer_folders, strict=True):
+            if not isinstance(layer, _UnitLength):
+                weights = safetensors.torch.load_file(path / "model.safetensors")
+                layer[0].load_state_dict(
+                    {name.removeprefix("linear."): each for name, each in weights.items()}
+                )
+        if task.startswith("image"):
+            preprocess = image_steps(settings.encoder, trust)
+        else:
+            preprocess = _text_step(settings, module.model, trust)
+        is_classifier = task.endswith("classification")
+        postprocess = _label_steps(module.model.config, settings.activation) if is_classifier else None
+    except KeyError as error:
+        raise ConfigError(f"its configuration lacks {error}") from error
+    return Package(snapshot(module), preprocess.inputs, preprocess, postprocess)
+
+
+def read_module(folder: Path, head: dict[str, Any], trust: bool) -> TorchModule:
+    """Reads what ``HeadedModel.write`` wrote."""
+    module = _build_module(folder, head, trust)
+    if module.layers.state_dict():
+        module.layers.load_state_dict(safetensors.torch.load_file(folder / _LAYERS_FILE))
+    return snapshot(module)
+
+
+def _build_module(folder: Path, head: dict[str, Any], trust: bool) -> HeadedModel:
+    kind = ImageModel if head["task"].startswith("image") else TextModel
+    return kind(load_pretrained(folder, head["task"], trust), head)
+
+
+def _text_step(settings: ModuleSettings, model: Any, trust: bool) -> Tokenize:
+    tokenizer = load_preprocessor(settings.encoder, "tokenizer", trust)
+    # A model that gives a vector for each token would give vectors for the padding too.
+    may_pad = "pooling" in settings.head or settings.head["task"] != "text-features"
+    with quiet_transformers():
+        if settings.lower_case:
+            from tokenizers.normalizers import Lowercase, Sequence
+
+            backend = tokenizer.backend_tokenizer
+            backend.normalizer = Sequence([Lowercase(), *filter(None, [backend.normalizer])])
+        types = ["token_type_ids"] if "token_type_ids" in tokenizer.model_input_names else []
+        limit = token_limit(model, tokenizer, settings.max_length)
+        step = Tokenize(tokenizer, limit, True, ["input_ids", "attention_mask", *types], padding=may_pad)
+        _check_same_tokens(step, tokenizer)
+    return step if settings.truncate else replace(step, truncate=False)
+
+
+def _check_same_tokens(step: Tokenize, tokenizer: Any) -> None:
+    """Some tokenizer classes do part of their work in Python. ``Tokenize`` runs only the Rust part, so we compare."""
+    for text in _TRIAL_TEXTS:
+        expected = tokenizer([text], truncation=bool(step.max_length), max_length=step.max_length)
+        got = step(np.array([text], object))
+        tokens = got[0] if isinstance(got, list) else {name: batch[0] for name, batch in got.items()}
+        for name, (values,) in expected.items():
+            if name not in tokens or tokens[name].tolist() != values:
+                raise ConfigError(
+                    f"its {type(tokenizer).__name__} gives {name} that Tokenize does not reproduce; load the "
+                    "model with transformers and pass it, with a preprocess function that calls the tokenizer"
+                )
+
+
+def _label_steps(config: Any, activation: str | None) -> Step | None:
+    """Gives the scores that a ``transformers`` pipeline would, unless a cross-encoder names its own activation."""
+    labels = [str(config.id2label[index]) for index in range(config.num_labels)]
+    if activation == "Identity" or (not activation and config.problem_type == "regression"):
+        return TopK(len(labels), labels)
+    if activation == "Sigmoid" or config.problem_type == "multi_label_classification" or len(labels) == 1:
+        return chain(
+            [Sigmoid(), TopK(len(labels), labels)]
+        )  # Any number of labels can apply, so all are kept.
+    return chain([Softmax(), TopK(TOP_K, labels)])

@@ -1,118 +1,176 @@
-"""The settings of a sentence-transformers folder. Each is applied, known to leave ``encode`` alone, or refused."""
+"""Reads the settings of a sentence-transformers folder, so that ``modules.py`` can rebuild the model without it.
+
+A setting that we ignored could change the answers in silence. So each one is applied, or is known to have no effect
+on a plain ``encode``, or is refused.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
 from ....core.errors import ConfigError
-from ...files import read_json
-from .modules import POOLINGS
-from .text import TextSettings
+from ...files import inside, read_json
+from .choice import EMBEDDING, FEATURES, RANKING, SENTENCE_CONFIG, optional_json, sentence_modules
 
-_ANY = None
-"""In the tables below, a key maps to the values that we can honour, or to this."""
-
-_Table = Mapping[str, Collection[Any] | None]
-
-_GENERAL_FILE = "config_sentence_transformers.json"
 _ENCODER_FILES = [
     f"sentence_{name}_config.json"
     for name in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 ]
-_LEGACY_NAMES = "cls_token max_tokens mean_tokens mean_sqrt_len_tokens weightedmean_tokens lasttoken"
-_LEGACY_POOLINGS = {
-    f"pooling_mode_{name}": mode for name, mode in zip(_LEGACY_NAMES.split(), POOLINGS, strict=True)
+# Older versions of the library have a flag for each kind of pooling.
+_POOLING_BY_FLAG = {
+    "pooling_mode_cls_token": "cls",
+    "pooling_mode_max_tokens": "max",
+    "pooling_mode_mean_tokens": "mean",
+    "pooling_mode_mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
+    "pooling_mode_weightedmean_tokens": "weightedmean",
+    "pooling_mode_lasttoken": "lasttoken",
 }
-_GENERAL: _Table = dict.fromkeys(
+
+# Each table below has the keys that a file may set, with the values that we accept. Any other key is refused.
+_Accepted = Mapping[str, Collection[Any] | None]
+_ANY = None
+_GENERAL: _Accepted = dict.fromkeys(
     ["__version__", "prompts", "default_prompt_name", "similarity_fn_name"], _ANY
 )
-_ENCODER: _Table = {
+_EMBEDDER: _Accepted = {**_GENERAL, "model_type": ["SentenceTransformer"], "truncate_dim": _ANY}
+_CROSS_ENCODER: _Accepted = {
+    **_GENERAL,
+    "model_type": ["CrossEncoder"],
+    "activation_fn": ["torch.nn.modules.linear.Identity", "torch.nn.modules.activation.Sigmoid"],
+}
+_TRANSFORMER: _Accepted = {
     **dict.fromkeys(["max_seq_length", "do_lower_case", "processing_kwargs", "modality_config"], _ANY),
-    "unpad_inputs": _ANY,  # a matter of speed
-    **dict.fromkeys(["query_length", "document_length", "query_expansion"], _ANY),  # not for a plain encode
+    "unpad_inputs": _ANY,  # It changes only the speed.
+    **dict.fromkeys(
+        ["query_length", "document_length", "query_expansion"], _ANY
+    ),  # A plain encode ignores them.
     "backend": ["torch"],
 }
-_TOKENIZER_CALL: _Table = {
+_MODALITIES: _Accepted = dict.fromkeys(["text", "common", "image", "audio", "video", "chat_template"], _ANY)
+_TOKENIZER_CALL: _Accepted = {
     "max_length": _ANY,
     "truncation": [True, "longest_first"],
     "padding": [True, "longest"],
     "add_special_tokens": [True],
 }
-_POOLING: _Table = {
+_POOLING: _Accepted = {
     **dict.fromkeys(
-        ["pooling_mode", *_LEGACY_POOLINGS, "embedding_dimension", "word_embedding_dimension"], _ANY
+        ["pooling_mode", *_POOLING_BY_FLAG, "embedding_dimension", "word_embedding_dimension"], _ANY
     ),
-    "include_prompt": _ANY,  # With a prompt, the library runs the model.
+    "include_prompt": _ANY,  # It matters only with a prompt, and then the library runs the model.
 }
-_NORMALIZE: _Table = dict.fromkeys(["module_input_name", "module_output_name"], ("sentence_embedding",))
-_DENSE: _Table = {
+_NORMALIZE: _Accepted = dict.fromkeys(["module_input_name", "module_output_name"], ("sentence_embedding",))
+_DENSE: _Accepted = {
     **_NORMALIZE,
     **dict.fromkeys(["in_features", "out_features", "bias", "activation_function"], _ANY),
     "use_residual": [False],
 }
-# By our task: the library's name for it, the model's output that is used, and the name it is passed on under.
-_TASKS = {
+# For each of our heads: the library's name for the task, the model's output that it uses, and its name for that output.
+_LIBRARY_NAMES = {
     "text-features": ("feature-extraction", "last_hidden_state", "token_embeddings"),
     "text-classification": ("sequence-classification", "logits", "scores"),
 }
 
 
-def embedding_size(folder: Path) -> int | None:
-    """``truncate_dim``, once the other settings of the whole model are checked."""
-    general = _general(folder, {"model_type": ["SentenceTransformer"], "truncate_dim": _ANY})
-    return _count(_GENERAL_FILE, "truncate_dim", general.get("truncate_dim"))
+@dataclass(frozen=True)
+class ModuleSettings:
+    """What a folder says about the module to build. The defaults are those of a plain ``transformers`` folder."""
+
+    encoder: Path
+    """The folder of the ``transformers`` model and its tokenizer."""
+    head: dict[str, Any]
+    """``HeadedModel`` describes this."""
+    max_length: int | None = None
+    lower_case: bool = False
+    truncate: bool = False
+    """sentence-transformers cuts a text that is too long, where a ``transformers`` pipeline raises."""
+    activation: str | None = None
+    """A cross-encoder may name the function that it applies to its scores: "Identity" or "Sigmoid"."""
+    layer_folders: tuple[Path, ...] = ()
+    """The folder of each of the head's ``layers``."""
 
 
-def has_default_prompt(folder: Path) -> bool:
-    general = _optional_json(folder / _GENERAL_FILE)
-    return bool((general.get("prompts") or {}).get(general.get("default_prompt_name")))
+def module_settings(folder: Path, task: str) -> ModuleSettings:
+    if not (modules := sentence_modules(folder)):
+        return ModuleSettings(folder, {"task": _head_task(folder, task)})
+    kinds, (encoder, *later) = _kinds_of(modules), [inside(folder, module["path"]) for module in modules]
+    head: dict[str, Any] = {"task": "text-features" if later else _head_task(encoder, task)}
+    if head["task"].startswith("image"):
+        raise ConfigError(
+            "it is a sentence-transformers model for images; load it yourself and pass a function"
+        )
+    general = optional_json(folder / SENTENCE_CONFIG)
+    _check(SENTENCE_CONFIG, general, _EMBEDDER if head["task"] == "text-features" else _CROSS_ENCODER)
+    size = _positive(SENTENCE_CONFIG, general, "truncate_dim")
+    if later:
+        layers = [_layer_spec(kind, path) for kind, path in zip(kinds[2:], later[1:], strict=True)]
+        head |= {"pooling": _poolings(later[0]), "layers": layers, "size": size}
+    elif size:
+        raise ConfigError("it sets truncate_dim, but has no Pooling module to make an embedding")
+    max_length, lower_case = _tokenizer_settings(encoder, head["task"])
+    activation = (general.get("activation_fn") or "").rpartition(".")[2] or None
+    return ModuleSettings(encoder, head, max_length, lower_case, True, activation, tuple(later[1:]))
 
 
-def score_activation(folder: Path) -> str | None:
-    """What a cross-encoder applies to its scores, once its other settings are checked."""
-    activations = ["torch.nn.modules.linear.Identity", "torch.nn.modules.activation.Sigmoid"]
-    general = _general(folder, {"model_type": ["CrossEncoder"], "activation_fn": activations})
-    return (general.get("activation_fn") or "").rpartition(".")[2] or None
+def _head_task(folder: Path, task: str) -> str:
+    if task in (FEATURES, EMBEDDING):
+        return "image-features" if (folder / "preprocessor_config.json").is_file() else "text-features"
+    return "text-classification" if task == RANKING else task
 
 
-def text_settings(folder: Path, task: str) -> TextSettings:
-    """From the configuration of a Transformer module."""
-    name = next((name for name in _ENCODER_FILES if _optional_json(folder / name)), _ENCODER_FILES[0])
-    config = _optional_json(folder / name)
-    their_task, output, passed_on = _TASKS[task]
-    _check(name, config, {**_ENCODER, "transformer_task": [their_task], "module_output_name": [passed_on]})
+def _kinds_of(modules: list[dict[str, Any]]) -> list[str]:
+    types = [module["type"] for module in modules]
+    kinds = [name.rpartition(".")[2] for name in types]
+    has_own_code = not all(name.startswith("sentence_transformers.") for name in types)
+    starts_well = kinds[:2] in (["Transformer"], ["Transformer", "Pooling"])
+    if has_own_code or not starts_well or set(kinds[2:]) - {"Dense", "Normalize"}:
+        raise ConfigError(
+            f"its modules are {', '.join(types)}; expected sentence-transformers' Transformer and Pooling, then "
+            "any of Dense and Normalize"
+        )
+    return kinds
+
+
+def _tokenizer_settings(folder: Path, task: str) -> tuple[int | None, bool]:
+    """Checks the Transformer module. It returns its token limit, and whether it puts texts in lower case."""
+    name = next((name for name in _ENCODER_FILES if optional_json(folder / name)), _ENCODER_FILES[0])
+    config = optional_json(folder / name)
+    their_task, output, passed_on = _LIBRARY_NAMES[task]
+    _check(
+        name, config, {**_TRANSFORMER, "transformer_task": [their_task], "module_output_name": [passed_on]}
+    )
     modalities = config.get("modality_config") or {}
     if "message" in modalities:
         _refuse("it puts every text in its tokenizer's chat template")
     _check(name, modalities, {"text": [{"method": "forward", "method_output_name": output}]})
 
     by_modality = config.get("processing_kwargs") or {}
-    _check(
-        name, by_modality, dict.fromkeys(["text", "common", "image", "audio", "video", "chat_template"], _ANY)
-    )
+    _check(name, by_modality, _MODALITIES)
     call = {**(by_modality.get("text") or {}), **(by_modality.get("common") or {})}
     _check(f"{name}, in processing_kwargs,", call, _TOKENIZER_CALL)
-    length = _count(name, "max_length", call.get("max_length"))
-    length = length or _count(name, "max_seq_length", config.get("max_seq_length"))
-    return TextSettings(length, bool(config.get("do_lower_case")))
+    length = _positive(name, call, "max_length") or _positive(name, config, "max_seq_length")
+    return length, bool(config.get("do_lower_case"))
 
 
-def poolings(folder: Path) -> list[str]:
-    config = read_json(folder / "config.json")
+def _poolings(folder: Path) -> list[str]:
+    config, known = read_json(folder / "config.json"), _POOLING_BY_FLAG.values()
     _check("Pooling module", config, _POOLING)
-    modes = config.get("pooling_mode") or [mode for key, mode in _LEGACY_POOLINGS.items() if config.get(key)]
+    modes = config.get("pooling_mode") or [
+        mode for flag, mode in _POOLING_BY_FLAG.items() if config.get(flag)
+    ]
     modes = [modes] if isinstance(modes, str) else modes
-    if not modes or set(modes) - set(POOLINGS):
-        raise ConfigError(f"its pooling is {modes}; expected some of {', '.join(POOLINGS)}")
+    if not modes or set(modes) - set(known):
+        raise ConfigError(f"its pooling is {modes}; expected some of {', '.join(known)}")
     return modes
 
 
-def layer_spec(kind: str, folder: Path) -> dict[str, Any]:
-    """A Dense or Normalize module, as an entry of a head's ``layers``."""
+def _layer_spec(kind: str, folder: Path) -> dict[str, Any]:
+    """Describes a Dense or Normalize module as plain data, for a head's ``layers``."""
     if kind == "Normalize":
-        _check("Normalize module", _optional_json(folder / "config.json"), _NORMALIZE)
+        _check("Normalize module", optional_json(folder / "config.json"), _NORMALIZE)
         return {"kind": "normalize"}
     config = read_json(folder / "config.json")
     _check("Dense module", config, _DENSE)
@@ -128,23 +186,17 @@ def layer_spec(kind: str, folder: Path) -> dict[str, Any]:
     }
 
 
-def _general(folder: Path, own: _Table) -> dict[str, Any]:
-    general = _optional_json(folder / _GENERAL_FILE)
-    _check(_GENERAL_FILE, general, {**_GENERAL, **own})
-    return general
-
-
-def _check(where: str, config: Mapping[str, Any], table: _Table) -> None:
+def _check(where: str, config: Mapping[str, Any], accepted: _Accepted) -> None:
     for key, value in config.items():
-        allowed = table.get(key, ())
-        # In a call of the tokenizer, None is passed on and has a meaning.
-        is_unset = value is None and table is not _TOKENIZER_CALL
+        allowed = accepted.get(key, ())
+        # None usually means that a key is not set. In a call of the tokenizer it is passed on, and has a meaning.
+        is_unset = value is None and accepted is not _TOKENIZER_CALL
         if not (allowed is _ANY or is_unset or value in ({}, []) or value in allowed):
             _refuse(f"its {where} sets {key} to {value!r:.80}")
 
 
-def _count(where: str, key: str, value: Any) -> int | None:
-    if value is not None and (type(value) is not int or value < 1):
+def _positive(where: str, config: Mapping[str, Any], key: str) -> int | None:
+    if (value := config.get(key)) is not None and (type(value) is not int or value < 1):
         raise ConfigError(f"its {where} sets {key} to {value!r:.80}; expected a positive whole number")
     return value
 
@@ -154,7 +206,3 @@ def _refuse(what: str) -> NoReturn:
         f"{what}, which does not open by name. Load it with sentence-transformers, and pass the model: "
         "zs.Scorer(model)"
     )
-
-
-def _optional_json(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.is_file() else {}

@@ -1,7 +1,8 @@
-"""Opening a folder that another version of ``transformers`` wrote.
+"""Checks that a folder from another version of ``transformers`` gives the same answers under the installed one.
 
-The library accepts any key in config.json, and uses a default where a setting has moved to a key that it does
-not know. So such keys are translated or refused, and a folder that we save holds a trial answer to compare.
+The library accepts any key in config.json. If a setting has moved to a key that it does not know, it silently uses
+the default. So we translate or refuse such keys. A folder that we save also holds the model's answer to a fixed
+trial input, which another version must reproduce.
 """
 
 from __future__ import annotations
@@ -21,15 +22,17 @@ import torch
 from ....core.errors import ConfigError
 from ...files import read_json
 from ...libraries import release
+from .choice import optional_json
 
 _TRIAL_FILE = "trial.json"
-_TRIAL_TOKENS = 48
-_TRIAL_VALUES = 64
-_TOLERANCE = 2e-3  # of the answer's length; its values are stored with four digits
+_TRIAL_TOKENS = 48  # The trial input of a text model has this many tokens.
+_TRIAL_VALUES = 64  # We store this many values of the answer, with four digits each.
+_TOLERANCE = 2e-3  # A folder is refused if the answer has moved by more than this fraction of its norm.
+# Keys with these words may matter only for long texts, so the short trial input cannot show them to be harmless.
 _SHOWS_ON_LONG_TEXTS = re.compile("window|layer_types|rope|rotary|position|chunk")
 _PORTABLE_ROPE_TYPES = ("default", "linear", "llama3")
 
-# Left by training, by other tools or by old versions, or read only by parts of a model that we never run.
+# These keys are left by training, other tools or old versions, or are read only by parts that we never run.
 _WITHOUT_EFFECT = {
     "dtype", "torch_dtype", "use_cache", "gradient_checkpointing", "finetuning_task", "task_specific_params",
     "output_past", "tie_weights_", "_num_labels", "_name_or_path", "_attn_implementation_autoset",
@@ -40,7 +43,10 @@ _WITHOUT_EFFECT = {
 
 
 def renamed_settings(folder: Path, library: Any) -> dict[str, Any]:
-    """Version 5's ``rope_parameters`` under the names that version 4 reads, where it has them."""
+    """Arguments for ``from_pretrained`` that give version 4 a model's rotary position embedding ("RoPE").
+
+    Version 5 writes its settings as ``rope_parameters``. Version 4 reads ``rope_theta`` and ``rope_scaling``.
+    """
     written = read_json(folder / "config.json")
     rope, kind = dict(written.get("rope_parameters") or {}), written.get("model_type")
     if "rope_theta" not in rope or "auto_map" in written or kind not in library.CONFIG_MAPPING:
@@ -56,17 +62,16 @@ def renamed_settings(folder: Path, library: Any) -> dict[str, Any]:
 
 
 def check_version(folder: Path, model: Any, installed: str) -> None:
-    """Refuse a model that would answer otherwise here than where it was written."""
+    """Refuses a model that might answer differently here than under the version that wrote it."""
     written = read_json(folder / "config.json")
     version = written.get("transformers_version") or installed
-    trial = read_json(folder / _TRIAL_FILE) if (folder / _TRIAL_FILE).is_file() else None
+    trial = optional_json(folder / _TRIAL_FILE)
     advice = f"open it with transformers {version}"
     for key, value in _unread_settings(written, model.config, _source_of(model)):
         # Keys that an older version wrote are translated by the library itself, or were never read.
         is_new = release(version) > release(installed) and not _is_without_effect(key, value)
-        if _needs_reading(key, value, installed) or (
-            is_new and (not trial or _SHOWS_ON_LONG_TEXTS.search(key))
-        ):
+        trial_covers_it = trial and not _SHOWS_ON_LONG_TEXTS.search(key)
+        if _needs_reading(key, value, installed) or (is_new and not trial_covers_it):
             raise ConfigError(
                 f"its config.json sets {key} to {value!r:.80}, which transformers {installed} would ignore; "
                 f"{advice if version != installed else 'use a version that reads it'}, or remove the key if it "
@@ -84,13 +89,13 @@ def write_trial(folder: Path, model: Any) -> None:
 
 
 def _unread_settings(written: dict[str, Any], config: Any, source: str) -> Iterator[tuple[str, Any]]:
-    """Keys that were kept on the configuration, though neither its class nor the model's code knows them."""
+    """The keys of config.json that neither the configuration's class nor the model's ``source`` code knows."""
     known = set(inspect.signature(type(config)).parameters) | set(dir(type(config)))
-    with contextlib.suppress(Exception):  # Some classes have no defaults.
+    with contextlib.suppress(Exception):  # A class that needs arguments may raise anything without them.
         known |= set(vars(type(config)()))
     for key in written:
         value = vars(config).get(key)
-        if hasattr(value, "to_dict") and isinstance(written[key], dict):  # a backbone's own configuration
+        if hasattr(value, "to_dict") and isinstance(written[key], dict):  # It configures a submodel.
             yield from _unread_settings(written[key], value, source)
         elif value is not None and key not in known and not _is_read_in(source, key):
             yield key, value
@@ -110,7 +115,7 @@ def _source_of(model: Any) -> str:
 
 
 def _needs_reading(key: str, value: Any, installed: str) -> bool:
-    """Settings that are known to change the answers, whichever version wrote them."""
+    """Whether ignoring this setting is known to change the answers, whichever version wrote it."""
     if key == "position_embedding_type":  # Version 5 dropped BERT's relative positions.
         return str(value).startswith("relative_key")
     return installed.startswith("4.") and (key == "rope_parameters" or (key == "is_causal" and not value))
@@ -125,13 +130,13 @@ def _is_without_effect(key: str, value: Any) -> bool:
 
 def _trial_answer(model: Any) -> list[float]:
     """Some values of the answer to a fixed input, or none if the model does not take that input."""
-    # A copy that shares the weights, since some models rebuild their layers to suit an input.
+    # Some models rebuild their layers to suit an input. So we run a copy, which shares the weights.
     model = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()}).eval()
     try:
         with torch.inference_mode(), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             values = model(_trial_input(model), return_dict=True)[0].flatten().numpy()
-    except Exception:
+    except Exception:  # A model that needs other inputs may raise anything.
         return []
     picked = values[np.unique(np.linspace(0, len(values) - 1, _TRIAL_VALUES).astype(int))]
     return [float(f"{value:.4g}") for value in picked] if np.isfinite(picked).all() else []
