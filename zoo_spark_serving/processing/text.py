@@ -101,7 +101,7 @@ class Tokenize:
         arguments.set_field(self, "tokenizer", backend.to_str())
 
     def __call__(self, texts: Any) -> Any:
-        # The library's encode_batch would start a thread for each core, however few the Spark task was given.
+        # We go one by one, since encode_batch starts a thread for each core, however few the Spark task was given.
         with panics_as_errors():
             rows = [self._encode(*parts) for parts in _texts_or_pairs(texts)]
         return self._as_batch(rows)

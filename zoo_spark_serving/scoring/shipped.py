@@ -34,7 +34,7 @@ _LIBRARIES = {
     "torch": ("torch",),
     "ExportedModel": EXPORT_READERS,
     "huggingface": ("torch", "transformers.modeling_utils"),
-    "huggingface.encoders": ("sentence_transformers",),
+    "SentenceModel": ("sentence_transformers",),
     "torchvision": ("torchvision",),
     "sklearn": ("sklearn.base",),
     "xgboost": ("xgboost",),

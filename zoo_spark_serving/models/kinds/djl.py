@@ -50,11 +50,8 @@ _JAVA_ADVICE = (
 _PATH_KEYS = ("option.modelName", "synsetFileName", "translator", "translatorFactory")
 _BACKSLASH = re.compile(r"\\(?:u[0-9a-fA-F]{4}|[\\:= \r\n])?")
 _IMAGENET_STATISTICS = "0.485,0.456,0.406,0.229,0.224,0.225"
-_RANGES = {
-    "": (1, 0),
-    "0,1": (255, 0),
-    "-1,1": (128, 1),
-}  # DJL divides by the first and subtracts the second.
+# For each value of ``range``, DJL divides the pixels by the first number and subtracts the second.
+_RANGES = {"": (1, 0), "0,1": (255, 0), "-1,1": (128, 1)}
 _COLORS = {"color": "RGB", "grayscale": "GRAY"}
 _BOOLEANS = {"true": True, "false": False}
 
@@ -151,9 +148,8 @@ def _python_translator(folder: Path, name: str, arguments: dict[str, str], trust
 
 
 def _is_installed(source: str) -> bool:
-    top = source.partition(".")[
-        0
-    ]  # To find a submodule, Python would run its package before trust is checked.
+    # To find a submodule, Python would run its package before trust is checked.
+    top = source.partition(".")[0]
     return not source.endswith(".py") and top.isidentifier() and importlib.util.find_spec(top) is not None
 
 

@@ -21,9 +21,8 @@ MOST_SECONDS = 3600
 _MOST_SAMPLES = 2**28
 _HIGHEST_RATE = 384_000
 
-_CUT_OFF = re.compile(
-    r"^data : (\d+) \(should be \d+\)", re.MULTILINE
-)  # libsndfile logs this for a short WAV file.
+# libsndfile logs this for a short WAV file.
+_CUT_OFF = re.compile(r"^data : (\d+) \(should be \d+\)", re.MULTILINE)
 _UNKNOWN_LENGTH = 0x7FFF0000  # A WAV file that was written to a pipe declares at least this many bytes.
 
 # An MP3 frame starts with four bytes. They hold the MPEG version, and an index into each of the next two tables.
@@ -81,10 +80,8 @@ def _with_true_length(file: bytes) -> bytes:
             )
         if count <= declared + 1:  # Our count includes the header's own frame.
             return file
-        start, count = (
-            start + size,
-            count - 1,
-        )  # Several files were joined, and this header is the first one's.
+        # Several files were joined, and this header is the first one's.
+        start, count = start + size, count - 1
     # The new frame has the file's version, rate and channels, no checksum, and a bit rate that leaves enough room.
     header = bytes([0xFF, file[start + 1] | 1, 0xA0 | file[start + 2] & 0x0C, file[start + 3]])
     frame = header.ljust(_header_size(header, 0), b"\0") + struct.pack(

@@ -91,16 +91,15 @@ class _FromPrompts(Generating):
 
     @classmethod
     def defaults(cls, pipeline: Any, params: Mapping[str, Any]) -> dict[str, Any]:
-        """The pipeline samples at random by default, so a retried Spark task would give other answers. We do not."""
+        """Sampling is off unless it is asked for. The pipeline's default would give a retried task other answers."""
         own = pipeline.model.generation_config.to_diff_dict()
         has_length = {"max_length", "max_new_tokens"} & {*own, *params}
         samples = any(map(params.get, _SAMPLING)) or bool(own.get("do_sample"))
         return {"do_sample": samples} | ({} if has_length else {"max_new_tokens": _NEW_TOKENS})
 
     def prepare(self) -> None:
-        tokenizer = (
-            self.pipeline.tokenizer
-        )  # ``truncation`` cuts at the tokenizer's limit, which may be missing.
+        # ``truncation`` cuts at the tokenizer's limit, which may be missing.
+        tokenizer = self.pipeline.tokenizer
         tokenizer.model_max_length = min(tokenizer.model_max_length, self._limit())
 
     def _group_keys(self, lengths: list[int], may_pad: bool) -> Sequence[Hashable]:
@@ -116,7 +115,7 @@ class _FromPrompts(Generating):
         return classes if may_pad else list(zip(classes, lengths, strict=True))
 
     def _drops_padding(self) -> bool:
-        """``generate`` pads an answer that ends before the others in its batch. Does decoding drop those tokens?"""
+        """Whether decoding drops the tokens that ``generate`` adds to an answer that ends early in its batch."""
         tokenizer, settings = self.pipeline.tokenizer, self._generation_settings()
         fillers = (settings.get("pad_token_id"), tokenizer.pad_token_id, settings.get("eos_token_id"))
         filler = next((np.ravel(each)[0] for each in fillers if each is not None), None)

@@ -21,9 +21,8 @@ from ...base import Step
 from .pretrained import load_preprocessor, quiet_transformers
 
 _PILLOW_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "area"}
-_CONVNEXT_SQUARE_FROM = (
-    384  # From this size on, ConvNeXt's processor stretches an image to a square and does not crop.
-)
+# From this size on, ConvNeXt's processor stretches an image to a square and does not crop.
+_CONVNEXT_SQUARE_FROM = 384
 _TRIAL_SIZES = ((301, 467), (413, 97), (7, 10), (10, 7))
 
 

@@ -78,9 +78,8 @@ def open_with_library(folder: Path, task: str, options: Model, trust: bool) -> P
 
 
 def _load_sentence_model(folder: Path, task: str, trust: bool) -> Any:
-    open_as_module(
-        folder, task, trust
-    )  # This checks trust, weights and settings, which the library does not.
+    # This checks trust, weights and settings, which the library does not.
+    open_as_module(folder, task, trust)
     library = require("sentence_transformers", "sentences")
     _check_library(task)
     kind = library.CrossEncoder if task == RANKING else library.SentenceTransformer
@@ -286,9 +285,8 @@ class SentenceModel(LibraryModel):
 
         def predict(batch: Any) -> Any:
             if "input_ids" in batch and not (self.method or self.params):
-                return forward(
-                    batch
-                )  # The user's ``preprocess`` has tokenized, so this is a plain torch module.
+                # The user's ``preprocess`` has tokenized, so this is a plain torch module.
+                return forward(batch)
             if len(batch) != len(_INPUTS[self.task]):
                 raise InputError(
                     f"expected {'a pair of texts' if self.takes_pairs else 'one text'}, got {len(batch)}"

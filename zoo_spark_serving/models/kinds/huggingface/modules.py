@@ -175,7 +175,6 @@ def _label_steps(config: Any, activation: str | None) -> Step | None:
     if activation == "Identity" or (not activation and config.problem_type == "regression"):
         return TopK(len(labels), labels)
     if activation == "Sigmoid" or config.problem_type == "multi_label_classification" or len(labels) == 1:
-        return chain(
-            [Sigmoid(), TopK(len(labels), labels)]
-        )  # Any number of labels can apply, so all are kept.
+        # Any number of labels can apply, so all are kept.
+        return chain([Sigmoid(), TopK(len(labels), labels)])
     return chain([Softmax(), TopK(TOP_K, labels)])

@@ -92,7 +92,6 @@ def load_pretrained(folder: Path, task: str, trust: bool) -> Any:
         raise ConfigError(
             f"it lacks the weights {', '.join(missing[:4])}, which would be random; train it first"
         )
-    _forget_folder(model)  # Otherwise a pipeline would load more files from the folder, without our checks.
     return model
 
 
@@ -159,19 +158,14 @@ def write_pretrained(folder: Path, model: Any) -> None:
 
 
 def snapshot(module: Any) -> TorchModule:
-    """Copies a module to the CPU in eval mode. The copy has the same ``model_version`` in any process and path."""
+    """Copies a module to the CPU in eval mode, without what would tie its ``model_version`` to a path or process."""
     recipe = TorchModule(module)
-    _forget_folder(recipe.module)
     for part in recipe.module.modules():
+        if "name_or_path" in vars(part) and hasattr(part, "config"):
+            part.name_or_path = part.config.name_or_path = ""
         if hasattr(generation := vars(part).get("generation_config"), "_original_object_hash"):
             generation._original_object_hash = 0  # It is Python's hash of a string, which differs by process.
     return recipe
-
-
-def _forget_folder(module: Any) -> None:
-    for part in module.modules():
-        if "name_or_path" in vars(part) and hasattr(part, "config"):
-            part.name_or_path = part.config.name_or_path = ""
 
 
 def token_limit(model: Any, tokenizer: Any, asked: int | None = None) -> int | None:

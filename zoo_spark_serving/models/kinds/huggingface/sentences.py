@@ -44,9 +44,8 @@ _CROSS_ENCODER: _Accepted = {
 _TRANSFORMER: _Accepted = {
     **dict.fromkeys(["max_seq_length", "do_lower_case", "processing_kwargs", "modality_config"], _ANY),
     "unpad_inputs": _ANY,  # It changes only the speed.
-    **dict.fromkeys(
-        ["query_length", "document_length", "query_expansion"], _ANY
-    ),  # A plain encode ignores them.
+    # A plain encode ignores the next three.
+    **dict.fromkeys(["query_length", "document_length", "query_expansion"], _ANY),
     "backend": ["torch"],
 }
 _MODALITIES: _Accepted = dict.fromkeys(["text", "common", "image", "audio", "video", "chat_template"], _ANY)

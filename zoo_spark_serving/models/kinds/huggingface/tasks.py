@@ -179,9 +179,8 @@ class Entities(_TextTask):
     def answers(self, *columns: np.ndarray) -> list[Any]:
         texts = texts_in(*columns)
         lengths = self._token_counts(texts)
-        if not (
-            self._has_stride() or self._cuts
-        ):  # The pipeline would silently drop the rest of a long text.
+        # The pipeline would silently drop the rest of a long text.
+        if not (self._has_stride() or self._cuts):
             advice = (
                 'to read longer ones in pieces, pass params={"aggregation_strategy": "simple", "stride": 64}'
             )
