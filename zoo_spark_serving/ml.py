@@ -26,7 +26,7 @@ from .core.errors import ConfigError, TrustError
 from .core.tensors import Limits
 from .models.pickling.content import plain_secrets_in
 from .scorer import Scorer, planner_of
-from .spark.shipping import is_connect
+from .spark.session import is_connect
 from .storage.hadoop import HadoopLocation
 
 __all__ = ["ScoringTransformer", "trusted"]

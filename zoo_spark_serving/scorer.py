@@ -223,8 +223,7 @@ class Scorer:
         Args:
             many: As for ``transform``.
         """
-        from .spark.transform import PANDAS_UDF
-        from .spark.udfs import make_udf
+        from .spark.udfs import PANDAS_UDF, make_udf
 
         return make_udf(self._planner, None, PANDAS_UDF, many)
 
@@ -236,8 +235,7 @@ class Scorer:
             name: The function's name, as in ``SELECT name(features).prediction FROM ...``.
             many: As for ``transform``.
         """
-        from .spark.transform import fastest_udf_binding
-        from .spark.udfs import make_udf
+        from .spark.udfs import fastest_udf_binding, make_udf
 
         spark.udf.register(name, make_udf(self._planner, spark, fastest_udf_binding(), many))
 

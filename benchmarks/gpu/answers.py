@@ -18,14 +18,14 @@ from torch.jit._script import script  # recent releases do not re-export it
 
 import zoo_spark_serving as zs
 from zoo_spark_serving.devices.placement import place
+from zoo_spark_serving.devices.sharing import shared_as
 from zoo_spark_serving.reading.columns import ONE_COLUMN
-from zoo_spark_serving.sandbox.process import Home
+from zoo_spark_serving.sandbox.client import SandboxPool
+from zoo_spark_serving.sandbox.launch import Executor
+from zoo_spark_serving.sandbox.surroundings import Surroundings
 from zoo_spark_serving.scorer import planner_of
 from zoo_spark_serving.scoring.shipped import ShippedModel
-from zoo_spark_serving.supervised.assignment import Assignment
-from zoo_spark_serving.supervised.link import Pool
-from zoo_spark_serving.supervised.supervisor import Lessons, Supervisor
-from zoo_spark_serving.supervised.surroundings import Surroundings
+from zoo_spark_serving.scoring.supervisor import SupervisedJob, Supervisor, SupervisorState
 
 Check = Callable[[str], None]
 
@@ -120,11 +120,15 @@ def a_batch_that_does_not_fit(device: str) -> None:
 def tasks_that_share_a_model(device: str) -> None:
     """Threads stand in for Spark's tasks. One of them has a bad id."""
     job = planner_of(zs.Scorer(_Telling(), inputs=_IDS, device=device)).plan(ONE_COLUMN)
-    cargo = ShippedModel.pack(job.recipe, job.pickled(), job.steps, job.instance)
-    work = Assignment(job.plan, cargo, place(device, 1), Surroundings.here(), Home.here(), share=device)
+    shipped = ShippedModel.pack(job.recipe, job.pickled(), job.steps, job.instance)
+    work = SupervisedJob(
+        job.plan, shipped, place(device, 1), Surroundings.here(), Executor.here(), shared_as(device)
+    )
 
     def task(ids: np.ndarray) -> list[Any]:
-        scores = Supervisor(work, Pool(), Lessons.start(job.plan)).score([[pa.array(ids.tolist())]])
+        scores = Supervisor(work, SandboxPool(), SupervisorState.start(job.plan)).score(
+            [[pa.array(ids.tolist())]]
+        )
         return [row for each in scores for row in each.results["prediction"].to_pylist()]
 
     with ThreadPoolExecutor(4) as threads:

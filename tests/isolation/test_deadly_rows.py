@@ -16,7 +16,7 @@ from tests.isolation.deadly import EXIT, INPUTS, RAISE, SEGFAULT, SLEEP, double,
 from tests.nets import Recommender, messages, mlp, zoo_json
 from zoo_spark_serving.codecs.base import Layout, Request
 from zoo_spark_serving.planning.dry_run import supervised
-from zoo_spark_serving.supervised.pace import Pace
+from zoo_spark_serving.scoring.supervisor import RowTiming
 
 
 def isolated(model=double, **options):
@@ -120,12 +120,12 @@ def test_a_slow_load_and_a_slow_batch_are_no_time_out():
 
 
 def test_a_batchs_limit_follows_the_rows_and_not_the_drivers_first_timing():
-    pace = Pace(timeout=1, seconds=0.003)
-    pace.note(rows=20_000, seconds=0.1)
-    assert pace.limit.seconds(1) == 1 < pace.limit.seconds(4096) < 1.1
-    pace.allow_more(row_seconds=0.01)
-    pace.note(rows=20_000, seconds=0.1)
-    assert pace.limit.seconds(101) == pytest.approx(4)
+    timing = RowTiming(timeout=1, seconds=0.003)
+    timing.note(rows=20_000, seconds=0.1)
+    assert timing.limit.seconds(1) == 1 < timing.limit.seconds(4096) < 1.1
+    timing.allow_more(row_seconds=0.01)
+    timing.note(rows=20_000, seconds=0.1)
+    assert timing.limit.seconds(101) == pytest.approx(4)
 
 
 def test_sys_exit_is_a_crash_in_its_stage():

@@ -18,8 +18,9 @@ from tests.isolation.test_processes import has_ended
 from tests.streaming.harness import wait_for
 from zoo_spark_serving.scorer import planner_of
 from zoo_spark_serving.spark import task
-from zoo_spark_serving.spark.bindings.arrow import has_arrow_udf
-from zoo_spark_serving.spark.transform import ARROW_UDF, MAP_IN_ARROW, PANDAS_UDF, transform
+from zoo_spark_serving.spark.schema import has_arrow_udf
+from zoo_spark_serving.spark.transform import transform
+from zoo_spark_serving.spark.udfs import ARROW_UDF, MAP_IN_ARROW, PANDAS_UDF
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*pandas >= 3")
 

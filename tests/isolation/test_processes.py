@@ -20,7 +20,7 @@ import torch
 import zoo_spark_serving as zs
 from tests.isolation.deadly import INPUTS, outcomes
 from tests.streaming.harness import wait_for
-from zoo_spark_serving.sandbox import address, launch, process
+from zoo_spark_serving.sandbox import launch
 from zoo_spark_serving.sandbox.channel import Channel
 
 ROW = [[1.0, 2.0]]
@@ -77,13 +77,13 @@ def test_nothing_outlives_a_kill(tmp_path):
     assert len(pids) == 3 and not list(tmp_path.iterdir())
 
 
-@pytest.mark.skipif(not address.IS_LINUX, reason="elsewhere a folder's mode keeps other users out")
+@pytest.mark.skipif(not launch.IS_LINUX, reason="elsewhere a folder's mode keeps other users out")
 def test_a_keeper_of_another_user_is_refused(monkeypatch):
     pid_scorer(isolate=True).predict(ROW)
-    home, other = process.Home.here(), os.geteuid() + 1
+    other = os.geteuid() + 1
     monkeypatch.setattr(os, "geteuid", lambda: other)
     with pytest.raises(zs.ModelError, match="another user holds the socket"):
-        launch.connect_to_keeper(home.executor, home.owner)
+        launch.connect_to_keeper(launch.Executor.here())
 
 
 def test_the_model_finds_the_callers_variables_and_folder(tmp_path, monkeypatch):

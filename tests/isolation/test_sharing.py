@@ -12,15 +12,15 @@ import pytest
 import zoo_spark_serving as zs
 from tests.isolation import deadly
 from tests.isolation.deadly import INPUTS, expected, outcomes, rows
+from zoo_spark_serving.devices.sharing import shared_as
 from zoo_spark_serving.models.base import Placement
 from zoo_spark_serving.reading.columns import ONE_COLUMN
-from zoo_spark_serving.sandbox.process import Home
+from zoo_spark_serving.sandbox.client import SandboxPool
+from zoo_spark_serving.sandbox.launch import Executor
+from zoo_spark_serving.sandbox.surroundings import Surroundings
 from zoo_spark_serving.scorer import planner_of
 from zoo_spark_serving.scoring.shipped import ShippedModel
-from zoo_spark_serving.supervised.assignment import Assignment
-from zoo_spark_serving.supervised.link import Pool
-from zoo_spark_serving.supervised.supervisor import Lessons, Supervisor
-from zoo_spark_serving.supervised.surroundings import Surroundings
+from zoo_spark_serving.scoring.supervisor import SupervisedJob, Supervisor, SupervisorState
 
 DEVICE = f"stand-in {uuid.uuid4()}"
 
@@ -28,12 +28,14 @@ DEVICE = f"stand-in {uuid.uuid4()}"
 def run_tasks(model, *partitions, **options):
     """The rows of each, scored at the same time."""
     job = planner_of(zs.Scorer(model, inputs=INPUTS, **options)).plan(ONE_COLUMN)
-    cargo = ShippedModel.pack(job.recipe, job.pickled(), job.steps, job.instance)
-    work = Assignment(job.plan, cargo, Placement("cpu", 1), Surroundings.here(), Home.here(), DEVICE)
+    shipped = ShippedModel.pack(job.recipe, job.pickled(), job.steps, job.instance)
+    work = SupervisedJob(
+        job.plan, shipped, Placement("cpu", 1), Surroundings.here(), Executor.here(), shared_as(DEVICE)
+    )
 
     def task(values):
         batches = ([pa.array(values[start : start + 10])] for start in range(0, len(values), 10))
-        scores = Supervisor(work, Pool(), Lessons.start(job.plan)).score(batches)
+        scores = Supervisor(work, SandboxPool(), SupervisorState.start(job.plan)).score(batches)
         return pa.Table.from_batches(
             [pa.RecordBatch.from_pydict(each.results, job.plan.schema) for each in scores]
         )

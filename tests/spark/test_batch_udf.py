@@ -12,7 +12,7 @@ from pyspark.sql import types as T
 
 import zoo_spark_serving as zs
 from zoo_spark_serving.spark import batch_udf
-from zoo_spark_serving.spark.bindings.arrow import has_arrow_udf
+from zoo_spark_serving.spark.schema import has_arrow_udf
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*pandas")
 is_ours = pytest.mark.skipif(not has_arrow_udf(), reason="before Spark 4.1 the function is PySpark's own")

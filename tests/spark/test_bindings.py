@@ -11,8 +11,9 @@ from pyspark.sql import functions as F
 import zoo_spark_serving as zs
 from tests.nets import Recommender, Touchy, assert_close, mlp, plain, zoo_json
 from zoo_spark_serving.scorer import planner_of
-from zoo_spark_serving.spark.bindings.arrow import has_arrow_udf
-from zoo_spark_serving.spark.transform import ARROW_UDF, MAP_IN_ARROW, PANDAS_UDF, transform
+from zoo_spark_serving.spark.schema import has_arrow_udf
+from zoo_spark_serving.spark.transform import transform
+from zoo_spark_serving.spark.udfs import ARROW_UDF, MAP_IN_ARROW, PANDAS_UDF
 
 pytestmark = pytest.mark.filterwarnings("ignore:the DataFrame has", "ignore:.*pandas >= 3")
 

@@ -6,7 +6,7 @@ import pytest
 from pyspark.sql import functions as F
 
 import zoo_spark_serving as zs
-from zoo_spark_serving.spark.bindings import crossing
+from zoo_spark_serving.spark import shortcuts
 
 pytestmark = pytest.mark.filterwarnings("ignore:the DataFrame has", "ignore:.*pandas >= 3")
 
@@ -16,7 +16,7 @@ MARKED = 1234.56789012345
 
 @pytest.fixture(params=[0, 2**60], ids=["packed", "unpacked"])
 def packing(request, monkeypatch):
-    monkeypatch.setattr(crossing, "WORTHWHILE_BYTES", request.param)
+    monkeypatch.setattr(shortcuts, "WORTHWHILE_BYTES", request.param)
 
 
 @pytest.fixture(params=[["id"], None], ids=["mapInArrow", "udf"])

@@ -10,8 +10,8 @@ import pytest
 from pyspark.sql import functions as F
 
 import zoo_spark_serving as zs
-from zoo_spark_serving.spark.bindings.arrow import has_arrow_udf
-from zoo_spark_serving.spark.bindings.json_columns import type_named
+from zoo_spark_serving.spark.pandas_udf import type_named
+from zoo_spark_serving.spark.schema import has_arrow_udf
 
 pytestmark = pytest.mark.filterwarnings("ignore:the DataFrame has", "ignore:.*pandas >= 3")
 

@@ -12,8 +12,7 @@ import pytest
 from pyspark.sql import functions as F
 
 import zoo_spark_serving as zs
-from zoo_spark_serving.spark.bindings import crossing
-from zoo_spark_serving.spark.bindings.packing import jvm
+from zoo_spark_serving.spark import shortcuts
 from zoo_spark_serving.spark.session import spark_settings
 
 pytestmark = pytest.mark.filterwarnings("ignore:the DataFrame has", "ignore:.*pandas >= 3")
@@ -28,7 +27,7 @@ ODD_VALUES = {
 
 @pytest.fixture(autouse=True)
 def however_small(monkeypatch):
-    monkeypatch.setattr(crossing, "WORTHWHILE_BYTES", 0)
+    monkeypatch.setattr(shortcuts, "WORTHWHILE_BYTES", 0)
 
 
 def plan_of(df):
@@ -38,7 +37,7 @@ def plan_of(df):
 def same_as_plain(spark, score):
     """Returns the plan that the shortcuts gave. As text, NaN equals itself and -0.0 differs from 0.0."""
     quick = score()
-    with spark_settings(spark, {crossing.SHORTCUTS: "false"}):
+    with spark_settings(spark, {shortcuts.SHORTCUTS: "false"}):
         plain = score()
         assert "Pack" not in plan_of(plain)
         expected = list(map(repr, plain.collect()))
@@ -108,9 +107,8 @@ def test_a_query_from_another_thread_and_from_another_session(spark):
 
 
 def test_where_the_function_cannot_load_the_rows_are_the_same(spark, monkeypatch):
-    monkeypatch.setattr(jvm, "_source", lambda: "no Java")
-    monkeypatch.setattr(jvm, "_jar", {})
-    monkeypatch.setattr(jvm, "_unable", set())
+    monkeypatch.setattr(shortcuts, "_source", lambda: "no Java")
+    monkeypatch.setattr(shortcuts, "_unable_to_pack", set())
     df = spark.createDataFrame([([1.0],), (None,)], "x array<float>")
     assert "Pack" not in same_as_plain(spark, lambda: identity("float32", 1).transform(df, "x"))
 
@@ -131,13 +129,13 @@ def files(tmp_path):
 
 
 def test_code_that_walks_through_the_catalogs_goes_on_working(spark):
-    catalog = jvm.pack_function(spark).partition(".")[0]
+    catalog = shortcuts.pack_function(spark).partition(".")[0]
     assert spark.sql(f"SHOW NAMESPACES IN {catalog}").collect() == []
 
 
 def test_a_udf_gets_rows_and_keeps_its_name(spark, files):
     df, scorer = spark.read.parquet(files), identity("float32", 2)
     plan = same_as_plain(spark, lambda: df.select("id", scorer.udf()("x")))
-    assert ("SPARK_PARTITION_ID" in plan) == crossing.has_columnar_input(spark) and "other" not in plan
+    assert ("SPARK_PARTITION_ID" in plan) == shortcuts.has_columnar_input(spark) and "other" not in plan
     guarded = F.when(F.col("id") == 1001, scorer.udf()(F.col("x"))["prediction"])
     assert df.groupBy(guarded.alias("p")).count().where("p IS NOT NULL").collect() == [([1, 1], 1)]

@@ -15,7 +15,7 @@ from pyspark.sql import SparkSession
 from ..core.errors import BadRowsError
 from ..core.tally import Tally, too_many_bad_rows
 from ..spark.failures import errors_from_workers, file_failure, is_from_spark
-from ..spark.shipping import is_connect
+from ..spark.session import is_connect
 from ..spark.task import Scores
 from ..storage.remote import without_secrets
 from .progress import repeating

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from tqdm import tqdm
 
-from ..spark.shipping import is_connect
+from ..spark.session import is_connect
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession

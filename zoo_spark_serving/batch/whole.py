@@ -10,8 +10,7 @@ from pyspark.sql import DataFrame
 from ..core.errors import ConfigError
 from ..planning.planner import Planner
 from ..scoring.observers import Observer
-from ..spark.sampling import IdleCoresWarning
-from ..spark.transform import transform
+from ..spark.transform import IdleCoresWarning, transform
 from .gate import failure_budget
 from .outputs.base import Destination
 from .report import Report

@@ -1,4 +1,4 @@
-"""Choosing the device and the number of threads."""
+"""Choosing the device on which a task, or a call of ``predict``, runs its model."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from ..core.errors import ModelError
 from ..models.base import Placement, Recipe, uses_gpu
+from ..sandbox.launch import may_have_gpu
 
 
 def place(
@@ -23,25 +24,20 @@ def place(
             f"device={device!r} was asked for, but torch finds no GPU on this machine; "
             "use device='auto' or 'cpu', or run on executors with GPUs and torch's CUDA build"
         )
-    index = (
-        int(device.partition(":")[2])
-        if ":" in device
-        else _index_of(task_gpus[0])
-        if task_gpus
-        else turn % count
-    )
+    if ":" in device:
+        index = int(device.partition(":")[2])
+    elif task_gpus:
+        index = _index_of(task_gpus[0])
+    else:
+        index = turn % count
     if index >= count:
         raise ModelError(f"GPU {index} was asked for, but torch finds only {count} on this machine")
     return Placement(f"cuda:{index}", threads, required=device != "auto")
 
 
 def device_for(recipe: Recipe, device: str) -> str:
-    """A model that cannot use a GPU must not go to its shared process, where all tasks would have one core."""
+    """Keeps a model that cannot use a GPU out of the GPU's process, where all tasks would share one core."""
     return "cpu" if device == "auto" and not uses_gpu(recipe) else device
-
-
-def may_have_gpu() -> bool:
-    return sys.platform != "linux" or any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")))
 
 
 def _gpu_count() -> int:
@@ -54,14 +50,14 @@ def _gpu_count() -> int:
 
 
 def _index_of(address: str) -> int:
-    """Spark's addresses are the host's, while torch counts the visible devices from 0."""
+    """Spark numbers all the GPUs of the host, while torch counts only the visible ones, from 0."""
     visible = [entry.strip() for entry in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")]
     if address in visible:
         return visible.index(address)
     if not address.isdigit():
         raise ModelError(f"Spark gave this task GPU {address!r}, which is not in CUDA_VISIBLE_DEVICES")
-    # The address counts the visible devices. With "1,2" visible, address 1 has been given device 0 above, so
-    # address 0 takes the device that is left: two addresses must never meet on one.
+    # This address is not among the visible GPUs, so it must be a position among them. Two addresses must never
+    # get the same GPU. With "1,2" visible, address 1 has got device 0 above, so address 0 takes the one left.
     index = int(address)
     for _ in visible:
         if index < len(visible) and visible[index].isdigit() and int(visible[index]) < len(visible):

@@ -1,38 +1,91 @@
-"""The process that runs models on one device for all of an executor's tasks, and joins their batches."""
+"""One process for each GPU, which runs the model for all of an executor's tasks and joins their batches.
+
+Each task decodes and preprocesses in a supervised process of its own. There a ``SharedModel`` stands in for the
+model, and passes each batch on to the GPU's process, which is a shared sandbox.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import queue
-import socket
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
-from ..core.errors import SpoiltProcessError
+from ..core.errors import ModelError, SpoiltProcessError
 from ..models.base import Answer
 from ..models.blame import is_out_of_memory, raise_if_fatal
 from ..models.loaded import Batch
 from ..models.outages import suppress_refusals, without_waiting
 from ..models.outputs import ListReader
 from ..reading.blocks import MEMORY_BUDGET, Block
-from ..sandbox.child import next_client
-from ..sandbox.stopwatch import Stopwatch, TimeLimit
+from ..sandbox.channel import Call, ProcessEnded, Tag
+from ..sandbox.client import Loaded, Sandbox
+from ..sandbox.server import Caller
 from ..scoring.cache import Cache
 from ..scoring.calls import ModelCall, score_sample
-from ..supervised.assignment import Assignment
-from ..supervised.host import Host, settle_in
+from ..scoring.supervisor import SupervisedJob
 
-SHARED_MAIN = f"{__name__}:serve"
+_MOST_DEATHS = 50
+"""A task fails when other tasks' rows have ended the GPU's process this often during one of its calls."""
+_MOST_JOINED_BYTES = 4 * MEMORY_BUDGET
 
-_JOINED_BYTES = 4 * MEMORY_BUDGET
-
-_warm = Cache(max_entries=64)
+# These two caches are filled in the GPU's process.
 _queries = Cache(max_entries=64)
+_warmed_up = Cache(max_entries=64)
+
+
+# The task's side
+
+
+def shared_as(name: str) -> Callable[[SupervisedJob], SharedModel | None]:
+    """A ``SupervisedJob.shared_model``. An executor's tasks that give the same name share one process."""
+    return functools.partial(SharedModel.connect, name)
+
+
+class SharedModel:
+    """A ``Predictor`` whose model is in the GPU's process."""
+
+    def __init__(self, name: str, job: SupervisedJob) -> None:
+        self._job, self._loaded = job, Loaded(_load, job, limit=job.warm_up_limit)
+        self._sandbox = Sandbox(
+            lambda: job.surroundings,
+            job.shipped.libraries,
+            executor=job.executor,
+            shared_as=name,
+            main=_serve,
+        )
+
+    @classmethod
+    def connect(cls, name: str, job: SupervisedJob) -> SharedModel | None:
+        model = cls(name, job)
+        return None if model._call(_stays_on_cpu) else model
+
+    def predictions(self, batch: Batch, min_batch: int) -> Answer:
+        plan = self._job.plan
+        is_size_fixed = plan.settings.fixed_batch_size or plan.signature.max_batch or plan.info.max_batch
+        return self._call(_predict, batch, min_batch, may_join=not (is_size_fixed or batch.is_dry_run))
+
+    def _call(self, function: Callable[..., Any], *args: Any, may_join: bool = False) -> Any:
+        """If the process ends in another task's batch or in a joined one, this asks again, to be run alone."""
+        supervisor = Caller.current
+        for deaths in range(_MOST_DEATHS):
+            chosen = _predict_or_join if may_join and not deaths else function
+            try:
+                return self._sandbox.call(chosen, self._loaded, *args, limit=supervisor.stopwatch.limit)
+            except ProcessEnded as ended:
+                if ended.in_own_call:  # The supervisor looks for the row, as if this process had ended so.
+                    supervisor.end(ended)
+                last = str(ended)
+        raise ModelError(f"the model's process on {self._job.placement.device} keeps ending: {last}")
+
+
+# The functions that run in the GPU's process
 
 
 @dataclass
@@ -40,159 +93,132 @@ class _Query:
     """What the tasks of one query have in common here."""
 
     lists: ListReader = field(default_factory=ListReader)
-    most_joined: int = 16_384
+    most_joined_rows: int = 16_384
 
 
-@dataclass(frozen=True)
-class Attach:
-    """Loads the model unless it is there already. Answers whether it runs on this process's device."""
+def _query_of(job: SupervisedJob) -> _Query:
+    return _queries.get(job.plan.run, _Query)
 
-    assignment: Assignment
 
-    def run(self, host: Host) -> bool:
-        work = host.state = self.assignment
-        work.surroundings.enter()
-        host.stopwatch.limit = work.warm_up_limit
-        call = _call_for(work)
-        _warm.get(work.cargo.identity, lambda: self._warm_up(call))
-        return not call.model.stays_on_cpu
+def _model_call(job: SupervisedJob) -> ModelCall:
+    """Asks the cache for the model each time, since another query's model may have pushed it out."""
+    model, steps = job.shipped.load(job.placement, job.plan)
+    return ModelCall.for_job(model, job.plan, steps, _query_of(job).lists)
 
-    def _warm_up(self, call: ModelCall) -> None:
-        work = self.assignment
-        if (sample := work.cargo.open_sample()) is not None:
+
+def _load(job: SupervisedJob) -> SupervisedJob:
+    call = _model_call(job)
+
+    def warm_up() -> None:
+        if (sample := job.shipped.open_sample()) is not None:
             with suppress_refusals():
-                score_sample(sample, work.plan, work.cargo.load(work.placement)[1], call)
+                score_sample(sample, job.plan, job.shipped.load(job.placement)[1], call)
+
+    _warmed_up.get(job.shipped.identity, warm_up)
+    return job
 
 
-@dataclass(frozen=True)
-class RunBatch:
-    batch: Batch
-    min_batch: int
-    limit: TimeLimit
-    alone: bool
+def _stays_on_cpu(job: SupervisedJob) -> bool:
+    return _model_call(job).model.stays_on_cpu
 
-    def run(self, host: Host) -> Answer:
-        host.stopwatch.limit = self.limit
-        try:
-            return _call_for(host.state).predictions(self.batch, self.min_batch)
-        except Exception as error:
-            raise_if_fatal(error, self.batch.is_dry_run)
-            raise
 
-    @property
-    def block(self) -> Block:
-        return Block.of_rows(np.arange(len(self.batch)), self.batch.tensors)
+def _predict(job: SupervisedJob, batch: Batch, min_batch: int) -> Answer:
+    try:
+        return _model_call(job).predictions(batch, min_batch)
+    except Exception as error:
+        raise_if_fatal(error, batch.is_dry_run)  # Only this process can tell whether its GPU is broken.
+        raise
+
+
+def _predict_or_join(job: SupervisedJob, batch: Batch, min_batch: int) -> Answer:
+    """``_serve`` may join the waiting calls of this function into one."""
+    return _predict(job, batch, min_batch)
+
+
+# The main loop of the GPU's process
 
 
 @dataclass(eq=False)
 class _Waiting:
-    host: Host
-    errand: Attach | RunBatch
+    caller: Caller
+    call: Call
     answered: threading.Event = field(default_factory=threading.Event)
+
+    @property
+    def batch(self) -> Batch:
+        return self.call.args[1]
+
+    @functools.cached_property
+    def block(self) -> Block:
+        return Block.of_rows(np.arange(len(self.batch)), self.batch.tensors)
 
     @functools.cached_property
     def kind(self) -> Hashable:
-        """Equal for requests that may go into one call."""
-        if not isinstance(self.errand, RunBatch) or self.errand.alone or self.errand.batch.is_dry_run:
-            return self
-        plan = self.host.state.plan
-        is_sized = plan.settings.fixed_batch_size or plan.signature.max_batch or plan.info.max_batch
-        return self if is_sized else (plan.run, self.errand.block.kind)
-
-    def answer(self, work: Any) -> None:
-        with contextlib.suppress(EOFError):  # its task was cancelled
-            self.host.answer(work)
-        self.answered.set()
+        """It is equal for calls that may be joined."""
+        is_joinable = self.call.function is _predict_or_join
+        return (self.caller.loaded.plan.run, self.block.kind) if is_joinable else self
 
 
-def serve(door: socket.socket, stopwatch: Stopwatch) -> None:
-    """Threads take in the next batches while the device works. Models run on this thread alone."""
-    settle_in(stopwatch)
+def _serve(callers: Iterator[Caller]) -> None:
+    """A thread for each caller receives its next batch while the GPU works. Models run only on the main thread."""
     arrivals: queue.SimpleQueue[_Waiting] = queue.SimpleQueue()
-    threading.Thread(target=_admit, args=(door, stopwatch, arrivals), daemon=True).start()
+
+    def accept() -> None:
+        for caller in callers:
+            threading.Thread(target=_listen, args=(caller, arrivals), daemon=True).start()
+
+    threading.Thread(target=accept, daemon=True).start()
     waiting: list[_Waiting] = []
     while True:
         while not waiting or not arrivals.empty():
             waiting.append(arrivals.get())
-        turn = _next_turn(waiting)
-        waiting = [each for each in waiting if each not in turn]
-        _serve_turn(turn)
-        del turn  # it holds batches
+        _answer(_next_group(waiting))
+        waiting = [each for each in waiting if not each.answered.is_set()]
 
 
-def _admit(door: socket.socket, stopwatch: Stopwatch, arrivals: queue.SimpleQueue[_Waiting]) -> None:
-    while True:
-        host = Host(*next_client(door), stopwatch)
-        threading.Thread(target=_listen, args=(host, arrivals), daemon=True).start()
-
-
-def _listen(host: Host, arrivals: queue.SimpleQueue[_Waiting]) -> None:
-    with contextlib.closing(host.channel), contextlib.suppress(EOFError):
+def _listen(caller: Caller, arrivals: queue.SimpleQueue[_Waiting]) -> None:
+    with contextlib.closing(caller.channel), contextlib.suppress(EOFError):
         while True:
-            arrivals.put(request := _Waiting(host, host.channel.receive()))
-            request.answered.wait()  # until then the channel is the main thread's
-            del request
+            arrivals.put(waiting := _Waiting(caller, caller.receive()))
+            waiting.answered.wait()  # Until then, the main thread may use the channel.
+            del waiting  # It holds a batch.
 
 
-def _next_turn(waiting: list[_Waiting]) -> list[_Waiting]:
-    """The request that has waited longest, and those that fit in with it. None waits for company."""
-    turn, rows, nbytes = [], 0, 0
+def _next_group(waiting: list[_Waiting]) -> list[_Waiting]:
+    """The call that has waited longest, and those that can join it. No call is held back to wait for others."""
+    group, rows, nbytes = [], 0, 0
     alike = [each for each in waiting if each.kind == waiting[0].kind]
     for each in alike if len(alike) > 1 else ():
-        block = cast(RunBatch, each.errand).block
-        rows, nbytes = rows + len(block), nbytes + block.nbytes
-        if rows <= _query_of(each.host.state).most_joined and nbytes <= _JOINED_BYTES:
-            turn.append(each)
-    return turn or waiting[:1]
+        rows, nbytes = rows + len(each.block), nbytes + each.block.nbytes
+        if rows <= _query_of(each.caller.loaded).most_joined_rows and nbytes <= _MOST_JOINED_BYTES:
+            group.append(each)
+    return group or waiting[:1]
 
 
-def _serve_turn(turn: list[_Waiting]) -> None:
-    answers = _joined_answers(turn) if len(turn) > 1 else None
-    for position, each in enumerate(turn):
-        if answers is None:
-            each.answer(functools.partial(each.errand.run, each.host))
-        else:
-            each.answer(functools.partial(answers.__getitem__, position))
+def _answer(group: list[_Waiting]) -> None:
+    answers = _joined_answers(group) if len(group) > 1 else None
+    for position, each in enumerate(group):
+        with contextlib.suppress(EOFError):  # Its task was cancelled.
+            if answers is None:
+                each.caller.answer(each.call)
+            else:
+                each.caller.send(Tag.RETURNED, answers[position])
+        each.answered.set()
 
 
-def _joined_answers(turn: Sequence[_Waiting]) -> list[Answer] | None:
-    """None where the call fails. Each batch then runs alone, so that an error reaches only its own task."""
-    requests, host = [cast(RunBatch, each.errand) for each in turn], turn[0].host
-    ends = np.cumsum([len(each.batch) for each in requests]).tolist()
-    host.stopwatch.limit = max((each.limit for each in requests), key=lambda limit: limit.further_row)
-    try:
-        with host.being_asked(alone=False), without_waiting():
-            answer = _call_for(host.state).predictions(_joined(requests), requests[0].min_batch)
-            spans = map(np.arange, [0, *ends], ends)
-            return [answer.at(at, answer.outputs.take(at)) for at in spans]
-    except Exception as error:
-        if is_out_of_memory(error):
-            _query_of(host.state).most_joined = ends[-1] // 2
-        _end_if_spoilt(host, error)
-        return None
-
-
-def _end_if_spoilt(host: Host, error: Exception) -> None:
-    try:
-        raise_if_fatal(error)
-    except SpoiltProcessError as spoilt:
-        host.end(spoilt)
-    except Exception:  # It is raised again when the batches run alone.
-        pass
-
-
-def _joined(requests: Sequence[RunBatch]) -> Batch:
-    keys = {
-        name: np.concatenate([each.batch.keys[name] for each in requests]) for name in requests[0].batch.keys
-    }
-    return Batch(Block.join([each.block for each in requests]).tensors, keys)
-
-
-def _query_of(work: Assignment) -> _Query:
-    query: _Query = _queries.get(work.plan.run, _Query)
-    return query
-
-
-def _call_for(work: Assignment) -> ModelCall:
-    model, steps = work.cargo.load(work.placement, work.plan)
-    return ModelCall.for_job(model, work.plan, steps, _query_of(work).lists)
+def _joined_answers(group: list[_Waiting]) -> list[Answer] | None:
+    """Gives None if the joined call fails. Each batch then runs alone, so that an error reaches only its own task."""
+    job, first, min_batch = group[0].call.args
+    keys = {name: np.concatenate([each.batch.keys[name] for each in group]) for name in first.keys}
+    ends = np.cumsum([len(each.batch) for each in group]).tolist()
+    limit = max((each.call.limit for each in group), key=lambda limit: limit.row_seconds)
+    with group[0].caller.working(limit, alone=False), without_waiting():
+        try:
+            answer = _predict(job, Batch(Block.join([each.block for each in group]).tensors, keys), min_batch)
+            return [answer.at(at, answer.outputs.take(at)) for at in map(np.arange, [0, *ends], ends)]
+        except SpoiltProcessError:  # Each task will send its batch again, to a new process.
+            os._exit(1)
+        except Exception as error:
+            if is_out_of_memory(error):
+                _query_of(job).most_joined_rows = ends[-1] // 2
+            return None

@@ -17,7 +17,7 @@ from ..batch.results import ResultColumns
 from ..batch.run import night_without_rows, run
 from ..core.errors import ConfigError
 from ..planning.planner import Planner
-from ..spark.shipping import is_connect
+from ..spark.session import is_connect
 from ..storage.hadoop import HadoopLocation
 from ..storage.remote import without_secrets
 from .formats import input_format

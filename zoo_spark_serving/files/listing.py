@@ -15,8 +15,7 @@ from pyspark.sql import functions as F
 
 from ..batch.paths import literal
 from ..batch.report import LeftOut
-from ..spark.session import spark_settings
-from ..spark.shipping import is_connect
+from ..spark.session import is_connect, spark_settings
 from ..storage.hadoop import WITHOUT_CHECKSUMS, HadoopLocation
 from ..storage.remote import without_secrets
 from .job import EXAMPLES, NoRowsError

@@ -18,12 +18,11 @@ from ..devices.placement import device_for, place
 from ..models.base import Placement
 from ..reading.columns import Column, InputColumns
 from ..reading.tables import table_source, type_of
-from ..sandbox.process import Home
+from ..sandbox.launch import Executor
 from ..scoring.observers import ErrorPolicy
 from ..scoring.pipeline import Pipeline
 from ..scoring.shipped import ShippedModel, usable_model
-from ..supervised.assignment import Assignment
-from ..supervised.supervisor import Lessons, Supervisor
+from ..scoring.supervisor import SupervisedJob, Supervisor, SupervisorState
 from .first_rows import Cost, FirstRows, spread
 from .job import Job, Setup
 from .planner import Planner
@@ -61,8 +60,8 @@ def _supervisor(planner: Planner, job: Job, placement: Placement) -> Supervisor 
         if settings.always_isolates:
             raise
         return None
-    assignment = Assignment(job.plan, cargo, placement, planner.surroundings(), Home.here())
-    return Supervisor(assignment, planner.pool, Lessons.start(job.plan))
+    assignment = SupervisedJob(job.plan, cargo, placement, planner.surroundings(), Executor.here())
+    return Supervisor(assignment, planner.pool, SupervisorState.start(job.plan))
 
 
 def _columns_of(values: Any, setup: Setup) -> tuple[InputColumns, list[Column]]:

@@ -33,16 +33,15 @@ from ..reading.columns import InputColumns
 from ..reading.events.spec import Events
 from ..reading.pairs import pair_inputs, takes_pairs
 from ..reading.values import field_names
+from ..sandbox.client import SandboxPool
+from ..sandbox.surroundings import Surroundings
 from ..scoring.plan import Plan, Reply, Signature, Steps
 from ..scoring.settings import Settings
 from ..scoring.shipped import ShippedModel
-from ..supervised.link import Pool
-from ..supervised.surroundings import Surroundings
 from .binding import bind, refuse_sparse_rows
 from .contract import Contract, Given, Remembered
 from .dry_run.checking import checked, rescored
-from .dry_run.screening import Screen
-from .dry_run.supervised import SupervisedRun, TrialProcess
+from .dry_run.supervised import DeadlyRowFilter, SupervisedRun, TrialProcess
 from .dry_run.trials import trials_for
 from .first_rows import MANY, Cost, FirstRows
 from .job import Description, Job, Setup
@@ -127,9 +126,9 @@ class Planner:
         self._contract.remembered, self._contract.naming.learnt = remembered, remembered.name_orders
 
     @functools.cached_property
-    def pool(self) -> Pool:
+    def pool(self) -> SandboxPool:
         """The supervised processes of this Scorer's dry runs and of ``predict``."""
-        return Pool()
+        return SandboxPool()
 
     @functools.cached_property
     def _trial(self) -> TrialProcess:
@@ -307,7 +306,7 @@ class Planner:
             return rows
         specs = None if self.setup.table else self.setup.declared_inputs
         options = DecodeOptions(self.setup.settings.limits, specs, (), 1)
-        return rows.through(Screen(self._trial, self._codec, options).fetching)
+        return rows.through(DeadlyRowFilter(self._trial, self._codec, options).fetching)
 
     def _own_rows(self, contract: Contract, proven: Proven, given: Given) -> tuple[Tensors, ...]:
         """Rows to check the model on. With a declared signature, only if cheap to fetch or an engine needs them."""

@@ -1,55 +1,169 @@
-"""Messages between two of our own processes. Tensors and Arrow arrays go beside the pickle, not inside it."""
+"""The messages between a caller and its supervised process, and the socket that carries them.
+
+The caller sends a ``Call``. The process answers with pairs of a ``Tag`` and a value. Messages are pickled, with
+tensors and Arrow arrays beside the pickle, so that those are not copied into it.
+"""
 
 from __future__ import annotations
 
+import contextvars
+import enum
 import io
 import pickle
+import signal
 import socket
 import struct
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
+from .stopwatch import TimeLimit
+from .surroundings import Surroundings
+
 _SOCKET_BYTES = 4 * 2**20
+_STAGES = {"decode": "decoding", "model": "the model", "reply": "the reply's codec"}
+
+_receiving: contextvars.ContextVar[Channel] = contextvars.ContextVar("_receiving")
+"""The channel whose message is being unpickled."""
+
+
+@dataclass
+class Call:
+    function: Callable[..., Any]
+    args: list[Any]
+    limit: TimeLimit
+    surroundings: Surroundings | None = None
+    """The process takes these over before it runs the function."""
+
+
+class Tag(enum.Enum):
+    YIELDED = enum.auto()
+    """The value is a generator's next item."""
+    WARNED = enum.auto()
+    """The value is a warning's text and category."""
+    WANTS_PICKLE = enum.auto()
+    """The value is the id of a ``PickleHandle``. The process waits for its content."""
+    RETURNED = enum.auto()
+    """The call is over, and the value is its result."""
+    RAISED = enum.auto()
+    """The call is over, and the value is its exception."""
+    ENDING = enum.auto()
+    """The process is about to end by its own choice, and the value is the ``ProcessEnded`` to raise."""
+    LOADED = enum.auto()
+    """This is no answer. Among a call's arguments, it stands for the value that the process has loaded."""
+
+
+@dataclass(eq=False)
+class ProcessEnded(Exception):
+    """A supervised process ended before it had answered. The fields say how, and what it was doing."""
+
+    timed_out: bool = False
+    code: int = -signal.SIGTERM
+    """The exit code. As in ``subprocess``, it is below zero for a signal."""
+    stage: str = ""
+    rows: int = 0
+    """The number of rows in the call of the user's code that was under way."""
+    in_own_call: bool = True
+    """This is False if a shared process was working for another caller, or for several at once."""
+    reason: str = ""
+    """The whole message, where the exit code does not explain the end."""
+    timeout: float | None = None
+
+    @property
+    def may_be_out_of_memory(self) -> bool:
+        return self.code == -signal.SIGKILL and not self.timed_out
+
+    @property
+    def where(self) -> str:
+        return _STAGES.get(self.stage, self.stage) or "loading or scoring"
+
+    def __str__(self) -> str:
+        if self.reason:
+            return self.reason
+        if self.timed_out:
+            limit = "in time" if self.timeout is None else f"within timeout={float(self.timeout):g} s"
+            return f"{self.where} did not finish {limit}"
+        if self.code >= 0:
+            return f"the process exited with code {self.code} in {self.where}"
+        name = next((each.name for each in signal.Signals if each == -self.code), f"signal {-self.code}")
+        hint = ", which usually means that memory ran out" if self.may_be_out_of_memory else ""
+        return f"the process was killed by {name} in {self.where}{hint}"
+
+
+class PickleHandle:
+    """A small reference to a pickle, such as a broadcast. A process that has loaded the pickle never reads it again.
+
+    A channel sends only the digest and the size. The content follows if the other process asks for it.
+    """
+
+    digest: str
+    nbytes: int
+    content: Callable[[], Any]
+    """Gives the bytes, or the ``Path`` of a file that holds them."""
+
+
+class _CallersPickle(PickleHandle):
+    """What a ``PickleHandle`` becomes in the supervised process."""
+
+    def __init__(self, handle_id: int, digest: str, nbytes: int) -> None:
+        self.digest, self.nbytes = digest, nbytes
+        self._id, self._channel = handle_id, _receiving.get()
+
+    def content(self) -> Any:
+        with self._channel.lock:  # A decoding thread may ask while the main thread sends results.
+            self._channel.send((Tag.WANTS_PICKLE, self._id))
+            return self._channel.receive()
 
 
 class Channel:
-    """Over a socket pair, which has no name that anyone else could open. A closed end raises ``EOFError``."""
+    """One end of a socket pair, which has no name that anyone else could open. A closed end raises ``EOFError``."""
 
     def __init__(self, connection: socket.socket) -> None:
-        self._socket = connection
-        connection.settimeout(None)  # whatever socket.setdefaulttimeout says
+        self.socket, self.lock = connection, threading.RLock()
+        self._sent_handles = weakref.WeakValueDictionary[int, PickleHandle]()
+        connection.settimeout(None)  # The user's code may have called socket.setdefaulttimeout.
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
 
-    def fileno(self) -> int:
-        return self._socket.fileno()
-
     def close(self) -> None:
-        self._socket.close()
+        self.socket.close()
 
     def send(self, message: Any) -> None:
+        """Writes the number of parts, the size of each, the pickle, and then its buffers."""
         file, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
-        _MessagePickler(file, protocol=5, buffer_callback=buffers.append).dump(message)
+        pickler = _MessagePickler(file, protocol=5, buffer_callback=buffers.append)
+        pickler.handles = self._sent_handles
+        pickler.dump(message)
         parts = [buffer.raw() for buffer in buffers]
         sizes = struct.pack(f"<{len(parts) + 2}Q", len(parts) + 1, file.tell(), *(p.nbytes for p in parts))
         try:
-            for part in [memoryview(sizes + file.getvalue()), *parts]:
-                self._socket.sendall(part)
+            with self.lock:
+                for part in [memoryview(sizes + file.getvalue()), *parts]:
+                    self.socket.sendall(part)
         except ConnectionError as error:
             raise EOFError from error
+
+    def send_content(self, handle_id: int) -> None:
+        content = self._sent_handles[handle_id].content()
+        self.send(content if isinstance(content, Path) else pickle.PickleBuffer(content))
 
     def receive(self) -> Any:
         (count,) = struct.unpack("<Q", self._read(8))
         pickled, *buffers = map(self._read, struct.unpack(f"<{count}Q", self._read(8 * count)))
+        _receiving.set(self)
         return pickle.loads(pickled, buffers=buffers)
 
     def _read(self, size: int) -> pa.Buffer:
-        """Into memory that is aligned and writable, as torch wants it."""
+        """Reads into memory that is aligned and writable, as torch wants it."""
         buffer = pa.allocate_buffer(size)
         view = memoryview(buffer)
         while view.nbytes:
             try:
-                count = self._socket.recv_into(view, 0, socket.MSG_WAITALL)
+                count = self.socket.recv_into(view, 0, socket.MSG_WAITALL)
             except ConnectionError:
                 count = 0
             if not count:
@@ -59,21 +173,22 @@ class Channel:
 
 
 class _MessagePickler(pickle.Pickler):
+    handles: weakref.WeakValueDictionary[int, PickleHandle]
+
     def reducer_override(self, value: Any) -> Any:
-        """Arrow's own pickle of a slice holds the whole array that it was cut from."""
-        if isinstance(value, pa.Array) and not _is_large_and_whole(value):
-            return _array_from, (_as_stream(pa.RecordBatch.from_arrays([value], ["values"])),)
-        if isinstance(value, pa.RecordBatch):
-            return _batch_from, (_as_stream(value),)
+        if isinstance(value, PickleHandle):
+            self.handles[id(value)] = value
+            return _CallersPickle, (id(value), value.digest, value.nbytes)
+        # Arrow's own pickle of a slice holds the whole array that it was cut from, so we use Arrow's IPC format.
+        # A large array that is no such slice is left to Arrow, whose pickle does not copy the buffers.
+        if isinstance(value, pa.Array) and not 2**20 < value.get_total_buffer_size() < 1.1 * value.nbytes:
+            return _array_from, (_as_ipc(value),)
         return NotImplemented
 
 
-def _is_large_and_whole(array: pa.Array) -> bool:
-    """Its own buffers then go to the socket without a copy."""
-    return bool(2**20 < array.get_total_buffer_size() < 1.1 * array.nbytes)
+def _as_ipc(array: pa.Array) -> pickle.PickleBuffer:
+    batch = pa.RecordBatch.from_arrays([array], ["values"])
 
-
-def _as_stream(batch: pa.RecordBatch) -> pickle.PickleBuffer:
     def write(sink: pa.NativeFile) -> int:
         with pa.ipc.new_stream(sink, batch.schema) as writer:
             writer.write_batch(batch)
@@ -84,9 +199,5 @@ def _as_stream(batch: pa.RecordBatch) -> pickle.PickleBuffer:
     return pickle.PickleBuffer(buffer)
 
 
-def _batch_from(stream: Any) -> pa.RecordBatch:
-    return pa.ipc.open_stream(pa.py_buffer(stream)).read_next_batch()
-
-
-def _array_from(stream: Any) -> pa.Array:
-    return _batch_from(stream).column(0)
+def _array_from(ipc: Any) -> pa.Array:
+    return pa.ipc.open_stream(pa.py_buffer(ipc)).read_next_batch().column(0)

@@ -1,169 +1,208 @@
 """The keeper: one small process for each executor, which forks the supervised ones, times them and ends them.
 
-It imports the heavy libraries once, so a restart takes milliseconds. It runs none of the user's code, starts
-no thread and touches no GPU, which is what makes forking from it safe.
+A caller connects, and sends an order as JSON with three file descriptors: its channel, standard output and
+standard error. The keeper hands the channel to a child, and answers with one byte. When that child ends, the
+keeper says how, as JSON. When the caller closes its connection, the keeper kills the child, unless it is shared.
+
+The keeper imports the heavy libraries once, so a restart takes milliseconds.
 """
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import gc
 import importlib
+import itertools
 import json
 import os
+import resource
 import selectors
 import signal
 import socket
 import sys
 import time
+import traceback
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import psutil
 
-from . import address
-from .child import become_child
+from .launch import IS_LINUX, is_our_user, remove_socket_file
 from .stopwatch import Stopwatch
 
 _TICK_SECONDS = 0.05
+"""The keeper looks at its children's deadlines this often."""
 _IDLE_SECONDS = 300
+"""The keeper ends when it has had no child for this long."""
 _UNUSED_SECONDS = 3600
-"""After this, a shared process without clients gives its device back."""
+"""A shared process that has had no caller for this long is killed, which gives its GPU back."""
 _ABANDONED_SECONDS = 10
-"""How long a shared process may stay busy for a client that has gone, as when Spark cancels a task."""
+"""A shared process is killed when it has worked this long for a caller that has gone, such as a cancelled task."""
+_PR_SET_PDEATHSIG = 1
 
 
 @dataclass(eq=False)
 class _Child:
     pid: int
-    door: socket.socket
-    """New clients' channels go in through it."""
+    inbox: socket.socket
+    """The keeper sends each new caller's channel to the child through this socket."""
     stopwatch: Stopwatch
-    share: str | None
-    clients: dict[socket.socket, int] = field(default_factory=dict)
-    """Each one's connection to the keeper, and its ticket."""
+    shared_as: str | None
+    callers: dict[socket.socket, int] = field(default_factory=dict)
+    """Each caller's connection to the keeper, with the number by which the child knows that caller."""
     wanted_at: float = field(default_factory=time.monotonic)
     timed_out: bool = False
 
     def kill(self) -> None:
-        """With all that it started."""
+        """Also kills the processes that the child has started."""
         for send in (os.kill, os.killpg):
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 send(self.pid, signal.SIGKILL)
 
     def is_abandoned(self) -> bool:
-        """For a shared process, which would otherwise stay stuck in a cancelled task's row."""
-        ticket, is_in_a_call = self.stopwatch.ticket, self.stopwatch.activity()[1] > 0
-        if self.clients and (not is_in_a_call or ticket in (0, *self.clients.values())):
+        """Whether a shared process has been idle for too long, or is stuck in the row of a cancelled task."""
+        is_busy = self.stopwatch.is_in_a_call()
+        if self.callers and (not is_busy or self.stopwatch.page.caller in (0, *self.callers.values())):
             self.wanted_at = time.monotonic()
-        return time.monotonic() - self.wanted_at > (_ABANDONED_SECONDS if is_in_a_call else _UNUSED_SECONDS)
+        return time.monotonic() - self.wanted_at > (_ABANDONED_SECONDS if is_busy else _UNUSED_SECONDS)
 
 
 class Keeper:
     def __init__(self, listener: socket.socket, owner: int) -> None:
         self._owners = {psutil.Process(owner)}
         self._children: list[_Child] = []
+        self._caller_numbers = itertools.count(1)
         self._selector = selectors.DefaultSelector()
         self._selector.register(listener, selectors.EVENT_READ, self._accept)
-        self._alarm, self._bell = socket.socketpair()  # rings when a child ends
-        self._bell.setblocking(False)
-        self._selector.register(self._alarm, selectors.EVENT_READ, lambda alarm: alarm.recv(4096))
-        signal.set_wakeup_fd(self._bell.fileno(), warn_on_full_buffer=False)
+        # The end of a child writes to this pair of sockets, which wakes the loop before its next tick.
+        woken, self._wakeup = socket.socketpair()
+        self._wakeup.setblocking(False)
+        self._selector.register(woken, selectors.EVENT_READ, lambda _: woken.recv(4096))
+        signal.set_wakeup_fd(self._wakeup.fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
 
     def run(self) -> None:
-        """Until those whom it serves have gone, however they went."""
+        """Serves until all its owners have ended, or until it has been idle for long."""
         needed_at = time.monotonic()
         try:
             while any(map(_is_alive, self._owners)) and time.monotonic() - needed_at < _IDLE_SECONDS:
                 for key, _ in self._selector.select(_TICK_SECONDS):
                     key.data(key.fileobj)
                 for child in list(self._children):
-                    self._look_at(child)
+                    self._check(child)
                     needed_at = time.monotonic()
         finally:
             for child in self._children:
                 child.kill()
 
     def _accept(self, listener: socket.socket) -> None:
-        client, _ = listener.accept()
+        caller, _ = listener.accept()
         descriptors: list[int] = []
         try:
-            client.settimeout(5)
-            if not address.is_our_user(client):
+            caller.settimeout(5)
+            if not is_our_user(caller):
                 raise PermissionError
-            text, descriptors, *_ = socket.recv_fds(client, 2**16, 3)
-            self._admit(client, json.loads(text), descriptors)
-        except (OSError, ValueError, psutil.Error):  # The client has gone, or will ask again.
-            client.close()
+            text, descriptors, *_ = socket.recv_fds(caller, 2**16, 3)
+            self._connect_to_a_child(caller, json.loads(text), descriptors)
+        except (OSError, ValueError, psutil.Error):  # The caller has gone, or will ask again.
+            caller.close()
         finally:
             for descriptor in descriptors:
                 os.close(descriptor)
 
-    def _admit(self, client: socket.socket, order: dict[str, Any], descriptors: list[int]) -> None:
-        """``descriptors`` are the client's channel, standard output and standard error."""
+    def _connect_to_a_child(self, caller: socket.socket, order: Any, descriptors: list[int]) -> None:
         self._owners = {*filter(_is_alive, self._owners), psutil.Process(order["owner"])}
-        shared = (each for each in self._children if order["share"] and each.share == order["share"])
-        child = next(shared, None) or self._fork(order, descriptors, client)
+        shared = (each for each in self._children if each.shared_as and each.shared_as == order["shared_as"])
+        child = next(shared, None) or self._fork(caller, order, descriptors)
+        number = next(self._caller_numbers)
         try:
-            socket.send_fds(child.door, [order["ticket"].to_bytes(8, "big")], descriptors[:1])
-            _tell(client, pid=child.pid)
+            socket.send_fds(child.inbox, [number.to_bytes(8, "big")], descriptors[:1])
+            caller.sendall(b"+")
         except OSError:
-            if not child.clients:
+            if not child.callers:
                 child.kill()
             raise
-        child.clients[client] = order["ticket"]
-        self._selector.register(client, selectors.EVENT_READ, lambda _: self._let_go(child, client))
+        child.callers[caller] = number
+        self._selector.register(caller, selectors.EVENT_READ, lambda _: self._disconnect(child, caller))
 
-    def _fork(self, order: dict[str, Any], descriptors: list[int], client: socket.socket) -> _Child:
+    def _fork(self, caller: socket.socket, order: Any, descriptors: list[int]) -> _Child:
         for module in order["preload"]:
-            with contextlib.suppress(Exception):  # a child that needs a broken library says so
+            with contextlib.suppress(Exception):  # A child that needs a broken library will report it.
                 importlib.import_module(module)
-        gc.freeze()  # or a child's first collection would copy every page
-        door, inner_door = socket.socketpair()
+        gc.freeze()  # Otherwise a child's first garbage collection would copy every page.
+        inbox, childs_inbox = socket.socketpair()
         stopwatch, keeper = Stopwatch(), os.getpid()
         if (pid := os.fork()) == 0:
-            ours = [key.fileobj for key in self._selector.get_map().values()]
-            ours += [self._selector, self._bell, client, door, *(each.door for each in self._children)]
-            become_child(keeper, ours, descriptors, order["main"], inner_door, stopwatch)
-        inner_door.close()
-        door.settimeout(5)
-        self._children.append(child := _Child(pid, door, stopwatch, order["share"]))
+            try:
+                self._close_in_a_child(caller, inbox)
+                _prepare_child(keeper, descriptors)
+                from .server import serve  # It imports NumPy, which on macOS must wait until after the fork.
+
+                serve(order["main"], childs_inbox, stopwatch)
+            except BaseException:
+                traceback.print_exc()
+            finally:
+                os._exit(1)
+        childs_inbox.close()
+        inbox.settimeout(5)
+        self._children.append(child := _Child(pid, inbox, stopwatch, order["shared_as"]))
         return child
 
-    def _let_go(self, child: _Child, client: socket.socket) -> None:
-        self._selector.unregister(client)
-        del child.clients[client]
-        client.close()
-        if child.share is None:
+    def _close_in_a_child(self, *others: socket.socket) -> None:
+        """A child that kept copies of the keeper's sockets would hide from their other ends that they were closed."""
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        files: list[Any] = [key.fileobj for key in self._selector.get_map().values()]
+        for file in [*files, self._selector, self._wakeup, *others, *(each.inbox for each in self._children)]:
+            file.close()
+
+    def _disconnect(self, child: _Child, caller: socket.socket) -> None:
+        self._selector.unregister(caller)
+        del child.callers[caller]
+        caller.close()
+        if not child.shared_as:
             child.kill()
 
-    def _look_at(self, child: _Child) -> None:
+    def _check(self, child: _Child) -> None:
         pid, status = os.waitpid(child.pid, os.WNOHANG)
         if pid:
-            self._bury(child, os.waitstatus_to_exitcode(status))
-        elif child.stopwatch.is_overdue() or (child.share and child.is_abandoned()):
+            self._report_end(child, os.waitstatus_to_exitcode(status))
+        elif child.stopwatch.is_overdue() or (child.shared_as and child.is_abandoned()):
             child.timed_out = True
             child.kill()
 
-    def _bury(self, child: _Child, code: int) -> None:
+    def _report_end(self, child: _Child, code: int) -> None:
+        """Sends each caller the fields of a ``ProcessEnded``."""
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(child.pid, signal.SIGKILL)
         self._children.remove(child)
-        child.door.close()
-        watch, (stage, rows) = child.stopwatch, child.stopwatch.activity()
-        for client, ticket in list(child.clients.items()):
+        child.inbox.close()
+        stage, rows = child.stopwatch.activity()
+        fields = {"timed_out": child.timed_out, "code": code, "stage": stage, "rows": rows}
+        for caller, number in child.callers.items():
+            fields["in_own_call"] = not child.shared_as or number == child.stopwatch.page.caller
             with contextlib.suppress(OSError):
-                _tell(
-                    client, timed_out=child.timed_out, code=code, stage=stage, rows=rows, reason=watch.reason,
-                    ran_alone=ticket == watch.ticket,
-                )  # fmt: skip
-            self._selector.unregister(client)
-            client.close()
+                caller.sendall(json.dumps(fields).encode())
+            self._selector.unregister(caller)
+            caller.close()
 
 
-def _tell(client: socket.socket, **facts: Any) -> None:
-    client.sendall(json.dumps(facts).encode() + b"\n")
+def _prepare_child(keeper: int, descriptors: list[int]) -> None:
+    # What the user's code prints goes where it would go without isolation.
+    for target, source in enumerate(descriptors[1:], start=1):
+        os.dup2(source, target)
+    for descriptor in descriptors:
+        os.close(descriptor)
+    os.setpgid(0, 0)  # The keeper can then kill the child together with all that it starts.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A crash leaves no core file.
+    if IS_LINUX:
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))  # The child dies with the keeper.
+        with contextlib.suppress(OSError):  # When memory runs out, the system should kill this process first.
+            Path("/proc/self/oom_score_adj").write_text("1000")
+    if os.getppid() != keeper:
+        os._exit(1)
 
 
 def _is_alive(process: psutil.Process) -> bool:
@@ -176,17 +215,17 @@ def _is_alive(process: psutil.Process) -> bool:
 def main(descriptor: str, owner: str) -> None:
     listener = socket.socket(fileno=int(descriptor))
     listener.set_inheritable(False)
-    name = listener.getsockname()
+    address = listener.getsockname()
     try:
         keeper = Keeper(listener, int(owner))
-        # Up to here a failure shows on the client's standard error, which the keeper must not hold open.
+        # Up to here a failure shows on the caller's standard error. The keeper must not keep that open.
         with open(os.devnull, "w") as nowhere:
             os.dup2(nowhere.fileno(), 2)
         keeper.run()
     finally:
-        address.forget(name)
+        remove_socket_file(address)
 
 
 if __name__ == "__main__":
     main(*sys.argv[1:])
-    os._exit(0)  # unloading torch takes a second
+    os._exit(0)  # An ordinary exit would spend a second on unloading torch.

@@ -1,6 +1,6 @@
-"""A page of memory in which a supervised process says what it is doing, and by when it will be done.
+"""Shared memory in which a supervised process says what it is doing, and by when it will be done.
 
-The keeper reads it from outside, so it makes no difference whether the process is stuck in native code.
+The keeper reads it from outside, so a deadline holds even when the process is stuck in native code.
 """
 
 from __future__ import annotations
@@ -14,107 +14,90 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-_THREADS = 256
-_REASON_BYTES = 2048
+_SLOTS = 256
+"""Each busy thread writes to a slot of its own. Further threads share a spare slot, and are not timed."""
 
 
 @dataclass(frozen=True)
 class TimeLimit:
-    first_row: float = math.inf
-    further_row: float = 0.0
+    """How long one call of the user's code may take. Without a ``timeout`` there is no limit."""
+
+    timeout: float | None = None
+    """The seconds that one row of the call may take."""
+    row_seconds: float = math.inf
+    """The seconds that each further row adds, up to ``timeout``."""
+    grace: float = 0.0
+    """Extra seconds for a first call, which may compile the model or load what it has put off."""
 
     def seconds(self, rows: int) -> float:
-        return self.first_row + self.further_row * (rows - 1)
+        timeout = math.inf if self.timeout is None else float(self.timeout)
+        return timeout + self.grace + (min(self.row_seconds, timeout) * (rows - 1) if rows > 1 else 0)
 
 
-class _Slot(ctypes.Structure):
-    """One thread's."""
-
-    _fields_ = (("deadline", ctypes.c_double), ("rows", ctypes.c_int64), ("stage", ctypes.c_char * 16))
+NO_LIMIT = TimeLimit()
 
 
 class _Page(ctypes.Structure):
     _fields_ = (
-        ("ticket", ctypes.c_int64),
-        ("slots_used", ctypes.c_int64),
-        ("reason", ctypes.c_char * _REASON_BYTES),
-        ("slots", _Slot * _THREADS),
+        ("caller", ctypes.c_int64),  # The number of the caller whose work is running alone, or else 0.
+        ("deadlines", ctypes.c_double * (_SLOTS + 1)),  # A deadline of 0 means that the clock is stopped.
+        ("rows", ctypes.c_int64 * (_SLOTS + 1)),
+        ("stages", ctypes.c_char * 16 * (_SLOTS + 1)),
     )
 
 
 class Stopwatch:
-    """Made before the fork, and so shared by the keeper and its child."""
+    """The keeper makes it before it forks. The child then calls ``doing``, and the keeper the other methods."""
 
     def __init__(self) -> None:
-        self._page = _Page.from_buffer(mmap.mmap(-1, ctypes.sizeof(_Page)))
-        self._free = list(reversed(range(_THREADS)))
-        self._local = threading.local()
-        self.limit = TimeLimit()
-
-    # What the child writes.
-
-    def serve(self, ticket: int) -> None:
-        """``ticket`` is that of the client whose work now runs alone, or 0."""
-        self._page.ticket = ticket
-
-    def give_reason(self, reason: str) -> None:
-        self._page.reason = reason.encode()[: _REASON_BYTES - 1]
+        self.page = _Page.from_buffer(mmap.mmap(-1, ctypes.sizeof(_Page)))
+        self.limit = NO_LIMIT
+        self._free = list(reversed(range(_SLOTS)))
+        self._thread = threading.local()
 
     @contextlib.contextmanager
     def doing(self, stage: str, rows: int) -> Iterator[None]:
-        """An inner mark only names the stage. One for no rows stops the clock, which then starts anew."""
-        with self._slot() as slot:
-            outer_stage, outer_rows, is_outermost = slot.stage, slot.rows, not slot.stage
-            slot.stage = stage.encode()
-            sets_clock = is_outermost or not rows
-            if sets_clock:
-                self._start(slot, rows)
-            try:
-                yield
-            except SystemExit:  # the process is ending, and the keeper will ask where
-                outer_stage = slot.stage
-                raise
-            finally:
-                if sets_clock:
-                    self._start(slot, outer_rows)
-                slot.stage = outer_stage
+        """Times the block. A block inside another only changes the stage's name, and the outer clock runs on.
 
-    def _start(self, slot: _Slot, rows: int) -> None:
-        slot.rows, slot.deadline = rows, time.monotonic() + self.limit.seconds(rows) if rows else 0.0
-
-    @contextlib.contextmanager
-    def _slot(self) -> Iterator[_Slot]:
-        if (slot := getattr(self._local, "slot", None)) is not None:
-            yield slot
-            return
-        if not self._free:  # more threads than slots: the rest go untimed
-            yield _Slot()
-            return
-        position = self._free.pop()
-        self._page.slots_used = _THREADS if position else max(self._page.slots_used, 1)
-        self._local.slot = self._page.slots[position]
+        A block for no rows stops the clock, which starts again from zero when that block ends.
+        """
+        is_outermost = getattr(self._thread, "slot", None) is None
+        if is_outermost:
+            self._thread.slot = self._free.pop() if self._free else _SLOTS
+        slot, sets_clock = self._thread.slot, is_outermost or not rows
+        name = self.page.stages[slot]
+        outer_stage, outer_rows = b"" if is_outermost else name.value, self.page.rows[slot]
+        name.value = stage.encode()
+        if sets_clock:
+            self._start_clock(slot, rows)
         try:
-            yield self._local.slot
+            yield
+        except SystemExit:  # The process is ending, and the keeper will look for the stage in which it did.
+            outer_stage = name.value
+            raise
         finally:
-            self._local.slot = None
-            self._free.append(position)
+            name.value = outer_stage
+            if sets_clock:
+                self._start_clock(slot, outer_rows)
+            if is_outermost:
+                self._thread.slot = None
+                if slot < _SLOTS:
+                    self._free.append(slot)
 
-    # What the keeper reads.
-
-    @property
-    def ticket(self) -> int:
-        return int(self._page.ticket)
-
-    @property
-    def reason(self) -> str:
-        return str(self._page.reason.decode(errors="replace"))
+    def _start_clock(self, slot: int, rows: int) -> None:
+        self.page.rows[slot] = rows
+        self.page.deadlines[slot] = time.monotonic() + self.limit.seconds(rows) if rows else 0.0
 
     def is_overdue(self) -> bool:
         now = time.monotonic()
-        return any(0 < slot.deadline < now for slot in self._page.slots[: self._page.slots_used])
+        return any(0 < deadline < now for deadline in self.page.deadlines[:_SLOTS])
+
+    def is_in_a_call(self) -> bool:
+        return any(self.page.rows[:_SLOTS])
 
     def activity(self) -> tuple[str, int]:
-        """The stage and rows of the call that is due first."""
-        busy = [slot for slot in self._page.slots[: self._page.slots_used] if slot.stage]
-        slot = min(busy, key=lambda each: each.deadline or math.inf, default=_Slot())
-        return slot.stage.decode(errors="replace"), slot.rows
+        """The stage and the number of rows of the call that is due first."""
+        page = self.page
+        busy = [slot for slot in range(_SLOTS) if page.stages[slot].value]
+        slot = min(busy, key=lambda slot: page.deadlines[slot] or math.inf, default=0)
+        return page.stages[slot].value.decode(errors="replace"), page.rows[slot]

@@ -7,6 +7,7 @@ arrays without ``input_tensor_shapes``.
 # No postponed annotations here: Spark reads a UDF's kind from its type hints.
 
 import contextlib
+import functools
 import inspect
 import math
 import re
@@ -19,7 +20,7 @@ import numpy as np
 import pyarrow as pa
 from pyspark.sql import SparkSession
 from pyspark.sql import functions as F
-from pyspark.sql.types import DataType
+from pyspark.sql.types import DataType, LongType, StructField, StructType
 
 from ..core.columns.reading import is_list, leaf_type
 from ..core.columns.structs import fields_of
@@ -29,13 +30,11 @@ from ..core.tensors import show_shape
 from ..models.base import Package
 from ..models.kinds.factory import FactoryModel
 from ..scoring.cache import Cache
-from .bindings.arrow import has_arrow_udf
-from .bindings.pandas_conversion import can_convert, from_pandas, to_pandas
-from .schema import arrow_type
+from .schema import arrow_type, has_arrow_udf
 
 _SAFE_CASTS = "spark.sql.execution.pandas.convertToArrowArraySafely"
 _NULLABLE_INTEGERS = "spark.sql.execution.pythonUDF.pandas.preferIntExtensionDtype"
-_functions = Cache(max_entries=3, freeze=True)  # as many as PySpark keeps
+_functions = Cache(max_entries=3, freeze=True)  # PySpark keeps as many.
 
 
 def predict_batch_udf(
@@ -78,9 +77,10 @@ def predict_batch_udf(
 
 
 def _can_match(return_type: DataType) -> bool:
-    # An Arrow UDF is not told the session's zone, which a timestamp that it returns would be in.
+    """Whether our UDF is sure to give the same column as PySpark's. Otherwise PySpark's own is used."""
+    # A returned timestamp would be in the session's time zone, which an Arrow UDF is not told.
     is_zoned = re.search(r"timestamp\b(?!:)", return_type.simpleString())
-    return has_arrow_udf() and can_convert() and not is_zoned and not _is_on(_NULLABLE_INTEGERS, "false")
+    return has_arrow_udf() and _can_convert() and not is_zoned and not _is_on(_NULLABLE_INTEGERS, "false")
 
 
 def _is_on(setting: str, default: str) -> bool:
@@ -89,32 +89,30 @@ def _is_on(setting: str, default: str) -> bool:
 
 
 def _arrow_udf(model: FactoryModel, shapes: Mapping[int, Any], return_type: DataType, size: int) -> Any:
-    safe = _is_on(_SAFE_CASTS, "true")
-    key, outputs = uuid.uuid4().hex, _Outputs(return_type, arrow_type(return_type), safe)
+    key, outputs = (
+        uuid.uuid4().hex,
+        _Outputs(return_type, arrow_type(return_type), _is_on(_SAFE_CASTS, "true")),
+    )
 
     def predict(batches: Iterator[pa.Array]) -> Iterator[pa.Array]:
-        return _predictions(key, model, shapes, batches, outputs, size)
+        function = _function_of(key, model)
+        inputs = _Inputs(len(inspect.signature(function).parameters), shapes, size)
+        for batch in batches:
+            for arrays in inputs.slices(list(batch) if isinstance(batch, tuple) else [batch]):
+                yield outputs.column(function(*arrays), len(arrays[0]))
 
     return F.arrow_udf(predict, return_type)
 
 
-def _predictions(
-    key: str,
-    model: FactoryModel,
-    shapes: Mapping[int, Any],
-    batches: Iterator[Any],
-    outputs: "_Outputs",
-    size: int,
-) -> Iterator[pa.Array]:
-    function = _functions.get(key, model.make)
-    inputs = _Inputs(len(inspect.signature(function).parameters), shapes, size)
-    for batch in batches:
-        for arrays in inputs.slices(list(batch) if isinstance(batch, tuple) else [batch]):
-            yield outputs.column(function(*arrays), len(arrays[0]))
+def _function_of(key: str, model: FactoryModel) -> Callable[..., Any]:
+    """The UDF must not name the cache itself. It is pickled by value, and would take a copy along."""
+    return _functions.get(key, model.make)
 
 
 @dataclass(frozen=True)
 class _Inputs:
+    """Turns a UDF's Arrow columns into the NumPy arrays that PySpark would give the function."""
+
     parameters: int
     shapes: Mapping[int, Any]
     size: int
@@ -131,7 +129,7 @@ class _Inputs:
             yield self._fitted([self._rows(position, array) for position, array in enumerate(arrays)])
 
     def _plain(self, position: int, column: pa.Array) -> np.ndarray | None:
-        """Numbers, or even arrays of them, without a null."""
+        """The column as an array, if it holds numbers or arrays of one length, and no null. Otherwise None."""
         shape = [len(column)]
         while is_list(column.type) and not column.null_count and self._stacks(position):
             if len(sizes := column.value_lengths().unique()) != 1:
@@ -146,23 +144,23 @@ class _Inputs:
         return column.to_numpy(zero_copy_only=False).reshape(shape)
 
     def _stacks(self, position: int) -> bool:
-        """Beside inputs that have a shape, PySpark leaves one without as an array of its rows."""
+        """Whether the rows' arrays are stacked. PySpark does not stack an input without a shape if others have one."""
         return self.parameters == 1 or not self.shapes or bool(self.shapes.get(position))
 
     def _unframed(self, frames: list[Any], rows: slice, first: pa.DataType) -> list[np.ndarray]:
-        """Cut first, since a nullable integer's dtype depends on whether these rows hold a null."""
+        """The rows are cut out first, since a nullable integer's dtype depends on whether they hold a null."""
         arrays = []
         for values in (frame.iloc[rows] for frame in frames):
             if values.ndim == 1:
                 arrays.append(values.to_numpy())
             elif self.parameters == len(frames) == 1 and not _has_arrays(first):
-                arrays += list(values.to_numpy().T)  # in the type that pandas finds for them all
+                arrays += list(values.to_numpy().T)  # All get the dtype that pandas finds for the frame.
             else:
                 arrays += [series.to_numpy() for _, series in values.items()]
         return arrays
 
     def _rows(self, position: int, values: np.ndarray) -> np.ndarray:
-        """An array that the function may write to."""
+        """Stacks the rows' arrays into one, which the function may write to."""
         wanted = math.prod(self.shapes.get(position) or [-1])
         while values.dtype == object and self._stacks(position) and _holds_arrays(values):
             values = _stacked(values)
@@ -208,6 +206,8 @@ def _stacked(rows: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class _Outputs:
+    """Turns what the function returns into the column that PySpark would make of it."""
+
     return_type: DataType
     declared: pa.DataType
     safe: bool
@@ -230,7 +230,7 @@ class _Outputs:
 
 
 def _is_plain(output: Any, declared: pa.DataType) -> bool:
-    """Numbers for a column of numbers, without the NaN that pandas makes null."""
+    """Whether the output can skip pandas: it has numbers for a column of numbers, and no NaN to be made null."""
     if pa.types.is_struct(declared):
         return isinstance(output, dict) and all(_is_plain(output.get(f.name), f.type) for f in declared)
     if type(output) is not np.ndarray or not _is_numeric(leaf_type(declared)):
@@ -256,3 +256,51 @@ def _as_column(output: Any, count: int, declared: pa.DataType) -> pa.Array:
         raise ModelError(
             f"return_type is {declared}, but the predict function gave {array.type}: {describe(error)}"
         ) from None
+
+
+# Converting to pandas and back. Spark's rules for nulls and time zones change between its versions, so we call
+# the private code that its worker runs around a pandas UDF.
+
+
+def to_pandas(column: pa.Array) -> Any:
+    """Gives a Series, or a DataFrame for a struct."""
+    # Spark writes the session's time zone into every timestamp type that it sends.
+    found = re.search(r"timestamp\[\w+, tz=([^\]]+)\]", str(column.type))
+    zone = found[1] if found else "UTC"
+    if (conversion := _conversion()) is None:
+        return _serializer(zone, True).arrow_to_pandas(column, 0)
+    batch = pa.RecordBatch.from_arrays([column], ["_0"])
+    return conversion.ArrowBatchTransformer.to_pandas(batch, timezone=zone, df_for_struct=True)[0]
+
+
+def from_pandas(values: Any, type: DataType, safe: bool) -> pa.Array:
+    """The type must have no timestamps with a zone. Unless ``safe``, a cast may truncate."""
+    if (conversion := _conversion()) is None:
+        return _serializer("UTC", safe)._create_batch([(values, arrow_type(type), type)])[0]
+    schema = StructType([StructField("_0", type)])
+    options = {"timezone": "UTC", "safecheck": safe, "arrow_cast": True, "assign_cols_by_name": True}
+    return conversion.PandasToArrowConversion.convert([values], schema, **options)[0]
+
+
+@functools.cache
+def _can_convert() -> bool:
+    """Another build of Spark may have moved that private code."""
+    try:
+        from pyspark.ml.functions import _validate_and_transform_prediction_result  # noqa: F401
+
+        return from_pandas(to_pandas(pa.array([1, None])), LongType(), True).to_pylist() == [1, None]
+    except (ImportError, AttributeError, TypeError):
+        return False
+
+
+def _conversion() -> Any:
+    """The module that converts from Spark 4.2 on, or None before that."""
+    from pyspark.sql import conversion
+
+    return conversion if hasattr(conversion, "PandasToArrowConversion") else None
+
+
+def _serializer(zone: str, safe: bool) -> Any:
+    from pyspark.sql.pandas.serializers import ArrowStreamPandasUDFSerializer
+
+    return ArrowStreamPandasUDFSerializer(zone, safe, True, df_for_struct=True, arrow_cast=True)

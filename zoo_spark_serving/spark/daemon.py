@@ -16,27 +16,22 @@ import signal
 import sys
 from typing import Any
 
-from ..sandbox.seeds import reseed
+from ..sandbox.surroundings import reseed
 
 _THREADS = "/proc/self/task"
 _NUMPY_ONLY = "ZOO_SPARK_SERVING_PRELOAD_NUMPY_ONLY"
-_ARROW_MODULES = (
-    "pandas",
-    "pyspark.worker",
-    "zoo_spark_serving.spark.bindings.arrow",
-    "zoo_spark_serving.spark.bindings.packing.unpacking",
-)
+_ARROW_MODULES = ("pandas", "pyspark.worker", "zoo_spark_serving.spark.shortcuts")
 
 
 def preload() -> None:
     _import("numpy")
     if _NUMPY_ONLY in os.environ or not os.path.isdir(_THREADS):
         return
-    # The one thread that importing pyarrow starts. It serves an allocator that Arrow does not use by default.
+    # Importing pyarrow would start a thread, for an allocator that Arrow does not use by default.
     os.environ.setdefault("JE_ARROW_MALLOC_CONF", "background_thread:false")
     threads = len(os.listdir(_THREADS))
     _import(*_ARROW_MODULES)
-    if len(os.listdir(_THREADS)) > threads:  # an import cannot be taken back, so start again without them
+    if len(os.listdir(_THREADS)) > threads:  # An import cannot be undone, so start again without them.
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], {**os.environ, _NUMPY_ONLY: "1"})
 
 
@@ -54,13 +49,13 @@ def _preload_torch(*_: Any) -> None:
 
 
 class _TorchWatch:
-    """On a worker's ``sys.meta_path``. It finds nothing, and tells the daemon when torch is being imported."""
+    """An import hook in a worker. It finds no module, but tells the daemon when torch is being imported."""
 
     def __init__(self, daemon: int) -> None:
         self._daemon = daemon
 
     def find_spec(self, name: str, *_: Any) -> None:
-        # Not "torch" itself, which many libraries look up only to see if it is installed.
+        # Many libraries look up "torch" itself only to see if it is installed.
         if name == "torch._C" and os.getppid() == self._daemon:
             os.kill(self._daemon, signal.SIGUSR1)
 

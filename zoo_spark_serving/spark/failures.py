@@ -1,4 +1,8 @@
-"""The one line that matters in an exception, which may have crossed a worker, the JVM and Py4J."""
+"""Finding the one line that matters in an exception from Spark.
+
+An error from a worker or from the JVM reaches the driver only as the text of its stack trace. So this file has to
+know errors by their words.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +30,7 @@ def is_from_spark(error: BaseException) -> bool:
 
 
 def errors_from_workers(error: BaseException) -> list[ScoringError]:
-    """Our own errors inside Spark's, rebuilt. Only their tracebacks cross the JVM."""
+    """Rebuilds those of our own errors whose tracebacks are quoted in Spark's error."""
     return [getattr(errors, name, ScoringError)(text.strip()) for name, text in _OURS.findall(str(error))]
 
 

@@ -1,4 +1,4 @@
-"""Check for a Java that can run the installed Spark, before Spark fails less clearly."""
+"""Checking for a Java that can run the installed Spark, before Spark fails less clearly."""
 
 from __future__ import annotations
 
@@ -15,21 +15,21 @@ _JAVA_FOR_SPARK = {(0, 0): (8, 21), (4, 0): (17, 24), (4, 2): (17, None)}
 
 def find_java(minimum: int = 17) -> str:
     """The ``java`` that Spark's scripts would start."""
-    _raise_any(_problem(minimum))
+    _require(minimum)
     return str(_java())
 
 
 def check_java_suits(spark: str) -> None:
-    """``spark`` is a version."""
+    """Raises unless this version of Spark runs on the Java that it would start."""
     release = tuple(map(int, spark.split(".")[:2]))
     oldest, too_new = _JAVA_FOR_SPARK[max(start for start in _JAVA_FOR_SPARK if start <= release)]
-    _raise_any(_problem(oldest, too_new, spark))
+    _require(oldest, too_new, spark)
 
 
-def _raise_any(problem: str | None) -> None:
+def _require(minimum: int, too_new: int | None = None, spark: str = "") -> None:
     from ..core.errors import ConfigError
 
-    if problem:
+    if problem := _problem(minimum, too_new, spark):
         raise ConfigError(problem)
 
 

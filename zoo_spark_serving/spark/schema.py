@@ -1,13 +1,14 @@
-"""Finding columns, and naming and typing the results. All on the driver."""
+"""Finding a DataFrame's columns by name, and giving the result columns their Spark names and types."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import uuid
 import weakref
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -20,11 +21,11 @@ from pyspark.sql.pandas.types import from_arrow_type, to_arrow_type
 from ..core.errors import ConfigError, did_you_mean
 
 _UTC = {"timezone": "UTC"} if "timezone" in inspect.signature(to_arrow_type).parameters else {}
-"""A Spark that takes a zone for Arrow's timestamps insists on one."""
+"""Newer versions of Spark take a time zone for Arrow's timestamps, and then insist on one."""
 
 
 def quoted(name: str) -> str:
-    """As one name in Spark SQL."""
+    """The name in backticks, as Spark SQL reads it."""
     return "`" + name.replace("`", "``") + "`"
 
 
@@ -33,10 +34,29 @@ def column_named(name: str) -> Column:
     return F.col(quoted(name))
 
 
+def text_of(argument: Any) -> str:
+    """A UDF's argument, which is a name or a ``Column``, as Spark prints it."""
+    return str(argument).removeprefix("Column<'").removesuffix("'>")
+
+
 def call_name(arguments: Sequence[Any]) -> str:
     """What Spark would call our UDF's result, had we added no arguments of our own."""
-    names = (str(each).removeprefix("Column<'").removesuffix("'>") for each in arguments)
-    return f"score({', '.join(names)})"
+    return f"score({', '.join(map(text_of, arguments))})"
+
+
+def wraps_udf(udf: Any) -> Callable[[Any], Any]:
+    """Like ``functools.wraps``. A call runs the wrapper, while ``spark.udf.register`` still finds the UDF in it."""
+
+    def decorate(wrapper: Any) -> Any:
+        functools.update_wrapper(wrapper, udf)
+        wrapper.asNondeterministic = lambda: wrapper
+        return wrapper
+
+    return decorate
+
+
+def has_arrow_udf() -> bool:
+    return hasattr(F, "arrow_udf")
 
 
 class _FieldIndex:
@@ -57,7 +77,7 @@ class _FieldIndex:
         return fields[0] if len(fields) == 1 else None
 
     def nested(self, path: str) -> T.StructField | None:
-        """``request.features``, without asking Spark, which takes long for each of several hundred."""
+        """Finds a field such as ``request.features``. Asking Spark would be too slow for hundreds of them."""
         parent, _, own = path.partition(".")
         own = own[1:-1] if len(own) > 2 and own[0] == own[-1] == "`" else own * own.isidentifier()
         holder = self.exact(parent) if own and parent.isidentifier() else None
@@ -78,7 +98,7 @@ _known: weakref.WeakKeyDictionary[DataFrame, tuple[_FieldIndex, dict[str, Found]
 
 
 def find_column(df: DataFrame, name: str, role: str) -> Found:
-    """A column, or a field such as ``request.features``."""
+    """Finds a column, or a field such as ``request.features``. ``role`` says in an error what it was wanted for."""
     if df not in _known:
         _known[df] = _FieldIndex(df.schema), {}
     index, found = _known[df]
@@ -108,7 +128,7 @@ def _look_up(df: DataFrame, index: _FieldIndex, name: str, role: str) -> Found:
 
 
 def with_expressions_named(df: DataFrame, input: Any) -> tuple[DataFrame, Any, list[str]]:
-    """``df`` with a column for each expression in ``input``, ``input`` with their names, and those names."""
+    """Adds a column for each expression in ``input``. Gives the new ``df``, the new ``input``, and the new names."""
     added: dict[str, Column] = {}
 
     def named(item: Any) -> Any:
@@ -144,14 +164,14 @@ def assembled_names(df: DataFrame, name: str) -> list[str]:
 
 
 def input_column(df: DataFrame, name: str) -> tuple[Column, pa.DataType]:
-    """An ML vector comes as the struct that it is stored as."""
+    """The column and its Arrow type. An ML vector is unwrapped to the struct that Spark stores it as."""
     column, field = find_column(df, name, "input")
     type = field.dataType
     if isinstance(type, T.UserDefinedType):
         column, type = F.unwrap_udt(column), type.sqlType()
     try:
         return column, arrow_type(type)
-    except Exception:
+    except (TypeError, ValueError, NotImplementedError):
         raise ConfigError(
             f"column {name!r} is {type.simpleString()}, which cannot be a model's input"
         ) from None
@@ -165,7 +185,7 @@ def result_names(output: str, fields: Sequence[str], kept: Sequence[str]) -> lis
     if not isinstance(output, str) or not output:
         raise ConfigError(f"output must be a column name, got {output!r}")
     names = [output, *(name if output == "prediction" else f"{output}_{name}" for name in fields[1:])]
-    # Spark's names ignore case.
+    # Spark ignores case in the names of columns.
     if clashes := [name for name in kept if name.lower() in map(str.lower, names)]:
         raise ConfigError(
             f"the DataFrame already has {clashes}, which the results would clash with; "

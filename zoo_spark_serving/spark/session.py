@@ -1,4 +1,4 @@
-"""Starting Spark, for the commands and for ``serve``. benchmarks.settings measures the settings that we add."""
+"""Starting a Spark session for the commands and for ``serve``, and telling what kind a session is."""
 
 from __future__ import annotations
 
@@ -19,6 +19,15 @@ DAEMON = f"{__package__}.daemon"
 _WHERE = "import importlib.util, sys; print(importlib.util.find_spec(sys.argv[1]).origin)"
 
 
+def is_connect(spark: SparkSession) -> bool:
+    return type(spark).__module__.startswith("pyspark.sql.connect")
+
+
+def runs_here(spark: SparkSession) -> bool:
+    """Whether the session's workers are sure to be on the driver's own machine."""
+    return not is_connect(spark) and is_local(spark.sparkContext.master)
+
+
 def is_local(master: str | None) -> bool:
     """Spark runs locally where no master is set."""
     return master is None or master.partition("[")[0] == "local"
@@ -29,7 +38,7 @@ def under_spark_submit() -> bool:
 
 
 def launch_jvm(settings: Mapping[str, str]) -> SparkConf:
-    """Returns the settings that it runs with. Only a running JVM can tell what spark-defaults.conf sets."""
+    """Returns all the settings of the new JVM. Only a running JVM can tell what spark-defaults.conf sets."""
     from pyspark import SparkConf, SparkContext, __version__
 
     if SparkContext._gateway is None and not under_spark_submit():
@@ -50,7 +59,7 @@ def start_session(conf: SparkConf, defaults: Mapping[str, str] | None = None) ->
 
 @contextlib.contextmanager
 def spark_settings(spark: SparkSession, settings: Mapping[str, str]) -> Iterator[None]:
-    """For the length of the block."""
+    """Changes these settings of the session until the block ends."""
     before = {key: spark.conf.get(key, None) for key in settings}
     for key, value in settings.items():
         spark.conf.set(key, value)
@@ -62,14 +71,14 @@ def spark_settings(spark: SparkSession, settings: Mapping[str, str]) -> Iterator
 
 
 def tune(conf: SparkConf) -> None:
-    """Add to a ``SparkConf`` what helps and was not set."""
+    """Chooses our worker daemon for a local session, unless the user has chosen one. See ``daemon.py``."""
     if is_local(conf.get("spark.master", None)) and _workers_have_this_package():
         conf.setIfMissing("spark.python.daemon.module", DAEMON)
 
 
 def _workers_have_this_package() -> bool:
-    """The daemon starts before ``--py-files`` arrive, and without it no Python task would run."""
-    if sys.platform != "linux":  # macOS does not promise that its frameworks survive a fork
+    """The daemon starts before ``--py-files`` arrive. If it could not be imported, no Python task would run."""
+    if sys.platform != "linux":  # macOS does not promise that its frameworks survive a fork.
         return False
     command = [os.environ.get("PYSPARK_PYTHON", "python3"), "-E", "-c", _WHERE, __name__]
     try:

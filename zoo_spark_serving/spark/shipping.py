@@ -1,4 +1,4 @@
-"""Getting a pickle to the workers, once."""
+"""Sending a pickle from the driver to the workers: inside the task, as a broadcast, or as a file."""
 
 from __future__ import annotations
 
@@ -13,20 +13,22 @@ from typing import Any
 from pyspark.sql import SparkSession
 
 from ..models.pickling.pickled import Pickled
+from ..sandbox.channel import PickleHandle
 from ..storage.scratch import ScratchFolder
+from .session import is_connect
 
-# A broadcast passes through the JVM's heap, and every worker gets its own copy. A file does neither, but stays
-# on the executors until the application ends.
 LARGEST_BROADCAST = 128 * 2**20
+"""A larger pickle is sent as a file. A broadcast passes through the JVM's heap, and every worker gets its own
+copy. A file does neither, but it stays on the executors until the application ends."""
 _LARGEST_INLINE = 2**16
+"""Steps or a sample of up to this many bytes travel inside each task."""
 
-_shipped: weakref.WeakKeyDictionary[Any, weakref.WeakValueDictionary[str, Shipped]] = (
-    weakref.WeakKeyDictionary()
-)
+_sent = weakref.WeakKeyDictionary[Any, "weakref.WeakValueDictionary[str, SparkPickle]"]()
+"""For each SparkContext or Connect session, the pickles that are still in use, by digest."""
 
 
 @dataclass(frozen=True, eq=False)
-class Shipped:
+class SparkPickle(PickleHandle):
     """A small handle that travels with each task. The pickle is read only if the worker lacks it."""
 
     digest: str
@@ -46,31 +48,28 @@ class Shipped:
             from pyspark import SparkFiles
 
             path = Path(SparkFiles.get(self.file_name))
-            if not path.exists():  # a stream through Connect gets its files in a folder of its session's own
+            if not path.exists():  # A stream under Connect has its files in a folder of its session.
                 path = next(path.parent.glob(f"*/{self.file_name}"), path)
             return path
         data = self.broadcast.value
         if hasattr(self.broadcast, "_path"):
-            del self.broadcast._value  # it can be read again, so do not hold the weights twice
+            del self.broadcast._value  # Spark can read it again, so we need not hold the weights twice.
         return data
-
-
-def is_connect(spark: SparkSession) -> bool:
-    return type(spark).__module__.startswith("pyspark.sql.connect")
 
 
 def ship(
     spark: SparkSession, pickled: Pickled, inline_if_small: bool = False, is_passing: bool = False
-) -> Shipped:
-    """The caller keeps the handle for as long as it wants the pickle to be reused.
+) -> SparkPickle:
+    """The same pickle is not sent again for as long as the caller keeps its handle.
 
-    ``is_passing``: no plan will need the pickle once the handle has gone, as with a stream's old model versions.
+    ``is_passing`` says that no query will need the pickle once the handle is dropped, as with a stream's old model
+    versions. Its file is then emptied.
     """
     if is_passing and pickled.nbytes > LARGEST_BROADCAST:
         return _send_for_a_while(spark, pickled)
     if inline_if_small and pickled.nbytes <= _LARGEST_INLINE:
-        return Shipped(pickled.digest, pickled.nbytes, data=pickled.to_bytes())
-    known = _shipped.setdefault(
+        return SparkPickle(pickled.digest, pickled.nbytes, data=pickled.to_bytes())
+    known = _sent.setdefault(
         spark if is_connect(spark) else spark.sparkContext, weakref.WeakValueDictionary()
     )
     shipped = known.get(pickled.digest)
@@ -79,7 +78,7 @@ def ship(
     return shipped
 
 
-def _send_for_a_while(spark: SparkSession, pickled: Pickled) -> Shipped:
+def _send_for_a_while(spark: SparkSession, pickled: Pickled) -> SparkPickle:
     from pyspark import SparkFiles
 
     shipped = _send(spark, pickled, suffix=f"-{uuid.uuid4().hex}")
@@ -90,19 +89,22 @@ def _send_for_a_while(spark: SparkSession, pickled: Pickled) -> Shipped:
 
 
 def _empty(paths: list[Path]) -> None:
-    """Spark cannot forget a file, and each new executor asks for them all. A worker may still map the old content."""
+    """Replaces each file with an empty one, since a worker may still have the old one mapped into memory.
+
+    The files cannot be deleted. Spark never forgets a file, and each new executor asks for them all.
+    """
     for path in filter(Path.exists, paths):
         with contextlib.suppress(OSError):
             (empty := path.with_suffix(".empty")).touch()
             empty.replace(path)
 
 
-def _send(spark: SparkSession, pickled: Pickled, suffix: str = "") -> Shipped:
+def _send(spark: SparkSession, pickled: Pickled, suffix: str = "") -> SparkPickle:
     if not is_connect(spark) and pickled.nbytes <= LARGEST_BROADCAST:
-        return Shipped(
+        return SparkPickle(
             pickled.digest, pickled.nbytes, broadcast=spark.sparkContext.broadcast(pickled.to_bytes())
         )
-    shipped = Shipped(pickled.digest, pickled.nbytes, suffix=suffix)
+    shipped = SparkPickle(pickled.digest, pickled.nbytes, suffix=suffix)
     path = outbox().path / shipped.file_name
     if not path.exists():
         pickled.write(path.with_suffix(".part"))
@@ -116,4 +118,5 @@ def _send(spark: SparkSession, pickled: Pickled, suffix: str = "") -> Shipped:
 
 @functools.cache
 def outbox() -> ScratchFolder:
+    """The driver's folder for the files that it gives to Spark."""
     return ScratchFolder()

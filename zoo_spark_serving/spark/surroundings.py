@@ -1,4 +1,7 @@
-"""What Spark gives the user's code, for a supervised process to give it too."""
+"""Giving a supervised process what the user's code expects of Spark: its task, its files and its broadcasts.
+
+A program without Spark imports this file too, so it must not import pyspark at the top.
+"""
 
 from __future__ import annotations
 
@@ -10,16 +13,18 @@ from typing import Any
 
 import psutil
 
-from ..sandbox.process import Home
-from ..supervised.surroundings import Surroundings
+from ..sandbox.launch import Executor
+from ..sandbox.surroundings import Surroundings
 
 
 @dataclass(frozen=True)
 class _SparkState:
+    """It is made in the caller. Calling it in the supervised process sets up PySpark's globals there."""
+
     task: dict[str, Any] | None
     files: str | None
     broadcasts: dict[int, dict[str, Any]]
-    """Each one's file, or its value where Spark keeps no readable file."""
+    """By id, each broadcast's file, or its value if Spark keeps no file that we can read."""
 
     def __call__(self) -> None:
         from pyspark import Broadcast, SparkFiles, TaskContext
@@ -36,7 +41,7 @@ class _SparkState:
 
 
 def surroundings() -> Surroundings:
-    """Of this process, be it a worker, a driver, or a program without Spark."""
+    """The surroundings of this process, which may be a worker, a driver, or a program without Spark."""
     pyspark = sys.modules.get("pyspark")
     if pyspark is None or not hasattr(pyspark, "SparkContext"):
         return Surroundings.here()
@@ -50,11 +55,11 @@ def surroundings() -> Surroundings:
     return Surroundings.here()
 
 
-def executor_home() -> Home:
-    """In a worker. Its parent is Spark's daemon, which ends with the JVM and with the SparkContext."""
+def this_executor() -> Executor:
+    """Call it in a worker. A worker's parent is Spark's daemon, which ends with the JVM or the SparkContext."""
     parent = psutil.Process(os.getppid())
     jvm = next((each for each in (parent, *parent.parents()) if each.name() == "java"), parent)
-    return Home.of(jvm.pid, parent.pid)
+    return Executor(jvm.pid, parent.pid)
 
 
 def _readable(broadcasts: dict[int, Any]) -> dict[int, dict[str, Any]]:

@@ -1,6 +1,6 @@
-"""Folders of Parquet files that belong to a Delta, Iceberg or Hudi table.
+"""Reading Parquet files, and refusing those that belong to a Delta, Iceberg or Hudi table.
 
-Such a folder also holds rows that were overwritten or deleted, and only the table's log tells which.
+A table's folder also holds rows that were overwritten or deleted, and only the table's log tells which.
 """
 
 from __future__ import annotations
@@ -19,14 +19,14 @@ from ..core.errors import ConfigError
 from ..storage.hadoop import HadoopLocation
 from ..storage.lookup_errors import is_forbidden, is_missing
 from ..storage.remote import without_secrets
-from .shipping import is_connect
+from .session import is_connect
 
 _MARKS = {
     "delta": ("_delta_log", "*"),
     "iceberg": ("metadata", "*.metadata.json*"),
     "hudi": (".hoodie", "hoodie.properties"),
 }
-"""By format: a folder in the table's own, and files in that."""
+"""What marks a table of each format: a subfolder, and a pattern for the files in it."""
 _PAGE_CHECKSUMS = "parquet.page.verify-checksum.enabled"
 _PARTITIONS = re.compile(r"(/[^/]+=[^/]*)+$")
 
@@ -47,7 +47,7 @@ def parquet_reader(spark: SparkSession) -> DataFrameReader:
 
 
 def read_parquet(spark: SparkSession, path: str, **options: str) -> DataFrame:
-    """``spark.read.parquet``, for files that are no table's."""
+    """Like ``spark.read.parquet``, but it refuses the files of a table."""
     _refuse(table_folder_of(spark, re.sub(r"\\(.)", r"\1", path)))
     df = parquet_reader(spark).options(**options).parquet(path)
     # A pattern, or a folder of folders, may lead into tables too.
@@ -63,7 +63,7 @@ def read_delta(spark: SparkSession, path: str) -> DataFrame:
 
 @contextlib.contextmanager
 def needing_delta(what: str) -> Iterator[None]:
-    """Spark's ways of saying that it has no Delta, as one that says what to do."""
+    """Where Spark fails for lack of Delta Lake, this says what to do. The class of Spark's error varies."""
     try:
         yield
     except Exception as error:
@@ -78,7 +78,7 @@ def needing_delta(what: str) -> Iterator[None]:
 
 
 def table_at(spark: SparkSession, path: str) -> str | None:
-    """The format of the table whose own folder this is."""
+    """The table's format, if this very folder is a table's."""
     return table.format if (table := _first_table(spark, [path.rstrip("/")])) else None
 
 
@@ -104,11 +104,11 @@ def _first_table(spark: SparkSession, folders: list[str]) -> TableFolder | None:
 
 
 def _is_marked(spark: SparkSession, table: TableFolder) -> bool:
-    """Raises where the store does not say, as in an outage."""
+    """Raises if the store gives no clear answer, as in an outage."""
     try:
         return _has_marks(spark, table)
-    except Exception as error:
-        if _is_absent(error) or (is_forbidden(error) and not _is_seen_to_hold_marks(spark, table)):
+    except Exception as error:  # Py4J, Spark and Connect each raise their own classes.
+        if _is_absent(error) or (is_forbidden(error) and not _lists_its_marks(spark, table)):
             return False
         raise
 
@@ -123,24 +123,21 @@ def _has_marks(spark: SparkSession, table: TableFolder) -> bool:
     if is_connect(spark):
         pattern = f"{escaped(table.path)}/{folder}/{files}"
         return bool(spark.read.format("binaryFile").load(pattern).inputFiles())
-    marks = _location(spark, table) / folder
+    # Without the last slash, Hadoop cannot name anything in the root of a bucket.
+    marks = HadoopLocation(spark, f"{table.path}/") / folder
     # A Delta log may be long, and its folder's name says enough.
     return marks.exists() and (files == "*" or bool(fnmatch.filter(marks.names(), files)))
 
 
-def _is_seen_to_hold_marks(spark: SparkSession, table: TableFolder) -> bool:
-    """Tells a log that the job may not open from a folder that is above all that the job may read."""
+def _lists_its_marks(spark: SparkSession, table: TableFolder) -> bool:
+    """After access was denied: is this a table whose log we may not open, or just a folder that we may not read?"""
     try:
-        return not is_connect(spark) and _MARKS[table.format][0] in _location(spark, table).names()
+        names = [] if is_connect(spark) else HadoopLocation(spark, f"{table.path}/").names()
+        return _MARKS[table.format][0] in names
     except Exception as error:
         if _is_absent(error) or is_forbidden(error):
             return False
         raise
-
-
-def _location(spark: SparkSession, table: TableFolder) -> HadoopLocation:
-    """Without the last slash, Hadoop cannot name anything in the root of a bucket."""
-    return HadoopLocation(spark, f"{table.path}/")
 
 
 def _refuse(table: TableFolder | None) -> None:

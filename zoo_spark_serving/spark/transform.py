@@ -1,32 +1,31 @@
-"""Scoring a DataFrame through the fastest binding that fits."""
+"""``Scorer.transform`` on the driver: planning a job for a DataFrame, and adding the result columns to it."""
 
 from __future__ import annotations
 
 import dataclasses
 import uuid
+import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import types as T
+from pyspark.sql.pandas.types import to_arrow_schema
 
 from ..codecs.base import Codec
 from ..core.columns.table import table_in
 from ..core.errors import ConfigError
 from ..core.names import Order, settled_positions
+from ..planning.first_rows import Cost, FirstRows
 from ..planning.job import Job, Setup
 from ..planning.planner import Planner
 from ..reading.columns import InputColumns
 from ..reading.pairs import takes_pairs
 from ..reading.tables import table_source
 from ..scoring.observers import Observer
-from .bindings.arrow import arrow_udf, has_arrow_udf, map_in_arrow
-from .bindings.crossing import Crossing, behind_a_barrier, packed
-from .bindings.warm_up import starting_a_worker
-from .sampling import first_rows, warn_of_idle_cores
 from .schema import (
     assembled_names,
     checked_keep,
@@ -35,15 +34,24 @@ from .schema import (
     input_column,
     own_names,
     result_names,
+    spark_struct,
     with_expressions_named,
 )
-from .task import Task, Work
+from .session import is_connect
+from .shortcuts import behind_a_barrier, packed, starting_a_worker
+from .task import Task
+from .udfs import MAP_IN_ARROW, fastest_udf_binding, udf_of
 
-MAP_IN_ARROW, ARROW_UDF, PANDAS_UDF = "mapInArrow", "arrow_udf", "pandas_udf"
-
-# Types that are cheap to send to Python and back, and come back the same on every Spark.
 _LIGHT_TYPES = (T.NumericType, T.BooleanType, T.StringType, T.DateType, T.TimestampType)
+"""These are cheap to send to Python and back, and come back the same on every version of Spark."""
+_NARROW = ("Project", "Filter", "Generate", "Union", "Sample", "LocalLimit", "GlobalLimit")
+"""The steps of a Spark plan that can give their first rows without computing the rest."""
+
 _checked_for_idle_cores: weakref.WeakSet[Planner] = weakref.WeakSet()
+
+
+class IdleCoresWarning(UserWarning):
+    """A job has fewer partitions than the cluster has cores."""
 
 
 def transform(
@@ -61,45 +69,88 @@ def transform(
         planned = plan_transform(planner, df, input, **options)
         if planner not in _checked_for_idle_cores:
             _checked_for_idle_cores.add(planner)
-            warn_of_idle_cores(planned.rows)
+            _warn_of_idle_cores(planned.rows)
         task = Task.prepare(df.sparkSession, planner, planned.job, slot, observer)
         return planned.score(planned.rows, task, binding)
 
 
 @dataclass(frozen=True)
 class PlannedTransform:
+    """A job for a DataFrame, whose model has not been shipped yet. ``run`` scores its rows in several parts."""
+
     job: Job
     source: InputColumns
     rows: DataFrame
     """The DataFrame, with the columns ``added`` for the expressions in its input."""
     added: list[str]
     inputs: list[Column]
+    """The model's inputs, and then the routing keys."""
     types: Sequence[pa.DataType]
     kept: list[tuple[Column, T.StructField]] | None
     names: list[str]
-    """Of the result columns."""
+    """The names of the result columns."""
 
     def score(self, df: DataFrame, task: Task, binding: str | None = None) -> DataFrame:
         """``df`` is ``rows``, or some of them."""
-        binding = binding or _fastest_binding(self.kept, self.source)
-        if binding != MAP_IN_ARROW:
-            return self._through_udf(df, task, binding)
-        every = [find_column(df, name, "keep") for name in df.columns] if self.kept is None else self.kept
-        way = self._packed(df, task) or Crossing(df, self.inputs, task)
-        scored = map_in_arrow(way.work, way.rows, way.inputs, len(self.inputs), every, self.names)
-        return scored.drop(*self.added) if self.added else scored
-
-    def _packed(self, df: DataFrame, task: Task) -> Crossing | None:
-        return packed(df, self.inputs, self.types, task)
-
-    def _through_udf(self, df: DataFrame, task: Task, binding: str) -> DataFrame:
-        way = self._packed(df, task) or Crossing(behind_a_barrier(df), self.inputs, task)
+        binding = binding or self._fastest_binding()
+        if binding == MAP_IN_ARROW:
+            return self._through_map_in_arrow(df, task)
+        rows, sent, task = packed(df, self.inputs, self.types, task) or (
+            behind_a_barrier(df),
+            self.inputs,
+            task,
+        )
         holder = f"scored_{uuid.uuid4().hex}"
-        scored = udf_of(way.work, binding)(*way.inputs).alias(holder)
+        scored = udf_of(task, binding)(*sent).alias(holder)
         pairs = zip(task.schema.names, self.names, strict=True)
         results = [column_named(holder)[field].alias(name) for field, name in pairs]
         columns = ["*"] if self.kept is None else [column for column, _ in self.kept]
-        return way.rows.select(*columns, scored).select("*", *results).drop(holder, *self.added, *way.added)
+        packed_names = rows.columns[len(df.columns) :] if task.unpack else []
+        return rows.select(*columns, scored).select("*", *results).drop(holder, *self.added, *packed_names)
+
+    def _fastest_binding(self) -> str:
+        """``mapInArrow`` moves data fastest, but every kept column must go through Python with it."""
+        inputs = set(self.source.columns)
+        is_light = self.kept is not None and all(
+            isinstance(field.dataType, _LIGHT_TYPES)
+            and field.name not in inputs
+            and "spark.watermarkDelayMs" not in field.metadata
+            for _, field in self.kept
+        )
+        return MAP_IN_ARROW if is_light else fastest_udf_binding()
+
+    def _through_map_in_arrow(self, df: DataFrame, task: Task) -> DataFrame:
+        kept = [find_column(df, name, "keep") for name in df.columns] if self.kept is None else self.kept
+        rows, sent, task = packed(df, self.inputs, self.types, task) or (df, self.inputs, task)
+        fields = [*(field for _, field in kept), *spark_struct(task.schema, self.names)]
+        width, names = len(self.inputs), _numbers_as_names(len(fields))
+        pairs = zip(names, fields, strict=True)
+        returned = [T.StructField(name, each.dataType, each.nullable, each.metadata) for name, each in pairs]
+
+        def score(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+            for scored in task.score(batch.columns for batch in batches):
+                yield pa.RecordBatch.from_arrays(
+                    [*scored.inputs[width:], *scored.results.values()], names=names
+                )
+
+        rows = _numbered(rows, [*sent, *(column for column, _ in kept)])
+        result = rows.mapInArrow(score, T.StructType(returned)).toDF(*(field.name for field in fields))
+        return result.drop(*self.added) if self.added else result
+
+
+def _numbered(df: DataFrame, columns: Sequence[Column]) -> DataFrame:
+    """Selects the columns as ``c0``, ``c1`` and so on, since two of them may share a name.
+
+    ``toDF`` renames them all in one call. An alias for each would take dozens of calls to the JVM.
+    """
+    return df.select(*columns).toDF(*_numbers_as_names(len(columns)))
+
+
+def _numbers_as_names(count: int) -> list[str]:
+    return [f"c{position}" for position in range(count)]
+
+
+# Planning
 
 
 def plan_transform(
@@ -131,7 +182,7 @@ def plan_transform(
 
 
 def source_in(df: DataFrame, input: Any, setup: Setup) -> InputColumns:
-    """Without ``input``, the columns that the model names."""
+    """Reads the user's ``input`` argument. Without one, it takes the columns that the model names."""
     available = [name for name in df.columns if name not in setup.info.key_columns]
     if setup.table is not None:
         named = df.columns if setup.table.columns and not setup.table.is_open else available
@@ -141,13 +192,10 @@ def source_in(df: DataFrame, input: Any, setup: Setup) -> InputColumns:
         is_pair = source.is_list and len(source.columns) == 2 and takes_pairs(setup.package.recipe)
         return InputColumns("named", source.columns, source.columns, is_list=True) if is_pair else source
     names = list(setup.declared_inputs or setup.info.input_names[: setup.info.required_inputs])
-    fitted = () if setup.package.preprocess else setup.info.column_names
-    if fitted or (
-        names and set(names) <= set(available) and (setup.declared_inputs or not setup.package.preprocess)
-    ):
-        return InputColumns.parse(
-            list(fitted) or (names[0] if len(names) == 1 else dict(zip(names, names, strict=True)))
-        )
+    if setup.info.column_names and not setup.package.preprocess:
+        return InputColumns.parse(list(setup.info.column_names))
+    if names and set(names) <= set(available) and (setup.declared_inputs or not setup.package.preprocess):
+        return InputColumns.parse(names[0] if len(names) == 1 else dict(zip(names, names, strict=True)))
     takes = f"takes {names}" if names else "does not name its inputs"
     raise ConfigError(f"say which columns to score: the model {takes}, and the DataFrame has {df.columns}")
 
@@ -160,7 +208,7 @@ def plan_for(
     source.check_types(types)
     keys = [find_column(df, name, "routing key")[0].cast("string") for name in planner.setup.info.key_columns]
     with_nulls = source.for_table and source.kind != "column"
-    rows = None if df.isStreaming else first_rows(df, columns, with_nulls)
+    rows = None if df.isStreaming else _first_rows(df, columns, with_nulls)
     job = planner.plan(source, rows, types, **options)
     if source.kind == "column":
         table = table_in(job.plan.signature.inputs)
@@ -179,25 +227,68 @@ def _check_assembled_order(names: Sequence[str], orders: Sequence[Order]) -> Non
         )
 
 
-def fastest_udf_binding() -> str:
-    return ARROW_UDF if has_arrow_udf() else PANDAS_UDF
+# Looking at a batch DataFrame before it is scored
 
 
-def _fastest_binding(kept: Sequence[tuple[Column, T.StructField]] | None, source: InputColumns) -> str:
-    """``mapInArrow`` moves data fastest, but every kept column must go through Python with it."""
-    inputs = set(source.columns)
-    is_light = kept is not None and all(
-        isinstance(field.dataType, _LIGHT_TYPES)
-        and field.name not in inputs
-        and "spark.watermarkDelayMs" not in field.metadata
-        for _, field in kept
-    )
-    return MAP_IN_ARROW if is_light else fastest_udf_binding()
+def _first_rows(df: DataFrame, columns: Sequence[Column], with_nulls: bool) -> FirstRows:
+    def fetch(size: int) -> list[pa.Array]:
+        chosen = _numbered(df, columns)
+        if not with_nulls:  # A chain of ANDs, with a link for each column, would overflow the JVM's stack.
+            nulls = ", ".join(f"{name} IS NULL" for name in _numbers_as_names(len(columns)))
+            chosen = chosen.where(f"NOT array_contains(array({nulls}), true)")
+        return [column.combine_chunks() for column in _to_arrow(chosen.limit(size)).columns]
+
+    def has_null(position: int, is_field: bool) -> bool:
+        chosen = _numbered(df, columns)
+        if is_field:
+            chosen = chosen.where("c0 IS NOT NULL").select("c0.*")
+            chosen = chosen.toDF(*_numbers_as_names(len(chosen.columns)))
+        return not chosen.where(f"c{position} IS NULL").isEmpty()
+
+    return FirstRows(fetch, lambda: _cost_of_a_look(df), has_null)
 
 
-def udf_of(task: Work, binding: str) -> Callable[..., Column]:
-    if binding == ARROW_UDF:
-        return arrow_udf(task)
-    from .bindings.pandas import pandas_udf
+def _cost_of_a_look(df: DataFrame) -> Cost:
+    if is_connect(df.sparkSession):  # A Connect client cannot see the optimised plan.
+        return Cost.AN_OBSERVATION if getattr(df._plan, "observations", True) else Cost.WORK
+    execution = df._jdf.queryExecution()
+    if "CollectMetrics" in execution.analyzed().toString():
+        return Cost.AN_OBSERVATION
+    return Cost.LITTLE if _is_narrow(execution.optimizedPlan()) else Cost.WORK
 
-    return pandas_udf(task)
+
+def _is_narrow(plan: Any) -> bool:
+    name, children = plan.nodeName(), plan.children()
+    is_coalesce = name == "Repartition" and not plan.shuffle()
+    if children.size() and not (is_coalesce or name in _NARROW):
+        return False
+    return all(_is_narrow(children.apply(at)) for at in range(children.size()))
+
+
+def _to_arrow(df: DataFrame) -> pa.Table:
+    if hasattr(type(df), "toArrow"):
+        return df.toArrow()
+    rows = [row.asDict(recursive=True) for row in df.collect()]
+    return pa.Table.from_pylist(rows, to_arrow_schema(df.schema))
+
+
+def _warn_of_idle_cores(df: DataFrame) -> None:
+    if df.isStreaming or is_connect(df.sparkSession):
+        return
+    spark, partitions = df.sparkSession, _partitions_of(df)
+    cores = int(spark.sparkContext.defaultParallelism / float(spark.conf.get("spark.task.cpus", "1")))
+    if 0 < partitions < cores:
+        warnings.warn(
+            f"the DataFrame has {partitions} partition(s) for {cores} cores, so some will be idle; "
+            "repartition it first",
+            IdleCoresWarning,
+            stacklevel=4,
+        )
+
+
+def _partitions_of(df: DataFrame) -> int:
+    """Gives 0 where only running the query would tell."""
+    execution = df._jdf.queryExecution()
+    if execution.executedPlan().nodeName() == "AdaptiveSparkPlan":
+        return int(execution.sparkPlan().outputPartitioning().numPartitions())
+    return int(execution.toRdd().getNumPartitions())

@@ -1,11 +1,10 @@
-"""A Scorer as a UDF, whose columns are not known until it is called."""
+"""Making Spark UDFs: out of a task, and for ``Scorer.udf`` and ``Scorer.register``."""
 
-from __future__ import annotations
+# No postponed annotations here: Spark reads a UDF's kind from its type hints.
 
-import functools
+import dataclasses
 import re
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import pyarrow as pa
@@ -15,13 +14,36 @@ from pyspark.sql import functions as F
 from ..core.columns.table import TableSpec, table_in
 from ..core.errors import ConfigError, InputError
 from ..planning.planner import Planner
-from .bindings.crossing import barrier_argument, has_columnar_input, takes_shortcuts
-from .schema import call_name, column_named
-from .task import BY_POSITION, Scores, Task
-from .transform import fastest_udf_binding, udf_of
+from .schema import call_name, column_named, has_arrow_udf, spark_struct, text_of, wraps_udf
+from .shortcuts import barrier_argument, has_columnar_input, takes_shortcuts
+from .task import BY_POSITION, Task, Work
+
+MAP_IN_ARROW, ARROW_UDF, PANDAS_UDF = "mapInArrow", "arrow_udf", "pandas_udf"
+"""The bindings, which are the ways in which Spark can hand columns to Python."""
+
+
+def fastest_udf_binding() -> str:
+    return ARROW_UDF if has_arrow_udf() else PANDAS_UDF
+
+
+def udf_of(task: Work, binding: str) -> Callable[..., Column]:
+    """A UDF that returns the task's result columns as one struct."""
+    if binding != ARROW_UDF:
+        from .pandas_udf import pandas_udf
+
+        return pandas_udf(task)
+    fields = list(task.schema)
+
+    def score(batches: Iterator[pa.Array]) -> Iterator[pa.Array]:
+        for scored in task.score(batch if isinstance(batch, tuple) else (batch,) for batch in batches):
+            yield pa.StructArray.from_arrays(list(scored.results.values()), fields=fields)
+
+    # If it were deterministic, a filter on the result would make Spark score every row twice.
+    return F.arrow_udf(score, spark_struct(task.schema)).asNondeterministic()
 
 
 def make_udf(planner: Planner, spark: SparkSession | None, binding: str, many: bool) -> Callable[..., Column]:
+    """A Scorer as a UDF. It is planned without rows, since its columns are not known until it is called."""
     job = planner.plan(BY_POSITION, None, many=many)
     inputs = list(job.plan.signature.inputs)
     own = [name for name in planner.setup.info.input_names if name in inputs]
@@ -32,44 +54,32 @@ def make_udf(planner: Planner, spark: SparkSession | None, binding: str, many: b
         )
     spark = spark or SparkSession.active()
     task, table = Task.prepare(spark, planner, job), table_in(job.plan.signature.inputs)
-    udf = _quick_when_called(spark, task, binding if table is None else fastest_udf_binding())
+    udf = _with_shortcuts(spark, task, binding if table is None else fastest_udf_binding())
     return udf if table is None else _binding_by_name(udf, table, len(job.plan.info.key_columns))
 
 
-def _quick_when_called(spark: SparkSession, task: Task, binding: str) -> Callable[..., Column]:
-    """SQL gets the UDF of ``binding`` as it is. A call from Python can do without pandas, and add a barrier."""
+def _with_shortcuts(spark: SparkSession, task: Task, binding: str) -> Callable[..., Column]:
+    """SQL gets the UDF of ``binding`` as it is. A call from Python can do without pandas, and can add a barrier."""
     plain = udf_of(task, binding)
     if not takes_shortcuts(spark):
         return plain
-    has_barrier = has_columnar_input(spark)
-    quick = udf_of(_LastIgnored(task) if has_barrier else task, fastest_udf_binding())
+    if has_barrier := has_columnar_input(spark):
+        task = dataclasses.replace(task, unpack=lambda columns: columns[:-1])
+    quick = udf_of(task, fastest_udf_binding())
 
-    @functools.wraps(plain)
+    @wraps_udf(plain)
     def score(*columns: Any) -> Column:
         if not has_barrier:
             return quick(*columns)
         return quick(*columns, barrier_argument()).alias(call_name(columns))
 
-    score.asNondeterministic = lambda: score  # type: ignore[attr-defined]
     return score
 
 
-@dataclass(frozen=True)
-class _LastIgnored:
-    task: Task
-
-    @property
-    def schema(self) -> pa.Schema:
-        return self.task.schema
-
-    def score(self, batches: Iterable[Sequence[Any]]) -> Scores:
-        return self.task.score(columns[:-1] for columns in batches)
-
-
 def _binding_by_name(udf: Callable[..., Column], table: TableSpec, keys: int) -> Callable[..., Column]:
-    """Arguments that have the model's names go as one struct, so their order cannot matter."""
+    """Sends a table model's arguments as one struct if they have its columns' names. Their order then cannot matter."""
 
-    @functools.wraps(udf)
+    @wraps_udf(udf)
     def score(*arguments: Any) -> Column:
         inputs, routing = arguments[: len(arguments) - keys], arguments[len(arguments) - keys :]
         names = [_name_of(each, table) for each in inputs]
@@ -84,7 +94,6 @@ def _binding_by_name(udf: Callable[..., Column], table: TableSpec, keys: int) ->
         columns = [_as_column(each, table) for each in inputs]
         return udf(F.struct(*(columns[position].alias(name) for name, position in found.items())), *routing)
 
-    score.asNondeterministic = lambda: score  # type: ignore[attr-defined]
     return score
 
 
@@ -95,13 +104,13 @@ def _as_column(argument: Any, table: TableSpec) -> Column:
 
 
 def _name_of(argument: Any, table: TableSpec) -> str:
-    """Its alias, or the one column of the model's that it mentions, as ``t.age`` or ``coalesce(age, 0)`` does."""
-    text = str(argument).removeprefix("Column<'").removesuffix("'>").replace("`", "")
+    """The argument's alias, or else the one column of the model that it mentions, as ``coalesce(age, 0)`` does."""
+    text = text_of(argument).replace("`", "")
     if table.find([text]):
         return text
     if alias := re.search(r" AS ([^()]+)$", text):
         return alias[1]
-    # Not a function's name, a cast's type or a table's alias.
+    # The pattern passes over a function's name, a cast's type and a table's alias.
     mentioned = [
         name
         for name in table.names

@@ -16,7 +16,7 @@ from pyspark.sql import SparkSession
 
 from ..core.errors import ConfigError, Retryable
 from ..scorer import Scorer, planner_of
-from ..spark.shipping import is_connect
+from ..spark.session import is_connect
 from .base import Messages, Sink, SinkSetup, Source
 from .checkpoint import Checkpoint
 from .query import ServingQuery

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pyspark.sql import SparkSession
 
 from ...core.errors import ConfigError
-from ...spark.shipping import is_connect
+from ...spark.session import is_connect
 from ...spark.table_folders import read_delta, table_at, table_folder_of
 from ...storage.hadoop import HadoopLocation
 from ..paths import format_by_name

@@ -17,7 +17,7 @@ from pyspark.errors import AnalysisException
 from pyspark.sql import DataFrame, SparkSession
 
 from ...core.errors import ConfigError
-from ...spark.shipping import is_connect
+from ...spark.session import is_connect
 from ...storage.hadoop import HadoopLocation
 from ...storage.remote import scheme_of
 from .catalog import TableName, describe_table

@@ -21,8 +21,7 @@ from pyspark.sql.pandas.types import from_arrow_schema
 
 from ...batch.report import LeftOut
 from ...core.errors import BadRowsError, ConfigError
-from ...spark.session import spark_settings
-from ...spark.shipping import is_connect
+from ...spark.session import is_connect, spark_settings
 from ..condition import filtered, require_rows, typed_folders
 from ..job import EXAMPLES, NoRowsError
 from ..listing import FILE_URI, Listing, files_left_out, name_of

@@ -1,13 +1,15 @@
-"""The dry run in a supervised process, so that a first row which hangs or crashes does not take the driver."""
+"""The driver's trials in a sandbox, so that a first row which hangs or crashes does not take the driver down.
+
+``DeadlyRowFilter`` tries the codec on the first rows before the driver decodes them itself. ``SupervisedRun`` is
+the ``DryRun`` whose calls of the steps and of the model are made in the sandbox.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
-import math
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -16,137 +18,117 @@ import pyarrow as pa
 from ...checks.comparing import Answers
 from ...checks.encoders import Unknown
 from ...checks.probes import rows_of
+from ...codecs.base import Codec, DecodeOptions
 from ...core.errors import ModelError
 from ...core.tensors import Specs, Tensors
 from ...models.base import ModelInfo, Placement
+from ...models.outages import is_connection_failure
+from ...models.pickling.pickled import Pickled
 from ...reading.blocks import Block
-from ...sandbox.process import Death, Home, Verdict
+from ...reading.columns import ONE_COLUMN, Column, holds_payloads, payloads_of, spread_positions, unpack
+from ...reading.values import is_envelope, is_payload, read_value
+from ...sandbox.channel import ProcessEnded
+from ...sandbox.client import Loaded, Sandbox, SandboxPool
 from ...sandbox.stopwatch import TimeLimit
+from ...sandbox.surroundings import Surroundings
 from ...scoring.dry_run import DryRun
-from ...scoring.shipped import ShippedModel
-from ...supervised.assignment import time_limit
-from ...supervised.host import Host
-from ...supervised.link import Link, Pool
-from ...supervised.surroundings import Surroundings
+from ...scoring.plan import Steps
+from ...scoring.shipped import LocalPickle, ShippedModel
+from ...scoring.supervisor import Rows
 
 FIRST_CALL_GRACE = 20
-"""Seconds more for a first call, which may load what the model put off."""
-_MOST_CRASHES, _MOST_TIME_OUTS = 24, 4
-
-
-@dataclass(frozen=True)
-class _Load:
-    cargo: ShippedModel
-    surroundings: Surroundings
-    fields: tuple[ModelInfo, int | None, pa.DataType | None]
-
-    def run(self, host: Host) -> None:
-        self.surroundings.enter()
-        (model, steps), (info, batch_size, output_type) = self.cargo.load(Placement()), self.fields
-        host.state = DryRun(model, info, steps, batch_size, output_type)
-
-
-@dataclass(frozen=True)
-class _Try:
-    method: str
-    arguments: tuple[Any, ...]
-    limit: TimeLimit = TimeLimit()  # noqa: RUF009
-
-    def run(self, host: Host) -> tuple[Any, Any]:
-        """With the raw outputs, where ``score_block`` has collected them."""
-        host.stopwatch.limit = self.limit
-        result = getattr(host.state, self.method)(*self.arguments)
-        return result, self.arguments[-1] if self.method == "score_block" else None
+"""The extra seconds for a first call, which may load what the model has put off."""
+_MOST_DEATHS, _MOST_TIME_OUTS = 24, 4
+"""Planning gives up when the process has ended, or timed out, this often before any row has been scored."""
+_ROWS_ASKED = 8
+"""If this many rows all end the process, or more than this many in turn cannot reach a service, no row is at fault."""
 
 
 class TrialProcess:
-    """For one job's planning. A call that ends the process raises ``ModelError``, and counts as a refusal."""
+    """Makes the trial calls of one job. A call that ends the process raises ``ModelError``, like a refused one."""
 
-    def __init__(self, pool: Pool, timeout: float | None, surroundings: Callable[[], Surroundings]) -> None:
+    def __init__(
+        self, pool: SandboxPool, timeout: float | None, surroundings: Callable[[], Surroundings]
+    ) -> None:
         self.pool, self.timeout, self.surroundings = pool, timeout, surroundings
-        self._good: _Try | None = None
-        self._deaths: list[Verdict] = []
-        """Those before any call has come through."""
-        self._hanging: set[Hashable] = set()
         self.tried_alone: set[Hashable] = set()
-        self._given_up: str | None = None
-        self._has_restarted = False
+        self._hanging_rows: set[Hashable] = set()
+        self._good_arguments: tuple[Any, ...] | None = None
+        """Those of the latest ``_score_block`` that has succeeded."""
+        self._deaths = self._time_outs = 0
+        self._is_cold = False
+        """Whether the process has ended, and its successor has not called the model yet."""
+        self._gave_up: str | None = None
 
-    def call(self, run: SupervisedRun, request: _Try, tensors: Tensors) -> Any:
-        if self._given_up:
-            raise ModelError(self._given_up)
-        if self._hanging and _values_of(tensors) & self._hanging:
+    def call(self, run: SupervisedRun, tensors: Tensors, function: Callable[..., Any], *args: Any) -> Any:
+        """Calls ``function`` with the sandbox's own ``DryRun`` and ``args``. ``tensors`` are the rows among them."""
+        if self._gave_up:
+            raise ModelError(self._gave_up)
+        if self._hanging_rows and _fingerprints(tensors) & self._hanging_rows:
             raise ModelError(f"the dry run did not finish within timeout={self.timeout:g} s")
-        with self.pool.borrowed(Home.here()) as link:
+        # Each time-out halves the grace, so that a model which hangs on every row is found out sooner.
+        grace = 0 if self._good_arguments else FIRST_CALL_GRACE / 2**self._time_outs
+        with Sandbox(self.surroundings, run.shipped.libraries, self.pool) as sandbox:
             try:
-                answer = self._ask(link, run, request)
-            except Death as death:
-                if death.verdict.timed_out and len(rows := _values_of(tensors)) == 1:
-                    self._hanging |= rows  # as they would in any other shape or dtype
-                raise self._refusal(death.verdict) from None
-        self._good = request if request.method == "score_block" else self._good
-        return answer
+                self._warm_up(sandbox, run.loaded)
+                result = sandbox.call(function, run.loaded, *args, limit=TimeLimit(self.timeout, grace=grace))
+            except ProcessEnded as ended:
+                raise self._refusal(ended, tensors) from None
+        if function is _score_block:
+            self._good_arguments = args
+        return result
 
-    def _ask(self, link: Link, run: SupervisedRun, request: _Try) -> Any:
-        if not link.is_prepared_for(run):
-            self._load(link, run)
-        grace = 0 if self._good else FIRST_CALL_GRACE / 2 ** sum(each.timed_out for each in self._deaths)
-        return link.ask(dataclasses.replace(request, limit=time_limit(self.timeout, math.inf, grace)))
-
-    def _load(self, link: Link, run: SupervisedRun) -> None:
-        cargo, fields = link.offer(run.cargo), (run.info, run.batch_size, run.output_type)
+    def _warm_up(self, sandbox: Sandbox, loaded: Loaded) -> None:
+        """After a restart this repeats a good call, so that the next row is not timed for the model's first call."""
         try:
-            link.prepare_for(run, _Load(cargo, self.surroundings(), fields))
-        except (Death, ModelError) as error:
-            self._given_up = (
-                f"the model could not be loaded: {error}" if isinstance(error, Death) else str(error)
-            )
-            raise ModelError(self._given_up) from error
-        if self._good and self._has_restarted:  # so that the next call is not a first one
-            limit = time_limit(self.timeout, math.inf, FIRST_CALL_GRACE)
-            link.ask(dataclasses.replace(self._good, limit=limit))
-        self._has_restarted = False
+            sandbox.load(loaded)
+        except ModelError as error:
+            self._gave_up = str(error)
+            raise
+        if self._is_cold and self._good_arguments:
+            limit = TimeLimit(self.timeout, grace=FIRST_CALL_GRACE)
+            sandbox.call(_score_block, loaded, *self._good_arguments, limit=limit)
+        self._is_cold = False
 
-    def _refusal(self, verdict: Verdict) -> ModelError:
-        what = (
-            f"{verdict.where} did not finish within timeout={self.timeout:g} s"
-            if verdict.timed_out
-            else verdict
-        )
-        message, self._has_restarted = f"the dry run failed on every row that it tried: {what}", True
-        self._deaths += [verdict] * (self._good is None)
-        if (
-            len(self._deaths) >= _MOST_CRASHES
-            or sum(each.timed_out for each in self._deaths) >= _MOST_TIME_OUTS
-        ):
-            self._given_up = message
+    def _refusal(self, ended: ProcessEnded, tensors: Tensors) -> ModelError:
+        message, self._is_cold = f"the dry run failed on every row that it tried: {ended}", True
+        if ended.timed_out and len(rows := _fingerprints(tensors)) == 1:
+            self._hanging_rows |= rows
+        if self._good_arguments is None:
+            self._deaths, self._time_outs = self._deaths + 1, self._time_outs + ended.timed_out
+        if self._deaths >= _MOST_DEATHS or self._time_outs >= _MOST_TIME_OUTS:
+            self._gave_up = message
         return ModelError(message)
 
 
 @dataclass(frozen=True, eq=False)
 class SupervisedRun(DryRun):
-    """``model`` is loaded here only if an engine is to be compared with it."""
+    """Its ``model`` is loaded on the driver only if an engine is to be compared with it."""
 
-    process: TrialProcess = dataclasses.field(kw_only=True)
-    pack: Callable[[], ShippedModel] = dataclasses.field(kw_only=True)
+    process: TrialProcess = field(kw_only=True)
+    pack: Callable[[], ShippedModel] = field(kw_only=True)
 
     is_in_this_process: ClassVar[bool] = False
 
     @functools.cached_property
-    def cargo(self) -> ShippedModel:
+    def shipped(self) -> ShippedModel:
         return self.pack()
+
+    @functools.cached_property
+    def loaded(self) -> Loaded:
+        has_postprocess = self.steps.postprocess is not None
+        return Loaded(_load, self.shipped, has_postprocess, self.info, self.batch_size, self.output_type)
 
     def model_inputs(self, specs: Specs, batch: Tensors) -> list[Block]:
         if self.steps.preprocess is None:
             return super().model_inputs(specs, batch)
-        blocks: list[Block] = self.process.call(self, _Try("model_inputs", (specs, batch)), batch)[0]
-        return blocks
+        return self.process.call(self, batch, DryRun.model_inputs, specs, batch)
 
     def score_block(
         self, specs: Specs, block: Block, min_batch: int = 1, raw_outputs: list[pa.Array | None] | None = None
     ) -> pa.Array:
-        request = _Try("score_block", (specs, block, min_batch, None if raw_outputs is None else []))
-        predictions, raw = self.process.call(self, request, block.tensors)
+        raw: Any = None if raw_outputs is None else []
+        predictions, raw = self.process.call(self, block.tensors, _score_block, specs, block, min_batch, raw)
         if raw_outputs is not None:
             raw_outputs += raw
         return predictions
@@ -158,30 +140,51 @@ class SupervisedRun(DryRun):
     def watched(self, specs: Specs, batch: Tensors, min_batch: int = 1) -> tuple[Answers | None, Unknown]:
         self._find_hanging_rows(specs, batch, min_batch)
         with contextlib.suppress(ModelError):
-            found: tuple[Answers | None, Unknown]
-            found, _ = self.process.call(self, _Try("watched", (specs, batch, min_batch)), batch)
-            return found
+            return self.process.call(self, batch, DryRun.watched, specs, batch, min_batch)
         return None, {}
-
-    def _find_hanging_rows(self, specs: Specs, batch: Tensors, min_batch: int) -> None:
-        """A row that has hung alone is remembered, and so costs one time-out and not one for each batch."""
-        for position in range(len(next(iter(batch.values())))) if self.process.timeout else ():
-            if not (values := _values_of(row := rows_of(batch, [position]))) <= self.process.tried_alone:
-                self.process.tried_alone |= values
-                super().answers_if_any(specs, row, min_batch)
 
     def is_safe(self, specs: Specs, batch: Tensors) -> bool:
         try:
-            self.score_block(specs, Block.of_rows(np.arange(len(next(iter(batch.values())))), batch))
-        except Exception as error:
+            self.score_block(specs, Block.of_rows(np.arange(_length(batch)), batch))
+        except Exception as error:  # A model that merely raises does the driver no harm.
             return not isinstance(error, ModelError)
         return True
 
+    def _find_hanging_rows(self, specs: Specs, batch: Tensors, min_batch: int) -> None:
+        """Tries each new row alone. One that hangs then costs one time-out, and not one for each batch it is in."""
+        for position in range(_length(batch)) if self.process.timeout else ():
+            row = rows_of(batch, [position])
+            if not (fingerprint := _fingerprints(row)) <= self.process.tried_alone:
+                self.process.tried_alone |= fingerprint
+                super().answers_if_any(specs, row, min_batch)
 
-def _values_of(tensors: Tensors) -> set[Hashable]:
-    """Each different instance, whatever its shape and dtype."""
-    arrays: Sequence[Any] = list(tensors.values())
-    return {hash(tuple(_flat(each[at : at + 1]) for each in arrays)) for at in range(len(arrays[0]))}
+
+def _load(
+    shipped: ShippedModel,
+    has_postprocess: bool,
+    info: ModelInfo,
+    batch_size: int | None,
+    output_type: pa.DataType | None,
+) -> DryRun:
+    """A copy of a run may have dropped its ``postprocess``, to see the model's own outputs."""
+    model, steps = shipped.load(Placement())
+    steps = steps if has_postprocess else replace(steps, postprocess=None)
+    return DryRun(model, info, steps, batch_size, output_type)
+
+
+def _score_block(run: DryRun, specs: Specs, block: Block, min_batch: int, raw: Any) -> tuple[pa.Array, Any]:
+    """Also returns the list of raw outputs, since the driver does not see that this process has filled it."""
+    return run.score_block(specs, block, min_batch, raw), raw
+
+
+def _length(batch: Tensors) -> int:
+    return len(next(iter(batch.values())))
+
+
+def _fingerprints(batch: Tensors) -> set[Hashable]:
+    """A hash of each row's values. It ignores shape and dtype, since a row that hangs in one will hang in another."""
+    tensors: list[Any] = list(batch.values())
+    return {hash(tuple(_flat(each[at : at + 1]) for each in tensors)) for at in range(_length(batch))}
 
 
 def _flat(instance: Any) -> Hashable:
@@ -189,3 +192,63 @@ def _flat(instance: Any) -> Hashable:
         return repr(instance.to_pylist() if hasattr(instance, "to_pylist") else vars(instance))
     with np.errstate(all="ignore"):
         return tuple(instance.flat) if instance.dtype == object else instance.astype(np.float32).tobytes()
+
+
+@dataclass
+class DeadlyRowFilter:
+    """Puts null in place of each first row whose payload hangs or crashes its codec."""
+
+    process: TrialProcess
+    codec: Codec | None
+    options: DecodeOptions
+    _gave_up: str | None = None
+
+    def fetching(self, fetch: Callable[[int], Sequence[Column]]) -> Callable[[int], Sequence[Column]]:
+        return lambda count: self._filtered(Rows(fetch(count)))
+
+    def _filtered(self, rows: Rows) -> Sequence[Column]:
+        if self._gave_up:
+            raise ModelError(self._gave_up)
+        if not len(rows) or not _payload_columns(rows.columns) or not (death := self._death_by(rows)):
+            return rows.columns
+        is_deadly = functools.cache(lambda at: bool(self._death_by(rows[at : at + 1])))
+        if len(rows) >= _ROWS_ASKED and all(map(is_deadly, spread_positions(len(rows), _ROWS_ASKED))):
+            self._gave_up = f"no row can be decoded, so none is to blame. For each, {death}"
+            raise ModelError(self._gave_up)
+        kept = [None if is_deadly(at) else at for at in range(len(rows))]
+        return [_taken(column, kept) for column in rows.columns]
+
+    def _death_by(self, rows: Rows) -> str | None:
+        """How the process ended while it decoded the rows, if it did."""
+        steps = LocalPickle(Pickled(Steps(codec=self.codec), "the codec"))
+        shipped, limit = ShippedModel(steps, steps), TimeLimit(self.process.timeout)
+        with Sandbox(self.process.surroundings, pool=self.process.pool) as sandbox:
+            try:
+                return sandbox.call(_decode, rows, shipped, self.options, limit=limit)
+            except ProcessEnded as ended:
+                return str(ended)
+
+
+def _decode(rows: Rows, shipped: ShippedModel, options: DecodeOptions) -> None:
+    codec, unreachable = shipped.load_steps().codec, 0
+    for value in (value for column in _payload_columns(rows.columns) for value in payloads_of(column)):
+        try:
+            if is_payload(value) or is_envelope(value) or isinstance(value, bytearray):
+                read_value(value, codec, options)
+                unreachable = 0
+        except ModelError:
+            raise
+        except Exception as error:  # A row that merely raises does the driver no harm.
+            unreachable += is_connection_failure(error)
+            if unreachable > _ROWS_ASKED:
+                return
+
+
+def _payload_columns(columns: Sequence[Column]) -> list[Column]:
+    return [part for column in columns for part in unpack(ONE_COLUMN, [column])[1] if holds_payloads(part)]
+
+
+def _taken(column: Column, positions: list[int | None]) -> Column:
+    if isinstance(column, list):
+        return [None if at is None else column[at] for at in positions]
+    return column.take(pa.array(positions, pa.int64()))

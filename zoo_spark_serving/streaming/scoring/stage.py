@@ -14,7 +14,7 @@ from ...scorer import Scorer, planner_of
 from ...scoring.plan import Reply
 from ...spark.schema import result_names, spark_struct
 from ...spark.task import Task
-from ...spark.transform import fastest_udf_binding, udf_of
+from ...spark.udfs import fastest_udf_binding, udf_of
 from ..base import Output
 from .selection import KEPT, Selection
 from .task import MessageTask

@@ -14,7 +14,7 @@ from ...storage.scratch import ScratchFolder
 from ..checkpoint import Checkpoint
 from .folder import ModelVersions, fingerprint_of
 from .lineup import Version, VersionCopy
-from .rehearsal import rehearse
+from .rehearsal import check_in_sandbox
 from .vetting import Vetted, vet
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ class Shelf:
         """None if it is refused."""
         staged = _staged(self._folder / entry, entry)
         try:
-            rehearse(staged.path / entry, *self._options, before)
+            check_in_sandbox(staged.path / entry, *self._options, before)
             model = vet(staged.path / entry, *self._options, before)
         except Exception as error:
             reason = describe(error).replace(str(staged.path), str(self._folder))

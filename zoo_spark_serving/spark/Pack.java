@@ -13,9 +13,10 @@ import org.apache.spark.sql.util.CaseInsensitiveStringMap;
 
 /**
  * A catalog and its one function, which gives an array of floats, doubles, ints or longs as little-endian bytes.
- * If any is null, as many bytes again follow, and one more: the first of them are 1 for each null.
+ * If any value is null, the result is twice as long plus one byte, so its length is odd. The values are then
+ * followed by one byte for each value, which is 1 for a null, and by zeros.
  *
- * jvm.py compiles this with Janino, which comes with Spark and knows no generics.
+ * shortcuts.py compiles this with Janino, which comes with Spark and knows no generics.
  */
 public class Pack implements FunctionCatalog, SupportsNamespaces, UnboundFunction, ScalarFunction {
     private String name = "pack";
@@ -32,7 +33,7 @@ public class Pack implements FunctionCatalog, SupportsNamespaces, UnboundFunctio
     public DataType resultType() { return DataTypes.BinaryType; }
     public Object produceResult(InternalRow row) { return invoke(row.getArray(0)); }
 
-    // For code that walks through a session's catalogs.
+    // These keep code working that walks through all of a session's catalogs.
     public String[][] listNamespaces() { return new String[0][]; }
     public String[][] listNamespaces(String[] namespace) { return new String[0][]; }
     public Map loadNamespaceMetadata(String[] namespace) { return new java.util.HashMap(); }
@@ -40,7 +41,7 @@ public class Pack implements FunctionCatalog, SupportsNamespaces, UnboundFunctio
     public void alterNamespace(String[] namespace, NamespaceChange[] changes) { throw new UnsupportedOperationException(); }
     public boolean dropNamespace(String[] namespace, boolean cascade) { return false; }
 
-    /** So Spark keeps its step apart from the UDF's, which then gets rows and needs no barrier. */
+    /** This makes Spark pack in a step of its own. The UDF then gets rows, and needs no barrier. */
     public boolean isDeterministic() { return false; }
 
     public BoundFunction bind(StructType arguments) {

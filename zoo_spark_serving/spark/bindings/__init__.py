@@ -1,1 +1,0 @@
-"""The ways in which Spark hands columns to Python."""

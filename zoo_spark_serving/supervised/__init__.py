@@ -1,1 +1,0 @@
-"""Scoring in a sandbox, so that a row which hangs or crashes the process costs only that row."""
