@@ -1,5 +1,6 @@
 """Rows that end or hold their process, without Spark."""
 
+import dataclasses
 import json
 import os
 import sys
@@ -16,6 +17,9 @@ from tests.isolation.deadly import EXIT, INPUTS, RAISE, SEGFAULT, SLEEP, double,
 from tests.nets import Recommender, messages, mlp, zoo_json
 from zoo_spark_serving.codecs.base import Layout, Request
 from zoo_spark_serving.planning.dry_run import supervised
+from zoo_spark_serving.reading.columns import ONE_COLUMN
+from zoo_spark_serving.scorer import planner_of
+from zoo_spark_serving.scoring.plan import Steps
 from zoo_spark_serving.scoring.supervisor import RowTiming
 
 
@@ -171,6 +175,14 @@ def test_isolation_changes_no_answer_and_no_error():
     for model, values, options in [(mlp(), odd, {}), (mlp(), odd, {"many": True}), (Recommender(), pair, {})]:
         plain, apart = (zs.Scorer(model, isolate=each).predict(values, **options) for each in (False, True))
         assert apart.to_pylist() == plain.to_pylist() and apart.schema == plain.schema
+
+
+@pytest.mark.parametrize("isolate", [False, True])
+def test_a_dry_run_can_leave_out_postprocess(isolate):
+    """A stream looks at a new version's own outputs in this way, since argmax would hide their NaN."""
+    job = planner_of(isolated(postprocess=lambda y: y.argmax(axis=1), isolate=isolate)).plan(ONE_COLUMN)
+    run = dataclasses.replace(job.dry_run, steps=Steps(), output_type=None)
+    assert run.score(INPUTS, {"x": np.float32([[1, 2]])}).to_pylist() == [[2, 4]]
 
 
 def test_without_isolation_the_error_names_it():

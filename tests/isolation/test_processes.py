@@ -3,6 +3,8 @@
 import contextlib
 import decimal
 import gc
+import heapq
+import operator
 import os
 import socket
 import subprocess
@@ -21,7 +23,9 @@ import zoo_spark_serving as zs
 from tests.isolation.deadly import INPUTS, outcomes
 from tests.streaming.harness import wait_for
 from zoo_spark_serving.sandbox import launch
-from zoo_spark_serving.sandbox.channel import Channel
+from zoo_spark_serving.sandbox.channel import Channel, ProcessEnded
+from zoo_spark_serving.sandbox.client import Loaded, Sandbox
+from zoo_spark_serving.sandbox.surroundings import Surroundings
 
 ROW = [[1.0, 2.0]]
 
@@ -44,6 +48,20 @@ def has_ended(pid):
 
 def pid_scorer(**options):
     return zs.Scorer(lambda x: np.full(len(x), os.getpid()), inputs=INPUTS, **options)
+
+
+def test_a_call_gives_a_result_or_items_or_an_exception_or_how_the_process_ended():
+    sandbox, pid = Sandbox(Surroundings.here), Loaded(os.getpid)
+    first = sandbox.call(operator.add, pid, 0)
+    assert list(sandbox.call(heapq.merge, [1, 3], [2])) == [1, 2, 3]
+    with pytest.raises(zs.ConfigError, match="name of an environment variable"):
+        sandbox.call(zs.Secret, "no name")
+    assert sandbox.call(operator.add, pid, 0) == first != os.getpid()
+    with pytest.raises(ProcessEnded, match="exited with code 3"):
+        sandbox.call(os._exit, 3)
+    assert sandbox.call(operator.add, pid, 0) == sandbox.call(os.getpid) != first
+    with pytest.raises(zs.ModelError, match=r"could not be loaded.*exited with code 4"):
+        sandbox.call(abs, Loaded(os._exit, 4))
 
 
 def test_auto_costs_a_healthy_cpu_job_no_process():

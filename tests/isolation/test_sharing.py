@@ -1,6 +1,7 @@
 """One model process for the tasks on a device. Threads stand in for tasks, and the CPU for the device."""
 
 import os
+import sys
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -81,6 +82,11 @@ def test_one_tasks_deadly_row_costs_the_other_tasks_nothing(way):
     model = lambda x: time.sleep(0.005) or deadly.double(x)  # noqa: E731
     tables = run_tasks(model, *(rows(80, each) for each in ways), timeout=0.5)
     assert list(map(outcomes, tables)) == [expected(80, each) for each in ways]
+
+
+def test_sys_exit_in_the_shared_process_costs_one_row():
+    (table,) = run_tasks(lambda x: sys.exit(3) if 25 in x else x * 2, rows(40, {}))
+    assert outcomes(table) == expected(40, {25: deadly.EXIT})
 
 
 def test_a_joined_batch_that_does_not_fit_is_taken_apart():

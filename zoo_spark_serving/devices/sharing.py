@@ -63,25 +63,28 @@ class SharedModel:
 
     @classmethod
     def connect(cls, name: str, job: SupervisedJob) -> SharedModel | None:
+        """Gives None if the model turns out not to run on the GPU."""
         model = cls(name, job)
         return None if model._call(_stays_on_cpu) else model
 
     def predictions(self, batch: Batch, min_batch: int) -> Answer:
         plan = self._job.plan
         is_size_fixed = plan.settings.fixed_batch_size or plan.signature.max_batch or plan.info.max_batch
-        return self._call(_predict, batch, min_batch, may_join=not (is_size_fixed or batch.is_dry_run))
+        return self._call(
+            _predict if is_size_fixed or batch.is_dry_run else _predict_or_join, batch, min_batch
+        )
 
-    def _call(self, function: Callable[..., Any], *args: Any, may_join: bool = False) -> Any:
+    def _call(self, function: Callable[..., Any], *args: Any) -> Any:
         """If the process ends in another task's batch or in a joined one, this asks again, to be run alone."""
         supervisor = Caller.current
-        for deaths in range(_MOST_DEATHS):
-            chosen = _predict_or_join if may_join and not deaths else function
+        for _ in range(_MOST_DEATHS):
             try:
-                return self._sandbox.call(chosen, self._loaded, *args, limit=supervisor.stopwatch.limit)
+                return self._sandbox.call(function, self._loaded, *args, limit=supervisor.stopwatch.limit)
             except ProcessEnded as ended:
-                if ended.in_own_call:  # The supervisor looks for the row, as if this process had ended so.
+                if ended.in_own_call:  # The supervisor then looks for the row, as if we had crashed.
                     supervisor.end(ended)
                 last = str(ended)
+            function = _predict if function is _predict_or_join else function
         raise ModelError(f"the model's process on {self._job.placement.device} keeps ending: {last}")
 
 

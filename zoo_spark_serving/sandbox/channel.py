@@ -179,25 +179,7 @@ class _MessagePickler(pickle.Pickler):
         if isinstance(value, PickleHandle):
             self.handles[id(value)] = value
             return _CallersPickle, (id(value), value.digest, value.nbytes)
-        # Arrow's own pickle of a slice holds the whole array that it was cut from, so we use Arrow's IPC format.
-        # A large array that is no such slice is left to Arrow, whose pickle does not copy the buffers.
-        if isinstance(value, pa.Array) and not 2**20 < value.get_total_buffer_size() < 1.1 * value.nbytes:
-            return _array_from, (_as_ipc(value),)
+        # Arrow's pickle of a slice holds the whole array that it was cut from, so the slice is copied out first.
+        if isinstance(value, pa.Array) and value.get_total_buffer_size() > 1.1 * value.nbytes:
+            return pa.concat_arrays([value]).__reduce__()
         return NotImplemented
-
-
-def _as_ipc(array: pa.Array) -> pickle.PickleBuffer:
-    batch = pa.RecordBatch.from_arrays([array], ["values"])
-
-    def write(sink: pa.NativeFile) -> int:
-        with pa.ipc.new_stream(sink, batch.schema) as writer:
-            writer.write_batch(batch)
-        return int(sink.tell())
-
-    buffer = pa.allocate_buffer(write(pa.MockOutputStream()))
-    write(pa.FixedSizeBufferWriter(buffer))
-    return pickle.PickleBuffer(buffer)
-
-
-def _array_from(ipc: Any) -> pa.Array:
-    return pa.ipc.open_stream(pa.py_buffer(ipc)).read_next_batch().column(0)

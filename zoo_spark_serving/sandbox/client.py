@@ -46,10 +46,13 @@ class SandboxPool:
 
 @dataclass(eq=False)
 class Sandbox:
-    """Runs functions in one supervised process. It starts that at the first call, and again after it has ended."""
+    """Runs functions in one supervised process. It starts that at the first call, and again after it has ended.
+
+    It takes an idle process from its ``pool`` if there is one, and puts its process there when a ``with`` block ends.
+    """
 
     surroundings: Callable[[], Surroundings]
-    """It is asked before each load, and before each call that has no ``Loaded``."""
+    """The process takes these over before each load, and before each call that has no ``Loaded``."""
     libraries: Sequence[str] = ()
     """The modules that the calls will need, and that are slow to import."""
     pool: SandboxPool = field(default_factory=SandboxPool)
@@ -83,7 +86,7 @@ class Sandbox:
         """Gives the result of ``function(*args)``, or for a generator function its items as they come.
 
         Raises what the function raises, or ``ProcessEnded``. The function must be importable by its name.
-        ``limit`` holds for each call of the user's code within it, and ``total_seconds`` for all of the wait.
+        ``limit`` holds for each call of the user's code within it, and ``total_seconds`` for the wait for its answer.
         """
         if args and isinstance(args[0], Loaded):
             process, call = self.load(args[0]), Call(function, [Tag.LOADED, *args[1:]], limit)

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from ..checks.comparing import Answers
 from ..checks.reference import Reference
@@ -21,6 +21,7 @@ from ..models.libraries import difference, environment, refuse_misreading, suspe
 from ..models.loaded import LoadedModel, failing_the_job, load_model
 from ..models.outages import is_connection_failure
 from ..models.pickling.pickled import Pickled, map_file, unpickle
+from ..sandbox.channel import PickleHandle
 from .cache import Cache
 from .calls import ModelCall, score_sample
 from .dry_run import DryRun
@@ -48,20 +49,7 @@ def libraries_in_use() -> list[str]:
     return [name for names in _LIBRARIES.values() for name in names if name in sys.modules]
 
 
-class PickleHandle(Protocol):
-    """A small reference to a pickle, such as a broadcast. A process that has loaded the pickle never reads it again."""
-
-    @property
-    def digest(self) -> str: ...
-
-    @property
-    def nbytes(self) -> int: ...
-
-    def content(self) -> Any:
-        """The bytes, or the ``Path`` of a file that holds them."""
-
-
-class LocalPickle:
+class LocalPickle(PickleHandle):
     def __init__(self, pickled: Pickled, is_light: bool = False) -> None:
         self.digest, self.nbytes, self.content = pickled.digest, pickled.nbytes, pickled.to_bytes
 

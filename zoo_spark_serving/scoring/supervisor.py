@@ -197,8 +197,8 @@ class Supervisor:
         """
         state, chunk, outages = self._state, self._chunk, []
         # The driver's sample has shown that the model works, but it says nothing of a codec.
-        is_vouched_for = self._job.shipped.sample is not None and ended.stage not in ("decode", "reply")
-        longest_run = _SMALL_BATCH + 1 if is_vouched_for and len(chunk) <= _SMALL_BATCH else _SUSPICIOUS_RUN
+        is_model_proven = self._job.shipped.sample is not None and ended.stage not in ("decode", "reply")
+        longest_run = _SMALL_BATCH + 1 if is_model_proven and len(chunk) <= _SMALL_BATCH else _SUSPICIOUS_RUN
         is_long_run = is_second_death and state.blamed_in_a_row + 1 >= longest_run
 
         def try_known_good_row() -> bool:
@@ -216,7 +216,7 @@ class Supervisor:
         return bool(outages)
 
     def _try(self, row: Rows | None) -> bool | ProcessEnded:
-        """Whether the row passes, or how the process ended. Without a row, the driver's sample is tried for that."""
+        """Whether the row passes, or how the process ended. None stands for the driver's sample, which is no row."""
         try:
             if row is None:
                 self._sandbox.call(_score_sample, self._loaded, limit=self._state.timing.limit)

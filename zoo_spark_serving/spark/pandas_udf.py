@@ -161,9 +161,8 @@ def _read_json(texts: Sequence[bytes], originals: Sequence[bytes | None], type: 
     if "decimal" in str(type):
         options["parse_float"] = Decimal
     decode, convert = json.JSONDecoder(**options).decode, _converter(type)
-    values = [
-        decode(text.decode(errors="replace"))[0] for text in texts
-    ]  # The replaced bytes are restored below.
+    # Bytes that are not UTF-8 are replaced here, and put back below.
+    values = [decode(text.decode(errors="replace"))[0] for text in texts]
     values = list(map(convert, values)) if convert else values
     for row, original in enumerate(originals):
         if isinstance(original, bytes):

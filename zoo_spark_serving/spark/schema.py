@@ -1,4 +1,4 @@
-"""Finding a DataFrame's columns by name, and giving the result columns their Spark names and types."""
+"""Spark's names and types: finding a DataFrame's columns, and naming and typing the results of our UDFs."""
 
 from __future__ import annotations
 
@@ -79,8 +79,11 @@ class _FieldIndex:
     def nested(self, path: str) -> T.StructField | None:
         """Finds a field such as ``request.features``. Asking Spark would be too slow for hundreds of them."""
         parent, _, own = path.partition(".")
-        own = own[1:-1] if len(own) > 2 and own[0] == own[-1] == "`" else own * own.isidentifier()
-        holder = self.exact(parent) if own and parent.isidentifier() else None
+        if len(own) > 2 and own[0] == own[-1] == "`":
+            own = own[1:-1]
+        elif not own.isidentifier():
+            return None
+        holder = self.exact(parent) if parent.isidentifier() else None
         if holder is None or not isinstance(holder.dataType, T.StructType):
             return None
         if parent not in self._inner:
@@ -91,9 +94,7 @@ class _FieldIndex:
 
 
 Found = tuple[Column, T.StructField]
-_known: weakref.WeakKeyDictionary[DataFrame, tuple[_FieldIndex, dict[str, Found]]] = (
-    weakref.WeakKeyDictionary()
-)
+_known = weakref.WeakKeyDictionary[DataFrame, tuple[_FieldIndex, dict[str, Found]]]()
 """Each DataFrame's index, and the columns found so far. Making a ``Column`` takes dozens of calls to the JVM."""
 
 

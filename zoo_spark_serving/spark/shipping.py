@@ -66,25 +66,23 @@ def ship(
     versions. Its file is then emptied.
     """
     if is_passing and pickled.nbytes > LARGEST_BROADCAST:
-        return _send_for_a_while(spark, pickled)
+        return _send_temporary_file(spark, pickled)
     if inline_if_small and pickled.nbytes <= _LARGEST_INLINE:
         return SparkPickle(pickled.digest, pickled.nbytes, data=pickled.to_bytes())
-    known = _sent.setdefault(
-        spark if is_connect(spark) else spark.sparkContext, weakref.WeakValueDictionary()
-    )
+    owner = spark if is_connect(spark) else spark.sparkContext
+    known = _sent.setdefault(owner, weakref.WeakValueDictionary())
     shipped = known.get(pickled.digest)
     if shipped is None:
         shipped = known[pickled.digest] = _send(spark, pickled)
     return shipped
 
 
-def _send_for_a_while(spark: SparkSession, pickled: Pickled) -> SparkPickle:
+def _send_temporary_file(spark: SparkSession, pickled: Pickled) -> SparkPickle:
     from pyspark import SparkFiles
 
     shipped = _send(spark, pickled, suffix=f"-{uuid.uuid4().hex}")
-    weakref.finalize(
-        shipped, _empty, [outbox().path / shipped.file_name, Path(SparkFiles.get(shipped.file_name))]
-    )
+    copies = [outbox().path / shipped.file_name, Path(SparkFiles.get(shipped.file_name))]
+    weakref.finalize(shipped, _empty, copies)
     return shipped
 
 
@@ -101,9 +99,8 @@ def _empty(paths: list[Path]) -> None:
 
 def _send(spark: SparkSession, pickled: Pickled, suffix: str = "") -> SparkPickle:
     if not is_connect(spark) and pickled.nbytes <= LARGEST_BROADCAST:
-        return SparkPickle(
-            pickled.digest, pickled.nbytes, broadcast=spark.sparkContext.broadcast(pickled.to_bytes())
-        )
+        broadcast = spark.sparkContext.broadcast(pickled.to_bytes())
+        return SparkPickle(pickled.digest, pickled.nbytes, broadcast=broadcast)
     shipped = SparkPickle(pickled.digest, pickled.nbytes, suffix=suffix)
     path = outbox().path / shipped.file_name
     if not path.exists():

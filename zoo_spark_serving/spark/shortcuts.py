@@ -74,16 +74,15 @@ class _SentColumn:
 
 def packed(
     df: DataFrame, inputs: Sequence[Column], types: Sequence[pa.DataType], task: Task
-) -> tuple[DataFrame, list[Column], Task] | None:
+) -> tuple[DataFrame, Sequence[Column], Task]:
     """``df`` with packed columns added, the columns to send in place of ``inputs``, and a task that unpacks them.
 
-    ``types`` are those of the first inputs. Gives None if nothing is gained, or if the JVM cannot pack.
+    ``types`` are those of the first inputs. If nothing is gained, or the JVM cannot pack, all three are unchanged.
     """
     layout = _layout(types, len(inputs))
-    if not (any(each.dtype for each in layout) and _is_worth_packing(df, task)):
-        return None
-    if (function := pack_function(df.sparkSession)) is None:
-        return None
+    is_worth_it = any(each.dtype for each in layout) and _is_worth_packing(df, task)
+    if not is_worth_it or (function := pack_function(df.sparkSession)) is None:
+        return df, inputs, task
     added, sent = [], []
     for each in layout:
         columns = [inputs[position] for position in each.positions]
@@ -95,7 +94,7 @@ def packed(
     # A copy of the session has its settings, but may still fail to find the class, with any kind of error.
     with contextlib.suppress(Exception):
         return df.select("*", *added), sent, replace(task, unpack=functools.partial(_unpack, layout))
-    return None
+    return df, inputs, task
 
 
 def _layout(types: Sequence[pa.DataType], count: int) -> tuple[_SentColumn, ...]:
@@ -236,15 +235,13 @@ def barrier_argument() -> Column:
 @contextlib.contextmanager
 def starting_a_worker(df: DataFrame, setup: Setup) -> Iterator[None]:
     """Starts a local session's first Python worker while the block plans the job, since each takes seconds."""
-    is_local_batch = isinstance(df, DataFrame) and runs_here(df.sparkSession) and not df.isStreaming
-    if (
-        not is_local_batch
-        or df.sparkSession.sparkContext in _has_a_worker
-        or not takes_shortcuts(df.sparkSession)
+    spark = df.sparkSession if isinstance(df, DataFrame) and not df.isStreaming else None
+    if not (
+        spark and runs_here(spark) and spark.sparkContext not in _has_a_worker and takes_shortcuts(spark)
     ):
         yield
         return
-    spark, runs_on = df.sparkSession, getattr(setup.package.recipe, "runs_on", "torch")
+    runs_on = getattr(setup.package.recipe, "runs_on", "torch")
     needs_torch = runs_on == setup.settings.engine == "torch" and "torch" in sys.modules
     _has_a_worker.add(spark.sparkContext)
     thread = threading.Thread(target=_import_on_a_worker, args=(spark, needs_torch), daemon=True)

@@ -59,7 +59,6 @@ def transform(
     df: DataFrame,
     input: Any,
     *,
-    slot: str | None = None,
     binding: str | None = None,
     observer: Observer | None = None,
     **options: Any,
@@ -70,13 +69,13 @@ def transform(
         if planner not in _checked_for_idle_cores:
             _checked_for_idle_cores.add(planner)
             _warn_of_idle_cores(planned.rows)
-        task = Task.prepare(df.sparkSession, planner, planned.job, slot, observer)
+        task = Task.prepare(df.sparkSession, planner, planned.job, observer=observer)
         return planned.score(planned.rows, task, binding)
 
 
 @dataclass(frozen=True)
 class PlannedTransform:
-    """A job for a DataFrame, whose model has not been shipped yet. ``run`` scores its rows in several parts."""
+    """A job that is planned for a DataFrame. ``Scorer.run`` uses one plan to score several subsets of the rows."""
 
     job: Job
     source: InputColumns
@@ -95,18 +94,17 @@ class PlannedTransform:
         binding = binding or self._fastest_binding()
         if binding == MAP_IN_ARROW:
             return self._through_map_in_arrow(df, task)
-        rows, sent, task = packed(df, self.inputs, self.types, task) or (
-            behind_a_barrier(df),
-            self.inputs,
-            task,
-        )
+        rows, sent, task = packed(df, self.inputs, self.types, task)
+        if task.unpack:  # Packing is a barrier in itself.
+            temporary = [*self.added, *rows.columns[len(df.columns) :]]
+        else:
+            rows, temporary = behind_a_barrier(df), self.added
         holder = f"scored_{uuid.uuid4().hex}"
         scored = udf_of(task, binding)(*sent).alias(holder)
         pairs = zip(task.schema.names, self.names, strict=True)
         results = [column_named(holder)[field].alias(name) for field, name in pairs]
         columns = ["*"] if self.kept is None else [column for column, _ in self.kept]
-        packed_names = rows.columns[len(df.columns) :] if task.unpack else []
-        return rows.select(*columns, scored).select("*", *results).drop(holder, *self.added, *packed_names)
+        return rows.select(*columns, scored).select("*", *results).drop(holder, *temporary)
 
     def _fastest_binding(self) -> str:
         """``mapInArrow`` moves data fastest, but every kept column must go through Python with it."""
@@ -121,7 +119,7 @@ class PlannedTransform:
 
     def _through_map_in_arrow(self, df: DataFrame, task: Task) -> DataFrame:
         kept = [find_column(df, name, "keep") for name in df.columns] if self.kept is None else self.kept
-        rows, sent, task = packed(df, self.inputs, self.types, task) or (df, self.inputs, task)
+        rows, sent, task = packed(df, self.inputs, self.types, task)
         fields = [*(field for _, field in kept), *spark_struct(task.schema, self.names)]
         width, names = len(self.inputs), _numbers_as_names(len(fields))
         pairs = zip(names, fields, strict=True)
@@ -129,9 +127,11 @@ class PlannedTransform:
 
         def score(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
             for scored in task.score(batch.columns for batch in batches):
-                yield pa.RecordBatch.from_arrays(
-                    [*scored.inputs[width:], *scored.results.values()], names=names
-                )
+                columns = [
+                    *scored.inputs[width:],
+                    *scored.results.values(),
+                ]  # The kept columns follow the inputs.
+                yield pa.RecordBatch.from_arrays(columns, names=names)
 
         rows = _numbered(rows, [*sent, *(column for column, _ in kept)])
         result = rows.mapInArrow(score, T.StructType(returned)).toDF(*(field.name for field in fields))
@@ -175,9 +175,8 @@ def plan_transform(
         source = dataclasses.replace(source, inputs=own_names(df, given))
     kept = None if keep is None else [find_column(df, name, "keep") for name in keep]
     job, inputs, types = plan_for(planner, df, source, many=many, reply=reply, timings=timings)
-    names = result_names(
-        output, job.plan.schema.names, df.columns if kept is None else [f.name for _, f in kept]
-    )
+    kept_names = df.columns if kept is None else [field.name for _, field in kept]
+    names = result_names(output, job.plan.schema.names, kept_names)
     return PlannedTransform(job, source, df, added, inputs, types, kept, names)
 
 
@@ -218,6 +217,7 @@ def plan_for(
 
 
 def _check_assembled_order(names: Sequence[str], orders: Sequence[Order]) -> None:
+    """Refuses a vector that was assembled from the model's columns in another order than the model's."""
     positions = settled_positions(names, orders) or []
     if positions != sorted(positions):
         expected = [name for _, name in sorted(zip(positions, names, strict=True))]
@@ -249,6 +249,7 @@ def _first_rows(df: DataFrame, columns: Sequence[Column], with_nulls: bool) -> F
 
 
 def _cost_of_a_look(df: DataFrame) -> Cost:
+    """Fetching the first rows may repeat a shuffle or a UDF, or use up the user's ``Observation``."""
     if is_connect(df.sparkSession):  # A Connect client cannot see the optimised plan.
         return Cost.AN_OBSERVATION if getattr(df._plan, "observations", True) else Cost.WORK
     execution = df._jdf.queryExecution()
