@@ -16,7 +16,7 @@ import zoo_spark_serving as zs
 from tests.batch.jobs import INPUTS, check_changing_table, expected, frame, outcomes, scorer
 from zoo_spark_serving.batch.keyed import recheck
 from zoo_spark_serving.batch.keyed.hashing import kept_hash
-from zoo_spark_serving.codecs.formats.zoo.result import ZooResultCodec
+from zoo_spark_serving.codecs.formats.zoo_result import ZooResultCodec
 from zoo_spark_serving.scoring.settings import Settings
 
 

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 import zoo_spark_serving as zs
 from zoo_spark_serving import codecs
 from zoo_spark_serving.codecs.base import DecodeOptions
-from zoo_spark_serving.codecs.templates import json_numbers, learn_template
-from zoo_spark_serving.codecs.templates.byte_rows import ByteRows
+from zoo_spark_serving.codecs.templates import ByteRows, learn_template
+from zoo_spark_serving.codecs.templates import json as json_template
 from zoo_spark_serving.reading.blocks import Failures
 from zoo_spark_serving.reading.conform import Fitter
 from zoo_spark_serving.reading.payloads import PayloadReader
@@ -39,7 +39,7 @@ def parser(request):
     """Python 3.14 installs without simdjson."""
     with pytest.MonkeyPatch.context() as patch:
         if request.param == "orjson":
-            patch.setattr(json_numbers, "simdjson", None)
+            patch.setattr(json_template, "simdjson", None)
         yield
 
 

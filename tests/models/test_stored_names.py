@@ -2,7 +2,7 @@
 
 import importlib
 
-from zoo_spark_serving.codecs.formats.plain_json import PlainJsonCodec
+from zoo_spark_serving.codecs.formats.plain import PlainJsonCodec
 from zoo_spark_serving.models import pickling
 from zoo_spark_serving.models.pickling import stored_names
 

@@ -1,4 +1,9 @@
-"""Wire formats: one file each, with the decoder beside the encoder."""
+"""Reading the requests that clients write for model servers, and writing the replies that they expect.
+
+A payload is one row's bytes or text. A codec is the object that reads and writes one format of payload.
+``base.py`` says what a codec must do, ``formats/`` has the built-in ones, and ``detection.py`` picks one for a
+payload. ``wire/`` has the encodings that formats share, and ``templates/`` decodes many similar rows at once.
+"""
 
 from __future__ import annotations
 
@@ -26,19 +31,19 @@ def decode(
     inputs: Specs | None = None,
     limits: Limits | None = None,
 ) -> list[dict[str, np.ndarray]]:
-    """What a payload holds: one ``{name: ndarray}`` per instance. Raises ``DecodeError``.
+    """Reads a payload as one ``{name: ndarray}`` per instance, or raises ``DecodeError``.
 
     Unnamed tensors are ``"0"``, ``"1"``, ...; sparse ones are made dense; images are upright RGB ``uint8``.
 
     Args:
         payload: A request, as bytes or text.
         format: Its format's name, or ``"auto"`` to recognise it.
-        inputs: Settles what the wire leaves open, such as the dtype and shape of a ``raw`` payload.
+        inputs: The model's inputs. They say what the payload does not, such as the dtype of ``raw`` values.
         limits: A ``zs.Limits``.
     """
     options = DecodeOptions(limits or Limits(), inputs)
     _, request = read(payload, codec_for(format), options)
-    budget = Budget(options.limits)
+    budget = Budget(options.limits)  # The full size of a sparse tensor has not been checked yet.
     for tensors in request.instances:
         for name, tensor in tensors.items():
             budget.spend(tensor.shape, label(name))
@@ -46,7 +51,7 @@ def decode(
 
 
 def encode(tensors: Mapping[str, Any], format: str | Codec) -> bytes | str:
-    """A request: a string for the JSON, base64 and text formats, else bytes.
+    """Writes a request. It is a string for the JSON, base64 and text formats, and bytes for the others.
 
     Args:
         tensors: ``{name: ndarray}``. No batch axis is added, so include one for Seldon and KServe.

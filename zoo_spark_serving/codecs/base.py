@@ -1,4 +1,8 @@
-"""The codec protocol: what a wire format reads a payload into, and answers from."""
+"""The interface of a codec, which reads and writes one wire format. Users' own codecs implement it too.
+
+A codec reads one row's payload into a ``Request``. The request holds instances, each of which is one set of model
+inputs without a batch axis. After scoring, the codec writes the row's reply from an ``Answer``.
+"""
 
 from __future__ import annotations
 
@@ -17,33 +21,35 @@ class Layout(enum.Enum):
     """Where a request keeps its instances."""
 
     INSTANCES = enum.auto()
-    """One entry of ``Request.instances`` each: Zoo, TF Serving rows, an image, a text."""
+    """Each entry of ``Request.instances`` is one instance: Zoo, TF Serving rows, an image, a text."""
     BATCHED = enum.auto()
-    """One entry, with the instances along axis 0: Seldon data, KServe, TF Serving columns."""
+    """There is one entry, with the instances along axis 0: Seldon data, KServe, TF Serving columns."""
     BARE = enum.auto()
-    """One entry, one instance; ``many=True`` splits an axis that the signature lacks: json, arrow, raw."""
+    """There is one entry, which is one instance: json, raw. ``many=True`` splits it along an extra first axis."""
     TENSOR_LIST = enum.auto()
-    """Like ``BARE``, but senders often add a batch axis of size 1: NDList, npy, npz, safetensors."""
+    """Like ``BARE``, but senders often add a batch axis of size 1: arrow, NDList, npy, npz, safetensors."""
 
 
 class Cells(enum.Enum):
-    """What JSON's values become."""
+    """Which values a request may hold. That depends on what the model takes."""
 
     TENSORS = enum.auto()
-    """Numbers or strings, never mixed and never null."""
+    """Each tensor holds only numbers or only strings, and no null."""
     NULL_IS_NAN = enum.auto()
-    """The same, for a model that takes missing values."""
+    """Like ``TENSORS``, but a null among numbers becomes NaN. This is for a model that takes missing values."""
     AS_THEY_ARE = enum.auto()
-    """Arrays of Python objects, None included, for a model that takes a table."""
+    """Values stay Python objects of any type, None included. This is for a model that takes a table."""
 
 
 @dataclass(frozen=True)
 class DecodeOptions:
+    """What a codec is told about the job and the model."""
+
     limits: Limits = field(default_factory=Limits)
     inputs: Specs | None = None
-    """The signature, where known. It settles what the wire leaves open: text or image, raw's dtype."""
+    """The model's inputs, if known. They say what a payload does not, such as whether a string is an image."""
     name_orders: tuple[Order, ...] = ()
-    """Which input each tensor will meet, for names that the signature lacks."""
+    """Other names for the inputs, each list in the inputs' order, for requests that do not use the model's."""
     most_instances: int | None = None
     """A codec may leave a request's instances past this many unread, and count them in ``left_out``."""
     cells: Cells = Cells.TENSORS
@@ -56,12 +62,13 @@ class Request:
     instances: list[Tensors]
     layout: Layout = Layout.INSTANCES
     untyped: bool = False
-    """The numbers were JSON without a declared type, so int64 or float64 is only how they were spelt."""
+    """The numbers came as JSON without a declared type, so their dtype only tells ``3`` from ``3.0``."""
     context: Any = None
     """Whatever the codec's ``reply`` needs from the request, such as its id. Holds no tensors."""
     columns: Order = ()
-    """The names of the values in each instance's one vector, where the request has them."""
+    """Where each instance is one vector, the names that the request gives to the vector's values."""
     left_out: int = 0
+    """How many instances were not read, because of ``DecodeOptions.most_instances``."""
 
 
 @dataclass(frozen=True)
@@ -100,5 +107,5 @@ def is_built_in(codec: Codec) -> bool:
 
 
 def gives_order(codec: Codec | None) -> bool:
-    """Whether a request's tensors are meant in their order, whatever their names. A user's own codec says so by it."""
+    """Whether a request's tensors may go to the inputs by position. That is the default for a user's own codec."""
     return codec is not None and bool(getattr(codec, "gives_order", not is_built_in(codec)))

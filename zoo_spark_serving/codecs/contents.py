@@ -1,4 +1,7 @@
-"""Decides whether strings and bytes in a request are text, bytes or images."""
+"""The last step of reading a request: deciding whether its strings and bytes are text, bytes or images.
+
+Most formats do not say which is meant, so this goes by the model's inputs and by the content.
+"""
 
 from __future__ import annotations
 
@@ -10,11 +13,11 @@ import numpy as np
 from ..core.errors import DecodeError
 from ..core.tensors import BYTES, STRING, Tensors, TensorSpec
 from .base import Cells, DecodeOptions, Layout, Request
-from .reading import Budget, declared, label, objects, utf8
+from .reading import Budget, label, objects, specs_for, utf8
 from .wire import b64
 from .wire.pixels import decode_image, image_kind
 
-_SHORTEST_IMAGE_TEXT = 32
+_SHORTEST_IMAGE_TEXT = 32  # A string of fewer characters is never taken for an image in base64.
 
 
 def is_image(item: Any) -> bool:
@@ -24,10 +27,10 @@ def is_image(item: Any) -> bool:
     return isinstance(item, bytes) and image_kind(item) is not None
 
 
-def settle(
+def resolve_contents(
     request: Request, options: DecodeOptions, budget: Budget, strings_are_text: bool = False
 ) -> Request:
-    """A declared string or bytes input decides; otherwise image files become pixels.
+    """An input that is declared as string or bytes gets that type. For any other, image files become pixels.
 
     With ``strings_are_text``, a string is taken for an image only by an input that is declared numeric.
     """
@@ -35,9 +38,9 @@ def settle(
         return request
     batched = request.layout is Layout.BATCHED
     for tensors in request.instances:
-        loose = [name for name, tensor in tensors.items() if tensor.dtype == object]
-        specs = declared(tensors, options) if loose else {}
-        for name in loose:
+        unresolved = [name for name, tensor in tensors.items() if tensor.dtype == object]
+        specs = specs_for(tensors, options) if unresolved else {}
+        for name in unresolved:
             array: Any = tensors[name]
             spec = specs.get(name)
             if spec is not None and spec.dtype in (STRING, BYTES):
@@ -46,6 +49,21 @@ def settle(
                 tensors[name] = _images(array, label(name), budget, batched)
     if batched and any(isinstance(tensor, list) for tensor in request.instances[0].values()):
         return replace(request, instances=_split(request.instances[0]), layout=Layout.INSTANCES)
+    return request
+
+
+def bare_request(
+    request: Request, options: DecodeOptions, budget: Budget, strings_are_text: bool = False
+) -> Request:
+    """Finishes a request that is only tensors, with nothing around them that says where the instances are.
+
+    Its context is True if the tensors have a batch axis, so that the reply gets one too.
+    """
+    if not (tensors := request.instances[0]):
+        raise DecodeError("payload holds no tensors")
+    resolve_contents(request, options, budget, strings_are_text)
+    specs = specs_for(tensors, options)
+    request.context = bool(specs) and all(tensors[name].ndim == len(s.shape) + 1 for name, s in specs.items())
     return request
 
 
@@ -69,7 +87,7 @@ def _holds_images(array: np.ndarray, spec: TensorSpec | None, strings_are_text: 
 
 
 def _images(array: np.ndarray, what: str, budget: Budget, batched: bool) -> Any:
-    """One array, or a list along the batch axis where the images differ in size."""
+    """Decodes the files into one array. A batch of images of different sizes gives a list of arrays instead."""
     files = (b64.decode(item, what) if isinstance(item, str) else item for item in array.flat)
     images = [decode_image(file, what, budget) for file in files]
     # Triton's clients give each file an axis of its own: [batch, 1].
@@ -83,6 +101,7 @@ def _images(array: np.ndarray, what: str, budget: Budget, batched: bool) -> Any:
 
 
 def _split(columns: dict[str, Any]) -> list[Tensors]:
+    """Cuts a batch into single instances, because its images cannot be stacked."""
     count = next(len(column) for column in columns.values() if isinstance(column, list))
     for name, column in columns.items():
         has_entries = isinstance(column, list | np.ndarray) and getattr(column, "ndim", 1) > 0

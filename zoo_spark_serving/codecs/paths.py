@@ -1,4 +1,7 @@
-"""Rows that name a file, which is read only under the root that the job allows."""
+"""Rows that name a file, as ``Scorer(allowed_root=...)`` allows. The file's content is then the payload.
+
+A row is not trusted, so it must never open a file outside that root.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,7 @@ from ..core.tensors import Limits
 from .base import Answer, Codec, DecodeOptions, Request
 from .detection import read
 from .formats.base import json_reply
-from .reading import without_bom
+from .reading import as_utf8, utf8
 from .wire.explain import looks_like
 
 _URI = re.compile(r"[a-zA-Z][\w+.-]+://")
@@ -43,7 +46,7 @@ class PathCodec:
         self.codec = codec
 
     def read(self, payload: bytes, limits: Limits) -> bytes:
-        """The content of the file that it names."""
+        """Returns the content of the file that the payload names."""
         path, reader = _path_in(payload), _read_remote if _URI.match(self.root) else _read_local
         try:
             return reader(self.root, path, limits)
@@ -62,7 +65,7 @@ class PathCodec:
         raise InputError("a path names a file; encode the tensors in the file's own format")
 
     def reply(self, answer: Answer) -> bytes:
-        if not isinstance(answer.context, tuple):
+        if not isinstance(answer.context, tuple):  # The file could not be read, so its format is unknown.
             return json_reply(answer)
         codec, context = answer.context
         return codec.reply(replace(answer, context=context))
@@ -70,8 +73,8 @@ class PathCodec:
 
 def _path_in(payload: bytes) -> str:
     try:
-        path = without_bom(payload).decode().strip("\r\n") if len(payload) <= _MAX_PATH_BYTES else ""
-    except UnicodeDecodeError:
+        path = utf8(as_utf8(payload), "path").strip("\r\n") if len(payload) <= _MAX_PATH_BYTES else ""
+    except DecodeError:
         path = ""
     if not path or re.search(r"[\x00-\x1f]", path):
         raise DecodeError(f"with allowed_root= a row names a file, but the payload is {looks_like(payload)}")
@@ -112,8 +115,8 @@ def _read_local(root: str, path: str, limits: Limits) -> bytes:
 
 
 def _open_below(root: str, parts: tuple[str, ...]) -> int:
-    """One part at a time and through no link, so a link swapped in after the check leads nowhere."""
-    if os.open not in os.supports_dir_fd:
+    """Opens the path one folder at a time and follows no link, in case one was created after the path was checked."""
+    if os.open not in os.supports_dir_fd:  # Windows
         return os.open(os.path.join(root, *parts), os.O_RDONLY | getattr(os, "O_BINARY", 0))
     descriptor = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
     for part in parts:

@@ -1,11 +1,14 @@
-"""What decoders share: one budget per payload, checked tensors, and the signature's say."""
+"""Helpers that every format uses to read a payload: size limits, checked shapes, text, and the model's inputs.
+
+They raise ``DecodeError``. Here and in the formats, an argument called ``what`` names the value for that error.
+"""
 
 from __future__ import annotations
 
 import codecs
 import math
 import reprlib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,14 +16,16 @@ import numpy as np
 from ..core.errors import DecodeError, InputError
 from ..core.names import match_names
 from ..core.tensors import BYTES, STRING, Limits, SparseTensor, TensorSpec, show_shape
-from .base import Cells, DecodeOptions, Layout, Request
+from ..core.text import decode_text
+from .base import Cells, DecodeOptions, Layout
 
 BFLOAT16 = "bfloat16"
 _INT64_MAX = 2**63 - 1
+_UTF16_AND_UTF32_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)
 
 
 class Budget:
-    """Applies the limits to the sum over a payload, so that many small tensors cannot get round them."""
+    """Adds up the sizes of one payload's tensors, so that many small tensors cannot get round the limits."""
 
     def __init__(self, limits: Limits, cells: Cells = Cells.TENSORS) -> None:
         self.limits, self.cells = limits, cells
@@ -28,6 +33,7 @@ class Budget:
         self._bytes = 0
 
     def spend(self, shape: Sequence[int], what: str) -> None:
+        """Counts the elements of a tensor that is about to be made."""
         self.limits.check_shape(shape, what)
         self._elements += math.prod(size or 1 for size in shape)
         if self._elements > self.limits.max_elements:
@@ -37,13 +43,13 @@ class Budget:
             )
 
     def expand(self, size: int, what: str) -> None:
-        """Account for bytes that are about to be unpacked."""
+        """Counts bytes that are about to be decompressed or repeated."""
         self._bytes += size
         self.limits.check_bytes(self._bytes, f"{what}, once expanded,")
 
 
 def show(value: Any) -> str:
-    """A short quotation of row data."""
+    """Quotes a row's data briefly, for an error message."""
     return reprlib.repr(value)
 
 
@@ -59,6 +65,13 @@ def checked_shape(shape: Any, what: str) -> tuple[int, ...]:
     return tuple(shape)
 
 
+def dtype_for(name: str, dtypes: Mapping[str, str], what: str) -> str:
+    """Looks up a format's name for a type, such as ``FP32``, in that format's table."""
+    if name not in dtypes:
+        raise DecodeError(f"{what} has unknown datatype {name[:40]}; known are {', '.join(dtypes)}")
+    return dtypes[name]
+
+
 def reshape(values: np.ndarray, shape: Sequence[int], what: str) -> np.ndarray:
     """The caller has checked ``shape`` against the limits."""
     if values.size != math.prod(shape):
@@ -69,7 +82,7 @@ def reshape(values: np.ndarray, shape: Sequence[int], what: str) -> np.ndarray:
 
 
 def objects(items: Sequence[Any], shape: Sequence[int] = (-1,)) -> np.ndarray:
-    """An array of strings or bytes."""
+    """Makes an array of dtype ``object``, which is how a tensor holds strings or bytes."""
     array = np.empty(len(items), object)
     array[:] = items
     return array.reshape(shape)
@@ -78,7 +91,7 @@ def objects(items: Sequence[Any], shape: Sequence[int] = (-1,)) -> np.ndarray:
 def unpack(
     data: bytes | memoryview, dtype: str, shape: Sequence[int], what: str, budget: Budget, order: str = "<"
 ) -> np.ndarray:
-    """Packed values as an array that owns its memory, in native byte order."""
+    """Copies packed values into an array in native byte order. bfloat16 widens to float32."""
     budget.spend(shape, what)
     stored = np.dtype({BFLOAT16: "uint16", "bool": "uint8"}.get(dtype, dtype))
     needed = math.prod(shape) * stored.itemsize
@@ -93,7 +106,7 @@ def unpack(
 def sparse(
     indices: np.ndarray, values: np.ndarray, shape: tuple[int, ...], what: str, budget: Budget
 ) -> SparseTensor:
-    """A COO tensor from ``[rank, nnz]`` indices. Its dense size is checked by whoever makes it dense."""
+    """``indices`` has a row for each axis and a column for each value. Whoever makes it dense checks its size."""
     budget.limits.check_shape([1] * len(shape), what)
     if not shape or values.ndim != 1 or values.dtype.kind not in "biuf":
         raise DecodeError(f"sparse {what} needs at least one axis and a flat list of numbers as its data")
@@ -106,27 +119,31 @@ def sparse(
     return SparseTensor(np.ascontiguousarray(indices, np.int64), values, shape)
 
 
-def without_bom(payload: bytes) -> bytes:
-    """UTF-8 without a byte order mark. Windows tools also save UTF-16, which always has one."""
-    if payload.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        try:
-            return payload.decode("utf-16").encode()
-        except UnicodeDecodeError:
-            return payload
+def as_utf8(payload: bytes) -> bytes:
+    """Returns a text payload as UTF-8 without a byte order mark, which is what the parsers take.
+
+    A payload counts as UTF-16 or UTF-32 only if it has their mark, since NUL bytes may be part of a UTF-8 text.
+    UTF-8 is not checked here: that is left to the parser, which has to read it all anyway.
+    """
+    if payload.startswith(_UTF16_AND_UTF32_MARKS):
+        return decode_text(payload, "payload", DecodeError).encode()
     return payload.removeprefix(codecs.BOM_UTF8)
 
 
-def utf8(data: bytes, what: str) -> str:
+def sniff_text(payload: bytes) -> bytes:
+    """Like ``as_utf8``, for a payload that may be binary. One that only starts like UTF-16 gives no text."""
     try:
-        return data.decode()
-    except UnicodeDecodeError as error:
-        raise DecodeError(
-            f"{what} is not UTF-8 text: byte {error.start} is {data[error.start]:#04x}"
-        ) from None
+        return as_utf8(payload)
+    except DecodeError:
+        return b""
+
+
+def utf8(data: bytes, what: str) -> str:
+    return decode_text(data, what, DecodeError, "utf-8")
 
 
 def text_if_possible(items: Sequence[bytes]) -> np.ndarray:
-    """For formats with one type for both text and bytes. A declared input still gets what it asks for."""
+    """Some formats have one type for text and bytes. ``resolve_contents`` later converts to a declared type."""
     try:
         return objects([item.decode() for item in items])
     except UnicodeDecodeError:
@@ -139,13 +156,13 @@ def add(tensors: dict[str, Any], name: str, tensor: Any) -> None:
     tensors[name] = tensor
 
 
-def declared(names: Collection[str], options: DecodeOptions) -> dict[str, TensorSpec]:
-    """The spec that each tensor will meet: by name, or by order where no name matches."""
+def specs_for(names: Collection[str], options: DecodeOptions) -> dict[str, TensorSpec]:
+    """Finds the model input that each named tensor will go to: by name, or by order where no name matches."""
     if not (inputs := options.inputs):
         return {}
     try:
         fed = match_names(list(names), list(inputs), orders=options.name_orders)
-    except InputError:  # the row will be refused for its names
+    except InputError:  # The row is refused later, when its names are matched to the inputs.
         return {name: inputs[name] for name in names if name in inputs}
     return {name: inputs[input] for name, input in zip(names, fed, strict=True)}
 
@@ -154,15 +171,9 @@ def only_input(options: DecodeOptions) -> TensorSpec | None:
     return next(iter(options.inputs.values())) if options.inputs and len(options.inputs) == 1 else None
 
 
-def bare_request(
-    tensors: dict[str, Any], layout: Layout, options: DecodeOptions, untyped: bool = False
-) -> Request:
-    """A request without an envelope. Its context says whether it has a batch axis, as its reply then will."""
-    if not tensors:
-        raise DecodeError("payload holds no tensors")
-    specs = declared(tensors, options)
-    batched = bool(specs) and all(tensors[name].ndim == len(spec.shape) + 1 for name, spec in specs.items())
-    return Request([tensors], layout, untyped, context=batched)
+def batch_layout(tensors: Mapping[str, Any]) -> Layout:
+    """The layout in a protocol whose axis 0 is the batch. A request of scalars has no axis, so it is one instance."""
+    return Layout.BATCHED if any(each.ndim for each in tensors.values()) else Layout.INSTANCES
 
 
 def can_be_raw(spec: TensorSpec) -> bool:
@@ -170,5 +181,5 @@ def can_be_raw(spec: TensorSpec) -> bool:
 
 
 def raw_unit_bytes(spec: TensorSpec) -> int:
-    """The size of one instance, or of one step along the free axis."""
+    """The bytes in one ``raw`` instance, counting an axis of unknown length as 1."""
     return math.prod(size for size in spec.shape if size is not None) * np.dtype(spec.dtype).itemsize

@@ -1,4 +1,7 @@
-"""What encoders and replies share. Tensors that a format cannot hold raise ``InputError``."""
+"""Helpers that every format uses to write a request or a reply.
+
+They raise ``InputError`` for a tensor that the format cannot hold.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,7 @@ Arrays = Mapping[str, np.ndarray]
 
 
 def as_array(value: Any) -> np.ndarray:
-    """Numbers in native byte order, or strings and bytes as objects."""
+    """Gives an array of numbers in native byte order, or an ``object`` array of strings or of bytes."""
     array = np.asarray(value, object if isinstance(value, str | bytes) else None)
     if array.dtype.kind in "biuf":
         return array.astype(array.dtype.newbyteorder("="), copy=False)
@@ -45,11 +48,15 @@ def little_endian(array: np.ndarray) -> bytes:
     return array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()
 
 
+def items_as_bytes(array: np.ndarray) -> list[bytes]:
+    return [item.encode() if isinstance(item, str) else item for item in array.flat]
+
+
 def fits_float(array: np.ndarray, dtype: type) -> bool:
     """Whether the values are numbers, and no integer among them changes as ``dtype``."""
     if array.dtype.kind not in "iu":
         return array.dtype.kind in "bf"
-    large = array[np.abs(array.astype(np.float64)) >= 2**24]
+    large = array[np.abs(array.astype(np.float64)) >= 2**24]  # Even float32 holds every smaller integer.
     return large.astype(dtype).tolist() == large.tolist()
 
 
@@ -59,7 +66,10 @@ def as_float32(array: np.ndarray) -> np.ndarray:
 
 
 def instances_of(answer: Answer, holds_nulls: bool = False) -> list[dict[str, np.ndarray]]:
-    """For a format that ``holds_nulls``, an output with any is a masked array."""
+    """Gives each instance's outputs as arrays, with dates as text.
+
+    If the format ``holds_nulls``, an output with nulls stays a masked array. If not, a null float becomes NaN.
+    """
     return [
         {name: _output(name, value, holds_nulls) for name, value in each.items()}
         for each in answer.outputs or []
@@ -81,7 +91,7 @@ def _times_as_text(array: np.ndarray) -> np.ndarray:
 
 
 def map_objects(array: np.ndarray, convert: Callable[[Any], Any]) -> np.ndarray:
-    """Strings or bytes are converted one by one. Numbers and nulls stay as they are."""
+    """Converts each string or bytes value of the array. Numbers and nulls stay as they are."""
     if array.dtype != object:
         return array
     converted = array.copy()
@@ -95,7 +105,7 @@ def by_output(instances: Sequence[Arrays]) -> dict[str, list[np.ndarray]]:
 
 
 def stacked(instances: Sequence[Arrays]) -> dict[str, np.ndarray]:
-    """The outputs with the instances along axis 0."""
+    """Joins the instances of each output along a new axis 0."""
     columns = by_output(instances)
     for name, parts in columns.items():
         if other := next((part.shape for part in parts if part.shape != parts[0].shape), None):
@@ -111,11 +121,12 @@ def stack(parts: list[np.ndarray]) -> np.ndarray:
 
 
 def is_single(answer: Answer) -> bool:
-    """Whether the reply to a request without an envelope goes without a batch axis."""
+    """Whether the reply to a ``bare_request`` has no batch axis. The context is True if the request had one."""
     return len(answer.outputs or []) == 1 and answer.context is not True
 
 
 def bare_outputs(answer: Answer) -> dict[str, np.ndarray]:
+    """Gives the tensors of the reply to a ``bare_request``."""
     instances = instances_of(answer)
     if not instances:
         return {"0": np.empty(0, np.float32)}

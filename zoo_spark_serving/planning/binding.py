@@ -8,7 +8,7 @@ from dataclasses import replace
 import pyarrow as pa
 
 from ..codecs.detection import may_have_names
-from ..codecs.formats.raw import RawCodec
+from ..codecs.formats.plain import RawCodec
 from ..core.columns import structs
 from ..core.columns.reading import is_binary, is_text
 from ..core.errors import ConfigError

@@ -14,7 +14,7 @@ from ..checks.probes import plain_batches
 from ..checks.reference import Reference
 from ..codecs.base import Codec, DecodeOptions, Layout, Request
 from ..codecs.detection import is_bare_value
-from ..codecs.formats.raw import RawCodec
+from ..codecs.formats.plain import RawCodec
 from ..core.columns.reading import is_text
 from ..core.columns.table import Table
 from ..core.errors import (

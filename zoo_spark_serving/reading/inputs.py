@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ..codecs.base import Cells, Codec, DecodeOptions, Layout
-from ..codecs.formats.text import LiteralText
+from ..codecs.formats.plain import LiteralText
 from ..core.columns.casting import cast_numbers
 from ..core.columns.reading import group_equal, is_text, leaf_values, null_mask, with_nans
 from ..core.columns.table import table_in

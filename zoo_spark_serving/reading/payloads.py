@@ -11,8 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..codecs.base import Codec, DecodeOptions, Layout, Request, gives_order
-from ..codecs.templates import Template, learn_template
-from ..codecs.templates.byte_rows import ByteRows
+from ..codecs.templates import ByteRows, Template, learn_template
 from ..core.errors import DecodeError, InputError, describe
 from ..core.names import Order
 from ..core.tensors import as_batch_of_one

@@ -13,7 +13,7 @@ from pyspark.sql import functions as F
 from pyspark.sql.streaming import DataStreamWriter
 
 from ..codecs.base import Codec
-from ..codecs.formats.zoo.result import ZooResultCodec
+from ..codecs.formats.zoo_result import ZooResultCodec
 from ..reading.events.registry.client import Registry
 from ..scoring.plan import Reply
 from .checkpoint import Checkpoint

@@ -1,4 +1,4 @@
-"""The built-in formats. A new one is a file here and an entry in ``BUILT_IN``: see docs/development.md."""
+"""The list of built-in formats, and finding one by name. A new format is a file here and an entry in ``BUILT_IN``."""
 
 from __future__ import annotations
 
@@ -8,36 +8,28 @@ from ...core.errors import ConfigError, did_you_mean
 from ..base import Codec
 from .arrow import ArrowCodec
 from .base import Format
-from .image import ImageCodec, ScaledImageCodec
-from .kserve.json import KServeCodec
-from .kserve.protobuf import KServeProtobufCodec
+from .kserve import KServeCodec, KServeProtobufCodec
 from .mlflow import MlflowCodec
-from .ndlist import NDListCodec
-from .npy import NpyCodec, NpzCodec
-from .plain_json import PlainJsonCodec
-from .raw import RawCodec
-from .safetensors import SafetensorsCodec
-from .seldon.json import SeldonCodec
-from .seldon.protobuf import SeldonProtobufCodec
-from .text import TextCodec
-from .tf_serving import TfServingCodec
-from .zoo.arrow import ZooArrowCodec
-from .zoo.json import ZooJsonCodec
-from .zoo.result import ZooResultCodec
+from .plain import ImageCodec, PlainJsonCodec, RawCodec, ScaledImageCodec, TextCodec
+from .seldon import SeldonCodec, SeldonProtobufCodec
+from .tensor_lists import NDListCodec, NpyCodec, NpzCodec, SafetensorsCodec
+from .tf_serving import TfServingCodec, ZooJsonCodec
+from .zoo_arrow import ZooArrowCodec
+from .zoo_result import ZooResultCodec
 
 BUILT_IN: tuple[Format, ...] = (
     ImageCodec(), ZooJsonCodec(), ZooArrowCodec(), ZooResultCodec(), SeldonCodec(), KServeCodec(),
     TfServingCodec(), MlflowCodec(), ArrowCodec(), NDListCodec(), NpyCodec(), NpzCodec(), SafetensorsCodec(),
     KServeProtobufCodec(), SeldonProtobufCodec(), PlainJsonCodec(), RawCodec(), TextCodec(),
 )  # fmt: skip
-"""The first that recognises a payload gets it, so a format stands before those that it is a special case of."""
+"""The first format that recognises a payload gets it. So ``zoo-arrow``, a special case of ``arrow``, is before it."""
 
 CODECS = MappingProxyType({codec.name: codec for codec in BUILT_IN})
 FORMATS = ("auto", *CODECS)
 
 
 def codec_for(format: str | Codec) -> Codec | None:
-    """The codec of that name, or None for ``"auto"``."""
+    """Returns the codec of that name, or None for ``"auto"``."""
     if not isinstance(format, str):
         if isinstance(format, Codec) and not isinstance(format, type):
             return format

@@ -1,35 +1,35 @@
-"""What a built-in format adds to ``Codec``: how ``format="auto"`` knows it, and how to decode many rows at once."""
+"""The base classes of the built-in formats.
+
+A ``Format`` is a ``Codec`` that can also recognise its own payloads for ``format="auto"``. See ``detection.py``.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
-
-import numpy as np
 
 from ...core.errors import DecodeError
 from ..base import Answer, Codec, DecodeOptions, Request
 from ..templates import Template
 from ..wire import b64, json_text
 from ..wire.json_tensors import writable
-from ..writing import by_output, instances_of, is_single
+from ..writing import Arrays, by_output, instances_of, is_single
 
 
 @dataclass(slots=True)
-class Sighting:
-    """A payload that is no JSON object."""
+class PayloadStart:
+    """What a binary format is shown of a payload, so that it can tell whether the payload is its own."""
 
     payload: bytes
     head: bytes
-    """Its first bytes, or what they stand for where ``is_base64``."""
+    """The payload's first bytes. If ``is_base64``, they have been decoded."""
     is_base64: bool
     options: DecodeOptions
-    takes: str | None
-    """``STRING`` or ``BYTES``, where that is the model's one input, and any payload may be meant as it is."""
+    model_takes: str | None
+    """``STRING`` or ``BYTES``, if that is the model's one input. Any payload may then be meant for it as it is."""
 
     def whole(self) -> bytes:
-        """The bytes that ``head`` starts, or none where the rest is not base64."""
+        """Returns all the bytes that ``head`` is the start of, or none if the rest is not base64."""
         try:
             return b64.decode(self.payload) if self.is_base64 else self.payload
         except DecodeError:
@@ -37,50 +37,45 @@ class Sighting:
 
 
 class Format:
-    """A ``Codec``. Each ``recognise`` method gives the codec to read the payload with, usually itself, or None."""
+    """Each ``recognise`` method returns the codec to read the payload with, which is usually ``self``, or None."""
 
     name: str
     template: ClassVar[type[Template] | None] = None
-    """Where rows from one producer differ only in their numbers."""
+    """The kind of template that can decode many rows of this format at once."""
     encodes_a_batch: ClassVar[bool] = False
-    """``encode`` takes the instances along axis 0."""
+    """``encode`` expects the instances along axis 0."""
     gives_order: ClassVar[bool] = False
-    """The protocol's own servers feed a request's tensors to the model in their order."""
+    """The protocol's own servers feed a request's tensors to the model in their order, whatever their names."""
+    own_keys: ClassVar[bytes | None] = None
+    """A pattern that tells this format's JSON even if it is broken, so that the error is sent in this protocol."""
 
     def decode(self, payload: bytes, options: DecodeOptions) -> Request:
         raise NotImplementedError
 
-    def encode(self, tensors: Mapping[str, np.ndarray]) -> bytes | str:
+    def encode(self, tensors: Arrays) -> bytes | str:
         raise NotImplementedError
 
     def reply(self, answer: Answer) -> bytes:
         return json_reply(answer)
 
     def context(self, payload: bytes, options: DecodeOptions) -> Any:
-        """What a reply needs from a request whose tensors cannot be read."""
-        return None
+        """Reads only what the error reply needs, such as an id, from a request whose tensors cannot be read."""
 
-    def recognise_bytes(self, seen: Sighting) -> Codec | None:
-        return None
+    def recognise_bytes(self, start: PayloadStart) -> Codec | None:
+        """Is asked about a payload that is not a JSON object: first as it is, and then as base64."""
 
     def recognise_request(self, document: dict[str, Any]) -> Codec | None:
-        return None
+        """Is asked about every JSON object."""
 
     def recognise_response(self, document: dict[str, Any]) -> Codec | None:
-        """Asked only where the keys are not the model's inputs."""
-        return None
+        """Is asked whether a JSON object is a server's response, if it is no request and its keys are no inputs."""
 
     def recognise_text(self, text: bytes, takes_text: bool) -> Codec | None:
-        """For what is not one JSON document."""
-        return None
-
-    def recognise_broken(self, text: bytes) -> Codec | None:
-        """A JSON object that does not parse should still be answered in its own protocol."""
-        return None
+        """Is asked about what is left, such as JSON with more after it. ``takes_text`` is about the model."""
 
 
 class JsonCodec(Format):
-    """Reads a parsed document, so that ``auto`` parses once to tell the format and to read it."""
+    """A format that reads a parsed document. So ``auto`` parses only once, to tell the format and to read it."""
 
     def decode(self, payload: bytes, options: DecodeOptions) -> Request:
         return self.read(json_text.parse(payload, options.limits), options)
@@ -90,7 +85,7 @@ class JsonCodec(Format):
 
 
 def json_reply(answer: Answer) -> bytes:
-    """The outputs laid out like a ``json`` request."""
+    """Writes the outputs in the way that a ``json`` request holds its inputs."""
     if answer.error is not None:
         return error_reply(answer)
     instances = instances_of(answer, holds_nulls=True)

@@ -1,9 +1,10 @@
-"""``mlflow``: the tables that MLflow's scoring server takes. Its ``instances`` and ``inputs`` are TF Serving's."""
+"""``mlflow``: the tables that MLflow's scoring server takes, as ``dataframe_split`` or ``dataframe_records``.
+
+That server also takes ``instances`` and ``inputs``, which ``tf_serving.py`` reads.
+"""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,21 +12,21 @@ import numpy as np
 from ...core.errors import DecodeError
 from ...core.tensors import BYTES
 from ..base import Answer, Codec, DecodeOptions, Request
-from ..contents import settle
-from ..reading import Budget, declared, show
+from ..contents import resolve_contents
+from ..reading import Budget, show, specs_for
 from ..templates.json import JsonTemplate
 from ..wire import b64, json_text
 from ..wire.json_tables import lists_records, read_table, rows_of_records
 from ..wire.json_tensors import expect, is_b64, is_sparse, widened, writable
-from ..writing import holds_bytes, instances_of, map_objects
+from ..writing import Arrays, holds_bytes, instances_of, map_objects
 from .base import JsonCodec
 
 _SPLIT, _RECORDS = "dataframe_split", "dataframe_records"
-_ITS_KEYS = re.compile(rb'"dataframe_(split|records)"\s*:')
 
 
 class MlflowCodec(JsonCodec):
     name = "mlflow"
+    own_keys = rb'"dataframe_(split|records)"\s*:'
     template = JsonTemplate
 
     def recognise_request(self, document: dict[str, Any]) -> Codec | None:
@@ -33,16 +34,13 @@ class MlflowCodec(JsonCodec):
         is_split = type(split) is dict and not (is_sparse(split) or is_b64(split))
         return self if is_split or records == [] or lists_records(records) else None
 
-    def recognise_broken(self, text: bytes) -> Codec | None:
-        return self if _ITS_KEYS.search(text) else None
-
     def read(self, document: Any, options: DecodeOptions) -> Request:
         check_no_params(expect(document, dict, "an MLflow request"))
         (names, rows), budget = _table(document, options), Budget(options.limits, options.cells)
         request = read_table(names, _with_bytes(names, rows, options), options, budget)
-        return settle(request, options, budget)
+        return resolve_contents(request, options, budget)
 
-    def encode(self, tensors: Mapping[str, np.ndarray]) -> str:
+    def encode(self, tensors: Arrays) -> str:
         return json_text.dump({_RECORDS: [widened(tensors)]}).decode()
 
     def reply(self, answer: Answer) -> bytes:
@@ -61,6 +59,7 @@ def check_no_params(document: dict[str, Any]) -> None:
 
 
 def _table(document: dict[str, Any], options: DecodeOptions) -> tuple[list[str], list[Any]]:
+    """Returns the column names, which may be none, and the rows."""
     if (_SPLIT in document) == (_RECORDS in document):
         raise DecodeError(
             f"an MLflow request needs one of {_SPLIT!r} and {_RECORDS!r}, found keys {show(list(document))}"
@@ -82,10 +81,10 @@ def _split(table: dict[str, Any]) -> tuple[list[str], list[Any]]:
 
 
 def _with_bytes(names: list[str], rows: list[Any], options: DecodeOptions) -> list[Any]:
-    """The strings in a binary column are base64."""
+    """MLflow sends a binary column as base64 strings. This marks them as ``{"b64": ...}``, so they are decoded."""
     if all(spec.dtype != BYTES for spec in (options.inputs or {}).values()):
         return rows
-    specs = declared(names, options)
+    specs = specs_for(names, options)
     for position in (at for at, name in enumerate(names) if name in specs and specs[name].dtype == BYTES):
         for row in rows[: options.most_instances]:
             if type(row) is list and position < len(row) and type(row[position]) is str:

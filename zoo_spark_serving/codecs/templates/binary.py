@@ -1,64 +1,51 @@
-"""A template for binary formats, bare or in base64: fixed bytes, with the tensors' data at fixed places."""
+"""The template for binary formats, also in base64. Rows have the same length, and their tensors at the same places."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import pybase64
 
-from ...core.errors import DecodeError
 from ...core.tensors import Tensors
-from ..base import Codec, DecodeOptions, Layout, Request
-from .byte_rows import ByteRows
+from ..base import Layout
+from . import ByteRows, DecodedRow, in_chunks
 
-_CHUNK_BYTES = 2**20
-_ZERO_DIGIT = ord("A")
+_ZERO_DIGIT = ord("A")  # In base64, this digit stands for six zero bits.
 
 
 @dataclass
 class BinaryTemplate:
     layout: Layout
     payload: bytes
-    """The learnt row as it came."""
+    """The row that the template was learnt from."""
     digits: slice | None
-    """In base64, the part that holds the tensors. Only that is decoded, and the rest is compared as text."""
+    """For base64, the part of ``payload`` that holds the tensors. The rest is compared without being decoded."""
     body: bytes
-    """What ``digits`` stands for, or else the whole payload."""
+    """For base64, what ``digits`` decodes to. Otherwise it is the whole payload."""
     tensors: dict[str, np.ndarray]
     places: dict[str, slice]
     """Where each tensor's data lies in ``body``."""
     matched: int = 0
 
     @classmethod
-    def learn(
-        cls,
-        payload: bytes,
-        tensors: dict[str, np.ndarray],
-        request: Request,
-        codec: Codec,
-        options: DecodeOptions,
-    ) -> BinaryTemplate | None:
-        layout, decode = request.layout, lambda probe: codec.decode(probe, options)
-        unwrapped = _from_base64(payload)
-        places = _find_data(unwrapped or payload, tensors)
-        if places is None or not _agrees(unwrapped or payload, bool(unwrapped), tensors, places, decode):
+    def learn(cls, row: DecodedRow) -> BinaryTemplate | None:
+        decoded = _from_base64(row.payload)
+        places = _find_data(decoded or row.payload, row.tensors)
+        if places is None or not _codec_reads_from(places, row, decoded):
             return None
-        if not unwrapped:
-            return cls(layout, payload, None, payload, tensors, places)
-        # Base64 writes each group of three bytes as four digits.
+        if not decoded:
+            return cls(row.request.layout, row.payload, None, row.payload, row.tensors, places)
+        # Base64 writes each group of three bytes as four digits. These are the groups that hold the tensors.
         first = min(place.start for place in places.values()) // 3
         last = -(-max(place.stop for place in places.values()) // 3)
-        body = (unwrapped + bytes(2))[3 * first : 3 * last]
+        body = (decoded + bytes(2))[3 * first : 3 * last]
         places = {name: slice(at.start - 3 * first, at.stop - 3 * first) for name, at in places.items()}
-        return cls(layout, payload, slice(4 * first, 4 * last), body, tensors, places)
+        return cls(row.request.layout, row.payload, slice(4 * first, 4 * last), body, row.tensors, places)
 
     def match(self, rows: ByteRows) -> Iterator[tuple[np.ndarray, Tensors]]:
-        length = len(self.payload)
-        candidates, step = np.flatnonzero(rows.lengths == length), max(_CHUNK_BYTES // length, 1)
-        for start in range(0, len(candidates), step):
-            positions = candidates[start : start + step]
+        for positions in in_chunks(rows.lengths == len(self.payload), len(self.payload)):
             bodies, same = self._bodies(rows[positions])
             same &= _same_outside(bodies, self.body, self.places.values())
             if same.any():
@@ -66,15 +53,17 @@ class BinaryTemplate:
                 yield positions[same], self._tensors_of(bodies[same])
 
     def _bodies(self, rows: ByteRows) -> tuple[ByteRows, np.ndarray]:
-        """Each row's counterpart of ``body``, and whether the row could be read and agrees around it."""
+        """Returns each row's own ``body``, and whether the row is valid base64 that equals ``payload`` around it."""
         if self.digits is None:
             return rows, np.ones(len(rows), bool)
         start, size = self.digits.start, len(self.body)
         stop = min(self.digits.stop, len(self.payload.rstrip(b"=")))
         same, digits = _same_outside(rows, self.payload, [slice(start, stop)]), rows.bytes_at(self.digits)
-        digits[:, stop - start :] = _ZERO_DIGIT  # padding may not stand between rows
+        digits[:, stop - start :] = (
+            _ZERO_DIGIT  # All rows are decoded as one text, which cannot have "=" inside.
+        )
         decoded = _from_base64(digits.reshape(-1).data)
-        if len(decoded) != len(rows) * size:
+        if len(decoded) != len(rows) * size:  # Some row is not base64, so each is decoded by itself.
             each = [_from_base64(row.data) for row in digits]
             same &= np.fromiter(map(len, each), np.int64) == size
             decoded = b"".join(row.ljust(size) for row in each)
@@ -87,34 +76,34 @@ class BinaryTemplate:
         }
 
 
-def _same_outside(rows: ByteRows, model: bytes, places: Iterable[slice]) -> np.ndarray:
+def _same_outside(rows: ByteRows, expected: bytes, places: Iterable[slice]) -> np.ndarray:
+    """Whether each row equals ``expected`` everywhere but in those places."""
     same, start = np.ones(len(rows), bool), 0
-    for place in [*sorted(places, key=lambda place: place.start), slice(len(model), 0)]:
-        same &= rows.hold(model[start : place.start], start)
+    for place in [*sorted(places, key=lambda place: place.start), slice(len(expected), 0)]:
+        same &= rows.have(expected[start : place.start], start)
         start = place.stop
     return same
 
 
-def _agrees(
-    body: bytes,
-    in_base64: bool,
-    tensors: dict[str, np.ndarray],
-    places: dict[str, slice],
-    decode: Callable[[bytes], Request],
-) -> bool:
-    """Searching can find look-alike bytes, so put noise there and see that the codec reads just that."""
-    probe, random = np.frombuffer(body, np.uint8).copy(), np.random.default_rng(0)
+def _codec_reads_from(places: dict[str, slice], row: DecodedRow, decoded: bytes) -> bool:
+    """The search may have found bytes that only happen to equal a tensor's.
+
+    So this puts random bytes in those places, and checks that the codec reads exactly them.
+    """
+    probe, random = bytearray(decoded or row.payload), np.random.default_rng(0)
     for place in places.values():
-        probe[place] = random.integers(0, 256, place.stop - place.start, np.uint8)
+        probe[place] = random.bytes(place.stop - place.start)
     try:
-        (read,) = decode(pybase64.b64encode(probe.tobytes()) if in_base64 else probe.tobytes()).instances
-    except (DecodeError, ValueError):
+        (read,) = row.codec.decode(
+            pybase64.b64encode(probe) if decoded else bytes(probe), row.options
+        ).instances
+    except ValueError:  # The codec raised DecodeError, or found other than one instance.
         return False
-    return list(read) == list(tensors) and all(
+    return list(read) == list(row.tensors) and all(
         isinstance(got, np.ndarray)
         and (got.dtype, got.shape) == (tensor.dtype, tensor.shape)
-        and got.tobytes() == probe[places[name]].tobytes()
-        for (name, tensor), got in zip(tensors.items(), read.values(), strict=True)
+        and got.tobytes() == probe[places[name]]
+        for (name, tensor), got in zip(row.tensors.items(), read.values(), strict=True)
     )
 
 
@@ -126,6 +115,7 @@ def _from_base64(payload: bytes | memoryview) -> bytes:
 
 
 def _find_data(body: bytes, tensors: dict[str, np.ndarray]) -> dict[str, slice] | None:
+    """Searches for each tensor's bytes, from the end because formats put their data after their headers."""
     places, end = {}, len(body)
     for name, tensor in reversed(tensors.items()):
         start = body.rfind(tensor.tobytes(), 0, end)

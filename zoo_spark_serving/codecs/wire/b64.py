@@ -1,14 +1,13 @@
-"""Base64 as people really send it: wrapped, unpadded, URL-safe, or as a ``data:`` URI."""
+"""Base64 in the forms that clients send: with line breaks, without padding, URL-safe, or as a ``data:`` URI."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
 
 import pybase64
 
 from ...core.errors import DecodeError
-from ..reading import without_bom
+from ..reading import as_utf8, sniff_text
 
 _WHITESPACE = b" \t\r\n"
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
@@ -26,7 +25,7 @@ def decode(text: bytes | str, what: str = "payload") -> bytes:
     try:
         return pybase64.b64decode(raw, validate=True)
     except ValueError:
-        digits = _digits(raw)
+        digits = _digits(as_utf8(raw))
     if foreign := _FOREIGN.search(digits):
         raise DecodeError(
             f"{what} is not valid base64: character {foreign.start() + 1} is {repr(foreign.group())[1:]}"
@@ -37,21 +36,18 @@ def decode(text: bytes | str, what: str = "payload") -> bytes:
 
 
 def head(text: bytes | str) -> bytes:
-    """The first bytes that the text stands for, as far as it is base64: enough to tell a file's kind."""
+    """Decodes the start of the text, as far as it is base64. That is enough to tell which kind of file it holds."""
     start = text[:512]
-    digits = _digits(start.encode(errors="replace") if isinstance(start, str) else start)[:_HEAD_CHARS]
+    digits = _digits(sniff_text(start.encode(errors="replace") if isinstance(start, str) else start))[
+        :_HEAD_CHARS
+    ]
     foreign = _FOREIGN.search(digits)
     end = foreign.start() if foreign else len(digits)
     return _decode_digits(digits[: end - (end % 4 == 1)])
 
 
-def unwrap(payload: bytes, starts_like: Callable[[bytes], object]) -> bytes:
-    """A binary format's own bytes, whether they came as they are or as base64."""
-    return decode(payload) if not starts_like(payload) and starts_like(head(payload)) else payload
-
-
 def _digits(raw: bytes) -> bytes:
-    raw = without_bom(raw)
+    """Brings any of the forms to the standard alphabet, without white space or padding."""
     if uri := _DATA_URI.match(raw):
         raw = raw[uri.end() :]
     return raw.translate(_FROM_URL_SAFE, _WHITESPACE).rstrip(b"=")

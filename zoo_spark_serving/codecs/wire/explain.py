@@ -1,9 +1,10 @@
-"""Says what an unexpected payload looks like, and what would fix it."""
+"""Error messages for a payload of an unexpected format. They say what it looks like, and what would fix it."""
 
 from __future__ import annotations
 
 import codecs
 import re
+from collections.abc import Callable
 
 from ...core.errors import DecodeError
 from ...core.tensors import show_specs
@@ -13,7 +14,7 @@ from . import b64
 from .pixels import image_kind
 
 CONFLUENT_FRAME = re.compile(rb"\x00\x00(?!\x00{3})....", re.DOTALL)
-"""A zero byte, a schema's id of a likely size, and more."""
+"""The start of a Schema Registry message: a zero byte, then a four-byte id from 1 to 2**24 - 1, then data."""
 
 _OWN_PARSER = "declare a bytes input and parse it with preprocess=..."
 _IMAGES = "convert it to JPEG, PNG, WebP or BMP"
@@ -39,11 +40,21 @@ _FILE_KINDS = [
 ]
 _PATH = re.compile(r"([a-zA-Z][\w+.-]*:[/\\]|\.{0,2}/\w).*|[^\n]{1,250}\.[A-Za-z][A-Za-z0-9]{1,10}")
 _BASE64 = re.compile(r"(data:[^,]*,)?[\w+/\r\n-]{24,}=*", re.ASCII)
+_NUMBERS = re.compile(r"[-+(.]*\d[-+\d.eE,;\s)]*")
 _HEAD_BYTES = 1024
 
 
 class UnknownFormatError(DecodeError):
     """``format="auto"`` recognises nothing in the payload."""
+
+
+def expect_file(payload: bytes, starts_like: Callable[[bytes], object], title: str) -> bytes:
+    """Returns the file that the payload is, or is the base64 of. It must be of the kind that ``title`` names."""
+    if starts_like(payload):
+        return payload
+    if starts_like(b64.head(payload)):
+        return b64.decode(payload)
+    raise DecodeError(f"not {title}: the payload is {looks_like(payload)}")
 
 
 def looks_like(payload: bytes) -> str:
@@ -60,6 +71,7 @@ def unknown_format(payload: bytes, options: DecodeOptions) -> UnknownFormatError
 
 
 def _diagnose(payload: bytes, options: DecodeOptions) -> tuple[str, str]:
+    """Returns what the payload is, and the advice."""
     for head, wrapping in ((payload[:_HEAD_BYTES], ""), (b64.head(payload), "base64 of ")):
         if kind := image_kind(head):
             return f"{wrapping}a {kind} image", "use format='auto'"
@@ -69,16 +81,15 @@ def _diagnose(payload: bytes, options: DecodeOptions) -> tuple[str, str]:
     text = _text_head(payload)
     if text is not None:
         return _diagnose_text(text)
-    kind, fix = (
-        f"{len(payload):,} bytes of binary data (starting {payload[:8].hex(' ')})",
-        _raw_fix(payload, options),
-    )
+    kind = f"{len(payload):,} bytes of binary data (starting {payload[:8].hex(' ')})"
+    fix = _raw_fix(payload, options)
     if CONFLUENT_FRAME.match(payload):
         return f"{kind}, perhaps in Confluent's wire format", f"give a stream schema_registry=, or else {fix}"
     return kind, fix
 
 
 def _text_head(payload: bytes) -> str | None:
+    """The start of the payload for a message, or None if it is binary. The cut may fall inside a character."""
     try:
         text = codecs.getincrementaldecoder("utf-8-sig")().decode(payload[:_HEAD_BYTES])
     except UnicodeDecodeError:
@@ -102,13 +113,9 @@ def _diagnose_text(text: str) -> tuple[str, str]:
             f"plain text that looks like a file path or URL ({start}), a file name sent instead of the file",
             "send the file's bytes, or set allowed_root= to the folder that rows may name files in",
         )
-    if _is_numbers(text):
+    if _NUMBERS.fullmatch(text):
         return f"plain text with a row of numbers ({start})", "write them as a JSON list, such as [1.5, 2]"
     return f"plain text ({start})", "use format='text', with preprocess=... if the model takes numbers"
-
-
-def _is_numbers(text: str) -> bool:
-    return re.fullmatch(r"[-+(.]*\d[-+\d.eE,;\s)]*", text) is not None
 
 
 def _raw_fix(payload: bytes, options: DecodeOptions) -> str:

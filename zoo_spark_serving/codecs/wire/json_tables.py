@@ -1,4 +1,8 @@
-"""Parsed JSON that holds a table, as a request with one instance per row."""
+"""Turning a table in parsed JSON into a request with one instance per row.
+
+A row is a list of values. A record is an object with a value for each column. A frame is an object with several values
+for each column.
+"""
 
 from __future__ import annotations
 
@@ -9,12 +13,17 @@ from typing import Any
 from ...core.errors import DecodeError
 from ...core.tensors import Tensors
 from ..base import Cells, DecodeOptions, Request
-from ..reading import Budget, declared, label, only_input, show
+from ..reading import Budget, label, only_input, show, specs_for
 from .json_tensors import cells, dense, expect, is_b64, is_sparse, named_tensors, tensor
 
 
-def read_table(names: Sequence[str], rows: list[Any], options: DecodeOptions, budget: Budget) -> Request:
-    """A row is one vector with the names as its ``columns``, unless the model has an input for each column."""
+def read_table(
+    names: Sequence[str], rows: list[Any], options: DecodeOptions, budget: Budget, noun: str = "row"
+) -> Request:
+    """Each row becomes one vector, or one tensor for each column if the model takes them separately.
+
+    ``names`` is empty if the request does not name its columns. ``noun`` is what an error calls a row.
+    """
     if len(set(names)) < len(names):
         raise DecodeError(f"expected each column once, got {show(list(names))}")
     taken, instances = rows[: options.most_instances], []
@@ -22,15 +31,15 @@ def read_table(names: Sequence[str], rows: list[Any], options: DecodeOptions, bu
     for position, row in enumerate(taken):
         try:
             instances.append(
-                _named_row(names, row, is_vector, budget) if names else unnamed_row(row, options, budget)
+                _named_row(names, row, is_vector, budget) if names else _unnamed_row(row, options, budget)
             )
         except DecodeError as error:
-            raise DecodeError(f"row {position}: {error}" if len(rows) > 1 else str(error)) from None
+            raise DecodeError(f"{noun} {position}: {error}" if len(rows) > 1 else str(error)) from None
     return Request(instances, untyped=True, columns=tuple(names) * is_vector, left_out=len(rows) - len(taken))
 
 
-def unnamed_row(row: Any, options: DecodeOptions, budget: Budget) -> Tensors:
-    """One tensor, or one for each value where the row has a plain value for each of the model's inputs."""
+def _unnamed_row(row: Any, options: DecodeOptions, budget: Budget) -> Tensors:
+    """A row such as ``[3, "male"]`` gives a tensor for each value, if it has a scalar for each of the inputs."""
     if type(row) is list and len(row) > 1 and options.cells is not Cells.AS_THEY_ARE:
         is_split = len(row) == len(options.inputs) if options.inputs else is_mixed(row)
         if is_split and list not in map(type, row):
@@ -49,7 +58,7 @@ def lists_records(value: Any) -> bool:
 
 
 def rows_of_records(records: list[Any], what: str, options: DecodeOptions) -> tuple[list[str], list[Any]]:
-    """The names and the rows. As in pandas, a key that only some records have is null in the others."""
+    """Returns the column names and the rows. As in pandas, a key that only some records have is null in the others."""
     names = list(
         dict.fromkeys(chain.from_iterable(expect(each, dict, f"each of {what}") for each in records))
     )
@@ -59,14 +68,15 @@ def rows_of_records(records: list[Any], what: str, options: DecodeOptions) -> tu
         options.limits.check_bytes(8 * len(taken) * len(names), f"{what}, with a null for each absent key,")
     if records and not names:
         raise DecodeError(f"{what} holds only empty objects; expected an entry for each column")
+    # The records that will not be read stay in the list, so that they can be counted.
     return names, [list(map(record.get, names)) for record in taken] + records[len(taken) :]
 
 
 def records_of_frames(frames: list[Any], what: str, options: DecodeOptions) -> list[dict[str, Any]]:
-    """KServe's objects hold some values for each column. MLflow's, under the same key, hold one."""
+    """Under ``inputs``, KServe V1 sends a list of frames and MLflow a list of records. Both become records."""
     records: list[dict[str, Any]] = []
     for frame in frames:
-        specs = declared(expect(frame, dict, f"each of {what}"), options)
+        specs = specs_for(expect(frame, dict, f"each of {what}"), options)
         ranks = (len(specs[name].shape) if name in specs else 0 for name in frame)
         holds_columns = bool(frame) and all(map(_is_deeper, frame.values(), ranks))
         records += _transposed(frame, what, options) if holds_columns else [frame]
@@ -74,6 +84,7 @@ def records_of_frames(frames: list[Any], what: str, options: DecodeOptions) -> l
 
 
 def _is_deeper(value: Any, rank: int) -> bool:
+    """Whether the value is nested more deeply than one cell of that rank, and so holds several rows."""
     if type(value) is dict:
         return not (is_b64(value) or is_sparse(value))
     for _ in range(rank):
@@ -82,7 +93,7 @@ def _is_deeper(value: Any, rank: int) -> bool:
 
 
 def _transposed(frame: dict[str, Any], what: str, options: DecodeOptions) -> list[dict[str, Any]]:
-    """A column is a list, or pandas' object from row label to value."""
+    """Turns a frame into records. Each column is a list, or an object from row label to value as pandas writes it."""
     columns = {name: each if type(each) is dict else dict(enumerate(each)) for name, each in frame.items()}
     first, rows = next(iter(columns.items()))
     options.limits.check_shape([len(rows), len(columns)], what)

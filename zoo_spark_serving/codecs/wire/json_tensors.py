@@ -1,4 +1,7 @@
-"""Parsed JSON values as tensors."""
+"""Turning parsed JSON values into tensors, for all the JSON formats.
+
+A value that NumPy would change in silence, such as a large integer among floats, is refused.
+"""
 
 from __future__ import annotations
 
@@ -38,7 +41,7 @@ def is_sparse(value: Any) -> bool:
 
 
 def named_tensors(value: Any, budget: Budget) -> Tensors:
-    """An object of tensors, or one unnamed tensor."""
+    """Reads an object with a tensor under each name. Any other value is one tensor, called "0"."""
     if type(value) is not dict or is_b64(value) or is_sparse(value):
         value = {"0": value}
     if not value:
@@ -51,7 +54,7 @@ def tensor(value: Any, what: str, budget: Budget) -> Tensor:
 
 
 def dense(value: Any, what: str, budget: Budget) -> np.ndarray:
-    """int64 if all numbers are integers, else float64; or bool, strings, or bytes."""
+    """Reads nested lists without a declared type. Numbers are int64 if all are integers, and else float64."""
     if budget.cells is Cells.AS_THEY_ARE:
         return _as_they_are(value, what, budget)
     return _of_one_type(value, what, budget)
@@ -59,8 +62,10 @@ def dense(value: Any, what: str, budget: Budget) -> np.ndarray:
 
 def _of_one_type(value: Any, what: str, budget: Budget) -> np.ndarray:
     items, kinds, shape = _flatten_numbers(value, what, budget)
+    if kinds == {int}:
+        return _integers(items, kinds, "int64", what).reshape(shape)
     if kinds <= {int, float}:
-        return _numbers(items, kinds, what).reshape(shape)
+        return _floats(items, kinds, what).reshape(shape)
     if kinds == {bool}:
         return np.array(items, bool).reshape(shape)
     if kinds == {str}:
@@ -71,7 +76,7 @@ def _of_one_type(value: Any, what: str, budget: Budget) -> np.ndarray:
 
 
 def typed(value: Any, dtype: str, what: str, budget: Budget) -> np.ndarray:
-    """Numbers or booleans as the dtype that the message declares, provided that it holds them."""
+    """Reads numbers or booleans as the dtype that the request declares, and refuses any that do not fit it."""
     kind = np.dtype(dtype).kind
     if kind != "f" and budget.cells is Cells.AS_THEY_ARE and type(None) in flatten(value, what)[1]:
         return _typed_with_nulls(value, dtype, what, budget)
@@ -93,7 +98,7 @@ def _typed_with_nulls(value: Any, dtype: str, what: str, budget: Budget) -> np.n
 
 
 def flatten(value: Any, what: str) -> tuple[list[Any], set[type], list[int]]:
-    """The innermost items, their types and the shape. One level at a time, so nothing recurses."""
+    """Returns the innermost items of nested lists, their types, and the shape. Ragged lists are refused."""
     items, shape = [value], []
     while list in (kinds := set(map(type, items))):
         if len(kinds) > 1:
@@ -117,7 +122,7 @@ def _flatten_numbers(value: Any, what: str, budget: Budget) -> tuple[list[Any], 
 
 
 def _as_they_are(value: Any, what: str, budget: Budget) -> np.ndarray:
-    """What is ragged, such as a row with a list in one cell, is opened by one level only."""
+    """Keeps a table's values as Python objects. A ragged list, such as a row with a list in one cell, is a vector."""
     try:
         items, _, shape = flatten(value, what)
     except DecodeError:
@@ -127,7 +132,7 @@ def _as_they_are(value: Any, what: str, budget: Budget) -> np.ndarray:
 
 
 def cells(items: list[Any], what: str, budget: Budget) -> np.ndarray:
-    """A vector of Python objects, which may be lists or dicts themselves."""
+    """Makes a vector of a table's values, which may be lists or dicts themselves."""
     if {list, dict}.isdisjoint(map(type, items)):
         budget.spend([len(items)], what)
         return objects(items)
@@ -151,14 +156,10 @@ def writable(tensors: Mapping[str, Any]) -> Any:
 
 
 def widened(tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Floats as float64, whose digits read back as exactly the same values."""
+    """Casts floats to float64, so that the digits written to JSON read back as exactly the same values."""
     return {
         name: each.astype(np.float64) if each.dtype.kind == "f" else each for name, each in tensors.items()
     }
-
-
-def _numbers(items: list[Any], kinds: set[type], what: str) -> np.ndarray:
-    return _integers(items, kinds, "int64", what) if kinds == {int} else _floats(items, kinds, what)
 
 
 def _floats(items: list[Any], kinds: set[type], what: str) -> np.ndarray:

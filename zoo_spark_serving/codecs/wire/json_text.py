@@ -1,4 +1,8 @@
-"""JSON text that loses nothing: NaN, large integers and duplicate keys are all noticed."""
+"""Parsing and writing JSON text without losing a value.
+
+orjson is fast, but it refuses NaN, turns integers beyond 64 bits into floats, and keeps only the last of two equal
+keys. So cheap checks look for those cases, and such a text goes to the standard library's slower parser.
+"""
 
 from __future__ import annotations
 
@@ -14,41 +18,39 @@ import orjson
 
 from ...core.errors import DecodeError
 from ...core.tensors import Limits
-from ..reading import show, without_bom
+from ..reading import as_utf8, show, utf8
 from . import b64
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}:'))
-_DEPTH_STEP = bytes(1 if byte in b"[{" else 255 if byte in b"]}" else 0 for byte in range(256))
-_DIGIT_RUNS = bytes(48 if 48 <= byte <= 57 else byte if byte in b".-" else 32 for byte in range(256))
-_DIGITS_THAT_FIT = b"0" * 19
+_DEPTH_STEP = bytes(1 if byte in b"[{" else 255 if byte in b"]}" else 0 for byte in range(256))  # 255 is -1
+_DIGITS_AS_ZEROS = bytes(48 if 48 <= byte <= 57 else byte if byte in b".-" else 32 for byte in range(256))
+_DIGITS_THAT_FIT = b"0" * 19  # Any positive integer of this many digits fits in 64 bits.
 _STRING_OR_BRACE = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"?|[{}]', re.DOTALL)
-_DEPTH_CHUNK = 2**20
-_CHECKED_TOGETHER = 128
+_DEPTH_CHUNK = (
+    2**20
+)  # Nesting is summed over this many brackets at a time, to bound the memory that it takes.
+_CHECKED_TOGETHER = (
+    128  # If one of this many texts fails the checks, all of them are parsed again one by one.
+)
 
 
 def parse(payload: bytes, limits: Limits) -> Any:
-    text = without_bom(payload)
+    text = as_utf8(payload)
     structure = _structure(text)
     _check_nesting(structure, limits)
-    # orjson turns integers beyond 64 bits into floats and keeps the last of two equal keys, both silently.
-    if _has_long_integer(text):
-        return _parse_slowly(text)
-    try:
-        document = orjson.loads(text)
-    except orjson.JSONDecodeError:
-        return _parse_slowly(text)
-    return document if _has_every_key(document, structure) else _parse_slowly(text)
+    document = None if _has_long_integer(text) else _parse_quickly(text)
+    return document if document is not None and _has_every_key(document, structure) else _parse_slowly(text)
 
 
 def parse_each(payloads: Sequence[bytes], limits: Limits) -> list[Any]:
-    """What ``parse`` gives for each, or the error that it raises. Quicker, since it checks many at a time."""
+    """Gives what ``parse`` gives for each payload, or the error that it raises. Checking many at once is quicker."""
     documents: list[Any] = []
     for start in range(0, len(payloads), _CHECKED_TOGETHER):
         some = payloads[start : start + _CHECKED_TOGETHER]
         try:
             sound, loaded = some, list(map(orjson.loads, some))
         except orjson.JSONDecodeError:
-            loaded = list(map(_loaded, some))
+            loaded = list(map(_parse_quickly, some))
             sound = [text for text, each in zip(some, loaded, strict=True) if each is not None]
         if not _lost_nothing(sound, loaded, limits):
             loaded = [None] * len(some)
@@ -59,7 +61,7 @@ def parse_each(payloads: Sequence[bytes], limits: Limits) -> list[Any]:
     return documents
 
 
-def _loaded(text: bytes) -> Any:
+def _parse_quickly(text: bytes) -> Any:
     try:
         return orjson.loads(text)
     except orjson.JSONDecodeError:
@@ -67,7 +69,7 @@ def _loaded(text: bytes) -> Any:
 
 
 def _lost_nothing(texts: Sequence[bytes], documents: list[Any], limits: Limits) -> bool:
-    """Each text is valid JSON, so no string or bracket reaches from one into the next."""
+    """Runs the checks on the joined texts. That is safe because each is valid JSON, so none ends inside a string."""
     structure = _structure(joined := b" ".join(texts))
     try:
         _check_nesting(structure, limits)
@@ -83,11 +85,13 @@ def _parsed_or_error(payload: bytes, limits: Limits) -> Any:
     try:
         return parse(payload, limits)
     except DecodeError as error:
-        return DecodeError(str(error))  # without its traceback, which holds on to every caller's values
+        return DecodeError(
+            str(error)
+        )  # A copy has no traceback, which would keep the callers' variables alive.
 
 
 def object_end(text: bytes, start: int = 0) -> int:
-    """Where the object that opens at ``start`` closes, for JSON that other bytes follow."""
+    """Finds the end of the object that opens at ``start``, in a payload where other bytes follow the JSON."""
     depth = 0
     for token in _STRING_OR_BRACE.finditer(text, start):
         if token.end() - token.start() == 1:
@@ -98,7 +102,7 @@ def object_end(text: bytes, start: int = 0) -> int:
 
 
 def _structure(text: bytes) -> bytes:
-    """The brackets, braces and colons that stand outside strings."""
+    """Keeps only the brackets, braces and colons that stand outside strings."""
     if b"\\" in text:
         text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = text.translate(None, _NOT_STRUCTURE).replace(b'""', b"")
@@ -119,7 +123,7 @@ def _check_nesting(structure: bytes, limits: Limits) -> None:
 
 
 def _has_long_integer(text: bytes) -> bool:
-    runs = text.translate(_DIGIT_RUNS)
+    runs = text.translate(_DIGITS_AS_ZEROS)
     if _DIGITS_THAT_FIT not in runs:
         return False
     longer = _DIGITS_THAT_FIT + b"0"
@@ -127,7 +131,7 @@ def _has_long_integer(text: bytes) -> bool:
 
 
 def _has_every_key(document: Any, structure: bytes) -> bool:
-    """Each colon is one key. Breadth first, so the search ends before it reaches the numbers."""
+    """Whether the document has a key for each colon of its text. Going breadth first ends before the many numbers."""
     missing = structure.count(b":")
     queue = deque([document])
     while missing and queue:
@@ -142,7 +146,9 @@ def _has_every_key(document: Any, structure: bytes) -> bool:
 
 def _parse_slowly(text: bytes) -> Any:
     try:
-        document = json.loads(text.decode(), object_pairs_hook=_unique_keys, parse_float=_finite_float)
+        document = json.loads(
+            utf8(text, "the JSON"), object_pairs_hook=_unique_keys, parse_float=_finite_float
+        )
         if b"\\u" in text:
             json.dumps(document, ensure_ascii=False).encode()  # Fails on half a surrogate pair.
     except DecodeError:
@@ -179,12 +185,12 @@ def _finite_float(text: str) -> float:
 
 
 def dump(document: Any) -> bytes:
-    """Arrays become nested lists, bytes ``{"b64": ...}``, and NaN and the infinities bare words."""
+    """Writes arrays as nested lists, bytes as ``{"b64": ...}``, and NaN and the infinities without quotes."""
     return orjson.dumps(document, default=_dumpable)
 
 
 def verbatim(value: Any) -> Any:
-    """A part of a request, for ``dump`` to echo whatever numbers it holds."""
+    """Wraps a part of a request so that ``dump`` echoes it, also if it holds NaN or a very large integer."""
     return orjson.Fragment(json.dumps(value, separators=(",", ":")))
 
 
@@ -197,6 +203,7 @@ def array_text(array: np.ndarray, quote_non_finite: bool = False) -> bytes:
         text = text[1:-1]
     if b"null" not in text:
         return text
+    # orjson has written null for each NaN and infinity.
     words = [json.dumps(value) for value in array[~np.isfinite(array)].tolist()]
     pattern = text.replace(b"null", b'"%s"' if quote_non_finite else b"%s")
     return pattern % tuple(word.encode() for word in words)

@@ -1,4 +1,4 @@
-"""Image files as upright RGB ``uint8`` arrays of shape ``[height, width, 3]``."""
+"""Decoding image files with Pillow, to upright RGB ``uint8`` arrays of shape ``[height, width, 3]``."""
 
 from __future__ import annotations
 
@@ -26,6 +26,7 @@ _TURNS = {
 
 
 def image_kind(data: bytes) -> str | None:
+    """Tells the kind of image from the first bytes of its file. None means that it is not one that we read."""
     if data.startswith(b"\xff\xd8\xff") and data[3:4] >= b"\xc0":
         return "JPEG"
     if data.startswith(b"\x89PNG\r\n\x1a\n"):
@@ -36,7 +37,7 @@ def image_kind(data: bytes) -> str | None:
 
 
 def decode_image(data: bytes, what: str, budget: Budget, least_side: int | None = None) -> np.ndarray:
-    """With ``least_side``, a JPEG comes at 1/2, 1/4 or 1/8 of its size if both sides keep that length."""
+    """With ``least_side``, a JPEG is decoded at 1/2, 1/4 or 1/8 of its size if both sides stay at least that long."""
     kind = image_kind(data)
     if kind is None:
         raise DecodeError(f"{what} is not a JPEG, PNG, WebP or BMP image")
@@ -59,10 +60,10 @@ def encode_png(pixels: np.ndarray) -> bytes:
 
 
 def _load(data: bytes, kind: str, what: str, budget: Budget, least_side: int | None) -> Any:
-    # Not Image.open: it tries other formats, and applies its own size limit in place of the job's.
+    # Image.open is avoided because it tries other formats, and applies its own size limit in place of the job's.
     plugin = _PLUGINS[kind]
     opener = getattr(importlib.import_module(f"PIL.{plugin}ImagePlugin"), f"{plugin}ImageFile")
-    if kind == "WebP" and data[12:16] == b"VP8X":  # Opening already sets the canvas aside.
+    if kind == "WebP" and data[12:16] == b"VP8X":  # Merely opening such a file allocates all its pixels.
         width, height = (int.from_bytes(data[at : at + 3], "little") + 1 for at in (24, 27))
         budget.limits.check_shape((height, width, 3), what)
     with _whole_files_only():
@@ -81,7 +82,7 @@ _lock, _decoding, _was_lenient = threading.Lock(), 0, False
 
 @contextlib.contextmanager
 def _whole_files_only() -> Iterator[None]:
-    """Some libraries tell Pillow to pad a cut file with grey. That stays off until the last thread has decoded."""
+    """Some libraries set a global flag that makes Pillow pad a cut file with grey. This turns it off meanwhile."""
     from PIL import ImageFile
 
     global _decoding, _was_lenient

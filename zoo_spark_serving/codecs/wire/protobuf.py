@@ -1,247 +1,245 @@
-"""Protobuf's binary messages to and from the documents that its JSON mapping gives, so that one reader serves both."""
+"""Reading and writing binary protobuf messages with Google's library, for the Seldon and KServe formats.
+
+Both protocols also have a JSON form. So a binary message is read into the dict that its JSON form would give, and one
+reader serves both. Only bytes and lists of floats differ: for speed, they stay bytes and NumPy arrays.
+
+The library is lenient where a row must be refused. So we declare the fields in other ways that read the same bytes:
+
+- Every field is repeated. Otherwise the library would merge two messages that were put into one row.
+- A map is a list of entries. Otherwise the library would lose their order, by which tensors may go to inputs.
+- Every integer has 64 bits. Otherwise the library would drop the high bits of one that is too large.
+- A string is bytes, because the library's releases and implementations treat invalid UTF-8 differently.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import struct
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+import functools
+import math
+import re
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...core.errors import DecodeError, InputError
 from ...core.tensors import Limits
-from ..reading import utf8
+from ..reading import BFLOAT16, Budget, text_if_possible, unpack, utf8
+from ..writing import little_endian
 from . import b64
+from .json_tensors import expect, typed
 
-_VARINT, _FIXED64, _SIZED, _FIXED32 = 0, 1, 2, 5
-_FLOATS = {"float": (_FIXED32, "<f4"), "double": (_FIXED64, "<f8")}
-_INTEGERS = ("bool", "int32", "int64", "uint32", "uint64")
-_LONGEST_VARINT = 10
-_EXACT_IN_DOUBLE = 2**53
-
-
-class ProtoField(NamedTuple):
-    name: str
-    kind: str | Mapping[int, ProtoField]
-    """A message's fields, a scalar type, ``Value``, ``ListValue``, ``Struct``, or ``unread`` to get the bytes."""
-    repeated: bool = False
-    is_map: bool = False
-    enum: Mapping[int, str] | None = None
-
-
-Schema = Mapping[int, ProtoField]
-
-
-def map_field(name: str, values: str | Schema) -> ProtoField:
-    return ProtoField(name, {1: ProtoField("key", "string"), 2: ProtoField("value", values)}, True, True)
-
-
-_WELL_KNOWN: dict[str, Schema] = {
+_NUMBERS = {"bool": "bool", "int64": "int64", "uint64": "uint64", "float": "float32", "double": "float64"}
+_NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+_INTEGER = re.compile(r"-?[0-9]{1,20}")
+# The messages of google/protobuf/struct.proto, which hold any JSON value.
+_JSON_MESSAGES = {
     "Value": {
-        1: ProtoField("null", "int32"),
-        2: ProtoField("number", "double"),
-        3: ProtoField("string", "string"),
-        4: ProtoField("bool", "bool"),
-        5: ProtoField("struct", "Struct"),
-        6: ProtoField("list", "ListValue"),
+        1: "int64 null",
+        2: "double number",
+        3: "string text",
+        4: "bool flag",
+        5: "Struct dict",
+        6: "ListValue list",
     },
-    "ListValue": {1: ProtoField("values", "Value", repeated=True)},
-    "Struct": {1: map_field("values", "Value")},
+    "ListValue": {1: "repeated Value values"},
+    "Struct": {1: "map Value values"},
 }
+_VALUE_FIELDS = {int: "number", float: "number", str: "text", bool: "flag", dict: "dict", list: "list"}
 
 
-@dataclass(frozen=True)
-class ProtoReader:
-    limits: Limits
-    what: str
-    strict: bool = False
-    """Refuses unknown fields, which protobuf would skip."""
+class _Field(NamedTuple):
+    name: str
+    kind: str
+    label: str = ""
+    """``repeated``, ``map``, or empty for a field with one value."""
 
-    def message(self, data: bytes | memoryview, schema: Schema, depth: int = 0) -> dict[str, Any]:
-        members: dict[str, Any] = {}
-        for number, wire_type, value in self._fields(memoryview(data)):
-            if (field := schema.get(number)) is not None:
-                self._add(members, field, self._values(field, wire_type, value, depth))
-            elif self.strict:
-                raise self._broken(f"it has the unknown field {number}")
+
+class ProtoSchema:
+    """The messages of one protocol. ``title`` names the protocol in errors.
+
+    ``messages`` gives each message's fields by number, such as ``{"Tensor": {1: "repeated int64 shape"}}``. A field
+    ``"map Value tags"`` maps strings to Values. ``enums`` gives each enum's names by number.
+    """
+
+    def __init__(
+        self, title: str, messages: Mapping[str, Mapping[int, str]], **enums: Mapping[int, str]
+    ) -> None:
+        self.title, self.enums = title, enums
+        self.messages: dict[str, dict[int, _Field]] = {}
+        for message, fields in {**_JSON_MESSAGES, **messages}.items():
+            self.messages[message] = {}
+            for number, declaration in fields.items():
+                field = _Field(*reversed(declaration.split()))
+                if field.label == "map":
+                    entry = {1: _Field("key", "string"), 2: _Field("value", field.kind)}
+                    field = field._replace(kind=f"{field.kind}Entry")
+                    self.messages[field.kind] = entry
+                self.messages[message][number] = field
+
+    def read(self, data: bytes, kind: str, limits: Limits, strict: bool = False) -> dict[str, Any]:
+        """Reads a message of that kind. Fields that the schema lacks are skipped, or refused if ``strict``."""
+        return _Reader(self, limits, strict).parse(data, kind)
+
+    def write(self, document: Mapping[str, Any], kind: str) -> bytes:
+        """The inverse of ``read``. Bytes may also come as base64, and numbers as strings, as they do in JSON."""
+        return self.classes[kind](**self._argument(kind, document)).SerializeToString()
+
+    @functools.cached_property
+    def classes(self) -> dict[str, Any]:
+        """The library's class for each message. A pool of their own keeps them from clashing with a user's."""
+        from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+        file = descriptor_pb2.FileDescriptorProto(name="schema.proto")
+        for name, fields in self.messages.items():
+            message = file.message_type.add(name=name)
+            for number, field in fields.items():
+                added = message.field.add(name=field.name, number=number, label="LABEL_REPEATED")
+                if field.kind in self.messages:
+                    added.type, added.type_name = added.TYPE_MESSAGE, f".{field.kind}"
+                elif field.kind in ("string", "bytes"):
+                    added.type = added.TYPE_BYTES
+                else:
+                    added.type = added.Type.Value(
+                        f"TYPE_{'INT64' if field.kind in self.enums else field.kind.upper()}"
+                    )
+                    added.options.packed = bool(field.label)
+        pool = descriptor_pool.DescriptorPool()
+        pool.AddSerializedFile(file.SerializeToString())
+        return {
+            name: message_factory.GetMessageClass(pool.FindMessageTypeByName(name)) for name in self.messages
+        }
+
+    def _arguments(self, field: _Field, value: Any) -> list[Any]:
+        """Turns a field of a document into the list that the constructor of the library's class takes for it."""
+        if field.label == "map":
+            value = [{"key": key, "value": item} for key, item in value.items()]
+        items = value if field.label else [value]
+        if field.kind in _NUMBERS:
+            return np.asarray(items, _NUMBERS[field.kind]).tolist()
+        return [self._argument(field.kind, item) for item in items]
+
+    def _argument(self, kind: str, value: Any) -> Any:
+        if kind in _JSON_MESSAGES:
+            value = _as_value_message(value) if kind == "Value" else {"values": value}
+        if kind in self.messages:
+            present = (field for field in self.messages[kind].values() if field.name in value)
+            return {field.name: self._arguments(field, value[field.name]) for field in present}
+        if kind in self.enums:
+            return {name: code for code, name in self.enums[kind].items()}.get(value, value)
+        return value.encode(errors="replace") if kind == "string" else bytes_field(value, "bytes")
+
+
+def _as_value_message(value: Any) -> dict[str, Any]:
+    if type(value) is int and float(value) != value:
+        raise InputError(f"protobuf's Value holds doubles, which would change the integer {value}")
+    return {"null": 0} if value is None else {_VALUE_FIELDS[type(value)]: value}
+
+
+class _Reader:
+    """Turns one message into a dict, within the limits. ``depth`` counts the JSON lists and objects around a value."""
+
+    def __init__(self, schema: ProtoSchema, limits: Limits, strict: bool) -> None:
+        from google.protobuf import message, unknown_fields
+
+        self._schema, self._limits, self._strict = schema, limits, strict
+        self._parse_error, self._unknown_fields = message.DecodeError, unknown_fields.UnknownFieldSet
+
+    def parse(self, data: bytes, kind: str) -> dict[str, Any]:
+        try:
+            return self._members(self._schema.classes[kind].FromString(data), kind, 0)
+        except (self._parse_error, RecursionError):  # The pure-Python parser may have no limit on depth.
+            raise self._invalid("it is cut short, damaged or nested too deeply") from None
+
+    def _members(self, message: Any, kind: str, depth: int) -> dict[str, Any]:
+        fields, members = self._schema.messages[kind], {}
+        for unknown in self._unknown_fields(message):  # These include known fields with the wrong wire type.
+            if self._strict or unknown.field_number in fields:
+                raise self._invalid(f"found field {unknown.field_number} with wire type {unknown.wire_type}")
+        for descriptor, items in message.ListFields():
+            field = fields[descriptor.number]
+            if field.label:
+                members[field.name] = self._repeated(field, items, depth)
+            elif len(items) == 1:
+                members[field.name] = self._value(field, items[0], depth)
+            else:
+                raise self._invalid(f"{field.name!r} appears twice")
         return members
 
-    def _add(self, members: dict[str, Any], field: ProtoField, values: list[Any]) -> None:
-        if field.is_map:
-            default = {"string": "", "int32": 0}.get(str(field.kind[2].kind))  # type: ignore[union-attr]
-            members.setdefault(field.name, {})[values[0].get("key", "")] = values[0].get("value", default)
-        elif field.repeated:
-            members.setdefault(field.name, []).extend(values)
-        elif field.name in members:  # Protobuf would merge them, and so hide two messages in one row.
-            raise self._broken(f"{field.name!r} appears twice")
-        else:
-            members[field.name] = field.enum.get(values[0], values[0]) if field.enum else values[0]
-        if field.repeated and len(members[field.name]) > self.limits.max_elements:
-            self.limits.check_shape([len(members[field.name])], repr(field.name))
+    def _repeated(self, field: _Field, items: Any, depth: int) -> Any:
+        if len(items) > self._limits.max_elements:
+            self._limits.check_shape([len(items)], repr(field.name))
+        if field.kind in _NUMBERS:
+            return np.array(items, _NUMBERS[field.kind]) if field.kind in ("float", "double") else list(items)
+        values = [self._value(field, item, depth) for item in items]
+        if field.label != "map":
+            return values
+        default = {"stringEntry": "", "int64Entry": 0}.get(field.kind)
+        return {entry.get("key", ""): entry.get("value", default) for entry in values}
 
-    def _values(self, field: ProtoField, wire_type: int, data: memoryview, depth: int) -> list[Any]:
-        expected = _wire_type(field.kind)
-        if wire_type != expected and not (field.repeated and wire_type == _SIZED):
-            raise self._broken(f"{field.name!r} has wire type {wire_type}, expected {expected}")
-        if expected != _SIZED:
-            return self._numbers(field, data)
-        if not isinstance(field.kind, str):
-            return [self.message(data, field.kind, depth)]
-        if field.kind in _WELL_KNOWN:
-            return [self._json_value(field.kind, data, depth + (field.kind != "Value"))]
-        if field.kind == "string":
-            return [utf8(bytes(data), f"{field.name!r} of the {self.what}")]
-        return [b64.encode(bytes(data)) if field.kind == "bytes" else data]
+    def _value(self, field: _Field, item: Any, depth: int) -> Any:
+        if field.kind in _JSON_MESSAGES:
+            return self._json_value(item, field.kind, depth + (field.kind != "Value"))
+        if field.kind in self._schema.messages:
+            return self._members(item, field.kind, depth)
+        if field.kind in self._schema.enums:
+            return self._schema.enums[field.kind].get(item, item)
+        return utf8(item, f"{field.name!r} of the {self._schema.title}") if field.kind == "string" else item
 
-    def _json_value(self, kind: str, data: memoryview, depth: int) -> Any:
-        if depth > self.limits.max_nesting:
+    def _json_value(self, message: Any, kind: str, depth: int) -> Any:
+        if depth > (most := self._limits.max_nesting):
             raise DecodeError(
-                f"{self.what} is nested more than {self.limits.max_nesting} deep, over the limit (Limits.max_nesting)"
+                f"{self._schema.title} is nested more than {most} deep, over the limit (Limits.max_nesting)"
             )
-        if kind == "Value" and len(data) == 9 and data[0] == 0x11:  # a number, as most are
-            return _whole_if_it_is(struct.unpack_from("<d", data, 1)[0])
-        members = self.message(data, _WELL_KNOWN[kind], depth)
+        members = self._members(message, kind, depth)
         if kind != "Value":
             return members.get("values", [] if kind == "ListValue" else {})
         if len(members) != 1:
-            raise self._broken(f"expected a Value of one kind, got {list(members)}")
-        return None if "null" in members else members.popitem()[1]
+            raise self._invalid(f"expected a Value of one kind, got {list(members)}")
+        name, value = members.popitem()
+        if name == "number" and value.is_integer() and abs(value) < 2**53 and str(value) != "-0.0":
+            return int(value)  # The JSON form writes a whole number without a point.
+        return None if name == "null" else value
 
-    def _numbers(self, field: ProtoField, data: memoryview) -> list[Any]:
-        if field.kind in _INTEGERS:
-            return self._varints(field, np.frombuffer(data, np.uint8)).astype(str(field.kind)).tolist()
-        dtype = np.dtype(_FLOATS[str(field.kind)][1])
-        if len(data) % dtype.itemsize:
-            raise self._broken(f"{field.name!r} has {len(data)} bytes, not a multiple of {dtype.itemsize}")
-        self.limits.check_shape([len(data) // dtype.itemsize], repr(field.name))
-        return np.frombuffer(data, dtype).tolist()
-
-    def _varints(self, field: ProtoField, codes: np.ndarray) -> np.ndarray:
-        is_last = codes < 0x80
-        self.limits.check_shape([int(np.count_nonzero(is_last))], repr(field.name))
-        if is_last.all():
-            return codes
-        ends = np.flatnonzero(is_last) + 1
-        sizes = np.diff(ends, prepend=0)
-        if not is_last[-1] or sizes.max() > _LONGEST_VARINT:
-            raise self._broken(f"{field.name!r} holds a number without an end")
-        values = np.zeros(len(ends), np.uint64)
-        for place in range(sizes.max()):
-            longer = sizes > place
-            digits = codes[(ends - sizes)[longer] + place] & 0x7F
-            values[longer] |= digits.astype(np.uint64) << np.uint64(7 * place)
-        # A cast would drop the high bits in silence.
-        wide = values.view(np.int64) if field.kind == "int32" else values
-        if field.kind in ("int32", "uint32") and (wide.astype(str(field.kind)) != wide).any():
-            raise self._broken(f"{field.name!r} holds a number that does not fit {field.kind}")
-        return values
-
-    def _fields(self, data: memoryview) -> Iterator[tuple[int, int, memoryview]]:
-        end = 0
-        while end < len(data):
-            tag, start = self._varint(data, end)
-            number, wire_type = divmod(tag, 8)
-            if not number or wire_type not in (_VARINT, _FIXED64, _SIZED, _FIXED32):
-                raise self._broken(f"found field {number} with wire type {wire_type}")
-            if wire_type == _SIZED:
-                size, start = self._varint(data, start)
-                end = start + size
-            else:
-                end = (
-                    self._varint(data, start)[1]
-                    if wire_type == _VARINT
-                    else start + (8 if wire_type == _FIXED64 else 4)
-                )
-            if end > len(data):
-                raise self._broken(
-                    f"it is cut short: field {number} needs {end - start} bytes, {len(data) - start} remain"
-                )
-            yield number, wire_type, data[start:end]
-
-    def _varint(self, data: memoryview, start: int) -> tuple[int, int]:
-        if start < len(data) and data[start] < 0x80:
-            return data[start], start + 1
-        value = 0
-        for place, byte in enumerate(data[start : start + _LONGEST_VARINT]):
-            value |= (byte & 0x7F) << 7 * place
-            if byte < 0x80:
-                return value, start + place + 1
-        raise self._broken("it is cut short inside a number")
-
-    def _broken(self, why: str) -> DecodeError:
-        return DecodeError(f"not a valid {self.what}: {why}")
+    def _invalid(self, why: str) -> DecodeError:
+        return DecodeError(f"not a valid {self._schema.title}: {why}")
 
 
-def _whole_if_it_is(number: float) -> float:
-    """As the JSON mapping spells it. Zero keeps its sign."""
-    is_whole = number.is_integer() and abs(number) < _EXACT_IN_DOUBLE and str(number) != "-0.0"
-    return int(number) if is_whole else number
-
-
-def _wire_type(kind: str | Schema) -> int:
-    if not isinstance(kind, str):
-        return _SIZED
-    return _VARINT if kind in _INTEGERS else _FLOATS[kind][0] if kind in _FLOATS else _SIZED
-
-
-def serialize(members: Mapping[str, Any], schema: Schema) -> bytes:
-    """The inverse of ``ProtoReader.message``. Bytes may also come as they are, and numbers as an array."""
-    return b"".join(
-        _field(number, field, members[field.name])
-        for number, field in schema.items()
-        if field.name in members
-    )
-
-
-def _field(number: int, field: ProtoField, value: Any) -> bytes:
-    if field.is_map:
-        value = [{"key": key, "value": item} for key, item in value.items()]
-    elif field.enum:
-        value = {name: code for code, name in field.enum.items()}.get(value, value)
-    items, wire_type = value if field.repeated else [value], _wire_type(field.kind)
-    if wire_type == _SIZED:
-        return b"".join(_sized(number, _content(field.kind, item)) for item in items)
-    if wire_type == _VARINT:
-        packed = b"".join(_as_varint(int(item) % 2**64) for item in items)
-    else:
-        packed = np.asarray(items, _FLOATS[str(field.kind)][1]).tobytes()
-    return _sized(number, packed) if field.repeated else _as_varint(8 * number + wire_type) + packed
-
-
-def _content(kind: str | Schema, value: Any) -> bytes:
-    if not isinstance(kind, str):
-        return serialize(value, kind)
-    if kind in _WELL_KNOWN:
-        return serialize(_as_value(value) if kind == "Value" else {"values": value}, _WELL_KNOWN[kind])
-    if isinstance(value, bytes):
-        return value
-    return value.encode(errors="replace") if kind == "string" else b64.decode(value)
-
-
-def _as_value(value: Any) -> dict[str, Any]:
-    if type(value) is int and float(value) != value:
-        raise InputError(f"protobuf's Value holds doubles, which would change the integer {value}")
-    kinds = {int: "number", float: "number", str: "string", bool: "bool", dict: "struct", list: "list"}
-    return {"null": 0} if value is None else {kinds[type(value)]: value}
-
-
-def _sized(number: int, content: bytes) -> bytes:
-    return _as_varint(8 * number + _SIZED) + _as_varint(len(content)) + content
-
-
-def _as_varint(value: int) -> bytes:
-    digits = bytearray()
-    while value >= 0x80:
-        digits.append(value & 0x7F | 0x80)
-        value >>= 7
-    return bytes([*digits, value])
-
-
-def unwrapped(payload: bytes) -> bytes:
-    """The message, also from base64. Any that holds data has a control byte, which base64 has not."""
+def message_in(payload: bytes) -> bytes:
+    """Undoes base64, if the payload is that. A message with data has a control byte, so it never looks like base64."""
     with contextlib.suppress(DecodeError):
         if len(b64.head(payload)) > 3:
             return b64.decode(payload)
     return payload
+
+
+def bytes_field(value: Any, what: str) -> bytes:
+    """Reads a bytes field of either form. The JSON form has base64."""
+    return value if type(value) is bytes else b64.decode(expect(value, str, what), what)
+
+
+def integer_field(value: Any) -> Any:
+    """Reads an integer field of either form. The JSON form has a string for a 64-bit integer."""
+    return int(value) if type(value) is str and _INTEGER.fullmatch(value) else value
+
+
+def repeated_field(items: Any, dtype: str, what: str, budget: Budget) -> np.ndarray:
+    """Reads a repeated field of either form as a tensor's values."""
+    if isinstance(items, np.ndarray):
+        budget.spend(items.shape, what)
+        return items
+    expect(items, list, what)
+    if dtype == "object":
+        budget.spend([len(items)], what)
+        return text_if_possible([bytes_field(item, f"each of {what}") for item in items])
+    if dtype in (
+        "float16",
+        BFLOAT16,
+    ):  # Protobuf has no such types, so they come as the integers of their bits.
+        bits = typed(items, "uint16", what, budget)
+        return unpack(little_endian(bits), dtype, [bits.size], what, Budget(budget.limits))
+    if not dtype.startswith("float"):
+        items = [integer_field(item) for item in items]
+    elif str in set(map(type, items)):  # The JSON form has strings for NaN and the infinities.
+        items = [_NON_FINITE.get(item, item) if type(item) is str else item for item in items]
+    return typed(items, dtype, what, budget)

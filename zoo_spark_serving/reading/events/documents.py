@@ -6,7 +6,7 @@ import itertools
 from dataclasses import dataclass
 from typing import Any
 
-from ...codecs.reading import without_bom
+from ...codecs.reading import as_utf8
 from ...codecs.wire import json_text
 from ...codecs.wire.explain import CONFLUENT_FRAME, looks_like
 from ...core.errors import DecodeError, InputError
@@ -49,7 +49,7 @@ class DocumentReader:
             self.limits.check_bytes(len(payload))
             if self._schemas and self.is_framed(payload):
                 event = self._schemas.read(payload)
-            elif without_bom(payload).lstrip()[:1] in (b"{", b"["):
+            elif as_utf8(payload).lstrip()[:1] in (b"{", b"["):
                 event = json_text.parse(payload, self.limits)
             else:
                 advice = "; give schema_registry (--schema-registry)" * bool(CONFLUENT_FRAME.match(payload))

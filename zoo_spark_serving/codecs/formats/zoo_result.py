@@ -1,37 +1,43 @@
-"""``zoo-result``: what Zoo's server answers, as Arrow, text or ``topN`` pairs."""
+"""``zoo-result``: the answers of Analytics Zoo Cluster Serving, which we write as replies and can also read.
+
+A result holds one instance's outputs, in one of three forms:
+
+- The base64 of an Arrow stream, with a record batch for each output and the columns ``data`` and ``shape``.
+- Text such as ``{"data":[0.5,0.25],"shape":[2]}`` for each output, with nothing between the outputs.
+- The best classes with their scores, such as ``[[903,0.13][12,0.09]]``, with no comma between the pairs.
+"""
 
 from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from ....core.errors import ConfigError, DecodeError, InputError
-from ....core.tensors import Tensors
-from ...base import Answer, Codec, DecodeOptions, Request
-from ...reading import Budget, checked_shape, reshape, show, without_bom
-from ...wire import b64, json_text
-from ...wire.arrow_ipc import Stream, write_stream
-from ...wire.arrow_values import to_tensor
-from ...wire.json_tensors import dense, expect, flatten, named_tensors, typed
-from ...writing import Arrays, as_float32, fits_float, instances_of, stacked
-from ..base import Format
+from ...core.errors import ConfigError, DecodeError, InputError
+from ...core.tensors import Tensors
+from ..base import Answer, Codec, DecodeOptions, Request
+from ..reading import Budget, as_utf8, checked_shape, reshape, show
+from ..wire import b64, json_text
+from ..wire.arrow_ipc import Stream, write_stream
+from ..wire.json_tensors import dense, expect, flatten, named_tensors, typed
+from ..writing import Arrays, as_float32, fits_float, instances_of, stacked
+from .arrow import to_tensor
+from .base import Format
 
 SCHEMAS = {
     dtype: pa.schema([("data", dtype), ("shape", "int32")])
     for dtype in ("float32", "int64", "uint64", "float64")
 }
 """Zoo's server writes only the first. Its Python clients read any of them."""
-FAILED = b"NaN"
+_FAILED = b"NaN"  # This is Zoo's whole answer for a request that failed.
 _AS_TEXT = re.compile(rb'\s*(NaN\s*$|\{value=|\[\[[^\[\]]*\]\[|\{\s*"data"\s*:\s*\[[^{]*\}\s*\{)')
 _FORM = re.compile(r"arrow|client|text|topN\(([1-9]\d*)\)")
 _RESULT_START = re.compile(r'\s*(\{value=|\{\s*"(value|data)"|\[\[\d|"?/////|NaN$)')
-_MOST_WRAPPINGS = 4
+_MOST_WRAPPINGS = 4  # A result that is quoted or wrapped more often than this is refused.
 
 
 @dataclass(frozen=True)
@@ -52,15 +58,15 @@ class ZooResultCodec(Format):
     def recognise_response(self, document: dict[str, Any]) -> Codec | None:
         keys, rows = document.keys(), document.get("predictions")
         if keys == {"predictions"}:
-            return self if type(rows) is list and rows and is_result_string(rows[0]) else None
-        is_result = keys == {"data", "shape"} or (keys == {"value"} and is_result_string(document["value"]))
+            return self if type(rows) is list and rows and _is_result_string(rows[0]) else None
+        is_result = keys == {"data", "shape"} or (keys == {"value"} and _is_result_string(document["value"]))
         return self if is_result else None
 
     def recognise_text(self, text: bytes, takes_text: bool) -> Codec | None:
         return self if not takes_text and _AS_TEXT.match(text) else None
 
     def decode(self, payload: bytes, options: DecodeOptions) -> Request:
-        text, budget = without_bom(payload), Budget(options.limits)
+        text, budget = as_utf8(payload), Budget(options.limits)
         if not re.match(rb'\s*\{\s*"predictions"', text):
             return Request([_result(text, budget)])
         predictions = expect(json_text.parse(text, options.limits)["predictions"], list, "'predictions'")
@@ -73,7 +79,7 @@ class ZooResultCodec(Format):
             left_out=len(predictions) - len(wanted),
         )
 
-    def encode(self, tensors: Mapping[str, np.ndarray]) -> str:
+    def encode(self, tensors: Arrays) -> str:
         if self.form.startswith("topN"):
             return _top_text(tensors, int(self.form[5:-1]))
         if self.form == "client":
@@ -85,7 +91,7 @@ class ZooResultCodec(Format):
 
     def reply(self, answer: Answer) -> bytes:
         if answer.error is not None:
-            return FAILED
+            return _FAILED
         instances = instances_of(answer)
         if self.form == "client" and len(instances) != 1:
             instances = [stacked(instances)]
@@ -93,7 +99,7 @@ class ZooResultCodec(Format):
         return values[0].encode() if len(values) == 1 else json_text.dump({"predictions": values})
 
 
-def is_result_string(value: Any) -> bool:
+def _is_result_string(value: Any) -> bool:
     return type(value) is str and _RESULT_START.match(value) is not None
 
 
@@ -103,11 +109,11 @@ def result_text(outputs: Arrays) -> str:
 
 
 def _result(text: bytes, budget: Budget, wrappings: int = 0) -> Tensors:
-    """One instance's outputs. The HTTP front end has wrapped them in several ways over time."""
+    """Reads one instance's outputs. Zoo's HTTP front end has wrapped them in several ways, which are undone first."""
     bare = text.strip()
     if wrappings > _MOST_WRAPPINGS:
         raise DecodeError("Zoo result is quoted more often than any Zoo server quotes it")
-    if bare == FAILED:
+    if bare == _FAILED:
         raise DecodeError("the server marked this record as failed (NaN); no reason is carried")
     if bare == b"[]":
         raise DecodeError("the client had no result for this record yet ([])")
@@ -142,7 +148,7 @@ def _text_outputs(text: bytes, budget: Budget) -> list[np.ndarray]:
             raise DecodeError(f"{what} needs the keys 'data' and 'shape', found {show(list(part))}")
         shape = checked_shape(part["shape"], what)
         budget.limits.check_shape(shape, what)
-        # Java prints every float with a point, so bare integers are ours and must stay exact.
+        # Zoo prints every float with a point. Numbers without one are integers that we wrote, and must stay exact.
         is_float = float in flatten(part["data"], what)[1] or not part["data"]
         values = (
             typed(part["data"], "float32", what, budget) if is_float else dense(part["data"], what, budget)
@@ -169,13 +175,13 @@ def _arrow_outputs(payload: bytes, budget: Budget) -> list[np.ndarray]:
 
 
 def _shaped(values: np.ndarray, shape: tuple[int, ...], what: str) -> np.ndarray:
-    """The shape column is as long as the data, so a rank above the element count arrives cut."""
+    """Zoo cuts off a shape that has more axes than the output has values. Such an output stays a flat vector."""
     is_cut = len(shape) == values.size and math.prod(shape) != values.size
     return values if is_cut else reshape(values, shape, what)
 
 
 def _for_client(outputs: Arrays) -> str:
-    """All outputs share one column, which gets the first type that changes none of their values."""
+    """All outputs share the column ``data``, so it gets the first type that changes none of their values."""
     advice = "for a client of your own, use reply='zoo-result:text'"
     if not outputs:
         raise InputError(f"Zoo's client cannot read an answer without any output; {advice}")
@@ -206,7 +212,7 @@ def _as_arrow(outputs: list[np.ndarray], dtype: str) -> str:
 
 def _batch(output: np.ndarray, schema: pa.Schema) -> pa.RecordBatch:
     shape = list(output.shape) if output.size else []
-    while len(shape) > output.size:
+    while len(shape) > output.size:  # The column has one row for each value, and the shape must fit in it.
         shape.remove(1)
     sizes = pa.concat_arrays([pa.array(shape, pa.int32()), pa.nulls(output.size - len(shape), pa.int32())])
     return pa.record_batch([pa.array(output.reshape(-1)), sizes], schema=schema)

@@ -1,1 +1,0 @@
-"""The Open Inference Protocol of KServe, Triton and MLServer."""

@@ -1,1 +1,0 @@
-"""Seldon Core's v1 message."""

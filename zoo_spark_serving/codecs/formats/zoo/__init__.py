@@ -1,1 +1,0 @@
-"""The formats of Analytics Zoo Cluster Serving."""
