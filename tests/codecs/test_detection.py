@@ -101,3 +101,18 @@ def test_raw_takes_its_shape_from_the_signature():
 def test_the_size_limit_counts_bytes():
     with pytest.raises(DecodeError, match="8 bytes, over the limit"):
         decode("éééé", "text", limits=Limits(max_payload_bytes=7))
+
+
+def test_only_a_byte_order_mark_makes_a_payload_utf16_or_utf32():
+    for encoding in ("utf-8-sig", "utf-16", "utf-32"):
+        assert decode("ça".encode(encoding), inputs=TEXT)[0]["0"].item() == "ça"
+    assert decode("a\0b\0", inputs=TEXT)[0]["0"].item() == "a\0b\0"
+
+
+def test_binary_data_may_start_like_utf16():
+    payload = b"\xff\xfe\x00\xd8" * 3
+    assert decode(payload, inputs={"b": TensorSpec("bytes")})[0]["0"].item() == payload
+    with pytest.raises(UnknownFormatError, match="12 bytes of binary"):
+        decode(payload, inputs=NUMBERS)
+    with pytest.raises(DecodeError, match="not valid UTF-16"):
+        decode(payload, inputs=TEXT)

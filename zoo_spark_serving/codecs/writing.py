@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ..core.columns.casting import cast_numbers
 from ..core.errors import InputError
 from ..core.tensors import show_shape
 from .base import Answer
@@ -54,15 +55,13 @@ def items_as_bytes(array: np.ndarray) -> list[bytes]:
 
 def fits_float(array: np.ndarray, dtype: type) -> bool:
     """Whether the values are numbers, and no integer among them changes as ``dtype``."""
-    if array.dtype.kind not in "iu":
-        return array.dtype.kind in "bf"
-    large = array[np.abs(array.astype(np.float64)) >= 2**24]  # Even float32 holds every smaller integer.
-    return large.astype(dtype).tolist() == large.tolist()
+    if array.dtype.kind in "iu":
+        return cast_numbers(array, np.dtype(dtype))[1] is None
+    return array.dtype.kind in "bf"
 
 
 def as_float32(array: np.ndarray) -> np.ndarray:
-    with np.errstate(over="ignore"):
-        return array.astype(np.float32)
+    return cast_numbers(array, np.dtype(np.float32))[0]
 
 
 def instances_of(answer: Answer, holds_nulls: bool = False) -> list[dict[str, np.ndarray]]:

@@ -1,7 +1,11 @@
 """Seldon's and KServe's binary messages, against the protobuf library."""
 
+import functools
 import json
 import math
+import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -159,3 +163,60 @@ def test_limits():
             zs.decode(payload, limits=zs.Limits(max_elements=9))
     with pytest.raises(zs.DecodeError, match="nested more than 3"):
         zs.decode(seldon_message({"data": {"ndarray": [[[[1]]]]}}), limits=zs.Limits(max_nesting=3))
+
+
+def field(number, content):
+    assert len(content) < 128
+    return bytes([8 * number + 2, len(content)]) + content
+
+
+def kserve_input(datatype, contents, shape=b"\x18\x01"):
+    return field(5, field(1, b"x") + field(2, datatype) + shape + field(5, contents))
+
+
+def test_the_keys_of_an_object_keep_their_order():
+    """Tensors go to the inputs by position where no name matches, and the library's own maps have no order."""
+    tensors = {name: np.array([1.5]) for name in "zyaqmbx"}
+    assert list(zs.decode(zs.encode(tensors, "seldon-protobuf"))[0]) == list(tensors)
+
+
+def test_numbers_need_not_be_packed():
+    payload = kserve_input(b"FP32", b"".join(b"\x35" + each.tobytes() for each in X[0]), shape=b"\x18\x02")
+    assert zs.decode(payload)[0]["x"].tolist() == [1, 2.5]
+
+
+@pytest.mark.parametrize(
+    ("payload", "message"),
+    [
+        (kserve_input(b"INT32", field(2, b"\x81\x80\x80\x80\x10")), "4294967297, which does not fit int32"),
+        (kserve_input(b"INT32", field(2, b"\x01") + b"\x15\0\0\0\0"), "field 2 with wire type 5"),
+        (field(3, b"\xff") + kserve_input(b"INT32", field(2, b"\x01")), "'id'.*not valid UTF-8"),
+    ],
+    ids=["too large", "wrong wire type", "not text"],
+)
+def test_what_the_library_would_let_through_is_refused(payload, message):
+    with pytest.raises(zs.DecodeError, match=message):
+        zs.decode(payload)
+
+
+def test_objects_may_be_nested_as_deeply_as_the_limit_allows():
+    def request(depth):
+        tag = functools.reduce(lambda inner, _: {"a": inner}, range(depth), 1)
+        document = {"meta": {"tags": {"t": tag}}, "data": {"ndarray": [1]}}
+        _, parsed = read(json.dumps(document), None, DecodeOptions(zs.Limits(max_nesting=99)))
+        return codec_for("seldon-protobuf").reply(Answer([{"0": X}], None, "v", parsed.context))
+
+    assert zs.decode(request(zs.Limits().max_nesting))
+    with pytest.raises(zs.DecodeError, match="nested"):
+        zs.decode(request(zs.Limits().max_nesting + 1), "seldon-protobuf")
+
+
+def test_protobuf_is_imported_late_and_may_be_pure_python():
+    program = """
+import sys, numpy as np, zoo_spark_serving as zs
+assert zs.decode("[1]") and "google.protobuf" not in sys.modules
+for format in ("seldon-protobuf", "kserve-protobuf"):
+    assert zs.decode(zs.encode({"0": np.array([[1, 2.5]])}, format))[0]["0"].tolist() == [[1, 2.5]]
+"""
+    environment = os.environ | {"PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION": "python"}
+    subprocess.run([sys.executable, "-c", program], env=environment, check=True)

@@ -62,16 +62,16 @@ class Format:
         """Reads only what the error reply needs, such as an id, from a request whose tensors cannot be read."""
 
     def recognise_bytes(self, start: PayloadStart) -> Codec | None:
-        """Is asked about a payload that is not a JSON object: first as it is, and then as base64."""
+        """Is called for a payload that is not a JSON object: first with its own bytes, and then as base64."""
 
     def recognise_request(self, document: dict[str, Any]) -> Codec | None:
-        """Is asked about every JSON object."""
+        """Looks for a request. It is called for every JSON object."""
 
     def recognise_response(self, document: dict[str, Any]) -> Codec | None:
-        """Is asked whether a JSON object is a server's response, if it is no request and its keys are no inputs."""
+        """Looks for a server's response. It is called if the object is no request and its keys are not the inputs."""
 
     def recognise_text(self, text: bytes, takes_text: bool) -> Codec | None:
-        """Is asked about what is left, such as JSON with more after it. ``takes_text`` is about the model."""
+        """Is called last, for text that is not one JSON object. ``takes_text`` is True if the model takes strings."""
 
 
 class JsonCodec(Format):

@@ -67,13 +67,8 @@ _PROTO = ProtoSchema(
         },
     },
 )
-_FIRST_BYTES = (
-    b"\x0a",
-    b"\x12",
-    b"\x1a",
-    b"\x22",
-    b"\x2a",
-)  # A binary request starts with one of fields 1 to 5.
+# A binary request starts with one of fields 1 to 5.
+_FIRST_BYTES = (b"\x0a", b"\x12", b"\x1a", b"\x22", b"\x2a")
 _DATATYPE_FIELD = re.compile(
     b"|".join(re.escape(b"\x12%c%b" % (len(name), name.encode())) for name in DTYPES)
 )
@@ -128,9 +123,8 @@ class KServeCodec(JsonCodec):
             name = expect(entry.get("name"), str, "an input's name")
             add(tensors, name, read_tensor(entry, raw, label(name), budget))
         for name in (entry["name"] for entry in entries if has_only_a_length(entry)):
-            if _takes_a_vector(
-                name, list(tensors), options
-            ):  # Then the values are one instance, and not a batch.
+            # For a model that takes a vector, the values are one instance and not a batch.
+            if _takes_a_vector(name, list(tensors), options):
                 tensors[name] = tensors[name][np.newaxis]
         return resolve_contents(Request([tensors], batch_layout(tensors), context=context), options, budget)
 
@@ -282,8 +276,7 @@ def _top_classes(scores: np.ndarray, count: int, name: str) -> np.ndarray:
             f"classification needs scores, but output {name!r} holds {show(scores.ravel().tolist())}"
         )
     rows, is_float = scores.reshape(len(scores), -1), scores.dtype.kind == "f"
-    best = np.argsort(-rows if is_float else ~rows, axis=1, kind="stable")[
-        :, :count
-    ]  # Unlike -, ~ cannot overflow.
+    # Integers are reversed with ~, since negating them could overflow.
+    best = np.argsort(-rows if is_float else ~rows, axis=1, kind="stable")[:, :count]
     pairs = zip(np.take_along_axis(rows, best, 1).flat, best.flat, strict=True)
     return objects([("%f:%d" if is_float else "%d:%d") % pair for pair in pairs], best.shape)

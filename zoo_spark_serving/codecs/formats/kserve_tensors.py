@@ -24,6 +24,7 @@ DTYPES = {
     **{f"{sign}INT{bits}": f"{sign.lower()}int{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)},
 }  # fmt: skip
 _DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
+# The field of ``contents`` that holds each dtype.
 _CONTENTS = {
     "bool": "bool_contents", "object": "bytes_contents", "float32": "fp32_contents", "float64": "fp64_contents",
     **{f"{sign}int{bits}": f"{sign}int_contents" for sign in ("", "u") for bits in (8, 16, 32)},
@@ -56,12 +57,14 @@ def read_tensor(
         return _from_bytes(raw, dtype, shape, what, budget)
     is_base64 = parameter(entry, "content_type", what) == "base64"
     if "data" in entry:
-        values = _listed(entry["data"], dtype, is_base64, what, budget)
+        values = _from_data(entry["data"], dtype, what, budget)
     elif "contents" in entry:
-        values = _contents(entry["contents"], dtype, what, budget)
-        values = _from_base64(values, what) if is_base64 and dtype == "object" else values
+        values = _from_contents(entry["contents"], dtype, what, budget)
     else:
         raise DecodeError(f"{what} has no 'data' or 'contents'")
+    if is_base64 and dtype == "object":
+        items = (b64.decode(item, what) if isinstance(item, str | bytes) else item for item in values.flat)
+        values = np.fromiter(items, object, values.size).reshape(values.shape)
     return _shaped(values, shape, what)
 
 
@@ -105,21 +108,16 @@ def _counts_characters(values: np.ndarray, shape: tuple[int, ...]) -> bool:
     return shape[-1] in lengths or not values.ndim  # A string outside a list cannot have lost its neighbours.
 
 
-def _listed(data: Any, dtype: str, is_base64: bool, what: str, budget: Budget) -> np.ndarray:
+def _from_data(data: Any, dtype: str, what: str, budget: Budget) -> np.ndarray:
     if dtype != "object":
         return typed(data, "float32" if dtype == BFLOAT16 else dtype, what, budget)
     values = dense(data, what, budget)
     if values.size and values.dtype != object:
         raise DecodeError(f"{what} is declared BYTES but holds {show(values.flat[0].item())}")
-    return _from_base64(values, what) if is_base64 else values.astype(object)
+    return values.astype(object)
 
 
-def _from_base64(values: np.ndarray, what: str) -> np.ndarray:
-    items = (b64.decode(item, what) if isinstance(item, str | bytes) else item for item in values.flat)
-    return np.fromiter(items, object, values.size).reshape(values.shape)
-
-
-def _contents(contents: Any, dtype: str, what: str, budget: Budget) -> np.ndarray:
+def _from_contents(contents: Any, dtype: str, what: str, budget: Budget) -> np.ndarray:
     if dtype not in _CONTENTS:
         raise DecodeError(f"{what} is {dtype}, which 'contents' cannot hold; send it as raw bytes")
     field, what = _CONTENTS[dtype], f"contents of {what}"
@@ -162,9 +160,7 @@ def json_entries(tensors: Arrays) -> list[dict[str, Any]]:
     entries = []
     for name, tensor in tensors.items():
         entry, data = _entry(name, tensor), tensor.reshape(-1)
-        if holds_bytes(
-            tensor
-        ):  # A JSON string cannot hold arbitrary bytes, so they are sent as MLServer does.
+        if holds_bytes(tensor):  # JSON cannot hold bytes, so they go as base64 in MLServer's way.
             entry["parameters"], data = {"content_type": "base64"}, map_objects(data, b64.encode)
         entries.append({**entry, "data": data})
     return entries

@@ -24,32 +24,24 @@ from ..reading import BFLOAT16, Budget, add, checked_shape, dtype_for, label, ob
 from ..templates.binary import BinaryTemplate
 from ..wire import json_text
 from ..wire.explain import expect_file
-from ..wire.json_tensors import expect
 from ..writing import Arrays, bare_outputs, holds_bytes, is_unnamed, little_endian, only
 from .base import Format, PayloadStart
 
-_SIZED_DTYPES = [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)] + [
-    "float16",
-    "float32",
-    "float64",
-]
-
+_INTEGERS = [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
 _NDLIST_MAGIC = b"\x00\x04NDAR"
-_NDLIST_NAMES = {dtype: dtype.upper() for dtype in (*_SIZED_DTYPES, BFLOAT16)} | {
-    "bool": "BOOLEAN",
-    "object": "STRING",
-}
-_NDLIST_DTYPES = {name: dtype for dtype, name in _NDLIST_NAMES.items()} | {"BOOL": "bool"}
+_NDLIST_DTYPES = {dtype.upper(): dtype for dtype in (*_INTEGERS, "float16", "float32", "float64", BFLOAT16)}
+_NDLIST_DTYPES |= {"BOOL": "bool", "BOOLEAN": "bool", "STRING": "object"}
+_NDLIST_NAMES = {dtype: name for name, dtype in _NDLIST_DTYPES.items()}
 
 _MAX_NPY_HEADER_BYTES = 10_000 + 12  # NumPy refuses a longer header. The 12 bytes stand before it.
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, OverflowError, OSError)
 
-# safetensors writes float32 as F32, uint8 as U8, and so on.
-_SAFETENSORS_NAMES = {dtype: dtype[0].upper() + re.sub(r"\D", "", dtype) for dtype in _SIZED_DTYPES} | {
-    "bool": "BOOL",
-    BFLOAT16: "BF16",
-}
-_SAFETENSORS_DTYPES = {name: dtype for dtype, name in _SAFETENSORS_NAMES.items()}
+_SAFETENSORS_DTYPES = {
+    "BOOL": "bool", "BF16": BFLOAT16, "F16": "float16", "F32": "float32", "F64": "float64",
+    "I8": "int8", "I16": "int16", "I32": "int32", "I64": "int64",
+    "U8": "uint8", "U16": "uint16", "U32": "uint32", "U64": "uint64",
+}  # fmt: skip
+_SAFETENSORS_NAMES = {dtype: name for name, dtype in _SAFETENSORS_DTYPES.items()}
 _METADATA = "__metadata__"
 
 
@@ -215,7 +207,8 @@ class NpzCodec(TensorListCodec):
 
     def read(self, data: bytes, budget: Budget) -> Tensors:
         tensors: Tensors = {}
-        for position, (name, content) in enumerate(_members(data, budget)):
+        for position, (name, content) in enumerate(_npz_members(data, budget)):
+            # NumPy calls the arrays that were given no name arr_0, arr_1, and so on.
             own_name = str(position) if re.fullmatch(r"arr_\d+", name) else name
             add(tensors, own_name, _read_npy(content, label(name), budget))
         return tensors
@@ -229,7 +222,8 @@ class NpzCodec(TensorListCodec):
         return file.getvalue()
 
 
-def _members(data: bytes, budget: Budget) -> list[tuple[str, bytes]]:
+def _npz_members(data: bytes, budget: Budget) -> list[tuple[str, bytes]]:
+    """Returns each npy file in the archive, with its name. All sizes are checked before any is decompressed."""
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             members = archive.infolist()
@@ -306,7 +300,7 @@ def _write_npy(tensor: np.ndarray) -> bytes:
 
 
 class SafetensorsCodec(TensorListCodec):
-    """The safetensors library is not used, since it refuses bfloat16 for NumPy and loses the tensors' order."""
+    """Tensors may go to the inputs by position. The library loses their order, so we restore it, and write the file."""
 
     name = title = "safetensors"
     template = BinaryTemplate
@@ -314,24 +308,21 @@ class SafetensorsCodec(TensorListCodec):
     magic = re.compile(rb'.{4}\0{4}\{\s*["}]', re.DOTALL)
 
     def read(self, data: bytes, budget: Budget) -> Tensors:
-        start = 8 + struct.unpack_from("<Q", data)[0]
-        if start > len(data):
-            raise DecodeError(f"safetensors header declares {start - 8} bytes, {len(data) - 8} remain")
-        header = expect(json_text.parse(data[8:start], budget.limits), dict, "the safetensors header")
+        import safetensors
+
+        try:
+            entries = dict(safetensors.deserialize(data))
+        except safetensors.SafetensorError as error:
+            raise DecodeError(
+                f"safetensors file is cut short or damaged, or bytes follow it: {error}"
+            ) from None
+        header = json_text.parse(data[8 : 8 + int.from_bytes(data[:8], "little")], budget.limits)
         header.pop(_METADATA, None)
-        spans = {name: _span(entry, label(name)) for name, entry in header.items()}
-        body, at = memoryview(data)[start:], 0
         tensors: Tensors = {}
-        for name in sorted(spans, key=spans.__getitem__):
-            begin, end = spans[name]
-            if begin != at or end > len(body):
-                raise DecodeError(
-                    f"{label(name)} lies at bytes {begin} to {end}, but should start at {at} "
-                    f"and end by {len(body)}"
-                )
-            tensors[name], at = _read_safetensor(header[name], body[begin:end], label(name), budget), end
-        if at != len(body):
-            raise DecodeError(f"{len(body) - at} bytes follow the last tensor of the safetensors file")
+        for name in sorted(header, key=lambda name: header[name]["data_offsets"]):
+            entry, what = entries[name], label(name)
+            dtype = dtype_for(entry["dtype"], _SAFETENSORS_DTYPES, what)
+            tensors[name] = unpack(entry["data"], dtype, checked_shape(entry["shape"], what), what, budget)
         return tensors
 
     def encode(self, tensors: Arrays) -> bytes:
@@ -345,32 +336,15 @@ class SafetensorsCodec(TensorListCodec):
         return _write_safetensors({name: each for name, each in outputs.items() if name not in texts}, texts)
 
 
-def _span(entry: Any, what: str) -> tuple[int, int]:
-    span = expect(entry, dict, what).get("data_offsets")
-    if type(span) is not list or [type(each) for each in span] != [int, int] or not 0 <= span[0] <= span[1]:
-        raise DecodeError(f"{what} needs data_offsets [begin, end], found {show(span)}")
-    return span[0], span[1]
-
-
-def _read_safetensor(entry: dict[str, Any], data: memoryview, what: str, budget: Budget) -> np.ndarray:
-    dtype = dtype_for(expect(entry.get("dtype"), str, f"dtype of {what}"), _SAFETENSORS_DTYPES, what)
-    return unpack(data, dtype, checked_shape(entry.get("shape"), what), what, budget)
-
-
 def _write_safetensors(tensors: Arrays, metadata: dict[str, str]) -> bytes:
-    """Keeps the tensors' order, as DJL does, because they may go to the inputs by position."""
     header: dict[str, Any] = {_METADATA: metadata} if metadata else {}
     at = 0
     for name, tensor in tensors.items():
         if tensor.dtype == object or name == _METADATA:
             raise InputError(f"safetensors holds only numbers and booleans, so it cannot hold {name!r}")
-        span = [at, at + tensor.nbytes]
-        header[name] = {
-            "dtype": _SAFETENSORS_NAMES[tensor.dtype.name],
-            "shape": tensor.shape,
-            "data_offsets": span,
-        }
-        at = span[1]
+        dtype, span = _SAFETENSORS_NAMES[tensor.dtype.name], [at, at + tensor.nbytes]
+        header[name] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": span}
+        at += tensor.nbytes
     text = json_text.dump(header)
-    text += b" " * (-len(text) % 8)
+    text += b" " * (-len(text) % 8)  # The data starts at a multiple of 8 bytes.
     return b"".join([struct.pack("<Q", len(text)), text, *map(little_endian, tensors.values())])

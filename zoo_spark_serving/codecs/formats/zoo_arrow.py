@@ -17,7 +17,7 @@ import pyarrow as pa
 
 from ...core.columns.reading import is_list
 from ...core.errors import DecodeError, InputError
-from ...core.tensors import Tensor, Tensors, TensorSpec
+from ...core.tensors import Limits, Tensor, Tensors, TensorSpec
 from ..base import Answer, Codec, DecodeOptions, Request
 from ..contents import is_image, resolve_contents
 from ..reading import Budget, add, checked_shape, label, objects, reshape, sparse, specs_for, utf8
@@ -57,6 +57,7 @@ class ZooArrowCodec(Format):
                 return ZooResultCodec()
             if any(_is_tensor_struct(kind) for kind in stream.schema.types):
                 return self
+            # A request of scalars looks like any table, but Zoo always sends base64 and one row in each batch.
             one_row_each = all(message.rows == 1 for message in stream.messages[1:])
             is_zoo = (
                 start.is_base64 and one_row_each and all(kind in _SCALARS for kind in stream.schema.types)
@@ -73,10 +74,9 @@ class ZooArrowCodec(Format):
             from_scala = _is_from_scala(stream)
             batches = _scala_batches(stream) if from_scala else _client_batches(stream, budget)
             specs = specs_for(stream.schema.names, options)
-            unread = iter(batches)
-            wanted = itertools.islice(unread, options.most_instances)
+            wanted = itertools.islice(batches, options.most_instances)
             instances = [_instance(stream.schema, each, specs, from_scala, budget) for each in wanted]
-            left_out = sum(1 for _ in unread)
+            left_out = sum(1 for _ in batches)
         if not instances:
             raise DecodeError("Arrow stream ends after its schema, without a record batch")
         return resolve_contents(Request(instances, left_out=left_out), options, budget)
@@ -114,21 +114,21 @@ def _check_schema(schema: pa.Schema) -> None:
 
 
 def _client_batches(stream: Stream, budget: Budget) -> Iterator[list[_Values]]:
-    def values(array: pa.Array, name: str) -> np.ndarray:
-        # These values are counted in the payload's budget later, when the tensor gets its shape.
-        return to_tensor(array, label(name), Budget(budget.limits)).reshape(-1)
-
-    # A string beside tensors has four rows like them, of which only the first is not null.
     for batch in stream.batches():
-        yield [
-            {
-                child.name: values(lists.flatten(), name)
-                for child, lists in zip(column.type, column.flatten(), strict=True)
-            }
-            if pa.types.is_struct(column.type)
-            else values(column.slice(0, 1) if column.null_count == len(column) - 1 else column, name)
-            for name, column in zip(batch.schema.names, batch.columns, strict=True)
-        ]
+        columns = zip(batch.schema.names, batch.columns, strict=True)
+        yield [_client_values(column, label(name), budget.limits) for name, column in columns]
+
+
+def _client_values(column: pa.Array, what: str, limits: Limits) -> _Values:
+    def flat(array: pa.Array) -> np.ndarray:
+        # These values are counted in the payload's budget later, when the tensor gets its shape.
+        return to_tensor(array, what, Budget(limits)).reshape(-1)
+
+    if pa.types.is_struct(column.type):
+        children = zip(column.type, column.flatten(), strict=True)
+        return {child.name: flat(lists.flatten()) for child, lists in children}
+    # A string beside tensors has four rows like them, of which only the first is not null.
+    return flat(column.slice(0, 1) if column.null_count == len(column) - 1 else column)
 
 
 def _is_from_scala(stream: Stream) -> bool:
@@ -167,7 +167,7 @@ class _ScalaBatch:
         return self._leaf(kind, what)
 
     def _leaf_of_list(self, kind: pa.DataType, what: str) -> np.ndarray:
-        self._take(2, what)
+        self._take(2, what)  # A list's buffers are its validity and its offsets.
         return self._leaf(kind.value_type, what)
 
     def _leaf(self, kind: pa.DataType, what: str) -> np.ndarray:

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from ...core.columns.casting import cast_numbers
 from ...core.errors import ConfigError, DecodeError, InputError
 from ...core.tensors import Tensors
 from ..base import Answer, Codec, DecodeOptions, Request
@@ -34,6 +35,7 @@ SCHEMAS = {
 }
 """Zoo's server writes only the first. Its Python clients read any of them."""
 _FAILED = b"NaN"  # This is Zoo's whole answer for a request that failed.
+# These results are not valid JSON: NaN, {value=...}, pairs without commas, and several objects in a row.
 _AS_TEXT = re.compile(rb'\s*(NaN\s*$|\{value=|\[\[[^\[\]]*\]\[|\{\s*"data"\s*:\s*\[[^{]*\}\s*\{)')
 _FORM = re.compile(r"arrow|client|text|topN\(([1-9]\d*)\)")
 _RESULT_START = re.compile(r'\s*(\{value=|\{\s*"(value|data)"|\[\[\d|"?/////|NaN$)')
@@ -131,6 +133,7 @@ def _result(text: bytes, budget: Budget, wrappings: int = 0) -> Tensors:
 
 
 def _pairs(pairs: list[Any], budget: Budget) -> Tensors:
+    """Reads the pairs of a topN result. If the classes are names, they cannot share a tensor with the scores."""
     if all(type(pair) is list and len(pair) == 2 and type(pair[0]) is str for pair in pairs):
         return named_tensors(
             {"label": [each[0] for each in pairs], "score": [each[1] for each in pairs]}, budget
@@ -196,14 +199,10 @@ def _for_client(outputs: Arrays) -> str:
 
 
 def _is_exact(output: np.ndarray, dtype: np.dtype) -> bool:
-    if output.dtype.kind == "f":
-        return dtype.kind == "f" and (
-            output.dtype.itemsize <= dtype.itemsize
-            or np.array_equal(as_float32(output), output, equal_nan=True)
-        )
-    if dtype.kind == "f":
-        return fits_float(output, dtype.type)
-    return np.iinfo(dtype).min <= int(output.min()) and int(output.max()) <= np.iinfo(dtype).max
+    cast, changed = cast_numbers(output, dtype)
+    if output.dtype.kind == "f":  # ``cast_numbers`` allows floats to be rounded, and here they must not be.
+        return dtype.kind == "f" and np.array_equal(cast, output, equal_nan=True)
+    return changed is None
 
 
 def _as_arrow(outputs: list[np.ndarray], dtype: str) -> str:

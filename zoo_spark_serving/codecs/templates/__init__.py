@@ -17,9 +17,8 @@ import pyarrow as pa
 from ...core.tensors import Tensors
 from ..base import Codec, DecodeOptions, Layout, Request, is_built_in
 
-_LARGEST_PAYLOAD = (
-    2**20
-)  # No template is learnt from a row of more bytes, since the cost per row is then negligible.
+# No template is learnt from a row of more bytes, since the cost per row is then negligible.
+_LARGEST_PAYLOAD = 2**20
 _CHUNK_BYTES = 2**20  # Rows are matched about this many bytes at a time, so that the copies stay small.
 
 

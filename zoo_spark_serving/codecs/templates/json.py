@@ -152,9 +152,8 @@ def _parse_rows(texts: list[memoryview], parse: _ParseNumbers) -> tuple[np.ndarr
 def _parse_flat(text: bytes | memoryview, parse: _ParseNumbers) -> memoryview | None:
     document = b"".join((b"[", text, _SEPARATOR[:-1], b"]"))
     try:
-        return (
-            parse(document) if document.find(b"[", 1) < 0 else None
-        )  # The parser would flatten a nested array.
+        # The parser would flatten a nested array.
+        return parse(document) if document.find(b"[", 1) < 0 else None
     except _NOT_NUMBERS:
         return None
 
@@ -168,9 +167,8 @@ def _number_parser() -> _ParseNumbers:
 
 
 def _parse_with_orjson(document: bytes) -> memoryview:
-    if document.translate(
-        None, _NUMBER_AND_SPACE + b"[],"
-    ):  # NumPy would turn true, null and "1" into numbers.
+    # NumPy would turn true, null and "1" into numbers.
+    if document.translate(None, _NUMBER_AND_SPACE + b"[],"):
         raise ValueError("not only numbers")
     return np.array(orjson.loads(document), np.float64).ravel().data
 

@@ -27,6 +27,7 @@ from .explain import expect_file
 SCHEMA, DICTIONARY, BATCH, TENSOR = 1, 2, 3, 4
 _FILE_MAGIC = b"ARROW1\0\0"
 _CONTINUATION = b"\xff\xff\xff\xff"
+# The kinds of type that no tensor has, by their numbers in Schema.fbs.
 _REFUSED_TYPES = {
     7: "decimal", 8: "date", 9: "time", 10: "timestamp", 11: "interval", 14: "union", 17: "map",
     18: "duration", 22: "run-end encoded", 25: "list view", 26: "list view",
@@ -35,7 +36,10 @@ _CACHED_SCHEMA_BYTES = 8192  # A larger schema is checked anew in every row, so 
 
 
 class FlatTable:
-    """One FlatBuffers table. Types are given as the codes of ``struct``, and no read leaves the buffer."""
+    """One FlatBuffers table. Types are given as the codes of ``struct``, and no read leaves the buffer.
+
+    A table points at its vtable, which lists the offset of each field. An absent field reads as zero or empty.
+    """
 
     def __init__(self, data: bytes, position: int | None = None) -> None:
         self._data = data

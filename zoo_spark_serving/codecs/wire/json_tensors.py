@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from ...core.columns.casting import cast_numbers
 from ...core.errors import DecodeError
 from ...core.tensors import Tensor, Tensors
 from ..base import Cells
@@ -177,11 +178,9 @@ def _floats(items: list[Any], kinds: set[type], what: str) -> np.ndarray:
 
 
 def _narrowed(values: np.ndarray, dtype: str, what: str) -> np.ndarray:
-    with np.errstate(over="ignore"):
-        narrow = values.astype(dtype)
-    lost = values[np.isinf(narrow) & np.isfinite(values)]
-    if lost.size:
-        raise DecodeError(f"{what} holds {lost[0]}, which does not fit {dtype}")
+    narrow, lost = cast_numbers(values, np.dtype(dtype))
+    if lost is not None:
+        raise DecodeError(f"{what} holds {values[lost][0]}, which does not fit {dtype}")
     return narrow
 
 

@@ -26,9 +26,8 @@ _DEPTH_STEP = bytes(1 if byte in b"[{" else 255 if byte in b"]}" else 0 for byte
 _DIGITS_AS_ZEROS = bytes(48 if 48 <= byte <= 57 else byte if byte in b".-" else 32 for byte in range(256))
 _DIGITS_THAT_FIT = b"0" * 19  # Any positive integer of this many digits fits in 64 bits.
 _STRING_OR_BRACE = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"?|[{}]', re.DOTALL)
-_DEPTH_CHUNK = (
-    2**20
-)  # Nesting is summed over this many brackets at a time, to bound the memory that it takes.
+# Nesting is summed over this many brackets at a time, to bound the memory that it takes.
+_DEPTH_CHUNK = 2**20
 _CHECKED_TOGETHER = (
     128  # If one of this many texts fails the checks, all of them are parsed again one by one.
 )
@@ -85,9 +84,8 @@ def _parsed_or_error(payload: bytes, limits: Limits) -> Any:
     try:
         return parse(payload, limits)
     except DecodeError as error:
-        return DecodeError(
-            str(error)
-        )  # A copy has no traceback, which would keep the callers' variables alive.
+        # A copy has no traceback, which would keep the callers' variables alive.
+        return DecodeError(str(error))
 
 
 def object_end(text: bytes, start: int = 0) -> int:

@@ -29,6 +29,7 @@ from ..writing import little_endian
 from . import b64
 from .json_tensors import expect, typed
 
+# Protobuf's types of number, with NumPy's names for them.
 _NUMBERS = {"bool": "bool", "int64": "int64", "uint64": "uint64", "float": "float32", "double": "float64"}
 _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _INTEGER = re.compile(r"-?[0-9]{1,20}")
@@ -100,9 +101,8 @@ class ProtoSchema:
                 elif field.kind in ("string", "bytes"):
                     added.type = added.TYPE_BYTES
                 else:
-                    added.type = added.Type.Value(
-                        f"TYPE_{'INT64' if field.kind in self.enums else field.kind.upper()}"
-                    )
+                    scalar = "int64" if field.kind in self.enums else field.kind
+                    added.type = getattr(added, f"TYPE_{scalar.upper()}")
                     added.options.packed = bool(field.label)
         pool = descriptor_pool.DescriptorPool()
         pool.AddSerializedFile(file.SerializeToString())
@@ -174,6 +174,7 @@ class _Reader:
         values = [self._value(field, item, depth) for item in items]
         if field.label != "map":
             return values
+        # An entry leaves out a key or a value that is empty or zero.
         default = {"stringEntry": "", "int64Entry": 0}.get(field.kind)
         return {entry.get("key", ""): entry.get("value", default) for entry in values}
 
@@ -232,10 +233,7 @@ def repeated_field(items: Any, dtype: str, what: str, budget: Budget) -> np.ndar
     if dtype == "object":
         budget.spend([len(items)], what)
         return text_if_possible([bytes_field(item, f"each of {what}") for item in items])
-    if dtype in (
-        "float16",
-        BFLOAT16,
-    ):  # Protobuf has no such types, so they come as the integers of their bits.
+    if dtype in ("float16", BFLOAT16):  # Protobuf lacks these types, so their bits come as integers.
         bits = typed(items, "uint16", what, budget)
         return unpack(little_endian(bits), dtype, [bits.size], what, Budget(budget.limits))
     if not dtype.startswith("float"):
