@@ -42,7 +42,8 @@ def _add_fields(message, fields):
             )
 
 
-def _seldon_class():
+def _seldon_classes():
+    """Protobuf 4.24 crashes if the class of an inner message has been garbage collected, so all are kept."""
     file = descriptor_pb2.FileDescriptorProto(
         name="seldon.proto", syntax="proto3", dependency=[struct_pb2.DESCRIPTOR.name]
     )
@@ -58,10 +59,12 @@ def _seldon_class():
             )
     pool = descriptor_pool.Default()
     pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("SeldonMessage"))
+    names = [*_MESSAGES, *(f"Meta.{entry}" for entry in _META_MAPS)]
+    return {name: message_factory.GetMessageClass(pool.FindMessageTypeByName(name)) for name in names}
 
 
-SeldonMessage = _seldon_class()
+_CLASSES = _seldon_classes()
+SeldonMessage = _CLASSES["SeldonMessage"]
 
 
 def seldon_message(document):

@@ -88,7 +88,10 @@ class ProtoSchema:
 
     @functools.cached_property
     def classes(self) -> dict[str, Any]:
-        """The library's class for each message. A pool of their own keeps them from clashing with a user's."""
+        """The library's class for each message. A pool of their own keeps them from clashing with a user's.
+
+        All are kept, since protobuf 4.24 crashes if the class of an inner message has been garbage collected.
+        """
         from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
         file = descriptor_pb2.FileDescriptorProto(name="schema.proto")
