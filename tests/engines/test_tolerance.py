@@ -11,9 +11,9 @@ import torch
 
 import zoo_spark_serving as zs
 from tests.nets import mlp
-from zoo_spark_serving.engines import cpu
+from zoo_spark_serving.engines import tolerance
+from zoo_spark_serving.engines.comparing import Accuracy
 from zoo_spark_serving.engines.onnx import converting, guarded
-from zoo_spark_serving.engines.tolerance import judging, search
 from zoo_spark_serving.models.base import Placement
 from zoo_spark_serving.models.kinds.openvino import has_bf16, openvino
 from zoo_spark_serving.planning.first_rows import FirstRows
@@ -48,12 +48,12 @@ def ranking(monkeypatch):
     """Stands in for the clock: these precisions are the fastest, in this order."""
 
     def rank(*precisions):
-        def candidate(engine, precision, graph, speed, make=search._Candidate):
+        def candidate(engine, precision, graph, speed, make=tolerance._Candidate):
             return make(
                 engine, precision, graph, 9 - precisions.index(precision) if precision in precisions else 1
             )
 
-        monkeypatch.setattr(search, "_Candidate", candidate)
+        monkeypatch.setattr(tolerance, "_Candidate", candidate)
 
     return rank
 
@@ -109,9 +109,11 @@ def test_rows_that_calibrate_do_not_judge(ranking, monkeypatch):
         )
 
     calibrating, judging_rows = set(), set()
-    monkeypatch.setattr(search, "calibrated", noting(search.calibrated, calibrating, list))
     monkeypatch.setattr(
-        search, "judged", noting(search.judged, judging_rows, lambda cases: [b for b, _ in cases])
+        tolerance, "with_static_scales", noting(tolerance.with_static_scales, calibrating, list)
+    )
+    monkeypatch.setattr(
+        Accuracy, "of", noting(Accuracy.of, judging_rows, lambda cases: [b for b, _ in cases])
     )
     ranking("static int8")
     scores(zs.Scorer(convolutions(), engine="onnx", tolerance=0.1), IMAGES)
@@ -148,7 +150,7 @@ def test_a_worker_with_another_cpu_checks_for_itself(ranking, monkeypatch):
     scorer = zs.Scorer(module, engine="onnx", tolerance=0.1)
     scorer.predict(IMAGES)
     recipe, wanted = planner_of(scorer).plan(ONE_COLUMN).recipe, eager(module, IMAGES[:8])
-    monkeypatch.setattr(cpu, "instructions", lambda: frozenset(["another"]))
+    monkeypatch.setattr(tolerance, "cpu_features", lambda: frozenset(["another"]))
     assert 1e-4 < errors(recipe.load(Placement())(batch), wanted).max() < 0.1
     trusted = guarded._trusted_outputs
     monkeypatch.setattr(guarded, "_trusted_outputs", lambda *args: [each * 0.8 for each in trusted(*args)])
@@ -162,11 +164,11 @@ def test_the_error_is_the_worst_rows_and_each_output_counts_alone():
         ({"big": np.float32([[300, 400], [3, 5]])}, 0.2),
         ({"small": np.float32([1.5, 1])}, 0.5),
     ):
-        assert judging.judged(
-            lambda _, change=change: wanted | change, [({}, wanted)]
-        ).worst == pytest.approx(worst)
+        assert Accuracy.of(lambda _, change=change: wanted | change, [({}, wanted)]).worst == pytest.approx(
+            worst
+        )
     for change in {"label": np.array([1, 3])}, {"small": np.float32([1, np.nan])}:
-        assert judging.judged(lambda _, change=change: wanted | change, [({}, wanted)]).worst == np.inf
+        assert Accuracy.of(lambda _, change=change: wanted | change, [({}, wanted)]).worst == np.inf
 
 
 @pytest.mark.parametrize(
@@ -281,6 +283,45 @@ def test_an_openvino_file_neither_wraps_nor_remembers(tmp_path):
     for name, (graph, expected) in graphs.items():
         ov.save_model(graph, tmp_path / f"{name}.xml")
         assert scores(zs.Scorer(tmp_path / f"{name}.xml"), [[10**5, 10**5], [2, 3]]).tolist() == expected
+
+
+INTEGER_GRAPHS = {
+    "product": (lambda ops, x: ops.multiply(x, x), lambda x: x * x),
+    "remainder of a product": (
+        lambda ops, x: ops.floor_mod(ops.multiply(x, x), np.int64(7)),
+        lambda x: x * x % 7,
+    ),
+    "remainder": (lambda ops, x: ops.floor_mod(x, np.int64(1000)), lambda x: x % 1000),
+    "sum": (lambda ops, x: ops.subtract(ops.reduce_sum(x, [1], True), x), lambda x: x[:, ::-1]),
+    "table of ids": (
+        lambda ops, x: ops.gather(np.int64([5, 10**10]), ops.minimum(x, np.int64(1)), 0),
+        lambda x: np.int64([5, 10**10])[np.minimum(x, 1)],
+    ),
+}
+
+
+def integer_graph(make, path):
+    """An OpenVINO file that computes in int64, and gives the result as a float."""
+    ov = openvino()
+    x = ov.opset13.parameter([-1, 2], np.int64)
+    ov.save_model(ov.Model([ov.opset13.convert(make(ov.opset13, x), np.float32)], [x]), path, False)
+    return path
+
+
+@pytest.mark.parametrize("case", INTEGER_GRAPHS)
+def test_int64_arithmetic_that_ends_in_a_float_is_exact_in_an_openvino_file(case, tmp_path):
+    make, plain = INTEGER_GRAPHS[case]
+    scorer = zs.Scorer(integer_graph(make, tmp_path / "net.xml"))
+    for rows in np.int64([[0, 3]]), np.int64([[70_001, 5]]), np.int64([[100_000_001, 70_001], [2, 3]]):
+        assert scores(scorer, rows).tolist() == plain(rows).astype(np.float32).tolist()
+
+
+def test_a_row_that_openvino_cannot_compute_exactly_fails_alone(tmp_path):
+    """The reference implementation has no CumSum of integers."""
+    path = integer_graph(lambda ops, x: ops.cum_sum(ops.multiply(x, x), np.int64(1)), tmp_path / "net.xml")
+    good, bad = zs.Scorer(path).predict(np.int64([[2, 3], [70_001, 3]])).to_pylist()
+    assert good["prediction"] == [4, 13]
+    assert "Multiply may reach integers of 2**24" in bad["error"]["message"]
 
 
 def test_integers_that_openvino_would_cut_go_to_torch():

@@ -18,8 +18,8 @@ from tests.isolation.deadly import INPUTS, expected, outcomes, rows
 from tests.nets import assert_close, mlp, plain
 from zoo_spark_serving.devices import placement
 from zoo_spark_serving.models.base import ModelInfo, Placement
-from zoo_spark_serving.models.kinds.onnx.index_checks import with_index_checks
-from zoo_spark_serving.models.kinds.torch.devices import moved
+from zoo_spark_serving.models.kinds.onnx import with_index_checks
+from zoo_spark_serving.models.kinds.torch.module import moved
 from zoo_spark_serving.planning import local
 
 

@@ -1,8 +1,12 @@
-"""What an engine does: convert a model, and prove on trial batches that the result answers as the model does."""
+"""What an engine must do: convert a model, and show on trial batches that the result answers as the model does."""
 
 from __future__ import annotations
 
+import functools
+import platform
+import re
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Protocol
 
 from ..core.tensors import Tensors
@@ -11,73 +15,89 @@ from ..models.base import Predict, Recipe
 
 @dataclass
 class Trials:
-    """Model inputs: what ``preprocess`` gives."""
+    """The batches on which the driver tries an engine. They have already been through ``preprocess``."""
 
     eager: Predict
-    """The model as it came, whose answers count as right."""
+    """The model in eager torch, whose answers count as right."""
     usual_rows: int
-    """About the size of a worker's batch."""
+    """About how many rows a worker's batch will have."""
     made_up: list[Tensors] = field(default_factory=list)
-    """In several batch sizes and shapes."""
+    """Made-up batches of several sizes and shapes."""
     own: list[Tensors] = field(default_factory=list)
-    """The job's rows, each by itself."""
-    refused: list[Tensors] = field(default_factory=list)
-    """Those of either kind that torch raises on. They are in neither list above."""
+    """One batch for each of a few of the job's rows."""
     sample: list[Tensors] = field(default_factory=list)
-    """With a tolerance: more of the job's rows, in small batches."""
+    """More of the job's rows, in small batches. Only a job with ``tolerance=`` has them."""
+    refused: list[Tensors] = field(default_factory=list)
+    """The batches on which eager torch raised. They are in none of the lists above."""
     answers: dict[int, Any] = field(default_factory=dict)
-    """Of ``eager``, by the ``id`` of a batch in these lists."""
+    """What eager torch answered, by the ``id`` of the batch."""
     exported: Any = None
-    """The graph, once an engine has made it, for the others to use."""
+    """The ONNX graph, kept so that each engine and precision does not export the model again."""
 
     def accept(self, batch: Tensors) -> bool:
-        """Runs torch on a batch that is to join one of the lists, and notes its answer or its refusal."""
+        """Runs eager torch on a new batch, and notes its answer or its refusal. Returns whether it answered."""
         try:
             self.answers[id(batch)] = self.eager(copied(batch))
-        except Exception:
+        except Exception:  # The user's model may raise anything.
             self.refused.append(batch)
         return id(batch) in self.answers
 
 
 @dataclass(frozen=True)
 class Choice:
+    """The recipe that the workers will load, with the words that ``repr(scorer)`` shows about it."""
+
     recipe: Recipe
     report: str
     speed: float = 1.0
-    """As a multiple of eager torch's, where it was timed."""
+    """A multiple of the speed of eager torch, if the engine was timed."""
     is_notable: bool = False
-    """A fallback, or less exact results, which should be seen without setting up logging."""
+    """Whether to log the report as a warning, because it tells of a fallback or of less exact answers."""
     wants_rows: bool = False
-    """It was made without enough of them to use the tolerance."""
+    """There were too few rows to use the tolerance, so the planner should choose again when it has more."""
 
 
 @dataclass(frozen=True)
 class Verified:
+    """A converted model that has passed its engine's comparison with eager torch."""
+
     recipe: Recipe
-    """What the workers will load."""
     measured: str
-    """How far it is from eager torch, in words."""
+    """How far its answers were from those of eager torch, in words."""
     alone: Predict
     """The engine without any fallback to torch, on one thread, as in a Spark task."""
     batch: Tensors = field(default_factory=dict)
-    """One that ``alone`` takes, for ``engine="auto"`` to time it on."""
+    """A batch that ``alone`` answers, on which ``engine="auto"`` times it."""
     takes_most_rows: bool = True
+    """False if the engine would leave most of the job's rows to torch."""
 
 
 class Engine(Protocol):
-    """Either method raises, with the reason, where the engine cannot run this model."""
+    """Both methods raise, with the reason, if the engine cannot run the model."""
 
     name: str
-    """As ``engine=`` and ``repr(scorer)`` spell it."""
+    """The value of ``engine=`` that asks for it."""
     title: str
+    """Its name in messages."""
     precisions: tuple[str | None, ...]
-    """The values of ``precision=`` that it serves. With None among them, ``engine="auto"`` tries it."""
+    """The values of ``precision=`` that it serves. If None is among them, ``engine="auto"`` tries it."""
 
     def convert(self, recipe: Recipe, trials: Trials, precision: str | None, cpu_only: bool) -> Any:
-        """``cpu_only``: it is chosen for its speed on a CPU, so on a GPU it should run the model as it came."""
+        """``cpu_only`` means that it is chosen for its speed on a CPU, so a GPU should run the original model."""
 
     def verify(self, converted: Any, trials: Trials, precision: str | None) -> Verified: ...
 
 
 def copied(batch: Tensors) -> Tensors:
+    """A model may change its inputs, so a batch that is used again is passed as a copy."""
     return {name: tensor.copy() for name, tensor in batch.items()}
+
+
+@functools.cache
+def cpu_features() -> frozenset[str]:
+    """The instruction sets that affect how an engine rounds. If the system lists none, the host's name stands in."""
+    listing = Path("/proc/cpuinfo")
+    if not listing.exists():
+        return frozenset([platform.node()])
+    found = re.findall(r"\b(?:avx|amx|fma|asimd|sve|i8mm|bf16)\w*", listing.read_text().partition("\n\n")[0])
+    return frozenset([platform.machine(), *found])

@@ -1,119 +1,188 @@
-"""How far another engine's answers are from eager torch's, row by row."""
+"""Comparing an engine with eager torch: how far its answers are off, and how fast it is.
+
+``deviation`` is the measure of ``checks/comparing.py``, by which an engine in float32 must agree with torch.
+``Accuracy`` is the relative L2 error, in which users state a ``tolerance``.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import math
+import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
-from ..checks.comparing import NEAR_ZERO, TOLERANCE, Path, differences, usual_size
+from ..checks.comparing import NEAR_ZERO, Difference, Path, differences, usual_size
+from ..checks.comparing import TOLERANCE as TOLERANCE
 from ..core.columns.writing import to_arrow
 from ..core.tensors import Tensors, show_shape
 from ..models.base import Predict
 from ..models.outputs import leaves
 from .base import copied
 
-__all__ = ["TOLERANCE", "Comparison", "EnginePair", "HandedBack", "deviation", "is_finite", "measure"]
-
+WORTH_SWITCHING = 1.1
+"""An engine that is not at least this many times as fast as eager torch is not chosen."""
 _ENOUGH_ROWS = 3
-"""Fewer of a job's rows do not show what a typical output is."""
+"""With fewer of the job's rows than this, made-up batches help to say how large a usual output is."""
+
+Case = tuple[Tensors, Any]
+"""A batch of the job's rows, with what eager torch answers for it."""
 
 
 class HandedBack(Exception):
-    """An engine leaves this batch to eager torch."""
+    """Raised by an engine that leaves this batch to eager torch."""
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """Both engines on one batch. For each output, every row's largest error and largest value."""
+    """How an engine's answer to a batch differs from that of eager torch, for each of the model's outputs."""
 
     batch: Tensors
-    errors: dict[Path, np.ndarray]
-    sizes: dict[Path, np.ndarray]
+    differences: dict[Path, Difference]
 
 
 @dataclass(frozen=True)
 class EnginePair:
+    """Eager torch and another engine, to be run on the same batches."""
+
     eager: Predict
     other: Predict
     known: Mapping[int, Any] = field(default_factory=dict)
-    """As ``Trials.answers``."""
-
-    def compare(self, batch: Tensors) -> Comparison:
-        """Raises ``HandedBack`` where the other engine does."""
-        got = _by_path(self.other(copied(batch)))
-        try:
-            wanted = _by_path(self.known[id(batch)] if id(batch) in self.known else self.eager(copied(batch)))
-        except Exception as error:
-            shapes = ", ".join(show_shape(tensor.shape) for tensor in batch.values())
-            raise ValueError(f"it answers a batch of {shapes} that torch refuses ({error})") from error
-        if _forms(got) != _forms(wanted):
-            raise ValueError("its outputs have other shapes or types than torch's")
-        found = {
-            (*path, *inner): difference
-            for path in wanted
-            for inner, difference in differences(_by_row(wanted[path]), _by_row(got[path])).items()
-        }
-        errors = {path: each.errors for path, each in found.items()}
-        return Comparison(batch, errors, {path: each.sizes for path, each in found.items()})
-
-    def taken(self, batches: Sequence[Tensors]) -> list[Tensors]:
-        """Those that the other engine does not hand back."""
-        found = []
-        for batch in batches:
-            with contextlib.suppress(HandedBack):
-                self.other(copied(batch))
-                found.append(batch)
-        return found
+    """Answers that eager torch has already given, as in ``Trials.answers``."""
+    handed_back: Counter[str] = field(default_factory=Counter)
+    """How often the other engine has given each reason for leaving a batch to torch."""
 
     def compare_taken(self, batches: Sequence[Tensors]) -> list[Comparison]:
-        """Leaves out the batches that are handed back."""
+        """Compares the batches that the other engine answers. Raises if it answers one that torch refuses."""
         comparisons = []
         for batch in batches:
-            with contextlib.suppress(HandedBack):
-                comparisons.append(self.compare(batch))
+            try:
+                comparisons.append(self._compare(batch, self.other(copied(batch))))
+            except HandedBack as reason:
+                self.handed_back[str(reason)] += 1
         return comparisons
+
+    def _compare(self, batch: Tensors, answer: Any) -> Comparison:
+        try:
+            expected = self.known[id(batch)] if id(batch) in self.known else self.eager(copied(batch))
+        except Exception as error:  # The user's model may raise anything.
+            shapes = ", ".join(show_shape(tensor.shape) for tensor in batch.values())
+            raise ValueError(f"it answers a batch of {shapes} that torch refuses ({error})") from error
+        found: dict[Path, Difference] = {}
+        for path, (wanted, got) in _paired(expected, answer).items():
+            columns = to_arrow(_as_rows(wanted), len(wanted)), to_arrow(_as_rows(got), len(got))
+            found |= {(*path, *inner): each for inner, each in differences(*columns).items()}
+        return Comparison(batch, found)
+
+
+def _paired(expected: Any, answer: Any) -> dict[Path, tuple[np.ndarray, np.ndarray]]:
+    """Each output of eager torch beside the engine's. Raises ``ValueError`` unless their shapes and types match."""
+    wanted, got = ({path: np.asarray(leaf) for path, leaf in leaves(each)} for each in (expected, answer))
+    forms = [[(path, leaf.shape, leaf.dtype) for path, leaf in each.items()] for each in (wanted, got)]
+    if forms[0] != forms[1]:
+        raise ValueError("its outputs have other shapes or types than torch's")
+    return {path: (np.atleast_1d(wanted[path]), np.atleast_1d(got[path])) for path in wanted}
+
+
+def _as_rows(output: np.ndarray) -> np.ndarray:
+    return output.reshape(len(output), math.prod(output.shape[1:]))
 
 
 def deviation(comparisons: Sequence[Comparison], like: Sequence[Comparison] = ()) -> float:
-    """The worst row's error, as a share of its largest value. Rows ``like`` these also say what is typical."""
-    worst = 0.0
+    """The worst row's error, as a share of its largest output.
+
+    A row near zero counts as a share of a usual row. The usual row is taken from these comparisons, or from those
+    ``like`` them if it is larger there.
+    """
+
+    def usual(among: Sequence[Comparison], path: Path) -> float:
+        sizes = (each.differences[path].sizes for each in among if path in each.differences)
+        return usual_size(np.concatenate([[], *sizes]))
+
+    worst, tiny = 0.0, float(np.finfo(np.float32).tiny)
     for comparison in comparisons:
-        for path, errors in comparison.errors.items():
-            floor = NEAR_ZERO * max(_typical(comparisons, path), _typical(like, path))
-            sizes = np.maximum(comparison.sizes[path], max(floor, float(np.finfo(np.float32).tiny)))
-            worst = max(worst, float((errors / sizes).max(initial=0)))
+        for path, found in comparison.differences.items():
+            floor = max(NEAR_ZERO * usual(comparisons, path), NEAR_ZERO * usual(like, path), tiny)
+            worst = max(worst, float((found.errors / np.maximum(found.sizes, floor)).max(initial=0)))
     return worst
 
 
 def measure(made_up: list[Comparison], own: list[Comparison]) -> tuple[float, str]:
-    """The worst deviation, and the words for it."""
+    """The worst deviation on made-up batches and on the job's own rows, and the words that report it."""
     worst = max(deviation(made_up), deviation(own, like=made_up if len(own) < _ENOUGH_ROWS else ()))
     inputs = f"made-up inputs and {len(own)} of the rows" if own else "made-up inputs"
     return worst, f"largest deviation from eager torch {worst:.1e} of the largest output per row, on {inputs}"
 
 
-def _typical(comparisons: Sequence[Comparison], path: Path) -> float:
-    return usual_size(np.concatenate([[], *(each.sizes.get(path, []) for each in comparisons)]))
+@dataclass(frozen=True)
+class Accuracy:
+    errors: list[float]
+    """For each row that the engine answered: the L2 norm of its error, over the norm of its float32 output."""
+    same_labels: list[bool]
+    """For each of those rows, whether its top class stayed the same. Empty unless the model gives class scores."""
+
+    @classmethod
+    def of(cls, predict: Predict, cases: Sequence[Case]) -> Accuracy:
+        """A row's error is that of its worst output, so that a large output cannot hide a small one's error."""
+        errors, same_labels = [], []
+        for batch, expected in cases:
+            with contextlib.suppress(HandedBack):
+                outputs = list(_paired(expected, predict(copied(batch))).values())
+                errors += np.max([_relative_errors(*pair) for pair in outputs], axis=0).tolist()
+                wanted, got = outputs[0]
+                if len(outputs) == 1 and _may_be_class_scores(wanted):
+                    same_labels += (got.argmax(axis=1) == wanted.argmax(axis=1)).tolist()
+        return cls(errors, same_labels)
+
+    @property
+    def worst(self) -> float:
+        return max(self.errors, default=math.inf)
+
+    def __str__(self) -> str:
+        labels = f", the same top class in {np.mean(self.same_labels):.0%}" if self.same_labels else ""
+        return f"relative error at most {self.worst:.2g} on {len(self.errors)} of the rows{labels}"
 
 
-def _by_path(output: Any) -> dict[Path, np.ndarray]:
-    return {path: np.asarray(leaf) for path, leaf in leaves(output)}
+def _relative_errors(wanted: np.ndarray, got: np.ndarray) -> np.ndarray:
+    """A wrong integer, or a NaN, is an infinite error."""
+    wanted, got = _as_rows(wanted), _as_rows(got)
+    is_same = (got == wanted).all(axis=1)
+    if wanted.dtype.kind != "f":
+        return np.where(is_same, 0, math.inf)
+    with np.errstate(all="ignore"):
+        ratios = np.linalg.norm(got - (exact := wanted.astype(float)), axis=1) / np.linalg.norm(exact, axis=1)
+    return np.where(is_same, 0, np.where(np.isnan(ratios), math.inf, ratios))
 
 
-def _forms(by_path: dict[Path, np.ndarray]) -> list[Any]:
-    return [(path, leaf.shape, leaf.dtype) for path, leaf in by_path.items()]
-
-
-def _by_row(leaf: np.ndarray) -> pa.Array:
-    count = len(leaf) if leaf.ndim else 1
-    return to_arrow(leaf.reshape(count, math.prod(leaf.shape[1:])), count)
+def _may_be_class_scores(output: np.ndarray) -> bool:
+    """Any vector may be, except an embedding, which has unit length and some negative entries."""
+    if output.ndim != 2 or output.shape[1] < 2:
+        return False
+    return not (np.allclose(np.linalg.norm(output, axis=1), 1, atol=1e-3) and (output < 0).any())
 
 
 def is_finite(output: Any) -> bool:
     return output.dtype.kind != "f" or bool(np.isfinite(output).all())
+
+
+def seconds_per_call(predicts: Sequence[Predict], batch: Tensors) -> list[float]:
+    """The best of three calls of each function, taken in turns and on one thread, as a Spark task runs them."""
+    import torch
+
+    def once(predict: Predict) -> float:
+        copy, started, cpu_started = copied(batch), time.perf_counter(), time.thread_time()
+        predict(copy)
+        # On a busy driver the wall clock would decide by chance, but CPU time is too coarse for a short call.
+        cpu_seconds = time.thread_time() - cpu_started
+        return cpu_seconds if cpu_seconds > 0.02 else time.perf_counter() - started
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        return np.min([[once(predict) for predict in predicts] for _ in range(3)], axis=0).tolist()
+    finally:
+        torch.set_num_threads(threads)

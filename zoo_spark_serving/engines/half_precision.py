@@ -1,4 +1,4 @@
-"""A torch module with its matrix products in 16 bits."""
+"""``precision="bf16"`` and ``"fp16"``: a torch module under autocast, which multiplies matrices in 16 bits."""
 
 from __future__ import annotations
 
@@ -25,7 +25,8 @@ class HalfPrecision:
         return Autocast(recipe, "bfloat16" if precision == "bf16" else "float16")
 
     def verify(self, half: Autocast, trials: Trials, precision: str | None) -> Verified:
-        pair = EnginePair(trials.eager, half.load(Placement()))
+        """The user has asked for this precision, so the deviation is reported and not judged."""
+        pair = EnginePair(trials.eager, half.load(Placement()), trials.answers)
         _, measured = measure(pair.compare_taken(trials.made_up), pair.compare_taken(trials.own))
         return Verified(half, measured, pair.other)
 

@@ -24,7 +24,7 @@ from ..core.secret import SecretValues, current_values
 from ..core.tensors import Tensors
 from ..engines.base import Choice
 from ..engines.choice import choose_engine
-from ..engines.tolerance.search import FEWEST_ROWS
+from ..engines.tolerance import FEWEST_ROWS
 from ..models.base import Package, Placement, Recipe
 from ..models.loaded import LoadedModel, load_model
 from ..models.outages import patiently, suppress_refusals

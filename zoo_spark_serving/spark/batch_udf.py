@@ -28,7 +28,7 @@ from ..core.columns.writing import to_arrow
 from ..core.errors import ConfigError, InputError, ModelError, describe
 from ..core.tensors import show_shape
 from ..models.base import Package
-from ..models.kinds.factory import FactoryModel
+from ..models.kinds.function import FactoryModel
 from ..scoring.cache import Cache
 from .schema import arrow_type, has_arrow_udf
 

@@ -95,6 +95,32 @@ def test_another_flavour_goes_through_pyfunc(tmp_path, signed):
     assert table["prediction"].to_pylist() == [*model.predict(ROWS), None]
 
 
+def test_a_step_before_a_table_model_gets_a_frame_unless_tensors_are_declared(tmp_path):
+    """Earlier releases always gave such a step tensors, and stored that signature in a saved folder."""
+
+    class Total(mlflow.pyfunc.PythonModel):
+        def predict(self, context, model_input):
+            return model_input["a"] + model_input["b"]
+
+    def of_a_frame(frame):
+        return frame.assign(a=frame["a"] * 10)
+
+    def of_tensors(batch):
+        assert type(batch) is dict
+        return batch | {"a": batch["a"] * 10}
+
+    frame = pd.DataFrame({"a": [1.0, 2.0], "b": [3.0, 4.0]})
+    signature = mlflow.models.infer_signature(frame)
+    mlflow.pyfunc.save_model(tmp_path / "m", python_model=Total(), signature=signature, **QUICK)
+    inputs = dict.fromkeys("ab", zs.TensorSpec("float64"))
+    zs.Scorer(tmp_path / "m", trust=True, preprocess=of_tensors, inputs=inputs).save(tmp_path / "saved")
+    for model, step in (tmp_path / "m", of_a_frame), (tmp_path / "saved", None):
+        assert zs.Scorer(model, trust=True, preprocess=step).predict(frame)["prediction"].to_pylist() == [
+            13,
+            24,
+        ]
+
+
 @pytest.mark.parametrize("key", ["inputs", "instances"])
 def test_params_beside_tensors_are_the_rows_error(key):
     requests = [f'{{"{key}": [[1.0, 2.0]], "params": {params}}}' for params in ("{}", '{"scale": 10}')]

@@ -1,4 +1,9 @@
-"""An exported program that also says whether ONNX Runtime's answer to a batch can be trusted."""
+"""Adding checks to an exported program, so that the graph itself says whether its answer to a batch can be trusted.
+
+``SelfChecking`` runs the program's operators one by one, and computes a boolean beside each that ONNX Runtime might
+get wrong. Exporting that module records the checks as part of the graph. So this code runs only once, on the driver,
+and sees no real values.
+"""
 
 from __future__ import annotations
 
@@ -10,18 +15,17 @@ import torch
 from torch.utils import _pytree
 
 from . import operators
-from .formulas import FORMULAS
 from .guarded import LARGEST_ORDINARY
-from .preconditions import FOR_POSITIONS, PRECONDITIONS, within
+from .operators import FORMULAS, POSITION_PRECONDITIONS, PRECONDITIONS, within
 
 
 class SelfChecking(torch.nn.Module):
-    """Returns the program's outputs, flat, and then whether every check beside its operators held."""
+    """Returns the program's outputs as a flat tuple, followed by whether all the checks held."""
 
     def __init__(self, program: Any) -> None:
         super().__init__()
         self.program = program.module()
-        # Told now, since an export sees no values. A mask of -inf is the usual case.
+        # Weights such as a mask of -inf must be found now, since their values are hidden during the export.
         self.extreme_weights = {
             node.target
             for node in self.program.graph.nodes
@@ -34,33 +38,34 @@ class SelfChecking(torch.nn.Module):
             checks.from_rows.add(tensor)
         for name in self.extreme_weights:
             checks.unbounded.add(operator.attrgetter(name)(self.program))
-        outputs = _Replay(self.program, checks).run(inputs)
+        outputs = _CheckingInterpreter(self.program, checks).run(inputs)
         return (*_pytree.tree_leaves(outputs), checks.all_held())
 
 
-class _Marked:
-    """A set of tensors by their memory, so that views and changes in place are followed."""
+class _TensorSet:
+    """A set of tensors that compares their storage, so that a view or an in-place result counts as its base."""
 
     def __init__(self) -> None:
         self._by_address: dict[int, Any] = {}
 
     def add(self, tensor: Any) -> None:
-        self._by_address[tensor.untyped_storage()._cdata] = tensor  # held, or the address could be reused
+        self._by_address[tensor.untyped_storage()._cdata] = tensor  # Keeping it stops the address's reuse.
 
     def __contains__(self, tensor: Any) -> bool:
         return tensor.untyped_storage()._cdata in self._by_address
 
 
 class _Checks:
-    """Which tensors could hold what, and the conditions that follow from it.
+    """Tracks which tensors could hold troublesome values, and collects the conditions that guard them.
 
-    Only ordinary inputs reach the graph. So layers that keep values ordinary need no check, and stay fused.
+    Only ordinary inputs reach the graph. So layers that keep values ordinary need no check, and can still be fused.
     """
 
     def __init__(self) -> None:
-        self.from_rows = _Marked()
-        self.unbounded = _Marked()
-        """Could hold NaN, infinity or values near it."""
+        self.from_rows = _TensorSet()
+        """The tensors that depend on the inputs."""
+        self.unbounded = _TensorSet()
+        """The tensors that could hold NaN, infinity or values near it."""
         self.conditions: list[Any] = []
 
     def require(self, condition: Any) -> None:
@@ -89,7 +94,7 @@ class _Checks:
     def _on_floats(self, name: str, tensor: Any) -> Any:
         if name in operators.KEEP_NAN or tensor not in self.unbounded:
             return None
-        # Sums, because ONNX Runtime's own maximum may drop NaN.
+        # These checks use sums, because ONNX Runtime's maximum may drop a NaN.
         if name in operators.SELECTIONS | operators.SQUASHES:
             return ~tensor.float().sum().isnan()
         return tensor.float().abs().sum() <= LARGEST_ORDINARY
@@ -104,11 +109,11 @@ class _Checks:
             return sum(tensor in self.from_rows for tensor in tensors) > 1
         if name == "div":
             return not (isinstance(arguments[1], int | float) and abs(arguments[1]) > 1e-3)
-        return name not in operators.TAME
+        return name not in operators.STAY_ORDINARY
 
 
-class _Replay(torch.fx.Interpreter):
-    """Runs a graph operator by operator, with the checks beside each and the exact formulas in place."""
+class _CheckingInterpreter(torch.fx.Interpreter):
+    """Runs a graph operator by operator. It adds the checks for each, and uses its formula if it has one."""
 
     def __init__(self, module: Any, checks: _Checks) -> None:
         super().__init__(module)
@@ -132,14 +137,15 @@ class _Replay(torch.fx.Interpreter):
     def _require_preconditions(self, node: Any, name: str, args: Any, kwargs: Any) -> None:
         if name in PRECONDITIONS:
             self.checks.require(PRECONDITIONS[name](*args, **kwargs))
-        if name in FOR_POSITIONS and _positions_are_used(node):
-            self.checks.require(FOR_POSITIONS[name](*args, **kwargs))
+        if name in POSITION_PRECONDITIONS and _positions_are_used(node):
+            self.checks.require(POSITION_PRECONDITIONS[name](*args, **kwargs))
         if name in operators.CASTS:
             self.checks.require(_fits(args[1] if name == "copy" else args[0], node.meta["val"].dtype))
         if name == "_assert_scalar" and _depends_on_values(args[0]):
             self.checks.require(torch.scalar_tensor(args[0], dtype=torch.bool))
 
     def _nested(self, kind: str, *args: Any) -> Any:
+        """Runs an operator that holds a graph of its own, such as a ``no_grad`` block."""
         if kind == "wrap_with_set_grad_enabled":
             return self._run_part(args[1], args[2:])
         if kind == "wrap_with_autocast":
@@ -150,10 +156,10 @@ class _Replay(torch.fx.Interpreter):
         raise ValueError(f"the operators inside its {kind} cannot be checked")
 
     def _run_part(self, part: Any, operands: Any) -> Any:
-        return _Replay(part, self.checks).run(*operands)
+        return _CheckingInterpreter(part, self.checks).run(*operands)
 
     def _both_branches(self, test: Any, if_true: Any, if_false: Any, operands: Any) -> list[Any]:
-        """``torch.cond``. Only the checks of the branch that is taken count."""
+        """Runs both branches of a ``torch.cond``. Only the checks of the branch that is taken count."""
         test = test.bool().all() if torch.is_tensor(test) else torch.scalar_tensor(test, dtype=torch.bool)
         conditions, branches = self.checks.conditions, []
         for part, is_skipped in (if_true, ~test), (if_false, test):
@@ -188,7 +194,7 @@ def _on_integers(name: str, tensor: Any) -> Any:
 
 
 def _fits(source: Any, dtype: torch.dtype) -> Any:
-    """A float that an integer type cannot hold becomes whatever the compiler made of the cast."""
+    """Casting a float to an integer type that cannot hold it is undefined, and each engine gives its own result."""
     if not source.is_floating_point() or dtype.is_floating_point or dtype.is_complex or dtype == torch.bool:
         return None
     return within(source, float(torch.iinfo(dtype).min), float(torch.iinfo(dtype).max + 1))
@@ -199,7 +205,7 @@ def _positions_are_used(node: Any) -> bool:
 
 
 def _depends_on_values(condition: Any) -> bool:
-    """A ``torch._check`` of an ``item()``. Those of shapes are checked before the graph runs."""
+    """Whether an assertion tests a tensor's value. Assertions about shapes are tested before the graph runs."""
     return isinstance(condition, torch.SymBool) and not condition.node.has_hint()
 
 

@@ -1,9 +1,12 @@
-"""The kinds of model. A new one is a file here and an entry in ``KINDS``: see docs/development.md."""
+"""The kinds of model. Each recognises its own objects and files, and turns them into a recipe.
+
+A new kind is a file here and an entry in ``KINDS``: see docs/development.md.
+"""
 
 from ..opening import ModelKind
 from ..saved.folder import SavedFolderKind
 from .djl import DjlKind
-from .function import FunctionKind
+from .function import CallableKind, FunctionKind
 from .huggingface import HuggingFaceKind
 from .mlflow import MlflowKind
 from .onnx import OnnxKind
@@ -12,6 +15,7 @@ from .tabular import TabularKind
 from .torch import TorchKind
 
 KINDS: tuple[ModelKind, ...] = (
+    FunctionKind(),
     SavedFolderKind(),
     DjlKind(),
     MlflowKind(),
@@ -20,6 +24,6 @@ KINDS: tuple[ModelKind, ...] = (
     OnnxKind(),
     OpenVinoKind(),
     TorchKind(),
-    FunctionKind(),
+    CallableKind(),
 )
-"""The first that knows a model gets it. ``TorchKind`` takes any file left, and ``FunctionKind`` any callable."""
+"""The first kind that knows a model gets it. ``TorchKind`` takes any file left, and ``CallableKind`` any callable."""

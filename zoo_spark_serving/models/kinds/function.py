@@ -1,14 +1,20 @@
-"""A function over NumPy batches, or over a pandas DataFrame, as a model."""
+"""Python functions as models: one over NumPy batches, one over a pandas DataFrame, or a factory of functions."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
+import numpy as np
+
 from ...core.columns.frames import frame_of, in_row_order, table_for
 from ...core.columns.table import TableSpec
+from ...core.errors import InputError
+from ...core.tensors import show_shape
 from ..base import ModelInfo, Placement, Predict, Recipe
 from ..binding import caller, fitted_columns, parameters_of
 from ..loaded import refuse_gpu
@@ -17,8 +23,16 @@ from ..options import Model, check_call, check_params, with_params
 
 
 class FunctionKind(ModelKind):
+    """Takes a ``def`` or a ``lambda``. No other kind wants those, so this kind is asked first."""
+
     def open_object(self, model: Any, opener: Opener) -> Recipe | None:
-        """Also a recipe of the user's own, and any object whose ``method`` is named."""
+        return FunctionModel(model) if inspect.isfunction(model) and not isinstance(model, Recipe) else None
+
+
+class CallableKind(ModelKind):
+    """Takes a user's own recipe, any other callable, and any object for which ``zs.Model`` names a ``method``."""
+
+    def open_object(self, model: Any, opener: Opener) -> Recipe | None:
         if isinstance(model, Recipe):
             return model
         return FunctionModel(model) if callable(model) or opener.options.method else None
@@ -29,7 +43,7 @@ class FunctionModel:
     function: Callable[..., Any]
 
     holds_live_code: ClassVar[bool] = True
-    """What it closes over may change from one job to the next."""
+    """The variables that the function uses may change from one job to the next."""
     runs_on: ClassVar[str] = "numpy"
     uses_gpu: ClassVar[bool] = False
 
@@ -53,7 +67,7 @@ class FunctionModel:
 
 @dataclass(frozen=True)
 class FunctionCall(FunctionModel):
-    """With the options of a ``zs.Model``."""
+    """A function or an object, with the options that a ``zs.Model`` gave for calling it."""
 
     method: str | None = None
     params: Mapping[str, Any] | None = None
@@ -64,9 +78,8 @@ class FunctionCall(FunctionModel):
         if options.method:
             check_call(self.function, options.method, options.params or {})
         else:
-            check_params(
-                self.function, options.params or {}, getattr(self.function, "__name__", "the function")
-            )
+            name = getattr(self.function, "__name__", "the function")
+            check_params(self.function, options.params or {}, name)
         takes_table = self.takes_table or options.takes == "table"
         return replace(self, method=options.method, params=options.params, takes_table=takes_table)
 
@@ -81,6 +94,44 @@ class FunctionCall(FunctionModel):
         return lambda batch: in_row_order(function(frame_of(table_for(batch, spec))))
 
     def _callable(self) -> Callable[..., Any]:
-        return with_params(
-            getattr(self.function, self.method) if self.method else self.function, self.params or {}
-        )
+        function = getattr(self.function, self.method) if self.method else self.function
+        return with_params(function, self.params or {})
+
+
+@dataclass(frozen=True)
+class FactoryModel:
+    """The ``make_predict_fn`` of PySpark's ``predict_batch_udf``. Each worker calls it to get its function."""
+
+    make_predict_fn: Callable[[], Callable[..., Any]]
+    shapes: Mapping[int, Sequence[int]]
+    """The shape of one row, by the position of the parameter. A parameter that takes scalars has no entry."""
+
+    holds_live_code: ClassVar[bool] = True
+    uses_gpu: ClassVar[bool] = False
+
+    def describe(self) -> ModelInfo:
+        return ModelInfo()
+
+    def load(self, placement: Placement) -> Predict:
+        return FunctionModel(self.make()).load(Placement())  # The factory chooses its own device.
+
+    def make(self) -> Callable[..., Any]:
+        """Calls the factory, and wraps its function so that each input arrives in its declared shape."""
+        function = self.make_predict_fn()
+        signature = inspect.signature(function)
+
+        @functools.wraps(function, updated=())
+        def predict(*args: Any, **kwargs: Any) -> Any:
+            given = signature.bind(*args, **kwargs)
+            return function(*(self._shaped(*each) for each in enumerate(given.args)), **given.kwargs)
+
+        return predict
+
+    def _shaped(self, position: int, batch: np.ndarray) -> np.ndarray:
+        if (shape := self.shapes.get(position)) is None:
+            return batch
+        if math.prod(batch.shape[1:]) != math.prod(shape):
+            raise InputError(
+                f"input {position}: expected shape {show_shape(shape)}, got {show_shape(batch.shape[1:])}"
+            )
+        return batch.reshape(len(batch), *shape)

@@ -1,4 +1,8 @@
-"""MLflow models: the PyTorch flavour as a torch model, and any other through ``pyfunc``."""
+"""MLflow models, from a registry, a run or a folder.
+
+The PyTorch flavour is opened as a torch model. Any other flavour runs through ``mlflow.pyfunc``, and its MLflow
+signature becomes ours. Only the driver talks to MLflow's servers: the model's files travel inside the recipe.
+"""
 
 from __future__ import annotations
 
@@ -23,8 +27,8 @@ from ...core.columns.frames import frame_of, in_row_order, python_rows, table_fo
 from ...core.columns.table import ColumnSpec, TableSpec, is_table
 from ...core.columns.writing import without_pandas
 from ...core.errors import ConfigError, ScoringError, did_you_mean, require, require_trust, reraised
-from ...core.tensors import BYTES, STRING, Specs, Tensors, TensorSpec
-from ..base import ModelInfo, Package, Placement, Predict, Recipe
+from ...core.tensors import BYTES, STRING, Tensors, TensorSpec
+from ..base import ModelInfo, Package, Placement, Predict
 from ..binding import info_from_batched
 from ..files import inside
 from ..loaded import LoadedModel, refuse_gpu
@@ -33,16 +37,14 @@ from ..options import Model
 from ..pickling import with_own_code
 from ..pickling.bundled import BundledCode
 from ..pickling.classes import own_classes
-from .tabular.describing import categories_of, describe_estimator
-from .tabular.estimator import Estimator
-from .tabular.misreading import with_xgboost_checked
-from .tabular.threads import limit_threads
+from .tabular.columns import categories_of
+from .tabular.estimator import Estimator, describe_estimator
+from .tabular.frameworks import FRAMEWORKS, limit_threads, with_xgboost_checked
 
 _COLUMN_DTYPES = {
     "boolean": "bool", "integer": "int32", "long": "int64", "float": "float32", "double": "float64",
     "string": STRING, "binary": BYTES,
 }  # fmt: skip
-_ESTIMATORS = {"sklearn", "xgboost", "lightgbm", "catboost"}
 _REGISTERED = re.compile(r"(?P<model>models:/(?:/[^/]+/)?[^/@]+)(?:@[^/]+|/(?P<version>[^/]+))/?")
 
 
@@ -54,7 +56,7 @@ class MlflowKind(ModelKind):
         return replace(_open(pinned or uri, opener), version=pinned)
 
     def pinned_uri(self, uri: str) -> str | None:
-        """The numbered version behind an alias, a stage or ``latest``."""
+        """The URI of the numbered version that an alias, a stage or ``latest`` stands for now."""
         if not (found := _REGISTERED.fullmatch(uri)):
             return None
         if (number := found["version"] or "").isdigit():
@@ -68,38 +70,56 @@ class MlflowKind(ModelKind):
 
 
 def _open(uri: str, opener: Opener) -> Package:
-    """``uri`` is ``models:/...``, ``runs:/...`` or a local folder. Only the driver talks to MLflow's servers."""
     models = require("mlflow.models", "mlflow")
     with reraised(ConfigError, "MLflow could not read it", unless=ScoringError):
         folder = Path(uri) if Path(uri).is_dir() else _download(uri)
-        model = models.Model.load(str(folder / "MLmodel"))
-        schema = model.get_input_schema()
-        if "pytorch" in model.flavors:
-            recipe = _torch_recipe(folder, model.flavors["pytorch"], opener)
-            declares = schema is not None and schema.is_tensor_spec() and not recipe.describe().inputs
-            has_columns = schema is not None and not schema.is_tensor_spec() and schema.has_input_names()
-            orders = (
-                (tuple(map(str, schema.input_names())),) if has_columns and len(schema.inputs) > 1 else ()
-            )
-            return Package(recipe, _info_of(schema).inputs if declares else None, name_orders=orders)
-        if "python_function" not in model.flavors:
+        metadata = models.Model.load(str(folder / "MLmodel"))
+        if "pytorch" in metadata.flavors:
+            return _torch_package(folder, metadata, opener)
+        if "python_function" not in metadata.flavors:
             raise ConfigError(
-                f"it has the flavours {list(model.flavors)}; expected pytorch or python_function"
+                f"it has the flavours {list(metadata.flavors)}; expected pytorch or python_function"
             )
         require_trust(opener.trust, "an MLflow pyfunc model is Python code")
-        if opener.options.method not in (None, "predict") and _ESTIMATORS & model.flavors.keys():
+        if opener.options.method not in (None, "predict") and _holds_estimator(metadata):
             return Package(Estimator.of(_estimator_in(folder)))
-        return Package(_pyfunc_recipe(folder, model))
+        return Package(_pyfunc_recipe(folder, metadata))
+
+
+def _download(uri: str) -> Path:
+    folder = tempfile.mkdtemp(prefix="zoo-mlflow-")
+    # The folder stays until the process ends, since the model's own code is imported from it.
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(require("mlflow.artifacts", "mlflow").download_artifacts(artifact_uri=uri, dst_path=folder))
+
+
+def _torch_package(folder: Path, metadata: Any, opener: Opener) -> Package:
+    exported = inside(folder, metadata.flavors["pytorch"]["model_data"]) / "model.pt2"
+    if exported.is_file():  # Opening it checks it for code, as with any other model file.
+        recipe = opener.open_file(exported)
+    else:
+        require_trust(opener.trust, "this MLflow model is a pickled module")
+        code, pytorch = _code_in(folder), require("mlflow.pytorch", "mlflow")
+        with code.visible():
+            with own_classes():
+                module = pytorch.load_model(str(folder), map_location="cpu")
+            recipe = opener.open(with_own_code(module, may_import=code.names)).recipe
+    if (schema := metadata.get_input_schema()) is None:
+        return Package(recipe)
+    if schema.is_tensor_spec():
+        return Package(recipe, None if recipe.describe().inputs else _tensor_info(schema).inputs)
+    # A module takes a table's columns as one vector, so the signature only gives their order.
+    has_order = schema.has_input_names() and len(schema.inputs) > 1
+    return Package(recipe, name_orders=(tuple(map(str, schema.input_names())),) if has_order else ())
 
 
 @dataclass(frozen=True)
 class PyfuncModel:
-    """Carries the model's files to the workers, since a loaded pyfunc need not pickle."""
+    """A pyfunc that takes tensors. The recipe holds its files, since a loaded pyfunc cannot always be pickled."""
 
     files: dict[str, np.ndarray]
     info: ModelInfo
 
-    steps_get_tensors: ClassVar[bool] = True
     uses_gpu: ClassVar[bool] = False
 
     def with_options(self, options: Model) -> PyfuncModel:
@@ -124,35 +144,35 @@ class PyfuncModel:
         with code.visible():
             model = _pyfunc_in(folder)
         categories: dict[str, pa.Array] = {}
-        with contextlib.suppress(NotImplementedError, AttributeError):
+        with contextlib.suppress(NotImplementedError, AttributeError):  # Not every flavour has a raw model.
             if placement.threads:
                 limit_threads(model.get_raw_model(), placement.threads)
-            if _ESTIMATORS & model.metadata.flavors.keys():
+            if _holds_estimator(model.metadata):
                 categories = categories_of(model.get_raw_model())
         return LoadedModel.of(predict, on_close=remove_files)
 
     def _predict(self, model: Any, batch: Tensors, categories: Mapping[str, pa.Array]) -> Any:
-        return model.predict(_as_expected(batch, model.metadata.get_input_schema()))
+        return model.predict(_from_tensors(batch, model.metadata.get_input_schema()))
 
 
 @dataclass(frozen=True)
 class PyfuncCall(PyfuncModel):
-    """One that takes a table, or has ``params``."""
+    """A pyfunc that takes a table or a list, or that is called with ``params``."""
 
     params: Mapping[str, Any] | None = None
     takes_a_list: bool = False
-    """Its ``predict`` has a type hint, and gets a list with a Python value for each row."""
+    """Whether its ``predict`` has a type hint such as ``list[Order]``, and so gets a Python value for each row."""
 
     def with_options(self, options: Model) -> PyfuncCall:
+        import yaml
+
         options.refuse_all_but("an MLflow pyfunc model", "method", "params", "takes")
         options = options.over(None, self.params)
         if options.method not in (None, "predict"):
             raise ConfigError(f"an MLflow pyfunc model has only predict, and no method {options.method!r}")
-        import yaml
-
         signature = yaml.safe_load(self.files["MLmodel"].tobytes()).get("signature") or {}
         known = [param["name"] for param in json.loads(signature.get("params") or "[]")]
-        for key in (options.params or {}).keys() - set(known):  # MLflow would only warn.
+        for key in (options.params or {}).keys() - set(known):  # MLflow would only warn, and ignore it.
             raise ConfigError(
                 f"params: the model's signature has no parameter {key!r}; {did_you_mean(key, known)}"
             )
@@ -164,61 +184,49 @@ class PyfuncCall(PyfuncModel):
         spec, params = self.info.table, {"params": self.params} if self.params else {}
         if self.takes_a_list:
             answers = model.predict(self._as_list(batch), **params)
-            is_list = isinstance(answers, list)
-            return (
-                [each.model_dump() if hasattr(each, "model_dump") else each for each in answers]
-                if is_list
-                else answers
-            )
+            if not isinstance(answers, list):
+                return answers
+            return [each.model_dump() if hasattr(each, "model_dump") else each for each in answers]
+        schema = model.metadata.get_input_schema()
         if spec is None or (self.info.later_columns is not None and not is_table(batch)):
-            return model.predict(_as_expected(batch, model.metadata.get_input_schema()), **params)
-        table, schema = table_for(batch, spec), model.metadata.get_input_schema()
-        # MLflow refuses even casts that change no value.
+            return model.predict(_from_tensors(batch, schema), **params)
+        table = table_for(batch, spec)
         if schema is not None and not schema.is_tensor_spec():
-            table = with_fitted_types(table, spec)
+            table = with_fitted_types(table, spec)  # MLflow refuses even a cast that changes no value.
         return model.predict(frame_of(table, categories), **params)
 
     def _as_list(self, batch: Tensors) -> list[Any]:
         if (spec := self.info.table) is None:
             return list(np.asarray(next(iter(batch.values()))).tolist())
         rows = python_rows(with_fitted_types(table_for(batch, spec), spec))
-        # A lone map column holds the dicts themselves.
+        # For list[dict], a row whose only column is a map stands for that map.
         if spec.is_open and all(len(row) == 1 and dict in map(type, row.values()) for row in rows):
             return [value for row in rows for value in row.values()]
         optional = {each.name for each in spec.columns if each.optional}
         return [{k: v for k, v in row.items() if v is not None or k not in optional} for row in rows]
 
 
-def _pyfunc_recipe(folder: Path, model: Any) -> PyfuncModel:
-    schema, is_estimator = model.get_input_schema(), bool(_ESTIMATORS & model.flavors.keys())
-    if getattr(model.signature, "_is_signature_from_type_hint", False) and len(schema.inputs) == 1:
-        return PyfuncCall(_files_of(folder), _hinted_info(schema), takes_a_list=True)
-    # Without a signature, only the estimator itself knows its columns.
-    own = describe_estimator(_estimator_in(folder)) if is_estimator else ModelInfo()
-    if schema is not None and not schema.is_tensor_spec():
-        info = ModelInfo()
-        with contextlib.suppress(ConfigError):  # Beside members that take no table, each column is a tensor.
-            info = _info_of(schema)
-        columns = _columns_of(schema.inputs, own.table or TableSpec() if is_estimator else None)
-        table = TableSpec(columns, by_position=not schema.has_input_names())
-        return PyfuncCall(_files_of(folder), replace(info, table=table, takes_missing=is_estimator))
-    if schema is None and own.table:
-        return PyfuncCall(_files_of(folder), own)
-    info = replace(
-        _info_of(schema), column_names=own.column_names, takes_missing=own.takes_missing,
-        may_skip_zeros=own.may_skip_zeros and schema is None,
-    )  # fmt: skip
-    return PyfuncModel(_files_of(folder), info)
+def _from_tensors(batch: Tensors, schema: Any) -> Any:
+    """The batch in the form that the model's signature asks for: an array, a dict of arrays or a DataFrame."""
+    if schema is None or schema.is_tensor_spec():
+        named = len(batch) > 1 or (schema is not None and schema.has_input_names())
+        return batch if named else next(iter(batch.values()))
+    import pandas as pd
+
+    columns = {name: np.asarray(batch[str(name)]) for name in schema.input_names()}
+    return pd.DataFrame({name: cells if cells.ndim == 1 else list(cells) for name, cells in columns.items()})
 
 
-def _hinted_info(schema: Any) -> ModelInfo:
-    """For ``list[...]``: a pydantic class has columns, a dict takes any, and anything else is a tensor."""
-    element = schema.inputs[0].type
-    if hasattr(element, "properties"):
-        return ModelInfo(table=TableSpec(_columns_of(element.properties, None)))
-    with contextlib.suppress(ConfigError):
-        return _info_of(schema)
-    return ModelInfo(table=TableSpec(is_open=True))
+def _from_pandas(output: Any) -> Any:
+    """Turns pandas objects into arrays, so that ``postprocess`` gets what any other model would give it."""
+    if hasattr(output, "columns"):
+        return {str(name): _from_pandas(output[name]) for name in output.columns}
+    is_plain = hasattr(output, "iloc") and isinstance(output.dtype, np.dtype) and not output.hasnans
+    return output.to_numpy() if is_plain and output.dtype.kind != "M" else without_pandas(output)
+
+
+def _holds_estimator(metadata: Any) -> bool:
+    return any(name in metadata.flavors for name in FRAMEWORKS)
 
 
 def _estimator_in(folder: Path) -> Any:
@@ -234,77 +242,59 @@ def _pyfunc_in(folder: Path) -> Any:
 
 
 def _code_in(folder: Path) -> BundledCode:
-    return BundledCode(folder / "code")  # where MLflow puts ``code_paths``
+    return BundledCode(folder / "code")  # MLflow copies a model's ``code_paths`` there.
 
 
-def _download(uri: str) -> Path:
-    folder = tempfile.mkdtemp(prefix="zoo-mlflow-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)  # The model's own code is read from here.
-    return Path(require("mlflow.artifacts", "mlflow").download_artifacts(artifact_uri=uri, dst_path=folder))
-
-
-def _files_of(folder: Path) -> dict[str, np.ndarray]:
-    files = (path for path in sorted(folder.rglob("*")) if path.is_file() and "__pycache__" not in path.parts)
-    return {path.relative_to(folder).as_posix(): np.fromfile(path, np.uint8) for path in files}
-
-
-def _torch_recipe(folder: Path, flavour: dict[str, Any], opener: Opener) -> Recipe:
-    exported = inside(folder, flavour["model_data"]) / "model.pt2"
-    if exported.is_file():  # This is checked for code like any other model file.
-        return opener.open_file(exported)
-    require_trust(opener.trust, "this MLflow model is a pickled module")
-    code, pytorch = _code_in(folder), require("mlflow.pytorch", "mlflow")
-    with code.visible():
-        with own_classes():
-            module = pytorch.load_model(str(folder), map_location="cpu")
-        return opener.open(with_own_code(module, may_import=code.names)).recipe
-
-
-def _info_of(schema: Any) -> ModelInfo:
-    if schema is None:
-        return ModelInfo()
-    names = (
-        map(str, schema.input_names()) if schema.has_input_names() else map(str, range(len(schema.inputs)))
-    )
-    spec_of = _tensor_spec if schema.is_tensor_spec() else _column_spec
-    batched: Specs = {name: spec_of(each) for name, each in zip(names, schema.inputs, strict=True)}
-    return info_from_batched(batched)
-
-
-def _columns_of(declared: Any, estimators: TableSpec | None) -> list[ColumnSpec]:
-    """For a signature's columns or a class's fields. ``estimators`` is what an estimator inside says of them."""
-    columns, known = [], {column.name: column for column in estimators.columns} if estimators else {}
-    for position, column in enumerate(declared):
-        name = str(position if column.name is None else column.name)
-        type, own = (
-            _arrow_type(getattr(column, "type", None) or column.dtype),
-            known.get(name, ColumnSpec(name)),
+def _pyfunc_recipe(folder: Path, metadata: Any) -> PyfuncModel:
+    paths = (path for path in sorted(folder.rglob("*")) if path.is_file() and "__pycache__" not in path.parts)
+    files = {path.relative_to(folder).as_posix(): np.fromfile(path, np.uint8) for path in paths}
+    schema, is_estimator = metadata.get_input_schema(), _holds_estimator(metadata)
+    if getattr(metadata.signature, "_is_signature_from_type_hint", False) and len(schema.inputs) == 1:
+        return PyfuncCall(files, _info_from_type_hint(schema), takes_a_list=True)
+    # An estimator knows things that no signature says, such as its categories and the columns that it drops.
+    fitted = describe_estimator(_estimator_in(folder)) if is_estimator else ModelInfo()
+    if schema is None and fitted.table:
+        return PyfuncCall(files, fitted)
+    if schema is None or schema.is_tensor_spec():
+        info = replace(
+            ModelInfo() if schema is None else _tensor_info(schema),
+            column_names=fitted.column_names,
+            takes_missing=fitted.takes_missing,
+            may_skip_zeros=fitted.may_skip_zeros and schema is None,
         )
-        # MLflow refuses a null in a required column whose NumPy type has no mark for it.
-        is_nullable = (
-            not column.required or type is None or not (pa.types.is_integer(type) or type == pa.bool_())
-        )
-        # To MLflow a column that held a null is optional, but an estimator needs every column that it uses.
-        is_optional = not column.required and (estimators is None or own.optional)
-        columns.append(replace(own, type=type, optional=is_optional, nullable=is_nullable))
-    return columns
+        return PyfuncModel(files, info)
+    info = ModelInfo()
+    with contextlib.suppress(ConfigError):  # In a composed model that takes tensors, each column is a tensor.
+        info = _tensor_info(schema)
+    columns = _column_specs(schema.inputs, fitted.table or TableSpec() if is_estimator else None)
+    table = TableSpec(columns, by_position=not schema.has_input_names())
+    return PyfuncCall(files, replace(info, table=table, takes_missing=is_estimator))
 
 
-def _arrow_type(type: Any) -> pa.DataType | None:
-    """None for objects and maps, which MLflow checks itself."""
-    if hasattr(type, "dtype"):  # an Array
-        return None if (element := _arrow_type(type.dtype)) is None else pa.list_(element)
-    name = getattr(type, "name", None)
-    return pa.timestamp("us") if name == "datetime" else parse_ddl(name) if name in _COLUMN_DTYPES else None
+def _info_from_type_hint(schema: Any) -> ModelInfo:
+    """In ``list[X]``, a pydantic class names its columns, a dict takes any columns, and another X is a tensor."""
+    element = schema.inputs[0].type
+    if hasattr(element, "properties"):
+        return ModelInfo(table=TableSpec(_column_specs(element.properties, None)))
+    with contextlib.suppress(ConfigError):
+        return _tensor_info(schema)
+    return ModelInfo(table=TableSpec(is_open=True))
+
+
+def _tensor_info(schema: Any) -> ModelInfo:
+    """Reads a signature as one tensor for each of its inputs. Raises ``ConfigError`` if one cannot be a tensor."""
+    names = schema.input_names() if schema.has_input_names() else range(len(schema.inputs))
+    specs = map(_tensor_spec if schema.is_tensor_spec() else _column_as_tensor, schema.inputs)
+    return info_from_batched(dict(zip(map(str, names), specs, strict=True)))
 
 
 def _tensor_spec(tensor: Any) -> TensorSpec:
     return TensorSpec({"U": STRING, "O": STRING, "S": BYTES}.get(tensor.type.kind, tensor.type), tensor.shape)
 
 
-def _column_spec(column: Any) -> TensorSpec:
+def _column_as_tensor(column: Any) -> TensorSpec:
     type, shape = column.type, [None]
-    while hasattr(type, "dtype"):  # an Array
+    while hasattr(type, "dtype"):  # MLflow's Array has the type of its elements as ``dtype``.
         type, shape = type.dtype, [*shape, None]
     if getattr(type, "name", None) not in _COLUMN_DTYPES:
         raise ConfigError(
@@ -313,20 +303,26 @@ def _column_spec(column: Any) -> TensorSpec:
     return TensorSpec(_COLUMN_DTYPES[type.name], shape)
 
 
-def _as_expected(batch: Tensors, schema: Any) -> Any:
-    if schema is None or schema.is_tensor_spec():
-        named = len(batch) > 1 or (schema is not None and schema.has_input_names())
-        return batch if named else next(iter(batch.values()))
-    import pandas as pd
+def _column_specs(declared: Any, fitted: TableSpec | None) -> list[ColumnSpec]:
+    """Reads a signature's columns or a pydantic class's fields. ``fitted`` is None unless it is an estimator's."""
+    columns, known = [], {column.name: column for column in fitted.columns} if fitted else {}
+    for position, column in enumerate(declared):
+        name = str(position if column.name is None else column.name)
+        type = _arrow_type(getattr(column, "type", None) or column.dtype)
+        own = known.get(name, ColumnSpec(name))
+        # MLflow refuses a null in a required integer or boolean column, since NumPy cannot hold one there.
+        lacks_null = type is not None and (pa.types.is_integer(type) or type == pa.bool_())
+        # MLflow calls a column optional if it once held a null, but an estimator needs every column that it uses.
+        is_optional = not column.required and (fitted is None or own.optional)
+        columns.append(
+            replace(own, type=type, optional=is_optional, nullable=not (column.required and lacks_null))
+        )
+    return columns
 
-    columns = (np.asarray(batch[str(name)]) for name in schema.input_names())
-    values = (column if column.ndim == 1 else list(column) for column in columns)
-    return pd.DataFrame(dict(zip(schema.input_names(), values, strict=True)))
 
-
-def _from_pandas(output: Any) -> Any:
-    """As arrays, so that a step gets what it would get of any model."""
-    if hasattr(output, "columns"):
-        return {str(name): _from_pandas(output[name]) for name in output.columns}
-    is_plain = hasattr(output, "iloc") and isinstance(output.dtype, np.dtype) and not output.hasnans
-    return output.to_numpy() if is_plain and output.dtype.kind != "M" else without_pandas(output)
+def _arrow_type(type: Any) -> pa.DataType | None:
+    """Returns None for objects and maps, which MLflow checks itself."""
+    if hasattr(type, "dtype"):
+        return None if (element := _arrow_type(type.dtype)) is None else pa.list_(element)
+    name = getattr(type, "name", None)
+    return pa.timestamp("us") if name == "datetime" else parse_ddl(name) if name in _COLUMN_DTYPES else None

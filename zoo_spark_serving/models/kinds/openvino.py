@@ -1,9 +1,18 @@
-"""OpenVINO's own ``.xml`` and ``.bin`` files, and running a graph on its CPU plug-in. Nothing here imports torch."""
+"""OpenVINO's ``.xml`` and ``.bin`` files as models, run by its CPU plug-in. Nothing here imports torch.
+
+The plug-in has no 64-bit integers. It computes them as int32 or as float32, and silently wraps or rounds what
+does not fit. So a file's graph is made to report the operands of its int64 operators, and a batch whose numbers
+are too large is computed again by OpenVINO's slow but exact reference implementation.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import itertools
+import math
 import sys
 import threading
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,29 +20,32 @@ from typing import Any
 import numpy as np
 
 from ...core.errors import ConfigError, InputError, ModelError, require, reraised
-from ...core.names import match_names
-from ...core.tensors import SparseTensor, Tensors, TensorSpec
+from ...core.tensors import Tensors, TensorSpec
 from ..base import ModelInfo, Package, Placement, Predict
 from ..binding import info_from_batched
 from ..opening import ModelKind, Opener
 from ..saved.parts import write_model_file
+from .onnx import graph_inputs
 
 _INT32 = np.iinfo(np.int32)
-_ARITHMETIC = {
-    "Add",
-    "Subtract",
-    "Multiply",
-    "Power",
-    "MatMul",
-    "ReduceSum",
-    "ReduceProd",
-    "CumSum",
-    "Einsum",
+_FIRST_INEXACT = 2**24
+"""Below this, int32 and float32 both hold every integer exactly."""
+_LARGEST_RESULT: dict[str, Callable[..., float]] = {
+    **dict.fromkeys(("Add", "Subtract"), lambda a, b: a.max() + b.max()),
+    "Multiply": lambda a, b: a.max() * b.max(),
+    "Power": lambda a, b: a.max() ** b.max(),
+    "SquaredDifference": lambda a, b: (a.max() + b.max()) ** 2,
+    **dict.fromkeys(("ReduceSum", "ReduceMean", "ReduceL1", "CumSum"), lambda a, *axes: a.sum()),
+    "ReduceProd": lambda a, axes: np.maximum(a, 1).prod(),
+    **dict.fromkeys(("MatMul", "Einsum"), lambda *factors: math.prod(each.sum() for each in factors)),
 }
+"""For each operator that makes numbers grow: a bound on its results, from the magnitudes of its operands."""
+_MAY_ROUND = ("Convert", "Divide", "Mod", "FloorMod", "ReduceMax", "ReduceMin", "Select")
+"""These operators make no integer larger, but the plug-in may take their operands through float32."""
 
 
 def openvino() -> Any:
-    """Importing it reports to Intel, unless the package that does so seems to be missing."""
+    """Imports OpenVINO with its telemetry package hidden, since the import would otherwise report to Intel."""
     if "openvino" in sys.modules or "openvino_telemetry" in sys.modules:
         return require("openvino", "openvino")
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
@@ -48,7 +60,7 @@ def has_bf16() -> bool:
 
 
 class OpenVinoKind(ModelKind):
-    """It has no ``suffixes``, since most ``.xml`` files are no models."""
+    """This kind has no ``suffixes``, since most ``.xml`` files are not models."""
 
     def holds_model(self, path: Path) -> bool:
         return path.suffix.lower() == ".xml" and path.with_suffix(".bin").is_file()
@@ -73,11 +85,11 @@ class OpenVinoKind(ModelKind):
 @dataclass(frozen=True, eq=False)
 class OpenVinoModel:
     graph: np.ndarray
-    """The bytes of an ``.xml`` file or, without ``weights``, of an ONNX one."""
+    """The bytes of an ``.xml`` file. Without ``weights``, they are the ONNX export of a torch model."""
     weights: np.ndarray | None
     info: ModelInfo
     precision: str = "f32"
-    """Always given, since OpenVINO's own choice is 16 bits wherever the CPU has them."""
+    """OpenVINO is always told the precision, since by itself it takes 16 bits on any CPU that has them."""
 
     runs_on = "openvino"
     uses_gpu = False
@@ -91,84 +103,124 @@ class OpenVinoModel:
         self.weights.tofile(path.with_suffix(".bin"))
 
     def load(self, placement: Placement) -> Predict:
-        sound, lock = [self._request(placement)], threading.Lock()
-        names = _names(sound[0].model_outputs)
-        # An engine's own export has been compared with torch on large integers.
-        graph = None if self.weights is None else _read(self.graph, self.weights)
-        graph = graph if graph is not None and _computes_wide_integers(graph) else None
+        with reraised(ModelError, "OpenVINO cannot load the model"):
+            model = _read(self.graph, self.weights)
+            count = len(model.outputs)
+            # The engine has already compared the export of a torch model with torch on large integers.
+            watched = [] if self.weights is None else _watch_int64(model)
+        request, lock = self._compiled(model, placement), threading.Lock()
+        names = _output_names(request.model_outputs[:count])
 
         def predict(batch: Tensors) -> Any:
-            given = dict(zip(match_names(list(batch), self.info.input_names), batch.values(), strict=True))
-            inputs = [_fed(name, given[name]) for name in self.info.input_names]
+            nonlocal request
+            given = graph_inputs(batch, self.info)
+            for name, array in given.items():
+                if not _fits_int32(array):
+                    raise InputError(
+                        f"input {name!r}: expected integers that fit in 32 bits, in which OpenVINO computes"
+                    )
+            inputs = [given[name] for name in self.info.input_names]
             with lock:
-                # An error leaves the compiled model with the shapes of two batches, so it is compiled anew.
-                request = sound.pop() if sound else self._request(placement)
-                # A graph with a memory would carry one batch into the next.
-                for state in request.query_state():
-                    state.reset()
-                # Not infer(): on one thread that swallows an operator's error, and gives the last batch's outputs.
-                request.start_async(inputs)
-                request.wait()
-                outputs = [tensor.data.copy() for tensor in request.output_tensors]
-                sound.append(request)
-                outputs = outputs if graph is None else _in_64_bits(graph, inputs, outputs)
-            return outputs[0] if len(names) == 1 else dict(zip(names, outputs, strict=True))
+                # An error leaves a request with the shapes of two batches, so only one that succeeded is kept.
+                running, request = request or self._compiled(model, placement), None
+                outputs = _run(running, inputs)
+                request = running
+                if operator := _inexact_operator(watched, outputs[count:]):
+                    outputs = _run_exactly(model, inputs, outputs, operator)
+            return outputs[0] if len(names) == 1 else dict(zip(names, outputs, strict=False))
 
         return predict
 
-    def _request(self, placement: Placement) -> Any:
-        # Pinned, every worker of a machine would take the same core.
+    def _compiled(self, model: Any, placement: Placement) -> Any:
+        # With pinning, every worker of a machine would take the same core.
         settings: dict[str, Any] = {"ENABLE_CPU_PINNING": False, "PERFORMANCE_HINT": "LATENCY"}
         settings["INFERENCE_PRECISION_HINT"] = self.precision if has_bf16() else "f32"
         settings |= {"INFERENCE_NUM_THREADS": placement.threads} if placement.threads else {}
         with reraised(ModelError, "OpenVINO cannot load the model"):
-            compiled = openvino().Core().compile_model(_read(self.graph, self.weights), "CPU", settings)
-            return compiled.create_infer_request()
+            return openvino().Core().compile_model(model, "CPU", settings).create_infer_request()
 
 
-def _fed(name: str, tensor: Any) -> np.ndarray:
-    dense = tensor.to_dense() if isinstance(tensor, SparseTensor) else tensor
-    if dense.dtype.kind in "iu" and dense.size and not _INT32.min <= dense.min() <= dense.max() <= _INT32.max:
-        raise InputError(f"input {name!r}: expected integers that fit in 32 bits, in which OpenVINO computes")
-    return dense
+def _run(request: Any, inputs: list[np.ndarray]) -> list[np.ndarray]:
+    for state in request.query_state():  # A stateful graph would carry one batch into the next.
+        state.reset()
+    # On one thread, infer() swallows an operator's error and gives the outputs of the batch before.
+    request.start_async(inputs)
+    request.wait()
+    return [tensor.data.copy() for tensor in request.output_tensors]
 
 
-def _computes_wide_integers(model: Any) -> bool:
-    """Whether an int64 output comes from arithmetic on the inputs' values, and is not just an index or a size."""
-    pending, seen = [(result.input_value(0), False) for result in model.get_results()], set()
-    while pending:
-        port, is_computed = pending.pop()
-        node, dtype = port.get_node(), port.get_element_type().get_type_name()
-        kind, is_wide = node.get_type_name(), dtype in ("i64", "u64")
-        if (key := (node.get_name(), port.get_index(), is_computed)) in seen:
-            continue
-        seen.add(key)
-        if is_computed and (kind == "Parameter" or not is_wide) and kind != "Constant":
-            return True
-        if is_wide and kind not in ("ShapeOf", "TopK", "NonZero"):
-            for each in node.input_values():
-                is_rounded = kind == "Convert" and each.get_element_type().is_real()
-                pending.append((each, is_computed or is_rounded or kind in _ARITHMETIC))
-    return False
+def _fits_int32(array: np.ndarray) -> bool:
+    return (
+        array.dtype.kind not in "iu"
+        or not array.size
+        or _INT32.min <= array.min() <= array.max() <= _INT32.max
+    )
 
 
-def _in_64_bits(model: Any, inputs: list[np.ndarray], outputs: list[np.ndarray]) -> list[np.ndarray]:
-    """The CPU plug-in wraps such results at 32 bits. OpenVINO's reference evaluation is slower, but does not."""
+def _watch_int64(model: Any) -> list[tuple[str, int]]:
+    """Adds outputs to the model for each risky int64 operator. Returns the operators' types, each with its count.
+
+    Arithmetic on shapes alone is not watched, and neither are the bodies of loops and branches.
+    """
+    ops, from_rows, watched = openvino().opset13, set(), []
+    for node in model.get_ordered_ops():
+        operator = node.get_type_name()
+        has_row_values = any(each.get_node().get_name() in from_rows for each in node.input_values())
+        if operator == "Parameter" or (has_row_values and operator != "ShapeOf"):
+            from_rows.add(node.get_name())
+            if ports := _ports_to_watch(node):
+                model.add_results([ops.result(ops.convert(port, np.float32)) for port in ports])
+                watched.append((operator, len(ports)))
+    return watched
+
+
+def _ports_to_watch(node: Any) -> list[Any]:
+    def is_int64(port: Any) -> bool:
+        return port.get_element_type().get_type_name() in ("i64", "u64")
+
+    if node.get_type_name() == "Result" or not (results := list(filter(is_int64, node.outputs()))):
+        return []
+    if node.get_type_name() in (*_LARGEST_RESULT, *_MAY_ROUND):
+        return list(node.input_values())
+    # The plug-in clamps a constant, such as a table of ids, to int32. A result that comes from one then is large.
+    sources = (port.get_node() for port in node.input_values() if is_int64(port))
+    constants = (each.get_data() for each in sources if each.get_type_name() == "Constant")
+    return [] if all(map(_fits_int32, constants)) else results
+
+
+def _inexact_operator(watched: list[tuple[str, int]], reported: Sequence[np.ndarray]) -> str | None:
+    """The first watched operator that the plug-in may have computed wrongly in this batch."""
+    magnitudes = (np.abs(each, dtype=float) for each in reported)
+    for operator, count in watched:
+        own = list(itertools.islice(magnitudes, count))
+        if all(each.size for each in own):
+            with np.errstate(over="ignore"):
+                result = _LARGEST_RESULT[operator](*own) if operator in _LARGEST_RESULT else 0
+            if max(result, *map(np.max, own)) >= _FIRST_INEXACT:
+                return operator
+    return None
+
+
+def _run_exactly(
+    model: Any, inputs: list[np.ndarray], outputs: list[np.ndarray], operator: str
+) -> list[np.ndarray]:
     tensor = openvino().Tensor
     exact = [tensor(each) for each in outputs]
-    if not model.evaluate(exact, [tensor(np.array(each)) for each in inputs]):
-        raise ModelError(
-            "OpenVINO cannot compute this graph's int64 outputs in 64 bits; give the model as ONNX"
-        )
-    return [each.data.copy() for each in exact]
+    with contextlib.suppress(RuntimeError):  # The reference implementation lacks some operators.
+        if model.evaluate(exact, [tensor(np.array(each)) for each in inputs]):
+            return [each.data.copy() for each in exact]
+    raise InputError(
+        f"the graph's {operator} may reach integers of 2**24 or more, which OpenVINO would round or wrap, and it "
+        "cannot run this graph in 64 bits; give the model as ONNX"
+    )
 
 
 def _read(graph: np.ndarray, weights: np.ndarray | None) -> Any:
     return openvino().Core().read_model(graph.tobytes(), b"" if weights is None else weights.tobytes())
 
 
-def _names(ports: Any) -> list[str]:
-    names = [port.any_name if port.names else f"output_{position}" for position, port in enumerate(ports)]
+def _output_names(ports: Any) -> list[str]:
+    names = [port.any_name if port.names else f"output_{at}" for at, port in enumerate(ports)]
     return [f"{name}_{at}" if name in names[:at] else name for at, name in enumerate(names)]
 
 
@@ -178,7 +230,6 @@ def _signature(model: Any) -> ModelInfo:
         name = port.any_name if port.names else f"input_{position}"
         if port.partial_shape.rank.is_dynamic or (dtype := port.element_type.to_dtype()).kind not in "fiub":
             raise ConfigError(f"the OpenVINO input {name!r} must hold numbers, on a known number of axes")
-        specs[name] = TensorSpec(
-            dtype.name, [axis.get_length() if axis.is_static else None for axis in port.partial_shape]
-        )
+        shape = [axis.get_length() if axis.is_static else None for axis in port.partial_shape]
+        specs[name] = TensorSpec(dtype.name, shape)
     return info_from_batched(specs)

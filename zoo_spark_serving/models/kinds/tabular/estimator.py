@@ -1,4 +1,4 @@
-"""A fitted estimator or booster as a model. It gets what it was fitted on: a DataFrame, or an array."""
+"""The recipe for a fitted estimator or booster. It calls the model with what it was fitted on: a frame or an array."""
 
 from __future__ import annotations
 
@@ -13,38 +13,43 @@ import pyarrow as pa
 
 from ....core.columns.frames import frame_of, in_row_order, table_for
 from ....core.columns.table import TableSpec, is_table
-from ....core.errors import ConfigError, InputError
-from ....core.tensors import SparseTensor, Tensors
+from ....core.errors import ConfigError, InputError, ScoringError
+from ....core.tensors import STRING, SparseTensor, Tensors, TensorSpec
 from ...base import ModelInfo, Placement, Predict
 from ...loaded import refuse_gpu
 from ...options import Model, check_call
 from ...pickling import refusal, with_own_code
-from . import boosters
-from .describing import categories_of, columns_of, describe_estimator
-from .fitted import NUMBER
-from .pipelines import LIBRARIES, library_of, parts_of
-from .threads import limit_threads
+from . import columns, frameworks
+from .frameworks import BOOSTING_FRAMEWORKS, FRAMEWORKS, booster_of, is_of, package_of, parts_of
+
+_INTEGERS = ("int8", "int16", "int32", "int64", "bool")
 
 
 @dataclass(frozen=True)
 class Estimator:
     model: Any
-    """A copy, so that fitting the original anew changes nothing here."""
+    """A copy of the user's model, so that fitting the original again changes nothing here."""
     options: Model
     original: Any = field(default=None, compare=False, repr=False)
-    """The user's own object, which stays on the driver."""
+    """The user's own object. It is not pickled, so only the driver has it."""
 
     uses_gpu: ClassVar[bool] = False
 
     @classmethod
     def of(cls, model: Any, method: str | None = None) -> Estimator:
-        _check_fitted(model)
+        last = model.steps[-1][1] if hasattr(model, "steps") and hasattr(model, "predict") else model
+        if (
+            package_of(model) in FRAMEWORKS
+            and package_of(last) in FRAMEWORKS
+            and not frameworks.is_fitted(last)
+        ):
+            raise ConfigError(f"the {type(model).__name__} is not fitted; call its fit first")
         try:
-            snapshot = with_own_code(boosters.whole_copy(model))
-        except Exception as error:
+            snapshot = with_own_code(frameworks.whole_copy(model))
+        except Exception as error:  # Copying runs the code of whatever objects the model holds.
             raise refusal(model, "the model", error) from error
         recipe = cls(snapshot, Model(None, method=method), model)
-        recipe.describe()  # It refuses a model whose categories cannot be known.
+        recipe.describe()  # This refuses a model whose categories cannot be known.
         return recipe
 
     def __getstate__(self) -> dict[str, Any]:
@@ -55,32 +60,22 @@ class Estimator:
             return None
         return replace(self, model=Estimator.of(self.original).model if copied else self.original)
 
-    @staticmethod
-    def needs_a_table(model: Any) -> bool:
-        with contextlib.suppress(Exception):
-            names, fitted = columns_of(model)
-            return bool(names) and any(
-                each.type not in (None, NUMBER.type) or isinstance(each.example, str) for each in fitted
-            )
-        return False
-
     @property
     def runs_on(self) -> str:
-        return library_of(self.model) if library_of(self.model) in LIBRARIES[1:] else "scikit-learn"
+        return package_of(self.model) if package_of(self.model) in BOOSTING_FRAMEWORKS else "scikit-learn"
 
     def with_options(self, options: Model) -> Estimator:
         options.refuse_all_but("an estimator", "method", "params", "takes")
         takes = "table" if "table" in (options.takes, self.options.takes) else "auto"
-        recipe = replace(
-            self, options=replace(options.over(self.options.method, self.options.params), takes=takes)
-        )
-        recipe._check_call()
+        options = options.over(self.options.method, self.options.params)
+        recipe = replace(self, options=replace(options, takes=takes))
+        recipe._bound_method(threads=None)  # This refuses an unknown method or parameter.
         return recipe
 
     def _version_parts(self) -> dict[str, Any]:
-        """Where the library's own file holds the whole model, the settings of its training do not count."""
-        is_native = boosters.native_file_name(self.model)
-        model = (type(self.model), boosters.booster_of(self.model)) if is_native else self.model
+        """If the booster holds the whole model, the training settings around it stay out of ``model_version``."""
+        is_native = frameworks.native_file_name(self.model)
+        model = (type(self.model), booster_of(self.model)) if is_native else self.model
         return {"model": model, "options": self.options.given()}
 
     def describe(self) -> ModelInfo:
@@ -96,70 +91,61 @@ class Estimator:
         is_classifier = (self.options.method or "predict") == "predict" and hasattr(self.model, "classes_")
         return replace(info, gives_labels=is_classifier and len(self.model.classes_) > 0)
 
-    @functools.cached_property
-    def _dtype_of_arrays(self) -> np.dtype | None:
-        return _only_dtype(parts_of(self.model)) if self._info.float_dtype else None
-
     def load(self, placement: Placement) -> Predict:
         refuse_gpu(placement, "a table model runs on the CPU")
-        self._check_call()
-        call, categories = self._call(placement.threads), categories_of(self.model)
+        call, categories = self._bound_method(placement.threads), columns.categories_of(self.model)
+        if placement.threads:  # Only a worker sets them, and there the model is the process's own copy.
+            frameworks.limit_threads(self.model, placement.threads)
+        spec = self._info.table
+        takes_either = self._info.later_columns is not None and self.options.takes != "table"
+        dtype = _dtype_of_centres(parts_of(self.model)) if self._info.float_dtype else None
 
         def predict(batch: Tensors) -> Any:
-            output = in_row_order(call(self._data(batch, categories)))
+            if spec is None or (takes_either and not is_table(batch)):
+                output = in_row_order(call(_as_array(batch, dtype, texts_as_series=takes_either)))
+            else:
+                output = in_row_order(call(self._as_frame(batch, spec, categories)))
             if isinstance(output, list) and all(getattr(each, "ndim", 0) == 2 for each in output):
-                return tuple(output)  # one for each target
+                return tuple(output)  # A model with several targets gives a matrix for each.
             return output.toarray() if hasattr(output, "toarray") else output
 
         return predict
 
-    @property
-    def _target(self) -> tuple[Any, str]:
-        """What is called. A method that only the booster has, such as ``inplace_predict``, is the booster's."""
-        method, booster = self.options.method or "predict", boosters.booster_of(self.model)
-        return booster if not hasattr(self.model, method) and hasattr(booster, method) else self.model, method
-
-    def _check_call(self) -> None:
-        target, method = self._target
+    def _bound_method(self, threads: int | None) -> Callable[[Any], Any]:
+        """The method to call, with its ``params``. It may be one that only the booster has, as ``inplace_predict``."""
+        method, params = self.options.method or "predict", dict(self.options.params or {})
+        booster = booster_of(self.model)
+        target = booster if not hasattr(self.model, method) and hasattr(booster, method) else self.model
         if not self.options.method and not hasattr(target, method):
             raise ConfigError(
                 f"a {type(target).__name__} does not predict; name what to call, as in "
                 'zs.Model(model, method="transform")'
             )
-        check_call(target, method, self.options.params or {})
-
-    def _call(self, threads: int | None) -> Callable[[Any], Any]:
-        (target, method), params = self._target, dict(self.options.params or {})
-        if threads:  # only on a worker, where the model is this process's own
-            limit_threads(self.model, threads)
-            if boosters.is_of(target, "lightgbm", "Booster"):
-                params.setdefault("num_threads", threads)
-            if library_of(target) == "catboost" and method.startswith("predict"):
-                params.setdefault("thread_count", threads)
+        check_call(target, method, params)
+        if threads and is_of(target, "lightgbm", "Booster"):
+            params.setdefault("num_threads", threads)
+        if threads and package_of(target) == "catboost" and method.startswith("predict"):
+            params.setdefault("thread_count", threads)
         call = functools.partial(getattr(target, method), **params)
-        if method == "predict" and boosters.is_of(target, "xgboost", "Booster"):
+        if method == "predict" and is_of(target, "xgboost", "Booster"):
             import xgboost
 
             return lambda data: call(xgboost.DMatrix(data, enable_categorical=True, nthread=threads))
         return call
 
-    def _data(self, batch: Tensors, categories: dict[str, pa.Array]) -> Any:
-        spec = self._info.table
-        takes_either = self._info.later_columns is not None and self.options.takes != "table"
-        if spec is None or (takes_either and not is_table(batch)):
-            return _one_input(batch, self._dtype_of_arrays, as_series=takes_either)
+    def _as_frame(self, batch: Tensors, spec: TableSpec, categories: dict[str, pa.Array]) -> Any:
         table = table_for(batch, spec)
-        # Only columns that the model drops can be absent.
+        # Only a column that the model drops can be absent. scikit-learn still wants it in the frame.
         if absent := [each for each in spec.columns if each.name not in table.columns]:
             nulls = {each.name: pa.nulls(len(table), each.likely_type) for each in absent}
             table = table.replacing(nulls).renamed({name: name for name in spec.names})
         frame = frame_of(table, categories)
-        if (dtype := _only_dtype([self.model])) is not None and not spec.is_open:
+        if (dtype := _dtype_of_centres([self.model])) is not None and not spec.is_open:
             frame = frame.astype(dtype)
         return frame.to_numpy(object) if spec.by_position else frame
 
 
-def _one_input(batch: Tensors, dtype: np.dtype | None, as_series: bool) -> Any:
+def _as_array(batch: Tensors, dtype: np.dtype | None, texts_as_series: bool) -> Any:
     if len(batch) > 1:
         raise InputError(f"expected one vector or text, got the values {list(batch)}")
     (tensor,) = batch.values()
@@ -167,22 +153,54 @@ def _one_input(batch: Tensors, dtype: np.dtype | None, as_series: bool) -> Any:
         from scipy.sparse import csr_matrix
 
         return csr_matrix((tensor.values, tuple(tensor.indices)), tensor.shape)
-    if tensor.dtype == object and tensor.ndim == 1 and as_series:
+    if tensor.dtype == object and tensor.ndim == 1 and texts_as_series:
         import pandas as pd
 
         return pd.Series(tensor)
     return tensor if dtype is None else tensor.astype(dtype, copy=False)
 
 
-def _only_dtype(steps: Iterable[Any]) -> np.dtype | None:
-    """KMeans takes only floats as wide as its centres. Any other model gets them as wide as they come."""
-    centres = (getattr(step, "cluster_centers_", None) for step in steps)
-    return next(
-        (each.dtype for each in centres if isinstance(each, np.ndarray) and each.dtype.kind == "f"), None
+def _dtype_of_centres(steps: Iterable[Any]) -> np.dtype | None:
+    """KMeans takes only floats of the same width as its centres. Other models take floats of any width."""
+    for step in steps:
+        centres = getattr(step, "cluster_centers_", None)
+        if isinstance(centres, np.ndarray) and centres.dtype.kind == "f":
+            return centres.dtype
+    return None
+
+
+def describe_estimator(model: Any) -> ModelInfo:
+    """Says what the model takes: a text, an array of numbers, a table, or whichever of those a job brings."""
+    names, fitted = columns.columns_of(model)
+    info = ModelInfo(
+        input_names=("x",),
+        required_inputs=1,
+        column_names=tuple(names),
+        takes_missing=True,
+        kept_dtypes=("float32", *_INTEGERS) if columns.holds_user_code(model) else ("float32",),
     )
+    if not fitted and columns.fitted_columns(model, 1) == [columns.TEXT]:
+        return replace(info, inputs={"x": TensorSpec(STRING)})
+    if not fitted:
+        hints = []
+        with contextlib.suppress(
+            ScoringError, AttributeError, ValueError, LookupError
+        ):  # Hints are optional.
+            hints = [each.as_column(name) for name, each in columns.hints_by_name(model).items()]
+        later = TableSpec(hints, is_open=not columns.overrides_fit(model))
+        return replace(info, table=TableSpec(is_open=True), later_columns=later)
+    if not names and all(each.type in (None, columns.NUMBER.type) and not each.texts for each in fitted):
+        inputs = {"x": TensorSpec("float64", [len(fitted)])}
+        return replace(info, inputs=inputs, float_dtype="float64", may_skip_zeros=_may_skip_zeros(model))
+    specs = map(columns.FittedColumn.as_column, fitted, names or map(str, range(len(fitted))))
+    return replace(info, table=TableSpec(specs, by_position=not names))
 
 
-def _check_fitted(model: Any) -> None:
-    last = model.steps[-1][1] if hasattr(model, "steps") and hasattr(model, "predict") else model
-    if library_of(model) in LIBRARIES and library_of(last) in LIBRARIES and not boosters.is_fitted(last):
-        raise ConfigError(f"the {type(model).__name__} is not fitted; call its fit first")
+def _may_skip_zeros(model: Any) -> bool:
+    """XGBoost takes the zeros that a sparse matrix leaves out for missing, but a dense 0 only with ``missing=0``."""
+    parts = [each for each in parts_of(model) if is_of(each, "xgboost", "XGBModel", "Booster")]
+    # A Booster inside an XGBModel follows that model's ``missing``.
+    inner = {
+        id(value) for each in parts if is_of(each, "xgboost", "XGBModel") for value in vars(each).values()
+    }
+    return any(getattr(each, "missing", None) != 0 for each in parts if id(each) not in inner)

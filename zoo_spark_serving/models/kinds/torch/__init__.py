@@ -1,4 +1,9 @@
-"""torch modules, exported programs and TorchScript. This file alone may be imported without importing torch."""
+"""torch modules, ``torch.export`` programs and TorchScript as models.
+
+``module.py`` runs modules. ``files.py`` opens torch's files, once ``archive_audit.py`` has found no code in them.
+``exporting.py`` saves a module as a program, and ``programs.py`` reads what a program takes. This file is imported
+for every model, so it imports torch and those files only when a torch model is at hand.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +24,7 @@ class TorchKind(ModelKind):
     suffixes = (".pt2", ".pt", ".pth", ".torchscript", ".ts")
 
     def open_object(self, model: Any, opener: Opener) -> Recipe | None:
-        if (torch := sys.modules.get("torch")) is None:  # Whoever holds a torch object has imported torch.
+        if (torch := sys.modules.get("torch")) is None:  # Without that import, no torch object can exist.
             return None
         from .files import ExportedModel, ScriptModel
         from .module import TorchModule
@@ -38,7 +43,7 @@ class TorchKind(ModelKind):
         return TorchModule(model)
 
     def open_file(self, path: Path, opener: Opener) -> Recipe:
-        """Whatever its name, since people give torch's files any."""
+        """Takes a file with any name, since people name torch's files freely."""
         if not zipfile.is_zipfile(path):
             refuse_foreign(path)
         require_torch()
@@ -49,31 +54,28 @@ class TorchKind(ModelKind):
     def save(self, package: Package, folder: Path) -> dict[str, Any] | None:
         if "torch" not in sys.modules:
             return None
+        from .exporting import export_verified
         from .files import ExportedModel, ScriptModel
         from .module import TorchModule
 
         recipe = package.recipe
-        if type(recipe) is ExportedModel or type(recipe) is ScriptModel:
-            return write_model_file(
-                folder, recipe.file_name, recipe.archive.tofile, getattr(recipe, "options", None)
-            )
-        return _save_module(package, folder) if type(recipe) is TorchModule else None
+        if type(recipe) is ExportedModel:
+            return write_model_file(folder, "model.pt2", recipe.archive.tofile)
+        if type(recipe) is ScriptModel:
+            return write_model_file(folder, "model.pt", recipe.archive.tofile, recipe.options)
+        if type(recipe) is not TorchModule:
+            return None
+        try:
+            return write_model_file(folder, "model.pt2", lambda path: export_verified(package, path))
+        except OSError:
+            raise
+        except Exception as error:  # An export runs the user's code, and torch has many errors of its own.
+            shutil.rmtree(folder / WEIGHTS)
+            reason = f"the module is pickled, since it could not be exported ({describe(error)[:300]})"
+            return write_pickle(folder, "model", recipe, reason)
 
 
 def _has_own_predict_step(module: Any) -> bool:
-    """Lightning's own only calls ``forward``."""
+    """The ``predict_step`` that a module inherits from Lightning does not count, since it only calls ``forward``."""
     home = getattr(getattr(type(module), "predict_step", None), "__module__", "lightning")
     return home.partition(".")[0] not in ("lightning", "pytorch_lightning")
-
-
-def _save_module(package: Package, folder: Path) -> dict[str, Any] | None:
-    from .exporting import export_verified
-
-    try:
-        return write_model_file(folder, "model.pt2", lambda path: export_verified(package, path))
-    except OSError:
-        raise
-    except Exception as error:
-        shutil.rmtree(folder / WEIGHTS)
-        reason = f"the module is pickled, since it could not be exported ({describe(error)[:300]})"
-        return write_pickle(folder, "model", package.recipe, reason)

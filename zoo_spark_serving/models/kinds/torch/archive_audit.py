@@ -15,6 +15,7 @@ import zipfile
 from collections.abc import Iterator
 from typing import Any
 
+# The files that an archive may hold: raw data, JSON whose strings are checked, and pickles of only tensors.
 _PLAIN_MEMBER = re.compile(
     r"archive_format|archive_version|byteorder|version|\.data/\w+|extra(_files)?/.*"
     r"|data/weights/weight_\d+|data/constants/tensor_\d+"
@@ -23,6 +24,8 @@ _JSON_MEMBER = re.compile(
     r"models/\w+\.json|data/(weights|constants)/\w+_config\.json|serialized_exported_program\.json"
 )
 _TENSOR_PICKLE = re.compile(r"data/(sample_inputs|weights|constants)/\w+\.pt|serialized_\w+\.pt")
+
+# The operators that a graph may call, and the names that torch may paste into source code.
 _OPERATOR = re.compile(
     r"torch\.ops\.(aten|prims|higher_order|torchvision|quantized_decomposed)\.(?!from_file|save)\w+(\.\w+)?"
     r"|torch\.(sym_\w+|_sym_\w+)|math\.[a-z]\w*"
@@ -30,6 +33,8 @@ _OPERATOR = re.compile(
 )
 _NAME = re.compile(r"[\w .:/+-]*")
 _NAME_KEY = re.compile(r".*(name|names|fqn)")
+
+# What an expression over sizes may consist of. Names with a capital are SymPy's, such as Symbol and Max.
 _CALLS = re.compile(r"[A-Z]\w*|max|min|abs|int|float|round|floor|ceiling")
 _ATTRIBUTES = {
     "size", "stride", "storage_offset", "floor", "ceil", "trunc", "sym_float", "sym_max", "sym_min",
@@ -38,19 +43,21 @@ _ARITHMETIC = (
     *(ast.Expression, ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.IfExp, ast.Subscript, ast.Tuple),
     *(ast.keyword, ast.operator, ast.unaryop, ast.boolop, ast.cmpop, ast.Load),
 )
+
+# The types that may hold inputs and outputs. torch would import the module of any other.
 _CONTAINERS = {None, "builtins.tuple", "builtins.list", "builtins.dict", "collections.OrderedDict"}
 _SCRIPT_FILE_ACCESS = re.compile(rb"\.[\s\\]*(save|from_file)\b")
 
 
 def members(archive: zipfile.ZipFile) -> list[tuple[str, zipfile.ZipInfo]]:
-    """Each file with its name below the archive's single top folder, where there is one."""
+    """Each file with its name. Newer archives put all files in one top folder, which is left out of the name."""
     files = [entry for entry in archive.infolist() if not entry.is_dir()]
     nested = all("/" in entry.filename for entry in files)
     return [(entry.filename.partition("/")[2] if nested else entry.filename, entry) for entry in files]
 
 
 def code_in_exported(archive: zipfile.ZipFile) -> str | None:
-    """What in a ``torch.export`` archive needs trust, if anything."""
+    """Describes the first thing in a ``torch.export`` archive that could run as code. None if it is all plain."""
     for name, entry in members(archive):
         if _JSON_MEMBER.fullmatch(name):
             finding = next(_findings("", json.loads(archive.read(entry))), None)
@@ -64,7 +71,7 @@ def code_in_exported(archive: zipfile.ZipFile) -> str | None:
 
 
 def code_in_script(archive: zipfile.ZipFile) -> str | None:
-    """TorchScript has its own unpickler and interpreter, which reach files through two operators."""
+    """The same for TorchScript. It runs in its own interpreter, where only two operators can reach files."""
     for name, entry in members(archive):
         if name.lower().endswith(".py") and (found := _SCRIPT_FILE_ACCESS.search(archive.read(entry))):
             return f"a call to {found[1].decode()}, which opens files"
@@ -76,7 +83,7 @@ def _holds_only_tensors(content: bytes) -> bool:
 
     try:
         loaded = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True) if content else ()
-    except Exception:
+    except Exception:  # Whatever the restricted loader cannot read counts as code.
         return False
     leaves = torch.utils._pytree.tree_flatten_with_path(loaded)[0]
     texts = [getattr(step, "key", "") for path, _ in leaves for step in path] + [leaf for _, leaf in leaves]
@@ -84,6 +91,7 @@ def _holds_only_tensors(content: bytes) -> bool:
 
 
 def _findings(key: str, value: Any) -> Iterator[str]:
+    """Walks a JSON value that was found under ``key``, and describes each part that could run as code."""
     if isinstance(value, dict):
         for inner_key, inner in value.items():
             if not _NAME.fullmatch(inner_key) and key != "range_constraints":

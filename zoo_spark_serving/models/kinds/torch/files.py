@@ -1,4 +1,7 @@
-"""``torch.export`` programs and TorchScript modules, from memory or from files."""
+"""The recipes for ``torch.export`` programs and TorchScript modules, and opening any file that torch has saved.
+
+Neither a program nor a TorchScript module can be pickled, so each recipe holds the bytes of the model's archive.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +10,7 @@ import copy
 import io
 import logging
 import pickle
+import re
 import warnings
 import zipfile
 from collections.abc import Collection, Iterator, Mapping
@@ -23,19 +27,36 @@ from torch.jit._serialization import save as save_script
 from ....core.errors import ConfigError, ModelError, describe, require_trust, reraised
 from ...base import ModelInfo, Placement, Predict, Recipe
 from ...files import first_bytes
+from ...libraries import release
 from ...options import Model
-from . import archive_audit
-from .archives import read_program
-from .module import TorchModule, calling, torch_predict
+from .archive_audit import code_in_exported, code_in_script, members
+from .module import TorchModule, method_call, numpy_name, torch_predict
 from .programs import FlatProgram, describe_program
 
 _EXPORT_ADVICE = "torch.export.save(torch.export.export(model.eval(), (batch,)), 'model.pt2')"
+_ONLY_WEIGHTS = (
+    "it is a state dict: weights without their architecture. Build the module, call "
+    f"model.load_state_dict(...) and pass the module, or export it: {_EXPORT_ADVICE}"
+)
+_OLD_LAYOUTS = (
+    # torch 2.6 and 2.7
+    (
+        "serialized_exported_program.json",
+        "serialized_state_dict.pt",
+        "serialized_constants.pt",
+        "serialized_example_inputs.pt",
+    ),
+    # torch 2.8
+    ("models/model.json", "data/weights/model.pt", "data/constants/model.pt", "data/sample_inputs/model.pt"),
+)
+"""Where old archives keep the graph, weights, constants and example. torch plans to drop its readers of these."""
+_WRITER = re.compile(rb'"torch_version":\s*"(\d+\.\d+(?:\.\d+)?)')
+_CUDA_IN_JSON = re.compile(rb'\{"type": "cuda", "index": (?:\d+|null)\}')
+_CPU_IN_JSON = b'{"type": "cpu", "index": null}'
 
 
 class ExportedModel:
-    """A ``torch.export`` program, held as its archive: the program itself does not pickle."""
-
-    file_name = "model.pt2"
+    """A ``torch.export`` program."""
 
     def __init__(self, program: Any, archive: np.ndarray | None = None) -> None:
         self.info = describe_program(program)
@@ -44,23 +65,18 @@ class ExportedModel:
     def describe(self) -> ModelInfo:
         return self.info
 
-    def program(self) -> Any:
-        """A fresh copy of the program."""
-        return _load_program(self.archive)
-
     def load(self, placement: Placement) -> Predict:
         from torch.export.passes import move_to_device_pass
 
         with reraised(ModelError, "the exported program cannot load"), quiet_torch():
             # Devices are also written into the graph's operators, which Module.to leaves alone.
-            module = FlatProgram(move_to_device_pass(self.program(), placement.device))
+            module = FlatProgram(move_to_device_pass(read_program(self.archive), placement.device))
         return torch_predict(module, placement, self.info)
 
 
 class ScriptModel:
-    """A TorchScript module, held as its archive."""
+    """A TorchScript module."""
 
-    file_name = "model.pt"
     options: Model | None = None
 
     def __init__(self, script_module: Any, archive: np.ndarray | None = None) -> None:
@@ -71,35 +87,35 @@ class ScriptModel:
         return self.info
 
     def with_options(self, options: Model) -> ScriptModel:
-        recipe, module = copy.copy(self), _load_script(self.archive, "cpu")
+        recipe, module = copy.copy(self), _read_script(self.archive, "cpu")
         recipe.options = options.over(self.options.method, self.options.params) if self.options else options
-        call = calling(module, recipe.options)
+        call = method_call(module, recipe.options)
         recipe.info = _describe_script(module, call.method, call.params)
         return recipe
 
     def load(self, placement: Placement) -> Predict:
-
         with reraised(ModelError, "the TorchScript module cannot load"):
-            module = _load_script(self.archive, placement.device)
-            module = calling(module, self.options) if self.options else module
+            module = _read_script(self.archive, placement.device)
+            module = method_call(module, self.options) if self.options else module
         return torch_predict(module, placement, self.info)
 
 
 def open_torch_file(path: Path, trust: bool) -> Recipe:
-    """The content decides what a file is: ``.pt`` is used for all four kinds."""
+    """The content decides what a file is, since ``.pt`` is used for programs, TorchScript, modules and weights."""
     if path.suffix.lower() == ".safetensors":
-        raise _weights_only_error()
+        raise ConfigError(_ONLY_WEIGHTS)
     with reraised(ConfigError, f"torch {torch.__version__} cannot load it", unless=ConfigError):
         kind = _audited_kind(path, trust)
         if kind == "pickle":
             return _open_pickle(path, trust)
         archive = np.fromfile(path, np.uint8)
         if kind == "exported":
-            return ExportedModel(_load_program(archive), archive)
-        return ScriptModel(_load_script(archive, "cpu"), archive)
+            return ExportedModel(read_program(archive), archive)
+        return ScriptModel(_read_script(archive, "cpu"), archive)
 
 
 def _audited_kind(path: Path, trust: bool) -> str:
+    """Returns "exported", "script" or "pickle". It refuses a damaged archive, and without trust one with code."""
     start = first_bytes(path, 2)
     if start[:1] == pickle.PROTO:
         return "pickle"
@@ -108,13 +124,15 @@ def _audited_kind(path: Path, trust: bool) -> str:
     if not zipfile.is_zipfile(path):
         raise ConfigError("the archive is cut short or damaged; copy it again")
     with zipfile.ZipFile(path) as archive:
-        if damaged := _damaged_member(archive):
+        # torch does not verify checksums, so a flipped bit would become a wrong weight. It can also leave them out.
+        has_checksums = all(entry.CRC or not entry.file_size for entry in archive.infolist())
+        if has_checksums and (damaged := archive.testzip()):
             raise ConfigError(f"the archive is damaged at {damaged}; copy it again")
-        names = {name for name, _ in archive_audit.members(archive)}
+        names = {name for name, _ in members(archive)}
         if names & {"archive_format", "serialized_exported_program.json"}:
-            kind, audit = "exported", archive_audit.code_in_exported
+            kind, audit = "exported", code_in_exported
         elif "constants.pkl" in names:
-            kind, audit = "script", archive_audit.code_in_script
+            kind, audit = "script", code_in_script
         else:
             return "pickle"
         if not trust and (finding := audit(archive)):
@@ -122,14 +140,7 @@ def _audited_kind(path: Path, trust: bool) -> str:
     return kind
 
 
-def _damaged_member(archive: zipfile.ZipFile) -> str | None:
-    """torch does not check the sums, so a flipped bit would become a wrong weight. It can also omit them."""
-    has_sums = all(entry.CRC or not entry.file_size for entry in archive.infolist())
-    return archive.testzip() if has_sums else None
-
-
 def _open_pickle(path: Path, trust: bool) -> Recipe:
-
     try:
         loaded = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
@@ -144,31 +155,19 @@ def _open_pickle(path: Path, trust: bool) -> Recipe:
     if isinstance(loaded, torch.nn.Module):
         return TorchModule(loaded)
     if isinstance(loaded, Mapping):
-        raise _weights_only_error()
+        raise ConfigError(_ONLY_WEIGHTS)
     raise ConfigError(f"it holds a {type(loaded).__name__}, not a model")
-
-
-def _weights_only_error() -> ConfigError:
-    return ConfigError(
-        "it is a state dict: weights without their architecture. Build the module, call "
-        f"model.load_state_dict(...) and pass the module, or export it: {_EXPORT_ADVICE}"
-    )
 
 
 @contextlib.contextmanager
 def quiet_torch() -> Iterator[None]:
     """Hides deprecation notices and logged tracebacks that the user can do nothing about."""
-    loggers = [logging.getLogger(name) for name in ("torch.export", "torch._export", "torch.fx")]
-    levels = [logger.level for logger in loggers]
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), contextlib.ExitStack() as restore:
         warnings.simplefilter("ignore")
-        for logger in loggers:
+        for logger in map(logging.getLogger, ("torch.export", "torch._export", "torch.fx")):
+            restore.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.CRITICAL)
-        try:
-            yield
-        finally:
-            for logger, level in zip(loggers, levels, strict=True):
-                logger.setLevel(level)
+        yield
 
 
 def _serialised(save: Any, model: Any) -> np.ndarray:
@@ -178,12 +177,56 @@ def _serialised(save: Any, model: Any) -> np.ndarray:
     return np.frombuffer(buffer.getvalue(), np.uint8)
 
 
-def _load_program(archive: np.ndarray) -> Any:
-    with quiet_torch():
-        return read_program(archive.data)
+def read_program(content: np.ndarray) -> Any:
+    """Loads a ``torch.export`` archive onto the CPU, whichever version of torch wrote it."""
+    with quiet_torch(), zipfile.ZipFile(file := _without_gpus(content)) as archive:
+        entries = dict(members(archive))
+        try:
+            for layout in _OLD_LAYOUTS:
+                if entries.keys() >= set(layout):
+                    from torch._export.serde.serialize import SerializedArtifact, deserialize
+
+                    return deserialize(SerializedArtifact(*(archive.read(entries[name]) for name in layout)))
+            file.seek(0)
+            return torch.export.load(file)
+        except Exception as error:  # Another version's archive can fail in any way.
+            graphs = (archive.read(entries[layout[0]]) for layout in _OLD_LAYOUTS if layout[0] in entries)
+            found, ours = _WRITER.search(next(graphs, b"")), torch.__version__
+            if found is None or release(writer := found[1].decode("ascii")) == release(ours):
+                raise
+            if release(writer) > release(ours):
+                raise ConfigError(
+                    f"it needs torch {writer}, which wrote it, and this is {ours}; upgrade torch, or "
+                    f"save the model again under torch {ours}"
+                ) from error
+            raise ConfigError(
+                f"torch {writer} wrote it, and {ours} cannot load it: {describe(error)}"
+            ) from error
 
 
-def _load_script(archive: np.ndarray, device: str) -> Any:
+def _without_gpus(content: np.ndarray) -> io.BytesIO:
+    """Rewrites an archive that was exported on a GPU, since ``torch.export.load`` has no ``map_location``."""
+    with zipfile.ZipFile(original := io.BytesIO(content.data)) as source:
+        texts = {name: source.read(name) for name in source.namelist() if name.endswith(".json")}
+        if not any(map(_CUDA_IN_JSON.search, texts.values())):
+            return original
+        with zipfile.ZipFile(rewritten := io.BytesIO(), "w") as target:
+            for name in source.namelist():
+                member = _CUDA_IN_JSON.sub(_CPU_IN_JSON, texts[name]) if name in texts else source.read(name)
+                target.writestr(name, _saved_for_cpu(member))
+    return rewritten
+
+
+def _saved_for_cpu(member: bytes) -> bytes:
+    """Example inputs, and in older archives the weights, are ``torch.save`` files. Other members stay as they are."""
+    with contextlib.suppress(pickle.UnpicklingError, RuntimeError):
+        if member.startswith(b"PK\x03\x04"):
+            torch.save(torch.load(io.BytesIO(member), "cpu", weights_only=True), saved := io.BytesIO())
+            return saved.getvalue()
+    return member
+
+
+def _read_script(archive: np.ndarray, device: str) -> Any:
     with quiet_torch():
         return load_script(io.BytesIO(archive.data), map_location=device).eval()
 
@@ -192,25 +235,22 @@ def _describe_script(module: Any, method: str = "forward", params: Collection[st
     if not hasattr(module, "forward"):
         raise ConfigError("the TorchScript module has no forward method")
     _refuse_traced_training(module)
-    arguments = [
-        each for each in getattr(module, method).schema.arguments if each.name not in ("self", *params)
-    ]
-    floats = [weight.dtype for weight in module.parameters() if weight.is_floating_point()]
-    dtype = str(floats[0]).removeprefix("torch.") if floats else None
+    inputs = [each for each in getattr(module, method).schema.arguments if each.name not in ("self", *params)]
+    floats = (numpy_name(weight.dtype) for weight in module.parameters() if weight.is_floating_point())
     return ModelInfo(
-        input_names=tuple(argument.name for argument in arguments),
-        required_inputs=sum(not argument.has_default_value() for argument in arguments),
-        float_dtype="float32" if dtype == "bfloat16" else dtype,
+        input_names=tuple(each.name for each in inputs),
+        required_inputs=sum(not each.has_default_value() for each in inputs),
+        float_dtype=next(floats, None),
     )
 
 
 def _refuse_traced_training(module: Any) -> None:
-    """A trace keeps the mode that it was made in as constants, which ``eval()`` cannot change."""
-    graph = module.inlined_graph  # Its nodes live only as long as it does.
+    """A trace stores the mode that it was made in as constants, which ``eval()`` cannot change."""
+    graph = module.inlined_graph  # Its nodes are only valid while this variable keeps it alive.
     for node in graph.nodes():
-        if node.kind() in ("aten::dropout", "aten::feature_dropout"):
+        if node.kind() in ("aten::dropout", "aten::feature_dropout"):  # (input, p, train)
             training = node.inputsAt(2).toIValue() is True and node.inputsAt(1).toIValue() != 0
-        elif node.kind() == "aten::batch_norm":
+        elif node.kind() == "aten::batch_norm":  # (input, weight, bias, running_mean, running_var, training)
             training = node.inputsAt(5).toIValue() is True and str(node.inputsAt(3).type()) != "NoneType"
         else:
             continue

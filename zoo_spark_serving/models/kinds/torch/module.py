@@ -1,4 +1,4 @@
-"""A ``torch.nn.Module`` as a model, and running any loaded module on NumPy batches."""
+"""The recipe for a ``torch.nn.Module``, and ``torch_predict``, which runs any loaded torch model on NumPy batches."""
 
 from __future__ import annotations
 
@@ -6,40 +6,50 @@ import copy
 import dataclasses
 import itertools
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree
 
+from ....checks.probes import resized
 from ....core.tensors import SparseTensor, Specs, Tensor, Tensors, TensorSpec
 from ...base import ModelInfo, Placement, Predict, Recipe
 from ...binding import caller, parameters_of, takes_any_keyword
 from ...options import Model, check_call, with_params
 from ...outputs import LengthWatcher, map_leaves, tidied
 from ...pickling import refusal, with_own_code
-from .devices import Redirecting, moved
+
+_WRONG_DEVICE = (
+    "not compiled with CUDA", "no NVIDIA driver", "No CUDA GPUs", "NVIDIA driver on your system",
+    "on the same device", "should be the same",
+)  # fmt: skip
+"""The words of torch's errors when code names a GPU that it does not run on. They have no class of their own."""
 
 
 class TorchModule:
-    """A snapshot of a module, in eval mode on the CPU, with its code and globals. The caller's is left as it is."""
+    """Holds a copy of the user's module, in eval mode on the CPU, with its code. The user's own is left as it is."""
 
     _original: Callable[[], torch.nn.Module | None] | None = None
+    """A weak reference to the user's module. It is not pickled, so only the driver has it."""
 
     def __init__(self, module: torch.nn.Module) -> None:
-        module = getattr(module, "_orig_mod", module)  # torch.compile's wrapper cannot travel
+        module = getattr(
+            module, "_orig_mod", module
+        )  # The wrapper that torch.compile adds cannot be pickled.
         self.module, self._original = _snapshot(module), weakref.ref(module)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"module": self.module}
 
     def plain_route(self, copied: bool) -> Recipe | None:
-        """A module that is in training mode or on a GPU is not called, since that would change it or need the GPU."""
+        """None for a module in training mode, which a call could change, or on a GPU, which a call would need."""
         module = self._original and self._original()
         if module is None or any(part.training for part in module.modules()):
             return None
-        if any(each.device.type != "cpu" for each in itertools.chain(module.parameters(), module.buffers())):
+        if any(each.device.type != "cpu" for each in _weights(module)):
             return None
         recipe = copy.copy(self) if copied else object.__new__(_OwnModule)
         recipe.module = _snapshot(module) if copied else module
@@ -50,7 +60,7 @@ class TorchModule:
     def describe(self) -> ModelInfo:
         names, required = parameters_of(self.module.forward)
         dtype = float_dtype_of(self.module)
-        name = None if dtype is None else "float32" if dtype == torch.bfloat16 else str(dtype).split(".")[1]
+        name = None if dtype is None else numpy_name(dtype)
         return ModelInfo(
             input_names=names,
             required_inputs=required,
@@ -62,7 +72,7 @@ class TorchModule:
 
     def with_options(self, options: Model) -> TorchModule:
         recipe = copy.copy(self)
-        recipe.module, recipe._original = calling(self.module, options), self._original
+        recipe.module, recipe._original = method_call(self.module, options), self._original
         return recipe
 
     def load(self, placement: Placement) -> Predict:
@@ -71,14 +81,14 @@ class TorchModule:
 
 
 class _OwnModule(TorchModule):
-    """The user's own module. What it caches in inference mode could not be used in training afterwards."""
+    """Calls the user's own module. It avoids inference mode, since tensors cached in that mode cannot be trained."""
 
     def load(self, placement: Placement) -> Predict:
         return torch_predict(self.module, placement, self.describe(), torch.no_grad)
 
 
 class MethodCall(torch.nn.Module):
-    """A module whose ``forward`` is another module's method, with keyword arguments of its own."""
+    """A module whose ``forward`` calls a method of another module, with fixed keyword arguments."""
 
     def __init__(self, inner: torch.nn.Module, method: str, params: Mapping[str, Any]) -> None:
         super().__init__()
@@ -94,7 +104,7 @@ class MethodCall(torch.nn.Module):
         return with_params(method, numbers | self.params, self.inner if self.method == "forward" else None)
 
 
-def calling(module: torch.nn.Module, options: Model) -> MethodCall:
+def method_call(module: torch.nn.Module, options: Model) -> MethodCall:
     options.refuse_all_but("a torch module", "method", "params")
     if isinstance(module, MethodCall):
         module, options = module.inner, options.over(module.method, module.params)
@@ -103,68 +113,86 @@ def calling(module: torch.nn.Module, options: Model) -> MethodCall:
     return call
 
 
-def torch_predict(
-    module: Any, placement: Placement, info: ModelInfo, mode: Any = torch.inference_mode
-) -> Predict:
-    """Wrap a module that is already in eval mode. It is moved to the device in place."""
-    if placement.threads is not None and placement.threads != torch.get_num_threads():
-        torch.set_num_threads(placement.threads)
-    device = torch.device(placement.device)
-    if device.type != "cpu":
-        module = moved(module, device)
-    call = caller(module.forward, info)
-    to_bfloat16 = float_dtype_of(module) == torch.bfloat16  # NumPy has no such type to declare
+def _snapshot(module: torch.nn.Module) -> torch.nn.Module:
+    # deepcopy takes what it finds in ``copies``. Weights go straight to the CPU, so a GPU needs no room for them.
+    copies: dict[int, Any] = {}
+    for parameter in module.parameters():
+        if type(parameter) is torch.nn.Parameter:
+            copies[id(parameter)] = torch.nn.Parameter(parameter.detach().to("cpu", copy=True), False)
+    for part in module.modules():
+        for value in vars(part).values():
+            # weight_norm and pruning leave computed tensors behind, which deepcopy refuses.
+            if isinstance(value, torch.Tensor) and not value.is_leaf:
+                copies[id(value)] = value.detach().to("cpu", copy=True)
+            elif type(value) is object:  # A sentinel is compared by identity, so it must not be copied.
+                copies[id(value)] = value
+    try:
+        module = moved(copy.deepcopy(module, copies), torch.device("cpu")).eval()
+    except Exception as error:  # Copying runs the code of whatever objects the module holds.
+        raise refusal(module, "the model", error) from error
+    already_copied = {
+        each.data_ptr()
+        for each in _weights(module)
+        if type(each) in (torch.Tensor, torch.nn.Parameter) and each.layout == torch.strided
+    }
+    return with_own_code(module, already_copied)  # type: ignore[no-any-return]
 
-    lists, redirecting = LengthWatcher(), Redirecting(device)
 
-    def run(batch: Tensors) -> Any:
-        with mode():
-            tensors = {name: _to_torch(tensor, device, to_bfloat16) for name, tensor in batch.items()}
-            return redirecting.run(tensors, lambda given: call(module, given))
+def _first_layer_inputs(module: torch.nn.Module, name: str, dtype: str | None) -> Specs | None:
+    layer = next((part for part in module.modules() if list(part.parameters(recurse=False))), None)
+    if isinstance(layer, torch.nn.Linear):
+        return {name: TensorSpec(dtype, (layer.in_features,))}
+    if isinstance(layer, torch.nn.Embedding | torch.nn.EmbeddingBag):
+        return {name: TensorSpec("int64", (None,))}
+    if isinstance(layer, torch.nn.Conv1d | torch.nn.Conv2d | torch.nn.Conv3d):
+        return {name: TensorSpec(dtype, (layer.in_channels, *[None] * len(layer.kernel_size)))}
+    return None
 
-    def predict(batch: Tensors) -> Any:
-        count, output = len(next(iter(batch.values()))), run(batch)
 
-        def again(size: int) -> Any:
-            return run({name: tensor[np.arange(size) % count] for name, tensor in batch.items()})
-
-        if (
-            isinstance(output, list)
-            and _as_nest(output) is not output
-            and not lists.holds_outputs(output, count, again)
-        ):
-            return [
-                _pytree.tree_map_only(torch.Tensor, _to_array, entry) for entry in output
-            ]  # one per instance
-        return map_outputs(_to_array, output)
-
-    return predict
+def _weights(module: Any) -> Iterator[torch.Tensor]:
+    return itertools.chain(module.parameters(), module.buffers())
 
 
 def float_dtype_of(module: Any) -> torch.dtype | None:
-    tensors = itertools.chain(module.parameters(), module.buffers())
-    return next((tensor.dtype for tensor in tensors if tensor.is_floating_point()), None)
+    return next((tensor.dtype for tensor in _weights(module) if tensor.is_floating_point()), None)
 
 
 def is_half_precision(module: Any) -> bool:
     return float_dtype_of(module) in (torch.float16, torch.bfloat16)
 
 
-def _to_array(tensor: torch.Tensor) -> np.ndarray:
-    dense = tensor.detach().to_dense()
-    return (dense.float() if dense.dtype == torch.bfloat16 else dense).cpu().numpy()
+def numpy_name(dtype: torch.dtype) -> str:
+    """NumPy has no bfloat16, so such inputs travel as float32 and are cast just before the call."""
+    return "float32" if dtype == torch.bfloat16 else str(dtype).removeprefix("torch.")
 
 
-def map_outputs(convert: Callable[[torch.Tensor], Any], output: Any) -> Any:
-    """The same nesting in plain dicts and tuples, with each tensor converted."""
-    return map_leaves(lambda leaf: convert(leaf) if torch.is_tensor(leaf) else leaf, tidied(output, _as_nest))
+def torch_predict(
+    module: Any, placement: Placement, info: ModelInfo, mode: Any = torch.inference_mode
+) -> Predict:
+    """Wraps a module that is already in eval mode. The module itself is moved to the device."""
+    if placement.threads is not None and placement.threads != torch.get_num_threads():
+        torch.set_num_threads(placement.threads)
+    device = torch.device(placement.device)
+    if device.type != "cpu":
+        module = moved(module, device)
+    call, to_bfloat16 = caller(module.forward, info), float_dtype_of(module) == torch.bfloat16
+    lists, redirect = LengthWatcher(), _RedirectCuda(device)
 
+    def run(batch: Tensors) -> Any:
+        with mode():
+            tensors = {name: _to_torch(tensor, device, to_bfloat16) for name, tensor in batch.items()}
+            return redirect.if_needed(lambda given: call(module, given), tensors)
 
-def _as_nest(output: Any) -> Any:
-    """A list that holds tensors is several outputs. Any other has one value per instance."""
-    if isinstance(output, list) and any(map(torch.is_tensor, _pytree.tree_leaves(output))):
-        return tuple(output)
-    return vars(output) if dataclasses.is_dataclass(output) and not isinstance(output, Mapping) else output
+    def predict(batch: Tensors) -> Any:
+        count, output = len(next(iter(batch.values()))), run(batch)
+        # A list of tensors is either several outputs or, as with torchvision's detectors, an entry for each row.
+        if _is_list_of_tensors(output) and not lists.holds_outputs(
+            output, count, lambda n: run(resized(batch, n))
+        ):
+            return [_pytree.tree_map_only(torch.Tensor, _to_array, entry) for entry in output]
+        return map_outputs(_to_array, output)
+
+    return predict
 
 
 def _to_torch(tensor: Tensor, device: torch.device, to_bfloat16: bool) -> Any:
@@ -181,38 +209,76 @@ def _to_torch(tensor: Tensor, device: torch.device, to_bfloat16: bool) -> Any:
     return result.bfloat16() if to_bfloat16 and result.is_floating_point() else result
 
 
-def _snapshot(module: torch.nn.Module) -> torch.nn.Module:
-    # Copied straight to the CPU, so that a model on a GPU needs no second copy there.
-    copies: dict[int, Any] = {}
-    for parameter in module.parameters():
-        if type(parameter) is torch.nn.Parameter:
-            copies[id(parameter)] = torch.nn.Parameter(parameter.detach().to("cpu", copy=True), False)
-    for part in module.modules():
-        # weight_norm and pruning leave computed tensors behind, which deepcopy refuses.
-        for value in vars(part).values():
-            if isinstance(value, torch.Tensor) and not value.is_leaf:
-                copies[id(value)] = value.detach().to("cpu", copy=True)
-            elif type(value) is object:  # a sentinel, which is nothing but its identity
-                copies[id(value)] = value
-    try:
-        module = moved(copy.deepcopy(module, copies), torch.device("cpu")).eval()
-    except Exception as error:
-        raise refusal(module, "the model", error) from error
-    weights = itertools.chain(module.parameters(), module.buffers())
-    private = {each.data_ptr() for each in weights if _has_plain_storage(each)}
-    return with_own_code(module, private)  # type: ignore[no-any-return]
+def _to_array(tensor: torch.Tensor) -> np.ndarray:
+    dense = tensor.detach().to_dense()
+    return (dense.float() if dense.dtype == torch.bfloat16 else dense).cpu().numpy()
 
 
-def _has_plain_storage(tensor: torch.Tensor) -> bool:
-    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+def map_outputs(convert: Callable[[torch.Tensor], Any], output: Any) -> Any:
+    """Converts each tensor in a module's output, and turns the containers around them into dicts and tuples."""
+    return map_leaves(
+        lambda leaf: convert(leaf) if torch.is_tensor(leaf) else leaf, tidied(output, _as_container)
+    )
 
 
-def _first_layer_inputs(module: torch.nn.Module, name: str, dtype: str | None) -> Specs | None:
-    layer = next((part for part in module.modules() if list(part.parameters(recurse=False))), None)
-    if isinstance(layer, torch.nn.Linear):
-        return {name: TensorSpec(dtype, (layer.in_features,))}
-    if isinstance(layer, torch.nn.Embedding | torch.nn.EmbeddingBag):
-        return {name: TensorSpec("int64", (None,))}
-    if isinstance(layer, torch.nn.Conv1d | torch.nn.Conv2d | torch.nn.Conv3d):
-        return {name: TensorSpec(dtype, (layer.in_channels, *[None] * len(layer.kernel_size)))}
-    return None
+def _as_container(output: Any) -> Any:
+    if _is_list_of_tensors(output):
+        return tuple(output)
+    return vars(output) if dataclasses.is_dataclass(output) and not isinstance(output, Mapping) else output
+
+
+def _is_list_of_tensors(output: Any) -> bool:
+    return isinstance(output, list) and any(map(torch.is_tensor, _pytree.tree_leaves(output)))
+
+
+def moved(module: torch.nn.Module, device: torch.device) -> torch.nn.Module:
+    """Moves the module in place, with the tensors in its plain attributes, which ``Module.to`` leaves behind."""
+
+    def is_elsewhere(leaf: Any) -> bool:
+        return isinstance(leaf, torch.Tensor) and leaf.device != device
+
+    for part in module.to(device).modules():
+        for name, value in vars(part).items():
+            if name not in ("_parameters", "_buffers") and any(map(is_elsewhere, _pytree.tree_leaves(value))):
+                vars(part)[name] = _pytree.tree_map(lambda x: x.to(device) if is_elsewhere(x) else x, value)
+    return module
+
+
+class _RedirectCuda(TorchFunctionMode):
+    """While this is active, code such as ``x.cuda()`` or ``device="cuda:0"`` gets the model's real device."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+        self._is_needed: bool | None = None  # None until a call has succeeded
+
+    def if_needed(self, call: Callable[[dict[str, Any]], Any], inputs: dict[str, Any]) -> Any:
+        """Redirecting slows every operator down, so it starts only if the first call fails for its device."""
+        if self._is_needed is False:
+            return call(inputs)
+        if self._is_needed is None:
+            try:
+                result = call(copy.deepcopy(inputs))  # A call that fails halfway may have changed its inputs.
+                self._is_needed = False
+                return result
+            except (RuntimeError, AssertionError) as error:
+                if not any(words in str(error) for words in _WRONG_DEVICE):
+                    raise
+        with self:
+            result = call(inputs)
+        self._is_needed = True
+        return result
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if function is torch.Tensor.cuda:
+            return args[0].to(self._device)
+        if function is torch.Tensor.to:
+            args = (args[0], *map(self._redirected, args[1:]))
+        if "device" in kwargs:
+            kwargs["device"] = self._redirected(kwargs["device"])
+        return function(*args, **kwargs)
+
+    def _redirected(self, value: Any) -> Any:
+        names_cuda = isinstance(value, str | torch.device) and str(value).startswith("cuda")
+        return self._device if names_cuda else value

@@ -1,4 +1,8 @@
-"""What a ``torch.export`` program takes, and how to call it with named tensors."""
+"""Reading a ``torch.export`` program: what inputs it takes, and what it assumes about their shapes.
+
+In a program, each free axis has a symbolic size such as ``s0``. While torch traces a module, it notes every test
+that the code makes of such a size, such as ``s0 != 100``. The program is only right where those tests hold.
+"""
 
 from __future__ import annotations
 
@@ -15,14 +19,16 @@ from ....core.errors import ConfigError
 from ....core.tensors import TensorSpec
 from ...base import ModelInfo
 from ...binding import info_from_batched
+from .module import numpy_name
 
 _SWEPT_SIZES = 2048
+"""Every size below this is put to each test. Of the larger ones, only those near the test's own numbers are."""
 _INDEX_LIMIT = 2**30
-"""A test against a number this large is torch's own, of what an index can hold."""
+"""A test against a number this large is torch's own check that an index fits its type, and is ignored."""
 
 
 class FlatProgram(torch.nn.Module):
-    """Takes the program's tensors flat, by name or in order, however its own arguments were nested."""
+    """Calls a program with tensors by name or by position, however the program's own arguments were nested."""
 
     def __init__(self, program: Any) -> None:
         super().__init__()
@@ -32,7 +38,7 @@ class FlatProgram(torch.nn.Module):
         self.dtypes = {name: value.dtype for name, value in _tensor_inputs(program).items()}
 
     def train(self, mode: bool = True) -> FlatProgram:
-        return self  # The mode was fixed on export, and the graph module raises when told one.
+        return self  # The export has fixed the mode, and the graph module raises if it is given one.
 
     def forward(self, *tensors: Any, **named: Any) -> Any:
         named.update(zip(self.dtypes, tensors, strict=False))
@@ -51,10 +57,7 @@ def describe_program(program: Any) -> ModelInfo:
     _refuse_training_mode(program)
     inputs = _tensor_inputs(program)
     batched = {
-        name: TensorSpec(
-            "float32" if value.dtype == torch.bfloat16 else value.dtype,
-            [_fixed(size) for size in value.shape],
-        )
+        name: TensorSpec(numpy_name(value.dtype), [_fixed(size) for size in value.shape])
         for name, value in inputs.items()
     }
     free = [value.shape[0] for value in inputs.values() if value.ndim and _fixed(value.shape[0]) is None]
@@ -69,69 +72,55 @@ def input_sizes(program: Any) -> list[tuple[Any, ...]]:
 
 
 def size_tests(environment: Any) -> Iterator[Any]:
-    """Each test that the code made of a size, as it came out. Before 2.9 the program itself keeps none."""
+    """The tests of sizes, as SymPy expressions that were true during the export. ``environment`` is its ShapeEnv."""
     asserts = [one for some in environment.deferred_runtime_asserts.values() for one in some]
     for test in (*environment.guards, *asserts):
         expression = environment.replace(test.expr)
-        # Sizes that come from values are named u0, u1 and so on. The graph checks those itself.
+        # An "unbacked" size comes from a tensor's values. The graph checks those itself.
         if not any(map(environment.is_unbacked_symint, expression.free_symbols)):
             yield expression
 
 
-def shapes_off_the_path(program: Any) -> list[tuple[tuple[int, ...], ...]]:
-    """Input shapes on which the code of a program that was just exported may take another path."""
-    shapes = input_sizes(program)
-    free = [size.node for shape in shapes for size in shape if _fixed(size) is None]
+def shapes_on_other_paths(program: Any) -> list[tuple[tuple[int, ...], ...]]:
+    """Shapes of the inputs on which the module's code may take another path than in this new export."""
+    import sympy
+
+    inputs = input_sizes(program)
+    free = [size.node for shape in inputs for size in shape if _fixed(size) is None]
     if not free:
         return []
-    search = _SizeSearch(free[0].shape_env, shapes)
-    found = [*search.lone_entries(), *itertools.chain(*map(search.failing, search.tests()))]
-    return list(dict.fromkeys(map(search.shapes_at, found)))
+    environment = free[0].shape_env
+    shapes = [[sympy.Integer(n) if isinstance(n, int) else n.node.expr for n in shape] for shape in inputs]
+    # Each input has its own symbol for the batch size. They are made one, since real batches have one size.
+    batches = [shape[0] for shape in shapes if shape[0].is_symbol]
+    one_batch = dict.fromkeys(batches, batches[0])
+    shapes = [[size.xreplace(one_batch) for size in shape] for shape in shapes]
+    symbols = sorted({each for shape in shapes for size in shape for each in size.free_symbols}, key=str)
+    traced = getattr(environment, "backed_var_to_val", None) or environment.var_to_val
+    usual = {symbol: int(traced[symbol]) for symbol in symbols}
+    # The exporter may assume that a size exceeds 1 without noting a test.
+    found = [{**usual, symbol: 1} for symbol in symbols if symbol not in batches]
+    for test in dict.fromkeys(test.xreplace(one_batch) for test in size_tests(environment)):
+        if max(_numbers(test), default=0) < _INDEX_LIMIT:
+            found += _sizes_that_fail(test, usual)
+    as_shapes = (tuple(tuple(int(size.subs(sizes)) for size in shape) for shape in shapes) for sizes in found)
+    return list(dict.fromkeys(as_shapes))
 
 
-class _SizeSearch:
-    """Looks for sizes that fail the exporter's tests. All inputs keep one batch size."""
+def _sizes_that_fail(test: Any, usual: dict[Any, int]) -> Iterator[dict[Any, int]]:
+    """Varies each of the test's sizes while the others are as usual, then while they are 2, and then all together."""
+    from torch.utils._sympy.printers import PythonPrinter
 
-    def __init__(self, environment: Any, shapes: list[tuple[Any, ...]]) -> None:
-        import sympy
-
-        self.environment = environment
-        sizes = [[sympy.Integer(n) if isinstance(n, int) else n.node.expr for n in shape] for shape in shapes]
-        batches = [shape[0] for shape in sizes if shape[0].is_symbol]
-        self.batch = batches[0] if batches else None
-        self.tied = dict.fromkeys(batches, self.batch)
-        self.sizes = [[size.xreplace(self.tied) for size in shape] for shape in sizes]
-        symbols = sorted(
-            {one for shape in self.sizes for size in shape for one in size.free_symbols}, key=str
-        )
-        hints = getattr(environment, "backed_var_to_val", None) or environment.var_to_val
-        self.usual = {symbol: int(hints[symbol]) for symbol in symbols}
-
-    def tests(self) -> list[Any]:
-        tests = dict.fromkeys(test.xreplace(self.tied) for test in size_tests(self.environment))
-        return [test for test in tests if max(_numbers(test), default=0) < _INDEX_LIMIT]
-
-    def lone_entries(self) -> list[dict[Any, int]]:
-        """The exporter may take a size to exceed 1 without noting a test."""
-        return [{**self.usual, symbol: 1} for symbol in self.usual if symbol != self.batch]
-
-    def failing(self, test: Any) -> Iterator[dict[Any, int]]:
-        """Varies each size with the others as usual and at their least, and then all together."""
-        from torch.utils._sympy.printers import PythonPrinter
-
-        code = compile(PythonPrinter().doprint(test), "<size test>", "eval")
-        symbols = [symbol for symbol in self.usual if symbol in test.free_symbols]
-        least = {**self.usual, **dict.fromkeys(symbols, 2)}
-        lines = [(start, [symbol]) for symbol in symbols for start in (self.usual, least)]
-        for start, varied in [*lines, (self.usual, symbols)] if len(symbols) > 1 else lines[:1]:
-            names = {"math": math, "torch": torch, **{str(symbol): n for symbol, n in start.items()}}
-            keys = list(map(str, varied))
-            sizes = (n for n in _likely_sizes(test) if not _holds(code, {**names, **dict.fromkeys(keys, n)}))
-            if size := next(sizes, None):
-                yield {**start, **dict.fromkeys(varied, size)}
-
-    def shapes_at(self, values: dict[Any, int]) -> tuple[tuple[int, ...], ...]:
-        return tuple(tuple(int(size.subs(values)) for size in shape) for shape in self.sizes)
+    code = compile(PythonPrinter().doprint(test), "<size test>", "eval")
+    symbols = [symbol for symbol in usual if symbol in test.free_symbols]
+    least = {**usual, **dict.fromkeys(symbols, 2)}
+    searches = [(start, [symbol]) for symbol in symbols for start in (usual, least)]
+    for start, varied in [*searches, (usual, symbols)] if len(symbols) > 1 else searches[:1]:
+        names = {"math": math, "torch": torch, **{str(symbol): n for symbol, n in start.items()}}
+        keys = list(map(str, varied))
+        failing = (n for n in _likely_sizes(test) if not _holds(code, {**names, **dict.fromkeys(keys, n)}))
+        if size := next(failing, None):
+            yield {**start, **dict.fromkeys(varied, size)}
 
 
 def _numbers(test: Any) -> set[int]:
@@ -139,7 +128,7 @@ def _numbers(test: Any) -> set[int]:
 
 
 def _likely_sizes(test: Any) -> list[int]:
-    """The small ones, and those around the test's numbers, their products and their quotients."""
+    """All small sizes, and those around the test's numbers, their products and their quotients."""
     pairs = itertools.product(_numbers(test) - {0} | {1, 2}, repeat=2)
     near = {n + step for a, b in pairs for n in (a * b, a // b) for step in (-1, 0, 1)}
     return [*range(2, _SWEPT_SIZES), *sorted(n for n in near if n >= _SWEPT_SIZES)]
@@ -153,7 +142,7 @@ def _holds(code: Any, names: dict[str, Any]) -> bool:
 
 
 def _user_arguments(program: Any) -> dict[str, Any]:
-    """By the names in the user's code where they are unique: the graph's own are lower-cased and numbered."""
+    """The arguments, by their names in the user's code if those are unique. The graph's names are lower-cased."""
     specs = program.graph_signature.input_specs
     arguments = [spec.arg for spec in specs if spec.kind == InputKind.USER_INPUT]
     parameters = program.module_call_graph[0].signature.forward_arg_names or []
@@ -189,7 +178,7 @@ def _fixed(size: Any) -> int | None:
 def _batch_range(program: Any, size: Any) -> tuple[int, int | None]:
     bounds = program.range_constraints.get(size.node.expr)
     if bounds is None or not size.node.expr.is_symbol:
-        # A derived size such as 2 * n skips values; the size that it was exported with is known to fit.
+        # A derived size such as 2 * n skips some values, so only the size of the export is known to fit.
         return int(size.node.hint), int(size.node.hint)
     return max(int(bounds.lower), 1), int(bounds.upper) if bounds.upper < 2**31 else None
 
