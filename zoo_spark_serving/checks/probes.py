@@ -220,3 +220,13 @@ def shown_row(batch: Tensors, position: int) -> str:
         return shortened(row[TABLE].to_pylist()[0], 250)
     values = {name: getattr(tensor, "values", tensor).ravel()[:8].tolist() for name, tensor in row.items()}
     return shortened(next(iter(values.values())) if len(values) == 1 else values)
+
+
+def values_up_to(size: float, like: np.ndarray) -> np.ndarray:
+    """Random numbers with the shape and dtype of ``like``. Floats have either sign, and integers are not negative."""
+    random = np.random.default_rng(0)
+    if like.dtype.kind == "f":
+        largest = min(size, float(np.finfo(like.dtype).max))
+        return np.asarray(random.uniform(-1, 1, like.shape) * largest, like.dtype)
+    largest = min(int(size), np.iinfo(like.dtype).max)
+    return random.integers(largest, size=like.shape, dtype=like.dtype, endpoint=True)

@@ -28,6 +28,8 @@ def row_table(package: Package, declared: Specs | None = None) -> TableSpec | No
         return info.table
     if info.later_columns is not None and not info.later_columns.columns:
         return None  # The estimator records no columns at all, so it may as well take arrays.
+    if getattr(package.recipe, "from_old_pickle", False):
+        return None  # Early releases gave an MLflow model's step tensors, and could store it without a signature.
     return TableSpec(is_open=True)  # A step in front of a table model gets a DataFrame with any columns.
 
 

@@ -352,9 +352,11 @@ class Planner:
                 )
                 proven = checked(proven, run, package.recipe, self._pickles.libraries, was_limited)
             trials = functools.partial(trials_for, run, proven, sample)
-            engine = choose_engine(
-                package.recipe, settings.engine, settings.precision, settings.tolerance, trials
-            )
+            engine = Choice(package.recipe, getattr(package.recipe, "runs_on", "torch"))
+            if settings.engine != "torch" or settings.precision:
+                engine = choose_engine(
+                    package.recipe, settings.engine, settings.precision, settings.tolerance, trials
+                )
             if engine.recipe is not package.recipe:  # A graph takes one dtype.
                 proven = proven.with_signature(wider={})
             if settings.precision or settings.tolerance:  # A lower precision has its own check.

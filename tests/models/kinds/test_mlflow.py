@@ -8,6 +8,7 @@ import pytest
 
 import zoo_spark_serving as zs
 from tests.nets import assert_close, messages, mlp, plain
+from zoo_spark_serving.models import pickling
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 mlflow = pytest.importorskip("mlflow")
@@ -116,6 +117,16 @@ def test_a_step_before_a_table_model_gets_a_frame_unless_tensors_are_declared(tm
     zs.Scorer(tmp_path / "m", trust=True, preprocess=of_tensors, inputs=inputs).save(tmp_path / "saved")
     for model, step in (tmp_path / "m", of_a_frame), (tmp_path / "saved", None):
         assert zs.Scorer(model, trust=True, preprocess=step).predict(frame)["prediction"].to_pylist() == [
+            13,
+            24,
+        ]
+
+    # A shadow, or a Scorer inside a saved function, was stored without a signature.
+    for step in of_a_frame, of_tensors:
+        scorer = zs.Scorer(tmp_path / "m", trust=True, preprocess=step)
+        if step is of_tensors:
+            del vars(scorer._as_package().recipe)["from_old_pickle"]
+        assert pickling.loads(pickling.dumps(scorer, "it")).predict(frame)["prediction"].to_pylist() == [
             13,
             24,
         ]

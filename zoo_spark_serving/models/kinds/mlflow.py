@@ -162,6 +162,11 @@ class PyfuncCall(PyfuncModel):
     params: Mapping[str, Any] | None = None
     takes_a_list: bool = False
     """Whether its ``predict`` has a type hint such as ``list[Order]``, and so gets a Python value for each row."""
+    from_old_pickle: bool = False
+    """Whether 1fa88b9 or an earlier release stored it. A ``preprocess`` step stored with it then expects tensors."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"from_old_pickle": True} | state)
 
     def with_options(self, options: Model) -> PyfuncCall:
         import yaml
