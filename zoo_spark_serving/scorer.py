@@ -202,8 +202,8 @@ class Scorer:
         Raises:
             BadRowsError: Every row failed, or more than ``max_error_rate`` allows. Nothing is published.
         """
-        from .batch.outputs.target import Target
-        from .batch.results import ResultColumns
+        from .batch.outputs.base import Target
+        from .batch.rows import ResultColumns
         from .batch.run import column_names, run_dataframe
 
         path, work_folder = (os.path.expanduser(each) if each else None for each in (path, work_folder))

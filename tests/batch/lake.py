@@ -10,7 +10,7 @@ import zoo_spark_serving as zs
 from tests.batch.jobs import check_changing_table, check_nights, expected, frame, outcomes, scorer
 from tests.released import keyed
 from tests.streaming.harness import drop_lines, serve_what_waits
-from zoo_spark_serving.batch.outputs.tables.committed import CommittedOutput
+from zoo_spark_serving.batch.outputs.tables import CommittedOutput
 from zoo_spark_serving.cli import score as score_command
 from zoo_spark_serving.cli.main import main
 from zoo_spark_serving.spark.session import spark_settings

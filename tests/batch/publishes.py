@@ -8,10 +8,9 @@ import itertools
 import random
 from unittest import mock
 
+from zoo_spark_serving.batch.outputs.base import Target, Workspace
 from zoo_spark_serving.batch.outputs.files import FileOutput
 from zoo_spark_serving.batch.outputs.swap import swap
-from zoo_spark_serving.batch.outputs.target import Target
-from zoo_spark_serving.batch.outputs.workspace import Workspace
 from zoo_spark_serving.storage.hadoop import HadoopLocation
 
 OPERATIONS = ("write", "create", "rename", "delete", "delete_if_empty", "make_folder", "copy_to")

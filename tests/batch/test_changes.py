@@ -8,6 +8,7 @@ import random
 import warnings
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from pyspark.ml.linalg import Vectors
 from pyspark.sql import functions as F
@@ -219,6 +220,20 @@ def test_what_counts_as_a_change(before, now):
 def test_another_engine_within_the_tolerance_is_no_change():
     before, now = lambda row, lot: row * 0.99, lambda row, lot: row * 1.01
     assert (verdicts(before, now, 1, engine="auto", tolerance=0.02), verdicts(before, now, 1)) == (0, 1)
+
+
+def test_answers_of_any_type_are_compared_as_spark_collects_them():
+    fields = {"m": pa.map_(pa.int64(), pa.float64()), "b": pa.binary(), "t": pa.timestamp("us", "UTC")}
+    stored = {"m": {1: 0.5, 2: 0.25}, "b": bytearray(b"a"), "t": datetime.datetime(2026, 1, 1)}
+
+    def verdict(now):
+        return recheck.changed_answers(
+            {7: stored}, lambda times: {7: [now] * times}, Settings(), pa.struct(fields)
+        )
+
+    assert verdict(stored) is None
+    for change in ({"m": {1: 0.5, 2: 0.3}}, {"m": {1: 0.5, 3: 0.25}}, {"b": bytearray(b"b")}, {"t": None}):
+        assert verdict(stored | change)
 
 
 def test_a_row_that_turns_bad_costs_that_row_and_many_stop_the_run(spark, tmp_path):

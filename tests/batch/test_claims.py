@@ -11,7 +11,7 @@ import pytest
 import zoo_spark_serving as zs
 from tests.batch.jobs import expected, frame, outcomes, scorer
 from zoo_spark_serving.batch.outputs import claim
-from zoo_spark_serving.batch.outputs.workspace import open_workspace
+from zoo_spark_serving.batch.outputs.base import open_workspace
 from zoo_spark_serving.storage.hadoop import HadoopLocation
 
 

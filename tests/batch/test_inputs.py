@@ -17,10 +17,9 @@ from sklearn.preprocessing import OneHotEncoder
 
 from zoo_spark_serving import Scorer, TensorSpec
 from zoo_spark_serving.core.errors import ConfigError
-from zoo_spark_serving.files import listing
-from zoo_spark_serving.files.formats import input_format
-from zoo_spark_serving.files.job import InputJob, NoRowsError
-from zoo_spark_serving.files.reading import open_input
+from zoo_spark_serving.files import InputJob, NoRowsError, listing
+from zoo_spark_serving.files.command import open_input
+from zoo_spark_serving.files.listing import input_format
 from zoo_spark_serving.scorer import planner_of
 from zoo_spark_serving.spark.transform import transform
 from zoo_spark_serving.storage.hadoop import HadoopLocation

@@ -9,7 +9,7 @@ from pyspark.sql import functions as F
 
 import zoo_spark_serving as zs
 from tests.batch.jobs import INPUTS, check_nights, expected, frame, outcomes, scorer, snapshot, take_scored
-from zoo_spark_serving.batch.keyed.tasks import task_count
+from zoo_spark_serving.batch.keyed.journal import task_count
 
 
 @pytest.fixture

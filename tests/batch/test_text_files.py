@@ -12,24 +12,23 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from zoo_spark_serving.core.errors import ConfigError
-from zoo_spark_serving.files.selection import patterns_of
-from zoo_spark_serving.files.text.layout import Needs, lay_out
+from zoo_spark_serving.files.selection import ModelNeeds, columns_of
 from zoo_spark_serving.files.text.records import TextOptions, text_lines
 from zoo_spark_serving.files.text.survey import survey_file
-from zoo_spark_serving.files.text.table import PROBLEM
+from zoo_spark_serving.files.text.table import PROBLEM, lay_out
 
 
 def laid_out(format, *files, columns=("x", "y"), takes_text=False, verbatim=False, **options):
     """The layout and the batches of some files, whose bytes are split as Spark splits them."""
     wanted = columns if isinstance(columns, dict) else list(columns)
-    options = TextOptions(format, patterns_of(wanted), **options)
+    options = TextOptions(format, tuple(columns_of(wanted)), **options)
     contents = {f"file{n}": data.encode() if isinstance(data, str) else data for n, data in enumerate(files)}
 
     def lines(name):
         return text_lines(contents[name].removesuffix(b"\n").split(b"\n"), options.encoding)
 
     surveys = [survey_file(name, lines(name), options, True) for name in contents]
-    layout = lay_out(surveys, wanted, options, needs=Needs(takes_text), verbatim=verbatim)
+    layout = lay_out(surveys, wanted, options, needs=ModelNeeds(takes_text), verbatim=verbatim)
     return layout, [batch for name in contents for batch in layout.batches(name, lines(name))]
 
 

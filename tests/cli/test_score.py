@@ -22,7 +22,7 @@ from tests.cli import linear
 from zoo_spark_serving import Model, Scorer, TensorSpec
 from zoo_spark_serving.cli import score as score_command
 from zoo_spark_serving.cli.main import main
-from zoo_spark_serving.files.text import source as text_source
+from zoo_spark_serving.files import text as text_source
 from zoo_spark_serving.storage.hadoop import HadoopLocation
 
 BIG = 2**53 + 1

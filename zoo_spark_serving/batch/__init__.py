@@ -1,1 +1,1 @@
-"""A whole job, from rows to a published output and a report: ``Scorer.run`` and the ``score`` command."""
+"""Batch jobs, as ``Scorer.run`` and the ``score`` command run them. Start reading at ``run.py``."""

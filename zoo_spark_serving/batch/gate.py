@@ -1,4 +1,4 @@
-"""Whether a job may be published, and stopping one as soon as it surely may not."""
+"""How a batch job fails. The gate refuses to publish a job with too many bad rows, and stops a hopeless one early."""
 
 from __future__ import annotations
 
@@ -9,63 +9,65 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from py4j.protocol import Py4JError
 from pyspark import AccumulatorParam, TaskContext
+from pyspark.errors import PySparkException
 from pyspark.sql import SparkSession
 
 from ..core.errors import BadRowsError
 from ..core.tally import Tally, too_many_bad_rows
-from ..spark.failures import errors_from_workers, file_failure, is_from_spark
+from ..scoring.results import ScoredSlice
+from ..spark.failures import errors_from_workers, file_failure
 from ..spark.session import is_connect
-from ..spark.task import Scores
 from ..storage.remote import without_secrets
 from .progress import repeating
 from .report import Report, error_lines
 
+SPARK_ERRORS = (PySparkException, Py4JError)
 PATIENCE_SECONDS = 10.0
-"""A shorter job is left to finish, since its whole report says more than its first errors."""
-
-_Tallies = dict[int, Tally]
-"""They are kept by partition, so that a task that runs twice counts once."""
+"""No job is stopped early before it has run this long, since a whole report says more than the first errors."""
 
 
-def judge(report: Report, rows: int, failed: int, limit: float | None) -> None:
-    """``rows`` and ``failed`` are those that count, which in a job with a key are not just the report's."""
-    if rows and failed == rows:
-        verdict = f"none of the {rows:,} rows could be scored"
-    elif too_many := too_many_bad_rows(Tally(rows, failed), limit):
+def judge(counted: Tally, limit: float | None, report: Report) -> None:
+    """Raises if all of the ``counted`` rows failed, or more than the share ``limit``. The error holds ``report``."""
+    if counted.rows and not counted.answered:
+        verdict = f"none of the {counted.rows:,} rows could be scored"
+    elif too_many := too_many_bad_rows(counted, limit):
         verdict = f"{too_many}, so nothing was published"
     else:
         return
-    if earlier := report.failed - failed:
+    if earlier := report.failed - counted.failed:
         verdict += f" (not counting {earlier:,} that the output had already)"
     error = BadRowsError("\n".join([verdict, *error_lines(report)]))
     error.report = report
     raise error
 
 
-class _Latest(AccumulatorParam):
-    def zero(self, value: _Tallies) -> _Tallies:
+class _TalliesByPartition(AccumulatorParam):
+    """Keeps the latest tally of each partition, so that a task that runs twice counts once."""
+
+    def zero(self, value: dict[int, Tally]) -> dict[int, Tally]:
         return {}
 
-    def addInPlace(self, tallies: _Tallies, more: _Tallies) -> _Tallies:
+    def addInPlace(self, tallies: dict[int, Tally], more: dict[int, Tally]) -> dict[int, Tally]:
         tallies.update(more)
         return tallies
 
 
 @dataclass(frozen=True)
 class FailureBudget:
-    """An observer that stops a job once it has failed more rows than its whole input allows."""
+    """An observer on the workers. It fails a task that alone has more bad rows than the whole job may have."""
 
     limit: float | None
     rows: int
     excused: int
     patience: float
     tallies: Any
-    """An accumulator, or None under Spark Connect."""
+    """The accumulator that takes each finished task's tally to the driver. Spark Connect has none."""
 
-    def __call__(self, scores: Scores) -> Scores:
+    def __call__(self, slices: Iterator[ScoredSlice]) -> Iterator[ScoredSlice]:
         tally, started = Tally(), time.monotonic()
-        for scored in scores:
+        for scored in slices:
             if self.limit is not None:
                 errors = scored.results["error"].drop_null().flatten()
                 tally += Tally.of(len(scored), zip(*(part.to_pylist() for part in errors), strict=True))
@@ -86,21 +88,26 @@ class FailureBudget:
         )
 
 
-def unjudged(scores: Scores) -> Scores:
-    """An observer for rows that are no part of the job's result."""
-    return scores
+def unjudged(slices: Iterator[ScoredSlice]) -> Iterator[ScoredSlice]:
+    """An observer that never stops a task. It is for rows that are scored only as a check."""
+    return slices
 
 
 @contextlib.contextmanager
 def failure_budget(
     spark: SparkSession, limit: float | None, rows: int, excused: int = 0
 ) -> Iterator[FailureBudget]:
-    """For the Spark jobs of the block, which score ``rows`` and ``excused`` more that do not count."""
+    """Cancels the Spark jobs of the ``with`` block once more than ``limit * rows + excused`` rows have failed.
+
+    The block must score with the observer that it is given. A thread on the driver adds up the finished tasks.
+    """
     if limit is None or is_connect(spark):
         yield FailureBudget(limit, rows, excused, PATIENCE_SECONDS, None)
         return
     context, tag, started = spark.sparkContext, f"zoo-spark-serving-{uuid.uuid4().hex}", time.monotonic()
-    budget = FailureBudget(limit, rows, excused, PATIENCE_SECONDS, context.accumulator({}, _Latest()))
+    budget = FailureBudget(
+        limit, rows, excused, PATIENCE_SECONDS, context.accumulator({}, _TalliesByPartition())
+    )
     verdicts: list[BadRowsError] = []
 
     def stop_if_hopeless() -> None:
@@ -112,7 +119,7 @@ def failure_budget(
     try:
         with repeating(stop_if_hopeless, 0.5):
             yield budget
-    except Exception:
+    except SPARK_ERRORS:
         if verdicts:
             raise verdicts[0] from None
         raise
@@ -121,12 +128,12 @@ def failure_budget(
 
 
 @contextlib.contextmanager
-def own_errors() -> Iterator[None]:
-    """An error of ours that a worker raised comes out as itself, and a filesystem's as one line."""
+def unwrapping_spark_errors() -> Iterator[None]:
+    """Takes one of this package's errors out of the Spark error that wraps it, and shortens a filesystem's error."""
     try:
         yield
-    except Exception as error:
-        if is_from_spark(error) and (ours := errors_from_workers(error)):
+    except SPARK_ERRORS as error:
+        if ours := errors_from_workers(error):
             raise ours[-1] from error
         if failure := file_failure(error):
             raise OSError(f"the job could not read or write a file: {without_secrets(failure)}") from None

@@ -1,4 +1,4 @@
-"""A progress line on standard error while Spark works."""
+"""The progress bar of a batch job, which a background thread draws on standard error."""
 
 from __future__ import annotations
 
@@ -20,17 +20,18 @@ SECONDS_BETWEEN_LOG_LINES = 15.0
 _WITHOUT_TASKS, _WITH_TASKS = "{desc}: {elapsed}", "{desc}: |{bar:20}| {n} of {total} tasks done, {elapsed}"
 
 Announce = Callable[[str], None]
-"""Names what the job does from now on."""
+"""A job calls this with the name of each phase that it starts, such as "Scoring"."""
 
 
 @contextlib.contextmanager
 def repeating(action: Callable[[], None], seconds: float) -> Iterator[None]:
-    """On another thread, for the length of the block."""
+    """Calls ``action`` every so many ``seconds`` on another thread, until the ``with`` block ends."""
     done = threading.Event()
 
     def repeat() -> None:
         while not done.wait(seconds):
-            with contextlib.suppress(Exception):  # A JVM that died is reported by the job itself.
+            # One failed call must not end the later ones. If the JVM has died, the job itself reports that.
+            with contextlib.suppress(Exception):
                 action()
 
     thread = threading.Thread(target=repeat, daemon=True)
@@ -44,7 +45,7 @@ def repeating(action: Callable[[], None], seconds: float) -> Iterator[None]:
 
 @contextlib.contextmanager
 def progress(spark: SparkSession, is_shown: bool = True) -> Iterator[Announce]:
-    """A terminal or a notebook gets a bar; a log gets a new line now and then."""
+    """Shows a live bar in a terminal or a notebook. Where standard error is a log, it prints a line now and then."""
     if not is_shown:
         yield lambda activity: None
         return
@@ -67,7 +68,7 @@ def progress(spark: SparkSession, is_shown: bool = True) -> Iterator[Announce]:
 
 
 def _tasks(spark: SparkSession) -> tuple[int, int]:
-    """How many of the running stages' tasks are done, and how many there are."""
+    """How many tasks of Spark's running stages are done, and how many there are."""
     if is_connect(spark):
         return 0, 0
     tracker = spark.sparkContext.statusTracker()

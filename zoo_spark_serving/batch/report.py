@@ -1,4 +1,4 @@
-"""How a job went."""
+"""The report that a batch job returns, and its forms as text, HTML and JSON. This file does not import Spark."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ..core.errors import printable
-from ..core.tally import Cause, plain_key
+from ..core.tally import PHASES, Cause, Tally, plain_key
 
 REPORT_VERSION = 1
 
 
 @dataclass(frozen=True)
 class LeftOut:
-    """Files or rows of the input that were not scored, for one reason."""
+    """The files or rows of the input that were not scored for one reason. ``Report.left_out`` lists these."""
 
     reason: str
     unit: Literal["files", "rows"]
@@ -41,17 +41,15 @@ class Report:
     """
 
     rows: int = 0
-    """Those that this run gave to the model, including the ``failed`` ones."""
+    """The rows that this run gave to the model, including the ``failed`` ones."""
     failed: int = 0
     seconds: float = 0.0
     errors: tuple[Cause, ...] = ()
-    """The commonest causes."""
     left_out: tuple[LeftOut, ...] = ()
     time_split: Mapping[str, float] = field(default_factory=dict)
-    """Seconds of ``load``, ``decode`` and ``model``, summed over the workers."""
     model_version: str | None = None
     versions: Mapping[str, int] = field(default_factory=dict)
-    """The output's rows by the version that scored them. Empty where this run did not get as far as the output."""
+    """How many of the output's rows each model version scored. It is empty if this run did not publish."""
     replaced: int = 0
     """Rows that were scored again, since the output had them from another version."""
     new: int = 0
@@ -76,7 +74,7 @@ class Report:
         return self.rows / self.seconds if self.seconds else 0.0
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain values, for ``json.dumps``. A key that JSON has no type for is text."""
+        """The report in plain values, for ``json.dumps``. A row's key becomes text if JSON has no type for it."""
         errors = [dataclasses.asdict(each) | {"keys": plain_key(each.keys)} for each in self.errors]
         derived = {"skipped": self.skipped, "rows_per_second": self.rows_per_second, "errors": errors}
         return {"version": REPORT_VERSION} | dataclasses.asdict(self) | derived
@@ -117,6 +115,15 @@ class Report:
             counts = ", ".join(f"{rows:,} of {name}" for name, rows in list(others.items())[:10])
             notes.append(printable(f"The output also holds rows of other versions: {counts}"))
         return notes
+
+
+def report_of(tally: Tally, **fields: Any) -> Report:
+    """A report on the rows that ``tally`` counts. ``fields`` are the report's other fields."""
+    time_split = {phase: tally.counts[phase] or 0.0 for phase in PHASES if phase in tally.counts}
+    guarded = tally.counts["guarded"]
+    return Report(
+        tally.rows, tally.failed, errors=tally.causes, time_split=time_split, guarded=guarded, **fields
+    )
 
 
 def totals_line(report: Report) -> str:

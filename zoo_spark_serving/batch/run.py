@@ -1,25 +1,29 @@
-"""Running a job: score, judge, publish."""
+"""Runs a batch job: score the rows into a hidden place, judge the failures, and then publish.
+
+A job without a key scores every row, and its output appears whole or not at all. ``keyed/`` holds the job with a
+key. ``outputs/`` does the writing for both.
+"""
 
 from __future__ import annotations
 
-import dataclasses
 import time
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from ..core.errors import ConfigError, did_you_mean
+from ..core.tally import Tally
 from ..planning.planner import Planner
 from ..spark.schema import checked_keep
-from .gate import judge, own_errors
-from .keyed.job import KeyedJob
-from .keyed.keys import refuse_made_up_keys, without_keyless_records
-from .outputs.base import Destination
-from .outputs.choice import open_output
-from .outputs.target import Target
+from ..spark.transform import transform
+from .gate import failure_budget, judge, unwrapping_spark_errors
+from .keyed import KeyedJob
+from .keyed.keys import refuse_unstable_keys, without_keyless_rows
+from .outputs import open_output
+from .outputs.base import Destination, Target
 from .progress import Announce, progress
-from .report import LeftOut, Report
-from .results import ResultColumns
-from .source import InputRows
-from .whole import WholeJob
+from .report import LeftOut, Report, report_of
+from .rows import InputRows, ResultColumns
 
 
 def run_dataframe(
@@ -31,46 +35,71 @@ def run_dataframe(
     target: Target,
     shows_progress: bool,
 ) -> Report:
+    """The body of ``Scorer.run``. ``files/command.py`` does the same for the command."""
     if not hasattr(df, "isStreaming"):
         raise ConfigError(f"run takes a Spark DataFrame, got {type(df).__name__}; without Spark, use predict")
     if df.isStreaming:
         raise ConfigError("run takes a batch DataFrame, got a stream; use transform, or streaming.serve")
     with (
-        own_errors(),
-        open_output(df.sparkSession, target) as output,
+        unwrapping_spark_errors(),
+        open_output(df.sparkSession, replace(target, results=results)) as output,
         progress(df.sparkSession, shows_progress) as announce,
     ):
-        return run(planner, InputRows(df, input, checked_keep(keep)), results, output, announce)
+        return run(planner, InputRows(df, input, checked_keep(keep)), output, announce)
 
 
-def run(
-    planner: Planner, source: InputRows, results: ResultColumns, output: Destination, announce: Announce
-) -> Report:
-    started, limit = time.monotonic(), planner.setup.settings.max_error_rate
-    target, results = output.target, dataclasses.replace(results, is_keyed=bool(output.target.key))
+def run(planner: Planner, source: InputRows, output: Destination, announce: Announce) -> Report:
+    started, target, limit = time.monotonic(), output.target, planner.setup.settings.max_error_rate
     output.check_apart_from_sources_of(source.rows)
-    source = _with_needed_columns(source, results, target)
+    source = _with_needed_columns(source, target)
+
+    def pass_gate(report: Report, counted: Sequence[Tally]) -> Report:
+        report = replace(
+            report, seconds=time.monotonic() - started, left_out=source.left_out + report.left_out
+        )
+        for tally in counted:
+            judge(tally, limit, report)
+        announce("Publishing")
+        return report
+
     if target.key:
-        refuse_made_up_keys(source.rows, target.key)
-        source = without_keyless_records(source, target.key, limit, target.delete_missing)
-        if source.rows.isEmpty():  # which no signature could be learnt from
-            return night_without_rows(target, source.left_out, time.monotonic() - started)
-    job = (KeyedJob if target.key else WholeJob)(planner, source, results, output)
-    announce("Scoring")
-    report = job.score()
-    report = dataclasses.replace(
-        report, seconds=time.monotonic() - started, left_out=source.left_out + report.left_out
-    )
-    for rows, failed in job.judged(report):
-        judge(report, rows, failed, limit)
-    announce("Publishing")
-    report = job.publish(report)
+        refuse_unstable_keys(source.rows, target.key)
+        source = without_keyless_rows(source, target, limit)
+        if source.rows.isEmpty():  # Planning may need rows, to learn what the model takes.
+            return report_without_rows(target, source.left_out, time.monotonic() - started)
+        job = KeyedJob(planner, source, output)
+        announce("Scoring")
+        report = job.publish(pass_gate(*job.score()))
+    else:
+        announce("Scoring")
+        tally, version = _score_every_row(planner, source, output)
+        report = pass_gate(report_of(tally, model_version=version), [tally])
+        output.publish()
+        report = replace(report, versions={version: report.rows})
     output.discard_unfinished()
-    return dataclasses.replace(report, seconds=time.monotonic() - started)
+    return replace(report, seconds=time.monotonic() - started)
 
 
-def night_without_rows(target: Target, left_out: tuple[LeftOut, ...], seconds: float = 0.0) -> Report:
-    """That is no fault in a job with a key, unless it would empty the output."""
+def _score_every_row(planner: Planner, source: InputRows, output: Destination) -> tuple[Tally, str]:
+    """Stages the scored rows in the output, and returns their tally and the model's version."""
+    results, limit = output.results, planner.setup.settings.max_error_rate
+    keep = None if source.keep is None else source.carried
+    # A job can be stopped early only if its size is known, since many good rows may follow some bad ones.
+    count = source.rows.count() if limit and source.count is None else source.count
+    with failure_budget(output.spark, limit, count or 0) as observer:
+        scored = transform(
+            planner, source.rows, source.input, keep=keep, observer=observer, **results.options
+        )
+        scored, version = source.with_read_errors(scored, results), planner.version()
+        output.check_columns(results.without_timings(scored).schema)
+        tally = output.stage(scored)
+    if not tally.rows:
+        raise ConfigError("the input has no rows")
+    return tally, version
+
+
+def report_without_rows(target: Target, left_out: tuple[LeftOut, ...], seconds: float = 0.0) -> Report:
+    """A job with a key succeeds on an input without rows, unless that would empty the output."""
     if target.removes_rows:
         option = "overwrite" if target.overwrite else "delete_missing"
         raise ConfigError(
@@ -80,22 +109,32 @@ def night_without_rows(target: Target, left_out: tuple[LeftOut, ...], seconds: f
 
 
 def column_names(given: Any, what: str) -> tuple[str, ...]:
+    """Checks the argument ``what``, which may be None, one name or a list of names."""
     names = () if given is None else tuple(given) if isinstance(given, list | tuple) else (given,)
     if not all(isinstance(name, str) for name in names) or (given is not None and not names):
         raise ConfigError(f"{what} must be a column's name, or a list of them, got {given!r}")
     return tuple(dict.fromkeys(names))
 
 
-def _with_needed_columns(source: InputRows, results: ResultColumns, target: Target) -> InputRows:
-    """Keys and partition columns are kept unasked."""
+def _with_needed_columns(source: InputRows, target: Target) -> InputRows:
+    """Adds the key and partition columns to ``keep``, and refuses a kept column that has a result's name."""
+
+    def is_result(name: str) -> bool:
+        return target.results.is_result(name, with_hash=bool(target.key))
+
     columns = source.rows.columns
-    needed = {name: "partition_by" for name in target.partition_by if not results.is_result(name)}
-    for name, what in (needed := needed | dict.fromkeys(target.key, "key")).items():
+    needed = {name: "partition_by" for name in target.partition_by if not is_result(name)}
+    needed |= dict.fromkeys(target.key, "key")
+    for name, what in needed.items():
         if name not in columns:
             raise ConfigError(f"{what}: the input has no column {name!r}; {did_you_mean(name, columns)}")
     if source.keep is not None:
         exact = {name.lower(): name for name in needed}
         keep = [name if name in columns else exact.get(name.lower(), name) for name in source.keep]
-        source = dataclasses.replace(source, keep=[*(name for name in needed if name not in keep), *keep])
-    results.refuse_clashes(source.carried)
+        source = replace(source, keep=[*(name for name in needed if name not in keep), *keep])
+    if clashes := list(filter(is_result, source.carried)):
+        raise ConfigError(
+            f"the input has a column {clashes[0]!r}, and so have the results; name them otherwise "
+            "with output= (--output-column), or leave it out with keep= (--keep)"
+        )
     return source

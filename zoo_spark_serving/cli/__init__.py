@@ -1,1 +1,1 @@
-"""The zoo-spark-serving command."""
+"""The ``zoo-spark-serving`` command. ``main.py`` is its entry point, and each subcommand has a file or a folder."""

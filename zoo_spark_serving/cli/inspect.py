@@ -1,9 +1,10 @@
-"""``inspect``: what a model takes and gives, or what a payload holds."""
+"""The ``inspect`` subcommand. It prints what a model takes and gives, or what a payload holds."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
+import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -38,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     is_model = args.kind == "model" if args.kind else _names_a_model(args.target)
     for label, text in _model_lines(args) if is_model else _payload_lines(args):
-        # Labels, names and text come from the file, and must not steer the terminal.
+        # The text comes from the file, so its control characters must not reach the terminal.
         print(f"{label + ':' if label else '':<13}{printable(text)}")
     return 0
 
@@ -72,16 +73,11 @@ def _model_lines(args: argparse.Namespace) -> Iterator[tuple[str, str]]:
         specs = None
     yield "model", args.target
     yield "version", planner.describe().version
-    names = ", ".join(info.input_names) or "unnamed"
-    yield (
-        "inputs",
-        show_specs(specs) if specs else f"{names} (types and shapes are learnt from the first rows)",
-    )
+    unknown = f"{', '.join(info.input_names) or 'unnamed'} (types and shapes are learnt from the first rows)"
+    yield "inputs", show_specs(specs) if specs else unknown
     if info.min_batch > 1 or info.max_batch:
-        yield (
-            "batch size",
-            f"{info.min_batch} to {info.max_batch or 'any'} (rows are padded and split to fit)",
-        )
+        sizes = f"{info.min_batch} to {info.max_batch or 'any'}"
+        yield "batch size", f"{sizes} (rows are padded and split to fit)"
     for stage in ("preprocess", "postprocess"):
         for index, step in enumerate(parts_of(getattr(package, stage))):
             yield "" if index else stage, getattr(step, "__qualname__", None) or repr(step)
@@ -121,8 +117,6 @@ def _example_lines(args: argparse.Namespace, package: Package, specs: Specs) -> 
 
 
 def _example_record(table: TableSpec, codec: Any) -> str:
-    import json
-
     from ..checks.probes import made_up_table
 
     if codec.name != "json":
@@ -146,6 +140,7 @@ def _example_tensors(package: Package, specs: Specs, codec: Any) -> str | bytes:
 
 
 def _rounded(instance: Tensors) -> Tensors:
+    """Rounds made-up floats to halves, so that the example is short. Adding 0 turns -0.0 into 0.0."""
     import numpy as np
 
     return {
@@ -155,6 +150,7 @@ def _rounded(instance: Tensors) -> Tensors:
 
 
 def _natural_format(specs: Specs) -> str:
+    """The format in which to show an example, where neither the user nor the model has named one."""
     from ..processing import Resize, Tokenize
 
     only = list(specs.values())

@@ -1,4 +1,7 @@
-"""The entry point. Command modules import Spark and torch only when they run, which keeps --help quick."""
+"""Parses the command line, runs a subcommand, and prints its failure as one line.
+
+The subcommands import Spark and torch only when they run, which keeps ``--help`` quick.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ from collections.abc import Sequence
 from .. import __version__
 from ..spark.failures import explain
 from . import demo, dev_broker, inspect, pack, score, stream
-from .last_words import explain_a_crash
+from .process import explain_a_crash
 
 PROGRAM = "zoo-spark-serving"
 COMMANDS = {
@@ -21,7 +24,7 @@ COMMANDS = {
     "pack": pack,
     "dev-broker": dev_broker,
 }
-"""Each has a ``HELP`` line, ``add_arguments`` and ``run``, and may have a longer ``DESCRIPTION``."""
+"""Each module has a ``HELP`` line, ``add_arguments`` and ``run``, and may have a longer ``DESCRIPTION``."""
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -43,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Summaries quote rows, which the terminal's encoding may lack characters for.
         sys.stdout.reconfigure(errors="backslashreplace")
-    if argv is None:  # the process is the command's own
+    if argv is None:  # Otherwise another program has called this function, and owns the process.
         explain_a_crash(PROGRAM)
     try:
         return args.run(args)

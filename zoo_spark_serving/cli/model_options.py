@@ -1,4 +1,4 @@
-"""The options that make a Scorer, shared by ``score`` and ``stream``."""
+"""The options that ``score`` and ``stream`` share for their model, and how they become a Scorer."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -35,10 +35,12 @@ _Model = Annotated[
     Any, Checked(lambda value: value if isinstance(value, dict) else location(value), is_path=True)
 ]
 _OF_THE_MODEL = ("method", "params", "task", "takes", "output_type", "long_text", "costly", "deterministic")
+"""These options are arguments of ``zs.Model``."""
 _PASSED_AS_GIVEN = (
     "example", "format", "batch_size", "device", "engine", "precision", "on_error", "max_error_rate",
     "allowed_root", "trust", "timeout", "isolate", "tolerance",
 )  # fmt: skip
+"""These options are arguments of ``Scorer``, and need no conversion."""
 
 
 @dataclass(frozen=True)
@@ -101,15 +103,14 @@ def with_model_options(source: Any, job: ModelOptions) -> "Model":
 
 
 def scorer_options(job: ModelOptions) -> dict[str, Any]:
-    """Scorer's keywords. What the job leaves out is left out, so that a model folder's own settings hold."""
+    """The keywords for ``Scorer``. Only options that were given are passed, so a model folder's settings hold."""
     from ..core.config import check_arguments, parse_yaml
     from ..core.tensors import Limits, TensorSpec
     from ..processing.saving import steps_from_spec
     from ..scoring.settings import Settings
 
-    Settings(
-        timeout=job.timeout, isolate="auto" if job.isolate is None else job.isolate
-    )  # before Spark starts
+    # This refuses a wrong timeout before Spark starts.
+    Settings(timeout=job.timeout, isolate="auto" if job.isolate is None else job.isolate)
     options = {name: value for name in _PASSED_AS_GIVEN if (value := getattr(job, name)) is not None}
     if job.inputs is not None:
         if not isinstance(job.inputs, dict) or not all(

@@ -1,6 +1,6 @@
-"""A command's settings: each is a flag and a key of the YAML job file, and the flag wins.
+"""How a subcommand declares and reads its options. Each is a flag and a key of the YAML job file, and the flag wins.
 
-They are fields of plain dataclasses, which pydantic checks when a command runs. So --help need not import it.
+Options are fields of plain dataclasses, which pydantic checks when a command runs. So ``--help`` need not import it.
 """
 
 import argparse
@@ -16,7 +16,10 @@ JOB_VERSION = 1
 
 
 class Checked:
-    """For ``Annotated``: ``parse`` gets the value as it was written, before pydantic checks type and ``limits``."""
+    """Goes into ``Annotated``. ``parse`` gets the value as written, and pydantic then checks its type and ``limits``.
+
+    With ``is_path``, a relative path in a job file starts at the file's folder.
+    """
 
     def __init__(
         self, parse: Callable[[Any], Any] = lambda value: value, is_path: bool = False, **limits: Any
@@ -36,14 +39,14 @@ def text(value: Any) -> str:
 
 
 def names(value: Any) -> list[str]:
-    """A list, or ``a,b,c``."""
+    """Accepts a list, or ``a,b,c``."""
     if isinstance(value, list):
         return [text(item) for item in value]
     return [name.strip() for name in text(value).split(",") if name.strip()]
 
 
 def pairs(value: Any) -> dict[str, str]:
-    """A mapping, or a flag given as KEY=VALUE any number of times. Flags add to the file's entries."""
+    """Accepts a mapping, or the values of a flag that was given as KEY=VALUE any number of times."""
     if isinstance(value, list) and all(isinstance(item, str) and "=" in item for item in value):
         return dict(item.split("=", 1) for item in value)
     if not isinstance(value, dict) or not all(isinstance(v, str | int | float) for v in value.values()):
@@ -54,7 +57,7 @@ def pairs(value: Any) -> dict[str, str]:
 
 
 def names_or_pairs(value: Any) -> list[str] | dict[str, str | list[str]]:
-    """``a,b``, or ``x=a,y=b``, or the list or mapping of a job file. ``x=a,x=b`` gives x a list."""
+    """Accepts ``a,b``, or ``x=a,y=b``, or the list or mapping of a job file. ``x=a,x=b`` gives x a list."""
     if isinstance(value, dict):
         lists = {str(key): names(item) for key, item in value.items() if isinstance(item, list)}
         return {**pairs({key: "" if str(key) in lists else item for key, item in value.items()}), **lists}
@@ -68,21 +71,21 @@ def names_or_pairs(value: Any) -> list[str] | dict[str, str | list[str]]:
 
 
 def location(value: Any) -> str:
-    """A path or URI. In a job file, a relative path starts at the file's folder."""
+    """Accepts a path or a URI, and expands ``~``."""
     if not text(value):
         raise ValueError("expected a path")
     return os.path.expanduser(text(value))
 
 
 Text = Annotated[str, Checked(text)]
-Count = Annotated[int, Checked(str, gt=0)]  # as text first, or true would pass for 1
+Count = Annotated[int, Checked(str, gt=0)]  # It is made text first, or true would pass for 1.
 Number = Annotated[float, Checked(str)]
 Switch = Annotated[bool, Checked(strict=True)]
 Names = Annotated[list[str], Checked(names)]
 Pairs = Annotated[dict[str, str], Checked(pairs)]
 PathOrUri = Annotated[str, Checked(location, is_path=True)]
 Yaml = Annotated[Any, Checked()]
-"""Any value. A flag spells it inline, as YAML or JSON."""
+"""An option that takes any value. As a flag, it is written in YAML or JSON."""
 
 
 class InFolder(NamedTuple):
@@ -93,7 +96,7 @@ class InFolder(NamedTuple):
 
 
 def option(help: str, default: Any = None, *, required: bool = False, **for_argparse: Any) -> Any:
-    """The field's name is the job file's key, and with hyphens the flag."""
+    """Declares an option. The field's name is the job file's key, and with hyphens it is the flag."""
     return dataclasses.field(
         default=default, metadata={"help": help, "required": required, "flag": for_argparse}
     )
@@ -112,6 +115,7 @@ def flag(name: str) -> str:
 
 
 def _place_in_help(field: dataclasses.Field[Any]) -> tuple[bool, bool]:
+    """Puts the model first in ``--help``, followed by the input, the output and other required options."""
     return field.name != "model", not field.metadata["required"] and field.name not in ("input", "output")
 
 
@@ -135,7 +139,7 @@ def add_options(parser: argparse.ArgumentParser, kind: type[Options]) -> None:
 def load_job(
     args: argparse.Namespace, kind: type[J], translate: Callable[[dict[str, Any]], dict[str, Any]] = dict
 ) -> J:
-    """Merge the flags over the job file. ``translate`` may first rewrite another tool's file as ours."""
+    """Reads the job file and lays the flags over it. ``translate`` may first rewrite another tool's file as ours."""
     from ..core.config import parse_yaml, validated
 
     types = {field.name: _type_of(field) for field in dataclasses.fields(kind)}
@@ -164,7 +168,7 @@ def load_job(
 
 
 def _type_of(field: dataclasses.Field[Any]) -> Any:
-    """Without its ``| None``."""
+    """The field's type without its ``| None``."""
     return get_args(field.type)[0] if type(None) in get_args(field.type) else field.type
 
 

@@ -1,4 +1,4 @@
-"""``pack``: this Python environment as an archive for ``--archives``, by venv-pack or conda-pack."""
+"""The ``pack`` subcommand. It has venv-pack or conda-pack make this environment an archive for ``--archives``."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError(f"--output must end in .tar.gz, got {args.output}")
     if args.output.exists() and not args.overwrite:
         raise ConfigError(f"{args.output} exists; choose another --output, or pass --overwrite")
-    left_out = _files_of(_chosen([name for given in args.without for name in given.split(",")]))
+    left_out = _files_of(_left_out_packages([name for given in args.without for name in given.split(",")]))
     packer, environment = _environment()
     environment.files = [file for file in environment.files if not _is_within(left_out, file.target)]
     environment.files += [packer.File(*pair) for pair in _own_files_from_outside()]
@@ -57,13 +57,13 @@ def run(args: argparse.Namespace) -> int:
     with reraised(ConfigError, f"cannot write {args.output}"):
         environment.pack(str(args.output), force=True, compress_level=1)
     os.umask(mask := os.umask(0))
-    args.output.chmod(0o666 & ~mask)  # The packers leave it to its owner alone.
+    args.output.chmod(0o666 & ~mask)  # The packers let only the file's owner read it.
     print(_how_to_use(args.output))
     return 0
 
 
 def _environment() -> tuple[Any, Any]:
-    """The packer's module, and its list of the files."""
+    """Returns the module conda_pack or venv_pack, and its object that lists the environment's files."""
     if not _is_conda() and sys.prefix == sys.base_prefix:
         raise ConfigError(
             f"{sys.executable} is in no virtual or conda environment, so there is nothing to pack; "
@@ -82,7 +82,7 @@ def _name(text: str) -> str:
     return re.sub(r"[-_.]+", "-", text.strip()).lower()
 
 
-def _chosen(without: list[str]) -> list[metadata.Distribution]:
+def _left_out_packages(without: list[str]) -> list[metadata.Distribution]:
     installed = {_name(each.metadata["Name"] or ""): each for each in metadata.distributions()}
     names = set(map(_name, without))
     for name in sorted(names - set(installed) - {"torch", *_SPARKS_OWN}):
@@ -95,7 +95,7 @@ def _chosen(without: list[str]) -> list[metadata.Distribution]:
 
 
 def _files_of(distributions: Collection[metadata.Distribution]) -> set[str]:
-    """Relative to the environment, as in the archive. A package's folder stands for what was written there later."""
+    """The packages' paths as they are in the archive. Folders are listed too, to cover files such as ``.pyc``."""
     files = (
         os.path.relpath(file.locate(), sys.prefix) for each in distributions for file in each.files or ()
     )
@@ -107,7 +107,7 @@ def _is_within(places: set[str], path: str) -> bool:
 
 
 def _own_files_from_outside() -> Iterator[tuple[str, str]]:
-    """After ``pip install -e``, this package is in a checkout that the executors lack."""
+    """This package's files and their paths in the archive, if ``pip install -e`` left them in a checkout."""
     packages = Path(sysconfig.get_path("purelib"))
     if not (packages / _PACKAGE.name).is_dir():
         for file in filter(Path.is_file, sorted(_PACKAGE.rglob("*"))):
@@ -125,16 +125,12 @@ def _warnings() -> Iterator[str]:
 
 def _how_to_use(archive: Path) -> str:
     interpreter = Path(sys.executable).resolve()
-    return "\n".join(
-        [
-            f"Wrote {archive} ({archive.stat().st_size / 1e6:,.0f} MB). Submit with:",
-            f"  PYSPARK_DRIVER_PYTHON={shlex.quote(sys.executable)} PYSPARK_PYTHON=./environment/bin/python \\",
-            f"  spark-submit --archives {shlex.quote(f'{archive}#environment')} ...",
-            "In cluster deploy mode, leave out PYSPARK_DRIVER_PYTHON.",
-            *(
-                []
-                if _is_conda()
-                else [f"A virtual environment holds no Python: each node needs {interpreter}."]
-            ),
-        ]
-    )
+    lines = [
+        f"Wrote {archive} ({archive.stat().st_size / 1e6:,.0f} MB). Submit with:",
+        f"  PYSPARK_DRIVER_PYTHON={shlex.quote(sys.executable)} PYSPARK_PYTHON=./environment/bin/python \\",
+        f"  spark-submit --archives {shlex.quote(f'{archive}#environment')} ...",
+        "In cluster deploy mode, leave out PYSPARK_DRIVER_PYTHON.",
+    ]
+    if not _is_conda():
+        lines.append(f"A virtual environment holds no Python: each node needs {interpreter}.")
+    return "\n".join(lines)

@@ -1,4 +1,4 @@
-"""``score``: the options of a batch job, and what it prints."""
+"""The ``score`` subcommand: its options, and what it prints and saves. ``files/command.py`` runs the job."""
 
 import argparse
 import codecs
@@ -39,7 +39,9 @@ DESCRIPTION = "Write each input row with its prediction, or with the reason why 
 
 def _encoding(value: Any) -> str:
     try:
-        b"\n\0\0\0".decode(text(value), "replace")
+        b"\n\0\0\0".decode(
+            text(value), "replace"
+        )  # This also refuses a codec that gives no text, such as hex.
     except LookupError:
         raise ValueError("expected a text encoding, such as utf-8 or cp1252") from None
     return codecs.lookup(text(value)).name
@@ -146,37 +148,33 @@ def _checked(job: ScoreOptions) -> ScoreOptions:
             raise ConfigError(
                 f"give --{name}, or '{name}:' in a job file, or else --{name}-table; one of the two"
             )
-    if job.report and (
-        os.path.isdir(job.report) or not os.access(os.path.dirname(job.report) or ".", os.W_OK)
-    ):
-        raise ConfigError(
-            f"--report: expected a file in a local folder that can be written, got {job.report}"
-        )
-    if job.report and os.path.realpath(job.report) in (
-        os.path.realpath(each) for each in (job.input, job.output) if each
-    ):
-        raise ConfigError(f"--report: {job.report} is the job's input or output")
+    if not (report := job.report):
+        return job
+    if os.path.isdir(report) or not os.access(os.path.dirname(report) or ".", os.W_OK):
+        raise ConfigError(f"--report: expected a file in a local folder that can be written, got {report}")
+    if os.path.realpath(report) in (os.path.realpath(each) for each in (job.input, job.output) if each):
+        raise ConfigError(f"--report: {report} is the job's input or output")
     return job
 
 
 def _score(spark: "SparkSession", job: ScoreOptions) -> Report:
-    from ..batch.outputs.target import Target
-    from ..batch.results import ResultColumns
+    from ..batch.outputs.base import Target
+    from ..batch.rows import ResultColumns
+    from ..files import InputJob
     from ..files.command import score_input
-    from ..files.job import InputJob
     from ..scorer import planner_of
 
     input = InputJob(**{field.name: getattr(job, field.name) for field in fields(_InputOptions)})
     target = Target(
         job.output, job.output_table, job.output_format, tuple(job.key or ()), tuple(job.partition_by or ()),
         job.overwrite, job.guard_formulas, job.work_folder, job.delete_missing,
+        results=ResultColumns(job.output_column, job.many, job.reply),
     )  # fmt: skip
-    results = ResultColumns(job.output_column, job.many, job.reply)
-    return score_input(spark, input, target, results, job.model, lambda: planner_of(build_scorer(job)))
+    return score_input(spark, input, target, job.model, lambda: planner_of(build_scorer(job)))
 
 
 def _save(path: str | None, report: Report | None, error: str | None = None) -> None:
-    """A failed job writes one too, or last night's would pass for its own."""
+    """Writes the ``--report`` file. A failed job writes it too, or an earlier run's file would pass for its own."""
     if path:
         content = (report.to_dict() if report else {"version": REPORT_VERSION}) | {"error": error}
         Path(path).write_text(json.dumps(content, indent=2) + "\n")

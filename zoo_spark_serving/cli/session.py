@@ -1,4 +1,4 @@
-"""The commands' SparkSession: embedded and quiet, or whatever spark-submit set up."""
+"""Starts the SparkSession of a command: a quiet local one, or else whatever spark-submit or Spark Connect offers."""
 
 import collections
 import contextlib
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from pyspark.sql import SparkSession
 
 LASTING_CATALOG = {"spark.sql.catalogImplementation": "hive"}
-"""Spark's default catalog starts empty, and forgets its tables when the command ends."""
+"""The setting for a job with tables. Spark's default catalog starts empty, and is gone when the command ends."""
 _TASK_ATTEMPTS = 4
 _LOCAL_SETTINGS = {
     "spark.driver.host": "127.0.0.1",
@@ -48,9 +48,9 @@ def spark_session(
     *,
     verbose: bool = False,
 ) -> Iterator["SparkSession"]:
-    """Start Spark and stop it afterwards. A session that the process already has is borrowed as it is.
+    """Starts Spark, and stops it afterwards. If the process has a session already, that is used as it is.
 
-    ``defaults`` give way to Spark's own configuration.
+    ``settings`` are the user's. ``defaults`` apply only where Spark's own configuration has no value.
     """
     from pyspark.sql import SparkSession
 
@@ -94,7 +94,7 @@ def _start(name: str, settings: dict[str, str], defaults: dict[str, str], verbos
 
 
 def _with_retries(master: str) -> str:
-    """Local mode tries a task once. It takes a second try, which is supervised, to get past a deadly row."""
+    """Lets local mode retry tasks. A retry runs the model in a supervised process, and so survives a crashing row."""
     master = "local[1]" if master == "local" else master
     return master if "," in master else f"{master[:-1]},{_TASK_ATTEMPTS}]"
 
@@ -115,7 +115,7 @@ def _launch_jvm(settings: Mapping[str, str], verbose: bool) -> "SparkConf":
 
 @contextlib.contextmanager
 def _children_write_to(log: collections.deque[str]) -> Iterator[None]:
-    """Keep only the last lines of processes started here: no log setting silences the JVM's start."""
+    """Sends the output of processes that the block starts to ``log``, since no setting silences the JVM's start."""
     reading, writing = os.pipe()
     pipe = os.fdopen(reading, errors="replace")
     threading.Thread(target=log.extend, args=(pipe,), daemon=True).start()

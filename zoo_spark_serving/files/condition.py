@@ -1,4 +1,8 @@
-"""``--where``: a SQL condition on the input's columns."""
+"""Applies ``--where``, which is a condition in Spark SQL.
+
+CSV cells and the names of folders have no types. So this file also looks at the condition's text, to see which of
+those columns it treats as numbers.
+"""
 
 from __future__ import annotations
 
@@ -10,10 +14,11 @@ from pyspark.errors import AnalysisException, ParseException
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
+from ..batch.gate import SPARK_ERRORS
 from ..batch.report import LeftOut
 from ..core.errors import ConfigError
 from ..spark.schema import column_named, quoted
-from .job import NoRowsError
+from . import NoRowsError
 
 _QUOTED = re.compile(r"(`[^`]*`)|'(?:[^'\\]|\\.)*'" r'|"(?:[^"\\]|\\.)*"')
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
@@ -23,29 +28,31 @@ _OPERATOR = r"[\s)]*(?:[-+*/%<>=!]+|(?i:(?:not\s+)?(?:in|between)\b))[\s(]*"
 
 
 def mentions(condition: str | None, name: str) -> bool:
-    return condition is not None and _has(condition, _spelt(name))
+    return condition is not None and _has(condition, _name_pattern(name))
 
 
 def wants_number(condition: str, name: str) -> bool | None:
-    """By what stands next to the column: a number, or text that it must equal. None where neither does."""
-    column = _spelt(name)
+    """True if the condition sets the column beside a number, False if it must equal a text, and otherwise None."""
+    column = _name_pattern(name)
     if _has(condition, rf"{column}{_OPERATOR}{_NUMBER}|(?<![\w.`]){_NUMBER}{_OPERATOR}{column}"):
         return True
     return False if _has(condition, rf"{column}{_EQUALS}{_TEXT}|{_TEXT}{_EQUALS}{column}") else None
 
 
-def _spelt(name: str) -> str:
+def _name_pattern(name: str) -> str:
+    """A regular expression that finds the column's name in a condition."""
     in_backticks = re.escape(quoted(name))
     is_word = name.isidentifier()
     return rf"(?:{in_backticks}|(?<![\w.`]){name}(?![\w`]|\s*\())" if is_word else in_backticks
 
 
 def _has(condition: str, pattern: str) -> bool:
+    """Searches the condition after emptying its string literals, so that nothing in quotes is matched."""
     return bool(re.search(pattern, _QUOTED.sub(lambda found: found[1] or "''", condition)))
 
 
 def typed_folders(condition: str, folders: Mapping[str, set[str | None]]) -> dict[str, Column]:
-    """Those folder columns that the condition takes for numbers."""
+    """The casts for those folder columns that the condition treats as numbers. ``folders`` has their values."""
     typed = {}
     for name in filter(lambda name: mentions(condition, name), folders):
         values, wanted = sorted(filter(None, folders[name])), wants_number(condition, name)
@@ -60,7 +67,7 @@ def typed_folders(condition: str, folders: Mapping[str, set[str | None]]) -> dic
 
 
 def _number_type(values: list[str]) -> str:
-    """A double would make neighbouring long ids equal."""
+    """Whole numbers get an exact type, since two long ids can be equal as doubles."""
     for digits, type in (18, "bigint"), (38, "decimal(38,0)"):
         if all(re.fullmatch(rf"[-+]?\d{{1,{digits}}}", value) for value in values):
             return type
@@ -70,35 +77,35 @@ def _number_type(values: list[str]) -> str:
 def filtered(
     rows: DataFrame, condition: str, seen_as: Mapping[str, Column] | None = None, anyway: Column | None = None
 ) -> DataFrame:
-    """The condition sees some columns as ``seen_as`` has them. Rows for which ``anyway`` holds stay too."""
-    aside = {name: f"_zs_aside_{position}" for position, name in enumerate(seen_as or {})}
-    view = (
-        rows.withColumns({aside[name]: column for name, column in (seen_as or {}).items()}) if aside else rows
-    )
-    view = _swapped(view, aside)
-    with _blaming(condition):
-        _ = view.drop(*(name for name in view.columns if name.startswith("_zs_"))).where(condition).columns
-    view = view.where(F.expr(condition) if anyway is None else anyway | F.expr(condition))
-    return _swapped(view, aside).drop(*aside.values()) if aside else view
+    """Applies the condition, which sees some columns as ``seen_as`` gives them. Rows stay too if ``anyway`` holds."""
+    seen_as = seen_as or {}
+    aside = {name: f"_zs_aside_{position}" for position, name in enumerate(seen_as)}
+    if aside:  # While the condition is applied, the columns of ``seen_as`` have the names of the real ones.
+        rows = _swapped(rows.withColumns({aside[name]: column for name, column in seen_as.items()}), aside)
+    with _explaining_errors(condition):  # The trial hides our own columns, so that no error suggests them.
+        _ = rows.drop(*(name for name in rows.columns if name.startswith("_zs_"))).where(condition).columns
+    rows = rows.where(F.expr(condition) if anyway is None else anyway | F.expr(condition))
+    return _swapped(rows, aside).drop(*aside.values()) if aside else rows
 
 
 def _swapped(rows: DataFrame, pairs: Mapping[str, str]) -> DataFrame:
     names = {**pairs, **{other: name for name, other in pairs.items()}}
-    return rows.toDF(*(names.get(name, name) for name in rows.columns)) if pairs else rows
+    return rows.toDF(*(names.get(name, name) for name in rows.columns))
 
 
 def require_rows(rows: DataFrame, condition: str | None, left_out: tuple[LeftOut, ...]) -> None:
-    with _blaming(condition) if condition else contextlib.nullcontext():
+    with _explaining_errors(condition) if condition else contextlib.nullcontext():
         is_empty = rows.isEmpty()
     if is_empty:
         raise NoRowsError("the input has no rows" + " for which --where holds" * bool(condition), left_out)
 
 
 @contextlib.contextmanager
-def _blaming(condition: str) -> Iterator[None]:
+def _explaining_errors(condition: str) -> Iterator[None]:
+    """Turns Spark's error about the condition, or about a value that it met, into one line."""
     try:
         yield
-    except Exception as error:
+    except SPARK_ERRORS as error:
         failed_on_a_value = re.search(r"\[(CAST_INVALID_INPUT|DIVIDE_BY_ZERO)\].*", str(error))
         if not failed_on_a_value and not isinstance(error, AnalysisException | ParseException):
             raise

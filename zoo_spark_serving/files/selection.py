@@ -1,82 +1,48 @@
-"""From the user's column names and patterns to the ``input`` and ``keep`` of a transform."""
+"""Turns ``--column`` and ``--keep`` into the ``input`` and ``keep`` of ``transform``, for every format of input.
+
+Patterns such as ``pixel_*`` are expanded here. ``transform`` then binds the columns to the model's inputs.
+"""
 
 from __future__ import annotations
 
 import fnmatch
+import logging
 import re
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
+import pyarrow as pa
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql.types import NumericType
 
-from ..core.errors import ConfigError, did_you_mean
+from ..core.columns.table import ColumnSpec, TableSpec, table_in
+from ..core.errors import ConfigError, did_you_mean, reraised
+from ..core.tensors import STRING, Specs
 from ..spark.schema import find_column
 
+if TYPE_CHECKING:
+    from ..planning.planner import Planner
+
+log = logging.getLogger(__name__)
+
 Named = Mapping[str, str | list[str]]
-"""For each of the model's inputs: its column, or the number columns that make it a vector."""
-Input = str | list[str] | Named
+"""For each of the model's inputs, its column, or the number columns that make it a vector."""
 Wanted = list[str] | Named
+"""What the user gave as ``--column``. It may hold patterns."""
+Input = str | list[str] | Named
+"""The same with the names of the input's own columns."""
+_NUMBER = re.compile(r"\d+")
 
 
-def patterns_of(wanted: Wanted) -> tuple[str, ...]:
-    parts = wanted if isinstance(wanted, list) else wanted.values()
-    return tuple(name for part in parts for name in ([part] if isinstance(part, str) else part))
-
-
-def vector_columns(input: Input) -> list[str]:
-    """Those that are one number of a vector."""
-    if isinstance(input, str | list):
-        return [] if isinstance(input, str) else input
-    return [name for part in input.values() if isinstance(part, list) for name in part]
-
-
-def with_vectors(input: Input, column: Callable[[str], Column]) -> Any:
-    """As ``transform`` takes it."""
-    if isinstance(input, str | list):
-        return input
-    return {
-        name: F.array(*map(column, part)) if isinstance(part, list) else part for name, part in input.items()
-    }
-
-
-def number_column(rows: DataFrame, name: str) -> Column:
-    """Spark would cast text in an array to a number, and fail the job on one bad cell."""
-    column, field = find_column(rows, name, "input")
-    if not isinstance(type := field.dataType, NumericType):
-        raise ConfigError(
-            f"--column: {name!r} is part of a vector, so it must be a number, got {type.simpleString()}"
-        )
-    return column
-
-
-def select_input(wanted: Wanted, columns: Sequence[str]) -> Input:
-    if not wanted:
-        raise ConfigError(f"give --column, the model's input; the columns are {_some(columns)}")
-    if isinstance(wanted, list):
-        selected = select(wanted, columns, "--column")
-        return selected[0] if len(selected) == 1 else selected
-    return {
-        name: _one(name, part, columns)
-        if isinstance(part, str)
-        else [_one(name, each, columns) for each in part]
-        for name, part in wanted.items()
-    }
-
-
-def _one(input: str, pattern: str, columns: Sequence[str]) -> str:
-    first, *others = selected = select([pattern], columns, "--column")
-    if others:
-        raise ConfigError(
-            f"--column: the input {input!r} takes one column, not {_some(selected)}; to make it a vector, name "
-            f"each in the model's order: {input}={first},{input}={others[0]}"
-        )
-    return first
-
-
-def columns_of(input: Input) -> list[str]:
-    return [input] if isinstance(input, str) else list(patterns_of(input))
+def matching(pattern: str, columns: Sequence[str]) -> list[str]:
+    """The columns that a name or a pattern stands for. A name is matched as ``transform`` matches a model's names."""
+    if pattern in columns:
+        return [pattern]
+    if found := TableSpec([ColumnSpec(pattern)]).find(columns):
+        return [columns[found[pattern]]]
+    return [name for name in columns if fnmatch.fnmatchcase(name, pattern)]
 
 
 def select(patterns: Sequence[str], columns: Sequence[str], flag: str) -> list[str]:
@@ -89,14 +55,145 @@ def select(patterns: Sequence[str], columns: Sequence[str], flag: str) -> list[s
     return selected
 
 
+def select_kept(keep: Sequence[str] | None, columns: Sequence[str]) -> list[str] | None:
+    return None if keep is None else list(dict.fromkeys(select(keep, columns, "--keep")))
+
+
+def select_input(wanted: Wanted, columns: Sequence[str]) -> Input:
+    if not wanted:
+        raise ConfigError(f"give --column, the model's input; the columns are {_some(columns)}")
+    if isinstance(wanted, list):
+        selected = select(wanted, columns, "--column")
+        return selected[0] if len(selected) == 1 else selected
+
+    def one(input: str, pattern: str) -> str:
+        first, *others = selected = select([pattern], columns, "--column")
+        if others:
+            raise ConfigError(
+                f"--column: the input {input!r} takes one column, not {_some(selected)}; to make it a vector, name "
+                f"each in the model's order: {input}={first},{input}={others[0]}"
+            )
+        return first
+
+    return {
+        name: one(name, part) if isinstance(part, str) else [one(name, each) for each in part]
+        for name, part in wanted.items()
+    }
+
+
+def in_file_order(pattern: str, names: Sequence[str], orders: Iterable[tuple[str, ...]]) -> list[str]:
+    """Orders the ``names`` that a pattern matches, given the ``orders`` in which headers or JSON records list them.
+
+    If those that have all the names agree, their order is used. Otherwise names such as f1, f2 and f10 go by number.
+    """
+    complete, numbered = {order for order in orders if set(order) == set(names)}, _by_number(names)
+    if len(complete) == 1:
+        order = list(complete.pop())
+        if numbered and order != numbered:
+            log.warning(
+                "--column %r follows the file's order, not the numbers': %s", pattern, _as_flag(order)
+            )
+        return order
+    why = f"the input has no one order for the columns that {pattern!r} matches"
+    if not numbered:
+        raise ConfigError(f"--column: {why}; list them in the model's order: {_as_flag(names)}")
+    log.warning("%s, so they go by number: %s", why, _as_flag(numbered))
+    return numbered
+
+
+def _by_number(names: Sequence[str]) -> list[str] | None:
+    """Sorts names that differ only in their numbers. For any others it returns None."""
+    numbers = {tuple(map(int, _NUMBER.findall(name))): name for name in names}
+    if len(numbers) < len(names) or len({_NUMBER.sub("0", name) for name in names}) > 1:
+        return None
+    return [numbers[key] for key in sorted(numbers)]
+
+
 def _some(columns: Sequence[str]) -> str:
     return ", ".join(map(repr, columns[:20])) + (", ..." if len(columns) > 20 else "")
 
 
-def matching(pattern: str, columns: Sequence[str]) -> list[str]:
-    """The columns that a name or a pattern such as ``pixel_*`` stands for. An exact name wins."""
-    if pattern in columns:
-        return [pattern]
-    same = [name for name in columns if name.casefold() == pattern.casefold()]
-    same = same or [name for name in columns if re.sub(r"\s", "_", name) == pattern]  # as LightGBM writes it
-    return same if len(same) == 1 else [name for name in columns if fnmatch.fnmatchcase(name, pattern)]
+def _as_flag(names: Sequence[str]) -> str:
+    return ",".join(names[:20]) + (",..." if len(names) > 20 else "")
+
+
+def columns_of(input: Input) -> list[str]:
+    if isinstance(input, str):
+        return [input]
+    return [
+        name for part in (input if isinstance(input, list) else input.values()) for name in columns_of(part)
+    ]
+
+
+def vector_columns(input: Input) -> list[str]:
+    """The columns that each give one number of a vector."""
+    if isinstance(input, str | list):
+        return [] if isinstance(input, str) else input
+    return [name for part in input.values() if isinstance(part, list) for name in part]
+
+
+def for_transform(rows: DataFrame, input: Input, instead: Mapping[str, str | Column]) -> Any:
+    """The ``input`` argument of ``transform``. ``instead`` has what the model gets in place of some columns."""
+
+    def number(name: str) -> Column:
+        if not isinstance(given := instead.get(name, name), str):
+            return given
+        column, found = find_column(rows, given, "input")
+        # In an array, Spark would cast text to a number, and fail the whole job on one bad cell.
+        if not isinstance(type := found.dataType, NumericType):
+            raise ConfigError(
+                f"--column: {name!r} is part of a vector, so it must be a number, got {type.simpleString()}"
+            )
+        return column
+
+    if isinstance(input, str):
+        return instead.get(input, input)
+    if isinstance(input, list):
+        return [instead.get(name, name) for name in input]
+    return {
+        name: F.array(*map(number, part)) if isinstance(part, list) else instead.get(part, part)
+        for name, part in input.items()
+    }
+
+
+@dataclass(frozen=True)
+class ModelNeeds:
+    """What the model says about its input. That decides the type of a CSV cell, or of a folder's name."""
+
+    text: bool
+    """The model takes text, so a column that looks like numbers stays text."""
+    table: TableSpec | None = None
+    categories: Mapping[str, Collection[str]] = field(default_factory=dict)
+    """By column, the model's categories that are spelt like a missing value, such as NA for Namibia."""
+    specs: Specs = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, planner: Planner) -> ModelNeeds:
+        setup, specs = planner.setup, planner.describe().inputs or {}
+        text = setup.package.format == "text" or any(spec.dtype == STRING for spec in specs.values())
+        tables = filter(None, (setup.info.table, setup.info.later_columns))
+        categories = {column.name: column.texts for table in tables for column in table.columns}
+        return cls(text, table_in(specs) or setup.table, categories, specs)
+
+    def own_columns(self, optional: bool = False) -> tuple[str, ...]:
+        """The required or the ``optional`` columns of a table model that names them."""
+        columns = self.table.columns if self.table and not self.table.by_position else ()
+        return tuple(each.name for each in columns if each.optional == optional)
+
+    def names(self, input: Input) -> dict[str, str]:
+        """What a table model calls each of the input's columns. It is empty for any other model."""
+        table = self.table
+        if table is None or (isinstance(input, str) and not table.find([input])):
+            return {}
+        if not isinstance(input, list) and vector_columns(input):
+            raise ConfigError("--column: a table model takes one column for each of its names")
+        columns = columns_of(input)
+        names = list(input) if isinstance(input, dict) else columns
+        with reraised(ConfigError, "--column"):
+            found = table.find(names) if table.is_open else table.positions(names, isinstance(input, list))
+        return dict(zip(columns, names, strict=True)) | {columns[at]: name for name, at in found.items()}
+
+    def types(self, input: Input) -> dict[str, pa.DataType | None]:
+        """The type that a table model asks for in each of the input's columns, or None where it does not say."""
+        types = {each.name: each.type or each.seen for each in self.table.columns} if self.table else {}
+        return {column: types.get(own) for column, own in self.names(input).items()}

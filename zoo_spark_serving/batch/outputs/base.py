@@ -1,44 +1,153 @@
-"""What a job needs of every kind of output."""
+"""What all outputs share: the user's options, the work folder, and the steps by which a job writes an output."""
 
 from __future__ import annotations
 
 import abc
+import contextlib
+import hashlib
 import re
-from collections.abc import Iterable, Sequence
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 
-from pyspark.sql import DataFrame, Observation, SparkSession
+from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import types as T
 
 from ...core.errors import ConfigError
+from ...core.tally import Tally
 from ...storage.hadoop import HadoopLocation
-from ...storage.remote import without_secrets
-from ..causes import causes_in
-from ..report import Report
-from ..results import ResultColumns, report_of
+from ...storage.hidden import is_hidden
+from ...storage.remote import explained, without_secrets
+from ..rows import ResultColumns
+from .claim import claimed
 from .sources import overlap, partitioned_folders_read, place_of, places_read
-from .target import Target
-from .workspace import ANSWERS, Workspace
-from .writer import Writer
+from .writer import Writer, exact_reader
+
+_SCRATCH_PREFIX, JOURNAL_PREFIX = "scratch-", "answers-"
+INNER_WORK_FOLDER = ".scoring-work"
+"""The work folder's name where it must be inside the output. A mount point may have another name in the next run."""
+PATH_FORMATS = ("parquet", "delta", "jsonl", "csv")
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where and how a job is to be written. The fields are the arguments of ``Scorer.run``."""
+
+    path: str | None = None
+    table: str | None = None
+    format: str | None = None
+    key: tuple[str, ...] = ()
+    partition_by: tuple[str, ...] = ()
+    overwrite: bool = False
+    guard_formulas: bool = True
+    work_folder: str | None = None
+    delete_missing: bool = False
+    default_format: str = "parquet"
+    """The format of a path whose name does not show one."""
+    results: ResultColumns = field(default_factory=ResultColumns)
+
+    def __post_init__(self) -> None:
+        if bool(self.path) == bool(self.table):
+            raise ConfigError("give one output: path= (--output) or table= (--output-table)")
+        if self.path and self.format not in (None, *PATH_FORMATS):
+            raise ConfigError(
+                f"the format of a path must be one of {', '.join(PATH_FORMATS)}, got {self.format!r}"
+            )
+        for name in ("overwrite", "guard_formulas", "delete_missing"):
+            if not isinstance(getattr(self, name), bool):
+                raise ConfigError(f"{name} must be True or False, got {getattr(self, name)!r}")
+        if self.delete_missing and not self.key:
+            raise ConfigError("delete_missing needs key= (--key), which tells what is missing from the input")
+
+    @property
+    def removes_rows(self) -> bool:
+        """Whether rows that are not in the input leave the output."""
+        return self.overwrite or self.delete_missing
+
+    @property
+    def name(self) -> str:
+        return without_secrets(self.path) if self.path else f"table {self.table}"
+
+    def refuse_existing(self) -> None:
+        if not self.overwrite:
+            raise ConfigError(
+                f"the output {self.name} exists; give overwrite=True (--overwrite) to replace it, "
+                "or key= (--key) to add to it"
+            )
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """The hidden work folder of an output. It holds the claim, the journal, and the record of an unfinished swap."""
+
+    folder: HadoopLocation
+    scratch: HadoopLocation
+    """The subfolder for the files that only this run needs."""
+    is_claimed: Callable[[], bool]
+
+    def confirm_claim(self) -> None:
+        if not self.is_claimed():
+            raise ConfigError("this run stalled, and another took its output over; nothing was published")
+
+    def materialized(self, rows: DataFrame, name: str) -> DataFrame:
+        """Writes the rows to the scratch folder and reads them back, so that Spark computes them only once."""
+        rows.write.parquet(path := str(self.scratch / name))
+        return exact_reader(rows.sparkSession).schema(rows.schema).parquet(path)
+
+    def remove(self, prefix: str, but: str = "") -> None:
+        for name in self.folder.names():
+            if name.startswith(prefix) and name != but:
+                (self.folder / name).delete()
+
+
+def work_folder_name(output: str) -> str:
+    """Only plain characters of the output's name are used, since Spark cannot read from every path."""
+    plain = re.sub(r"[^A-Za-z0-9._-]", "_", output)[:80]
+    return f".scoring-{plain}-{hashlib.sha256(output.encode()).hexdigest()[:8]}"
+
+
+@contextlib.contextmanager
+def open_workspace(folder: HadoopLocation, output: str) -> Iterator[Workspace]:
+    """Claims the work folder for this run. Afterwards the folder is removed, unless it holds unfinished work."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(folder.delete_if_empty)
+        with explained("write", output):
+            is_claimed = stack.enter_context(claimed(folder, output))
+        workspace = Workspace(folder, folder / f"{_SCRATCH_PREFIX}{uuid.uuid4().hex}", is_claimed)
+        workspace.remove(_SCRATCH_PREFIX)  # Runs that were killed have left these.
+        try:
+            yield workspace
+        finally:
+            with contextlib.suppress(
+                Exception
+            ):  # This must not hide the job's own error. The next run tries again.
+                workspace.scratch.delete()
 
 
 class Destination(abc.ABC):
-    """A job without a key calls ``stage`` and ``publish``. One with a key calls ``existing`` and ``merge``."""
+    """An output. Every job calls ``check``, then ``check_columns``, then stages its rows, and then ``publish``."""
 
     format: str | None
     location: HadoopLocation | None = None
-    """Where its files are, if we reach them ourselves."""
-    partition_by: tuple[str, ...]
+    """Where the output's files are, if the driver can reach them."""
     workspace: Workspace
+    existing: DataFrame | None = None
+    """The rows that a job with a key adds to. ``check_columns`` sets it. They may lack columns that are new."""
 
     def __init__(self, spark: SparkSession, target: Target) -> None:
-        self.spark, self.target, self.partition_by = spark, target, target.partition_by
+        self.spark, self.target, self.results = spark, target, target.results
+        self.partition_by = target.partition_by
 
     @abc.abstractmethod
     def check(self) -> None:
-        """Before the model is opened: that the output may be written at all."""
+        """Refuses an output that may not be written. It is called before the model is opened."""
 
-    def check_columns(self, schema: T.StructType, results: ResultColumns) -> None:
-        """Before any row is scored: that it can hold these."""
+    @abc.abstractmethod
+    def stored_types(self) -> dict[str, T.DataType]:
+        """The types that the output's columns have already, which a job with a key must keep."""
+
+    def check_columns(self, schema: T.StructType) -> None:
+        """Refuses columns that the output cannot hold. It is called before any row is scored."""
         for name in self.partition_by:
             type = schema[name].dataType if name in schema.names else None
             if isinstance(type, T.TimestampType):
@@ -53,73 +162,82 @@ class Destination(abc.ABC):
                 )
 
     @abc.abstractmethod
-    def stage(self, scored: DataFrame, results: ResultColumns) -> Report:
-        """Scores the rows, and keeps them where no reader of the output sees them."""
+    def stage(self, scored: DataFrame) -> Tally:
+        """Runs the scoring, and keeps the rows where no reader sees them. They will be the whole output."""
+
+    @abc.abstractmethod
+    def stage_changes(self, rows: DataFrame, failed: int) -> None:
+        """A job with a key calls this in place of ``stage``. ``failed`` counts the ``rows`` that have an error.
+
+        Each row will replace the ``existing`` row with its key, or delete that if it has no ``model_version``.
+        """
 
     @abc.abstractmethod
     def publish(self) -> None:
-        """The staged rows become the whole output."""
-
-    @abc.abstractmethod
-    def stored_types(self) -> dict[str, T.DataType]:
-        """The types that the columns of a job with a key must keep."""
-
-    @abc.abstractmethod
-    def existing(self, schema: T.StructType, results: ResultColumns) -> DataFrame | None:
-        """The rows that a job with a key adds to. They may lack columns that the ``schema`` has gained."""
-
-    @abc.abstractmethod
-    def merge(self, rows: DataFrame, results: ResultColumns, failed: int) -> None:
-        """``rows``, of which ``failed`` have an error, replace the ``existing`` ones of their keys.
-
-        A row without a ``model_version`` deletes its key.
-        """
-
-    def _writer(self, results: ResultColumns, one_file: bool = False) -> Writer:
-        """For plain files in the output's format."""
-        delimiter = "\t" if (self.target.path or "").lower().endswith(".tsv") else ","
-        guards = self.target.guard_formulas and self.format == "csv" and bool(self.target.path)
-        return Writer(self.format or "", results, self.partition_by, one_file, delimiter, guards)
+        """Lets readers see what was staged."""
 
     def discard_unfinished(self) -> None:
-        """Once a run has published, the answers that earlier ones left are of no use."""
-        self.workspace.remove(ANSWERS)
+        """Deletes the journal, which is of no use once a run has published."""
+        self.workspace.remove(JOURNAL_PREFIX)
 
     def places(self) -> list[str]:
-        """What tells this output from any other."""
+        """The paths and table names under which a job could read this output, spelt as in ``sources.py``."""
         return [place_of(self.spark, str(self.location))] if self.location else []
 
     def check_apart_from_sources_of(self, rows: DataFrame) -> None:
-        """A subquery may look at the output to choose new rows, unless the rows that it passes over would go."""
+        """Refuses an output that ``rows`` are read from."""
         if self.location is None or self.location.exists():
+            # A subquery may read the output to choose new rows, unless the rows that it passes over would be removed.
             self.check_apart_from(places_read(rows, with_subqueries=self.target.removes_rows))
-        elif not re.match(r"[._]|.*=", self.location.name):
+        elif not (is_hidden(self.location.name) or "=" in self.location.name):
+            # Spark cannot read a partitioned folder any more once it holds a subfolder of another kind.
             self.check_apart_from(partitioned_folders_read(rows))
 
     def check_apart_from(self, read: Iterable[str]) -> None:
-        """Refuses an output that would touch one of these places."""
         if place := overlap(self.places(), read):
             shown = without_secrets(place).removeprefix("file:").removeprefix("table:/")
             raise ConfigError(f"the output {self.target.name} overlaps {shown}, which the job reads")
 
+    def _file_writer(self, one_file: bool = False) -> Writer:
+        delimiter = "\t" if (self.target.path or "").lower().endswith(".tsv") else ","
+        guards = self.target.guard_formulas and self.format == "csv" and bool(self.target.path)
+        return Writer(self.format or "", self.results, self.partition_by, one_file, delimiter, guards)
 
-def check_all_arrived(found: int, written: int, path: str) -> None:
-    if found != written:
+    def _follow_partitions(self, stored: Sequence[str]) -> None:
+        """An output keeps the partition columns that it has, so the user need not give them again."""
+        if self.target.partition_by and self.target.partition_by != tuple(stored):
+            raise ConfigError(
+                f"the output {self.target.name} is partitioned by {list(stored) or 'nothing'}, "
+                f"and partition_by is {list(self.target.partition_by)}"
+            )
+        self.partition_by = tuple(stored)
+
+    def _gained_columns(self, stored: T.StructType, schema: T.StructType) -> list[T.StructField]:
+        """The columns to add. Results are never added, since a table without them is not an earlier output."""
+        names = set(stored.names)
+        new = (each for each in schema if each.name not in names and not self.results.is_result(each.name))
+        return [T.StructField(each.name, each.dataType) for each in new]
+
+    def _differences(self, stored: Iterable[T.StructField], schema: T.StructType) -> list[str]:
+        """Describes each way in which the output's columns differ from this run's, in their names and types."""
+
+        def type_of(column: T.StructField) -> str:
+            type = column.dataType.simpleString()
+            # Iceberg has no integers of fewer than 32 bits, and gives them back as int.
+            return re.sub(r"\b(tiny|small)int\b", "int", type) if self.format == "iceberg" else type
+
+        was, now = ({each.name: type_of(each) for each in columns} for columns in (stored, schema))
+        found = [f"it has {name!r} and this run has not" for name in was if name not in now]
+        found += [f"it lacks {name!r}" for name in now if name not in was]
+        changed = [name for name in now if was.get(name, now[name]) != now[name]]
+        return found + [f"its {name!r} is {was[name]} and this run's is {now[name]}" for name in changed]
+
+    def _refuse_differences(self, found: Sequence[str], can_overwrite: bool) -> None:
+        if not found:
+            return
+        advice = "drop it, or write to a new table"
+        if can_overwrite:
+            advice = "write to a new output, or start afresh with overwrite=True (--overwrite)"
         raise ConfigError(
-            f"the executors wrote {written:,} rows to {without_secrets(path)}, and {found:,} can be read there; "
-            "give a work_folder (--work-folder) that the driver and every executor share"
+            f"the output {self.target.name} has other columns: {'; '.join(found[:5])}; {advice}"
         )
-
-
-def write_and_count(
-    scored: DataFrame, results: ResultColumns, writer: Writer, path: str, keys: Sequence[str] = ()
-) -> Report:
-    """Rows are counted on their way to the files, so that none is scored twice.
-
-    The last stage of a write counts each partition once, however often its task is tried.
-    """
-    totals = *results.totals(), writer.guarded_cells(scored.schema)
-    rows = results.without_timings(scored.observe(observation := Observation(), *totals))
-    writer.write(rows, path)
-    counted = observation.get
-    return report_of(counted, causes_in(*writer.errors_at(rows, path), keys) if counted["failed"] else ())

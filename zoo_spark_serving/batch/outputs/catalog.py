@@ -1,4 +1,4 @@
-"""What Spark's catalog says about a table."""
+"""Names a table in one of Spark's catalogs, and finds out what it is. Batch jobs and a stream's table sink use this."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ class TableName:
 
     @classmethod
     def resolved(cls, spark: SparkSession, name: str) -> TableName:
+        """Parses a name as the user wrote it, and completes it from the session's current catalog and database."""
         if not isinstance(name, str) or not re.fullmatch(rf"({_PART})(\.({_PART}))*", name):
             raise ConfigError(f"expected a table's name, such as db.scores or db.`new scores`, got {name!r}")
         parts = [
@@ -41,7 +42,7 @@ class TableName:
         return self.parts[0].lower() == _SESSION_CATALOG
 
     def __str__(self) -> str:
-        """Safe in SQL."""
+        """The name in backticks, which is safe to put into SQL."""
         return ".".join(map(quoted, self.parts))
 
     def check_database(self, spark: SparkSession) -> None:
@@ -53,17 +54,14 @@ class TableName:
             spark.sql(f"ALTER TABLE {self} ADD COLUMNS ({as_ddl(spark, columns)})")
 
     def folder(self, spark: SparkSession) -> HadoopLocation:
-        """Where the session's catalog has the table, or would put it. SQL spells that differently in each Spark."""
+        """Where the session's catalog has the table, or would put it. This asks the JVM, since the way in which SQL
+        spells the path differs between versions of Spark.
+        """
         state = spark._jsparkSession.sessionState()
-        catalog, name = (
-            state.catalog(),
-            state.sqlParser().parseTableIdentifier(".".join(map(quoted, self.parts[1:]))),
-        )
-        uri = (
-            catalog.getTableMetadata(name).location()
-            if catalog.tableExists(name)
-            else catalog.defaultTablePath(name)
-        )
+        catalog = state.catalog()
+        name = state.sqlParser().parseTableIdentifier(".".join(map(quoted, self.parts[1:])))
+        exists = catalog.tableExists(name)
+        uri = catalog.getTableMetadata(name).location() if exists else catalog.defaultTablePath(name)
         return HadoopLocation(spark, uri).resolved()
 
 
@@ -74,11 +72,11 @@ class TableFacts:
     partition_by: tuple[str, ...]
     is_bucketed: bool
     transforms: tuple[str, ...] = ()
-    """In place of ``partition_by`` where a table is partitioned by expressions, such as Iceberg's ``days(at)``."""
+    """The partition expressions, such as Iceberg's ``days(at)``, of a table that has no ``partition_by``."""
 
 
 def as_ddl(spark: SparkSession, columns: Iterable[T.StructField]) -> str:
-    """Every column may be null."""
+    """The columns as they are written in ``CREATE TABLE``. All of them are made nullable."""
     nullable = T.StructType([T.StructField(each.name, each.dataType) for each in columns])
     return spark._jsparkSession.parseDataType(nullable.json()).toDDL()
 

@@ -1,6 +1,7 @@
-"""Where a DataFrame's rows are stored, so that no job writes over its own input.
+"""Finds where a DataFrame's rows are stored, so that no job writes over its own input.
 
-A place is a path, or a table's full name spelt like one. Two names of one table lead to the same path.
+A "place" is a normalised path, or a table's name written as a path, as in ``table:/catalog/db/name``. A table also
+has the place of its files, so it is recognised under any of its names.
 """
 
 from __future__ import annotations
@@ -35,9 +36,9 @@ def places_read(rows: DataFrame, with_subqueries: bool) -> list[str]:
 
 
 def partitioned_folders_read(rows: DataFrame) -> list[str]:
-    """Spark cannot read such a folder any more once it holds a subfolder of another kind."""
+    """The folders that ``rows`` reads as partitioned files. Under Spark Connect none are found."""
     spark = rows.sparkSession
-    leaves = [] if is_connect(spark) else _items(rows._jdf.queryExecution().analyzed().collectLeaves())
+    leaves = () if is_connect(spark) else _leaves(rows, with_subqueries=False)
     relations = (leaf.relation() for leaf in leaves if leaf.nodeName() == "LogicalRelation")
     return [
         place_of(spark, root.toString())
@@ -48,7 +49,7 @@ def partitioned_folders_read(rows: DataFrame) -> list[str]:
 
 
 def place_of(spark: SparkSession, uri: str) -> str:
-    """A table may keep its files where Hadoop has no filesystem, so only local paths are looked up."""
+    """Links are followed only in local paths, since Hadoop may have no filesystem for a table's remote files."""
     if scheme_of(uri) in (None, "file") and not is_connect(spark):
         uri = str(HadoopLocation(spark, uri or "/").resolved())
     elif uri.startswith("/"):
@@ -71,23 +72,28 @@ def overlap(outputs: Iterable[str], read: Iterable[str]) -> str | None:
     return None
 
 
-def _in_analyzed_plan(rows: DataFrame, with_subqueries: bool) -> Iterator[str]:
-    """``inputFiles`` of the DataFrame itself would miss Iceberg's and Hive's tables, and all that is cached."""
+def _leaves(rows: DataFrame, with_subqueries: bool) -> Iterator[Any]:
     plan = rows._jdf.queryExecution().analyzed()
     for each in (plan, *(_items(plan.subqueriesAll()) if with_subqueries else ())):
-        for leaf in _items(each.collectLeaves()):
-            if (kind := leaf.nodeName()) == "LogicalRelation":
-                yield from _files_of(rows.sparkSession, leaf.relation())
-            elif kind == "HiveTableRelation":
-                yield leaf.tableMeta().location().toString()
-            elif kind == "DataSourceV2Relation":
-                yield from _of_v2_table(rows.sparkSession, leaf)
-            elif kind == "LogicalRDD":
-                yield from _scanned_by(leaf.rdd())
+        yield from _items(each.collectLeaves())
+
+
+def _in_analyzed_plan(rows: DataFrame, with_subqueries: bool) -> Iterator[str]:
+    """``DataFrame.inputFiles`` is not enough, since it misses Iceberg's and Hive's tables and all that is cached."""
+    for leaf in _leaves(rows, with_subqueries):
+        kind = leaf.nodeName()
+        if kind == "LogicalRelation" and _is_a(rows.sparkSession, leaf.relation(), "FileRelation"):
+            yield from leaf.relation().inputFiles()
+        elif kind == "HiveTableRelation":
+            yield leaf.tableMeta().location().toString()
+        elif kind == "DataSourceV2Relation":
+            yield from _of_v2_table(rows.sparkSession, leaf)
+        elif kind == "LogicalRDD":
+            yield from _scanned_by(leaf.rdd())
 
 
 def _scanned_by(rdd: Any) -> Iterator[str]:
-    """The files behind a DataFrame that was made from another's ``rdd``."""
+    """The files behind a DataFrame that was made from another DataFrame's ``rdd``."""
     waiting, seen = [rdd], set()
     while waiting:
         if (number := (rdd := waiting.pop()).id()) in seen:
@@ -110,20 +116,17 @@ def _of_v2_table(spark: SparkSession, relation: Any) -> Iterator[str]:
         yield place_of_table([relation.catalog().get().name(), *name.namespace(), name.name()])
 
 
-def _files_of(spark: SparkSession, relation: Any) -> Iterable[str]:
-    return relation.inputFiles() if _is_a(spark, relation, "FileRelation") else ()
-
-
 def _is_a(spark: SparkSession, value: Any, kind: str) -> bool:
     return spark._jvm.java.lang.Class.forName(f"org.apache.spark.sql.execution.{kind}").isInstance(value)
 
 
 def _items(sequence: Any) -> list[Any]:
+    """A Scala sequence as a Python list."""
     return [sequence.apply(position) for position in range(sequence.size())]
 
 
 def _in_explained_plan(rows: DataFrame) -> Iterator[str]:
-    """A Spark Connect client gets a plan only as text. That names its tables, and the scans under a cache."""
+    """A Spark Connect client can get a plan only as text. The text names tables, and the files behind a cache."""
     yield from rows.inputFiles()
     with contextlib.redirect_stdout(text := io.StringIO()):
         rows.explain("extended")

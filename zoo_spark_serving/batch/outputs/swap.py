@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from ...core.config import take_version
 from ...storage.base import publish
 from ...storage.hadoop import HadoopLocation
-from .workspace import Workspace
+from .base import Workspace
 
 SWAP_VERSION = 2
 SUCCESS = "_SUCCESS"
@@ -29,7 +29,7 @@ File = tuple[str, ...]
 
 
 def files_in(folder: HadoopLocation) -> list[File]:
-    """With those of its partitions, and without the marker of success."""
+    """The files in a folder and in its partitions, apart from ``_SUCCESS``."""
     found = folder.files(enters=lambda name: "=" in name)
     return sorted(file for file in found if not file[-1].lstrip(".").startswith(SUCCESS))
 
@@ -48,7 +48,7 @@ def replace(
 def swap(
     workspace: Workspace, output: HadoopLocation, staged: HadoopLocation, removed: Sequence[File]
 ) -> None:
-    """New files come before old ones go, so until the last new one is in, the change can be taken back."""
+    """Moves the ``staged`` files in, and then deletes the ``removed`` ones. A record of both lists is written first."""
     added = files_in(staged)
     change = {"add": added, "remove": removed, "was_complete": (output / SUCCESS).exists()}
     with _recovering(workspace, output):
@@ -74,7 +74,7 @@ def recover(workspace: Workspace, output: HadoopLocation) -> None:
 
 
 def end_swap(work_folder: HadoopLocation, output: HadoopLocation) -> None:
-    """Finishes a swap that had begun to remove old files, and takes any other back."""
+    """Finishes or undoes a swap that was cut off, by its record in ``work_folder``."""
     pending = work_folder / _PENDING
     if (record := pending / _RECORD).exists() and output.exists():
         change = json.loads(record.read_text())
@@ -84,11 +84,14 @@ def end_swap(work_folder: HadoopLocation, output: HadoopLocation) -> None:
         if version == 1:
             _bring_in(pending, output)
         there, is_marked = set(files_in(output)), (output / SUCCESS).exists()
-        is_due = version == 1 or (there.issuperset(added) and (is_marked or not there.issuperset(removed)))
-        if surplus := there.intersection(removed if is_due else added):
+        # The swap is finished if all new files are in, and it had begun to remove old ones or had marked success.
+        must_finish = version == 1 or (
+            there.issuperset(added) and (is_marked or not there.issuperset(removed))
+        )
+        if surplus := there.intersection(removed if must_finish else added):
             (output / SUCCESS).delete()
             _delete(output, surplus)
-        if there - surplus and (is_due or change["was_complete"]):
+        if there - surplus and (must_finish or change["was_complete"]):
             (output / SUCCESS).write(b"")
     record.delete()
     pending.delete()
@@ -96,24 +99,26 @@ def end_swap(work_folder: HadoopLocation, output: HadoopLocation) -> None:
 
 @contextlib.contextmanager
 def _recovering(workspace: Workspace, output: HadoopLocation) -> Iterator[None]:
-    """After a failure, readers should not have to wait for the next run."""
+    """Recovers at once after a failure, so that readers need not wait for the next run."""
     try:
         yield
     except BaseException:
-        with contextlib.suppress(Exception):
+        with contextlib.suppress(Exception):  # This must not hide the first error. The next run tries again.
             recover(workspace, output)
         raise
 
 
 def _discard_replaced(workspace: Workspace) -> None:
-    """It loses its name first, so that half of it is never put back."""
+    """Moves the old output into the scratch folder. If it were deleted in place, a crash could leave half of it for
+    ``recover`` to put back.
+    """
     if (replaced := workspace.folder / _REPLACED).exists():
         workspace.scratch.make_folder()
         replaced.rename(workspace.scratch / f"{_REPLACED}-{uuid.uuid4().hex}")
 
 
 def _restore_hidden(output: HadoopLocation) -> None:
-    """With swap records of version 1, an overwrite put the old output under a hidden name beside it."""
+    """The release that wrote swap records of version 1 put the old output aside under a hidden name."""
     pattern = re.compile(rf"\.{re.escape(output.name[:100])}\.[0-9a-f]{{32}}")
     if (
         output.can_be_renamed
@@ -123,7 +128,7 @@ def _restore_hidden(output: HadoopLocation) -> None:
 
 
 def _bring_in(pending: HadoopLocation, output: HadoopLocation) -> None:
-    """A record of version 1 does not list its new files, which wait beside it, perhaps on another filesystem."""
+    """Finishes a swap of version 1. Its new files wait beside its record, perhaps on another filesystem."""
     (output / SUCCESS).delete()
     for file in files_in(pending):
         if file[-1].startswith("part-"):
@@ -133,7 +138,7 @@ def _bring_in(pending: HadoopLocation, output: HadoopLocation) -> None:
 
 
 def _delete(output: HadoopLocation, files: Iterable[File]) -> None:
-    """A partition goes with its last file."""
+    """Deletes the files with their checksums, and each partition folder that is then empty."""
     folders: set[File] = set()
     for file in files:
         _under(output, file).delete()

@@ -1,4 +1,4 @@
-"""One CSV file's records. The header is the first row that names the model's input columns."""
+"""Parses one CSV file into records. The header is the first row that names the model's input columns."""
 
 from __future__ import annotations
 
@@ -8,13 +8,14 @@ import itertools
 from collections.abc import Iterable, Iterator
 
 from ...core.errors import ConfigError
-from ..job import EXAMPLES
+from .. import EXAMPLES
 from ..selection import matching
 from .records import UNDECODED, Record, TextOptions, malformed, undecodable
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_LINES = 50
 _MAX_LINES_IN_A_RECORD = 10_000
+"""A quote that is still open after this many lines is taken for a stray one."""
 
 
 class CsvFile:
@@ -23,12 +24,12 @@ class CsvFile:
         self._options = options
         self._lines = enumerate(lines, 1)
         self._pending = collections.deque(itertools.islice(self._lines, _HEADER_WITHIN_LINES))
-        self.delimiter, self._spaced = ",", False
+        self.delimiter, self._skips_spaces = ",", False
         self._header: list[str] = []
         self._name = name
         self.skipped: collections.Counter[str] = collections.Counter()
         self.places: dict[str, list[str]] = {}
-        """By reason: how many rows are no records, and where the first are."""
+        """For each reason why rows were ``skipped``, where the first few of them are."""
         if any(line.strip() for _, line in self._pending):
             self._take_header(name)
         self.columns = _unique(self._header)
@@ -44,7 +45,9 @@ class CsvFile:
             elif fields == self._header:
                 self._skip("the same as the header", number)
             elif not any(field.strip() for field in fields):
-                if text.strip(" \r\n") or len(self.columns) == 1:  # There an empty line is a missing value.
+                if (
+                    text.strip(" \r\n") or len(self.columns) == 1
+                ):  # An empty line counts if it could be a row.
                     self._skip("only empty cells", number)
             elif not self._fits(fields):
                 yield malformed(number, f"expected {len(self.columns)} fields, got {len(fields)}", text)
@@ -60,11 +63,16 @@ class CsvFile:
         return self._pending.popleft() if self._pending else next(self._lines, None)
 
     def _fits(self, fields: list[str]) -> bool:
+        """Whether there is a field for each column, and any further fields are empty."""
         return len(fields) >= len(self.columns) and not any(fields[len(self.columns) :])
 
     def _fields(self, line: str) -> tuple[list[str] | None, str]:
-        """A quoted cell may span lines, but a stray quote must not swallow the rows after it."""
-        if '"' not in line and not self._spaced:
+        """Splits the record that starts at ``line``, and returns its fields and its text. A broken record has None.
+
+        A quoted cell may span lines. But a stray quote must not swallow the rows after it, so the further lines are
+        put back if they do not make a record that fits.
+        """
+        if '"' not in line and not self._skips_spaces:
             return line.rstrip("\r\n").split(self.delimiter), line
         borrowed: list[tuple[int, str]] = []
 
@@ -74,7 +82,7 @@ class CsvFile:
                 borrowed.append(taken)
                 yield taken[1]
 
-        fields = _split(lines(), self.delimiter, self._spaced)
+        fields = _split(lines(), self.delimiter, self._skips_spaces)
         if borrowed and (fields is None or not self._fits(fields)):
             self._pending.extendleft(reversed(borrowed))
             return None, line
@@ -101,7 +109,7 @@ class CsvFile:
                 raise ConfigError(
                     f"{name}, line {index + 1}: two columns are called {twice[0]!r}; rename one"
                 )
-        self._spaced = f"{self.delimiter} " in head[index]
+        self._skips_spaces = f"{self.delimiter} " in head[index]
         for number, title in enumerate(head[:index], 1):
             if title.strip():
                 self._skip("above the header", number, f": {ascii(title.strip())[:80]}")
@@ -123,14 +131,18 @@ class CsvFile:
 def _likeliest(
     found: list[tuple[int, str, list[str]]], wanted: tuple[str, ...]
 ) -> tuple[int, str, list[str]]:
-    """The first, split into the most fields, unless it is a title that only happens to match a pattern."""
+    """Chooses among the possible headers, each of which is a line's index, a delimiter and the fields.
+
+    The earliest line wins, with the delimiter that gives the most fields. A line of one field that only matches a
+    pattern is probably a title, and so comes last.
+    """
     ranked = sorted(found, key=lambda header: (header[0], -len(header[2])))
     return next((header for header in ranked if len(header[2]) > 1 or header[2][0] in wanted), ranked[0])
 
 
-def _split(lines: Iterable[str], delimiter: str, spaced: bool) -> list[str] | None:
+def _split(lines: Iterable[str], delimiter: str, skips_spaces: bool) -> list[str] | None:
     try:
-        return next(csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True), [])
+        return next(csv.reader(lines, delimiter=delimiter, skipinitialspace=skips_spaces, strict=True), [])
     except csv.Error:
         return None
 
@@ -143,6 +155,7 @@ def _names(line: str, delimiter: str) -> list[str]:
 
 
 def _unique(header: list[str]) -> list[str]:
+    """Gives a column with an empty or repeated name a name that holds its position."""
     names: list[str] = []
     for position, name in enumerate(header):
         names.append(name if name and name not in names else f"{name}_c{position}")

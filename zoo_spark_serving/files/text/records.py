@@ -1,4 +1,4 @@
-"""What the CSV and JSON readers have in common."""
+"""What the CSV and JSON parsers share: their options, a record, and turning a file's bytes into lines."""
 
 from __future__ import annotations
 
@@ -8,18 +8,18 @@ import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ...batch.source import BEFORE_LINE, BEFORE_TEXT
-
 UNDECODED = re.compile("[\ud800-\udfff]")
+"""Finds a byte that could not be decoded. ``text_lines`` keeps each as a lone surrogate, so it costs one record."""
+_BEFORE_LINE, _BEFORE_TEXT = ", line ", "; the text was: "
+PLACE_AND_TEXT = rf"{_BEFORE_TEXT}.*|(?<=^decode: ).*?{_BEFORE_LINE}\d+: "
+"""Matches the file, line and text in a bad record's error. The report ignores them when it groups errors."""
 
 
-@dataclass(frozen=True)
-class TextOptions:
+class TextOptions(NamedTuple):
     format: str
-    """csv or jsonl."""
+    """Either "csv" or "jsonl"."""
     columns: tuple[str, ...] = ()
     """The names or patterns of the model's input columns. Without any, a JSON record is a whole request."""
     encoding: str = "utf-8"
@@ -36,21 +36,22 @@ class Record(NamedTuple):
     line: int
     cells: dict[str, Any]
     problem: str | None = None
+    """Why the record could not be read. It then has no cells."""
     may_overflow: bool = False
-    """A JSON record that may hold a number such as 1e400."""
+    """Whether this JSON record may hold a number that is too large for a float, such as 1e400."""
 
 
 def placed(file: str, line: int, problem: str) -> str:
-    return f"{file}{BEFORE_LINE}{line}: {problem}"
+    return f"{file}{_BEFORE_LINE}{line}: {problem}"
 
 
 def malformed(line: int, why: str, text: str) -> Record:
-    """The row has no cells, so its message is what keeps the text."""
+    """A record that could not be read. Its error quotes the text, which would otherwise be lost."""
     try:
         shown = text.strip("\r\n").encode(errors="surrogateescape").decode(errors="backslashreplace")
     except UnicodeError:
         shown = ascii(text)
-    return Record(line, {}, why + BEFORE_TEXT + shown)
+    return Record(line, {}, why + _BEFORE_TEXT + shown)
 
 
 def undecodable(line: int, text: str, options: TextOptions, more: str = "") -> Record:
@@ -60,14 +61,15 @@ def undecodable(line: int, text: str, options: TextOptions, more: str = "") -> R
 
 
 def text_lines(pieces: Iterable[bytes], encoding: str) -> Iterator[str]:
-    """A file's lines with their own ends, from its bytes as split at each newline byte."""
+    """Decodes a file that Spark has split at each newline byte, and yields its lines with their line ends."""
     pieces = iter(pieces)
     first = next(pieces, b"")
-    if (marked := json.detect_encoding(first)) in ("utf-8-sig", "utf-16", "utf-32"):  # by a byte-order mark
+    # A byte-order mark wins over the encoding that the user named.
+    if (marked := json.detect_encoding(first)) in ("utf-8-sig", "utf-16", "utf-32"):
         encoding = marked
     decoder, rest = codecs.getincrementaldecoder(encoding)("surrogateescape"), ""
     for piece in itertools.chain([first], pieces):
         whole, end, rest = (rest + decoder.decode(piece + b"\n")).rpartition("\n")
-        # Joined files have a byte-order mark in the middle.
+        # Files that were joined into one have byte-order marks in the middle.
         yield from (line.removeprefix("\ufeff") for line in io.StringIO(whole + end, newline=""))
     yield from io.StringIO(rest, newline="")

@@ -1,36 +1,69 @@
-"""The second pass over text files: records become Arrow batches of the one schema that fits them all."""
+"""The one table that all the text files of a job make.
+
+``lay_out`` decides its columns and types from the first pass. In the second pass, on the workers, ``TextTable`` turns
+each file's records into Arrow batches of that schema.
+"""
 
 from __future__ import annotations
 
+import logging
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..selection import Input, columns_of
-from .json_file import Numeral, too_large_in, with_floats
-from .numbers import Notation, tidy
+from ...core.columns.reading import is_number
+from ...core.errors import ConfigError
+from .. import NoRowsError
+from ..condition import mentions, wants_number
+from ..selection import (
+    Input,
+    ModelNeeds,
+    Wanted,
+    columns_of,
+    in_file_order,
+    matching,
+    select,
+    select_input,
+    vector_columns,
+)
+from .json_file import PAYLOAD, Numeral, too_large_in, with_floats
 from .records import Record, TextOptions, placed
-from .survey import Chunks, as_text
+from .survey import Chunks, NumberCounts, Survey
+from .values import (
+    MIXED,
+    TEXT,
+    Notation,
+    ValueKind,
+    arrow_type,
+    as_text,
+    holds_objects,
+    kept_type,
+    merge_kinds,
+    tidy,
+)
+
+log = logging.getLogger(__name__)
 
 PROBLEM = "_zs_problem"
+"""The column that says why a row could not be read."""
 UNDECIDED = "_zs_undecided"
-"""Whether a cell that the condition needs is unreadable."""
+"""The column that says whether a cell that ``--where`` needs could not be read."""
 
 Problems = dict[int, str]
-"""By row."""
+"""Error messages by the row's position in its chunk."""
 
 
 class Reading(NamedTuple):
-    """How one of the file's columns is turned into one of the table's."""
+    """How one column of the table is made from the files' column ``name``."""
 
     name: str
     type: pa.DataType
     notations: dict[str, Notation] | None = None
-    """By file, where its cells are parsed as numbers."""
+    """The notation of each file, if the cells are parsed as numbers."""
     missing: frozenset[str] = frozenset()
     """The cells that stand for a missing value, besides blank ones."""
 
@@ -40,10 +73,11 @@ class TextTable:
     options: TextOptions
     input: Input
     readings: dict[str, Reading]
+    """By the table's column. One column of the files may be read up to three times, in different types."""
     parsed: dict[str, str]
-    """For the input columns that are kept otherwise than the model gets them: the model's hidden column."""
+    """For each input column that is kept in another type than the model gets, the extra column for the model."""
     compared: dict[str, str]
-    """For the columns that the condition names: the hidden column that it sees."""
+    """For each column that ``--where`` names, the extra column that the condition sees."""
 
     @property
     def schema(self) -> pa.Schema:
@@ -78,9 +112,8 @@ class TextTable:
             values, found = [record.cells.get(name) for record in chunk], problems.setdefault(column, {})
             values = [None if value in missing else value for value in values] if missing else values
             if notations:
-                arrays.append(
-                    _numbers(name, self._cells(values, notations[file]), notations[file], type, found)
-                )
+                cells = self._cells(values, notations[file])
+                arrays.append(_numbers(name, cells, notations[file], type, found))
                 continue
             if column in inputs:
                 _drop_too_large(name, chunk, values, found)
@@ -92,14 +125,16 @@ class TextTable:
 
     def _cells(self, values: list[Any], notation: Notation) -> pa.Array:
         is_csv = self.options.format == "csv"
-        if not is_csv and notation.decimal == ",":  # which is the mark of JSON's strings, not of its numbers
+        # In JSON, --decimal is about numbers in strings. JSON's own numbers are given that mark too.
+        if not is_csv and notation.decimal == ",":
             values = [each.replace(b".", b",") if type(each) is Numeral else each for each in values]
         return as_text(values, is_csv)
 
 
 def _numbers(name: str, cells: pa.Array, notation: Notation, type: pa.DataType, found: Problems) -> pa.Array:
+    """Parses the cells. One that is not a number becomes null, and its error is added to ``found``."""
     tidied = tidy(cells)
-    numbers = notation.plain(tidied).cast(type)  # A truth value has become 1 or 0.
+    numbers = notation.plain(tidied).cast(type)  # True and false have become 1 and 0.
     mark = " with a decimal comma" if notation.decimal == "," else ""
     for row in pc.indices_nonzero(pc.and_not(tidied.is_valid(), numbers.is_valid())).to_pylist():
         found[row] = f"column {name!r} holds {cells[row].as_py()!r}, which is not a number{mark}"
@@ -119,3 +154,138 @@ def _drop_too_large(name: str, chunk: list[Record], values: list[Any], found: Pr
 
 def _too_large(name: str, numeral: str) -> str:
     return f"column {name!r} holds {numeral!r}, which is too large for a 64-bit float"
+
+
+def lay_out(
+    surveys: Sequence[Survey], wanted: Wanted, options: TextOptions, needs: ModelNeeds, verbatim: bool
+) -> TextTable:
+    """Decides, on the driver, the columns of the table. With ``verbatim``, all that are kept are text."""
+    if not any(survey.rows for survey in surveys):
+        raise NoRowsError
+    kinds: dict[str, ValueKind] = {}
+    for survey in surveys:
+        for name, kind in survey.kinds.items():
+            kinds[name] = merge_kinds(kinds.get(name), kind)
+    if not kinds:
+        first = next(survey for survey in surveys if survey.rows)
+        raise ConfigError(
+            f"no record could be read; {first.name}, {(first.first_problem or 'all empty')[:300]}"
+        )
+    input = _input(wanted, options, list(kinds), surveys)
+    for_model = _for_model(input, kinds, surveys, options, needs)
+    for_condition = _for_condition(kinds, surveys, options, for_model)
+    readings = {name: Reading(name, pa.string() if verbatim else kept_type(kinds[name])) for name in kinds}
+    if not verbatim:
+        readings |= for_model
+        if mixed := [name for name, kind in kinds.items() if kind == MIXED]:
+            log.warning(
+                "no one type holds every value of %s, so where it is kept, it is written as JSON text in all rows",
+                ", ".join(map(repr, mixed[:10])),
+            )
+    parsed = {
+        name: f"_zs_parsed_{at}" for at, name in enumerate(for_model) if for_model[name] != readings[name]
+    }
+    compared = {name: f"_zs_compared_{at}" for at, name in enumerate(for_condition)}
+    readings |= {column: for_model[name] for name, column in parsed.items()}
+    readings |= {column: for_condition[name] for name, column in compared.items()}
+    return TextTable(options, input, readings, parsed, compared)
+
+
+def _input(wanted: Wanted, options: TextOptions, columns: list[str], surveys: Sequence[Survey]) -> Input:
+    if not wanted and options.columns:  # The model has named its own columns.
+        present = [name for name in options.optional if matching(name, columns)]
+        return {name: select([name], columns, "the model")[0] for name in (*options.columns, *present)}
+    input = select_input(wanted or [PAYLOAD], columns)
+    if not isinstance(input, list):
+        return input
+    ordered = []
+    for pattern in wanted:
+        names = matching(pattern, columns)
+        orders = (order for survey in surveys for order in survey.orders.get(pattern, []))
+        ordered += names if len(names) == 1 else in_file_order(pattern, names, orders)
+    return ordered
+
+
+def _for_model(
+    input: Input,
+    kinds: dict[str, ValueKind],
+    surveys: Sequence[Survey],
+    options: TextOptions,
+    needs: ModelNeeds,
+) -> dict[str, Reading]:
+    """How each input column is read for the model."""
+    asked, csv = needs.types(input), options.format == "csv"
+    in_vectors = set(vector_columns(input))
+
+    def is_numeric(name: str) -> bool:
+        if name not in asked:
+            return name in in_vectors or (csv and not needs.text and _mostly_numbers(name, surveys))
+        if asked[name] is None:
+            return csv and _numbers_but_not_codes(name, surveys)
+        return is_number(asked[name]) and not (csv and pa.types.is_boolean(asked[name]))
+
+    readings = {}
+    for name in columns_of(input):
+        is_text = csv or (holds_objects(kinds[name]) and name not in asked)
+        readings[name] = Reading(name, pa.string() if is_text else arrow_type(kinds[name]))
+    numbers = _as_numbers(list(filter(is_numeric, readings)), surveys, options)
+    readings |= numbers
+    # A table model gets CSV cells as pandas would read them, with booleans and missing values.
+    for name, own in needs.names(input).items() if csv else ():
+        counts = _counts(name, surveys)
+        are_booleans = sum(each.booleans for each in counts) == sum(
+            each.filled - each.missing for each in counts
+        )
+        type = pa.bool_() if name in numbers and asked[name] is None and are_booleans else readings[name].type
+        missing = options.missing.difference(needs.categories.get(own, ()))
+        readings[name] = readings[name]._replace(type=type, missing=missing)
+    return readings
+
+
+def _for_condition(
+    kinds: dict[str, ValueKind],
+    surveys: Sequence[Survey],
+    options: TextOptions,
+    for_model: dict[str, Reading],
+) -> dict[str, Reading]:
+    """How each column that ``--where`` names is read for the condition."""
+    csv, readings, numeric = options.format == "csv", {}, []
+    for name in (name for name in kinds if mentions(options.condition, name)):
+        readings[name] = Reading(name, pa.string() if csv else arrow_type(kinds[name]))
+        wanted = wants_number(options.condition or "", name)
+        if wanted is None:  # In JSON, a string is meant as text.
+            wanted = (csv or kinds[name] != TEXT) and _numbers_but_not_codes(name, surveys)
+        if wanted and readings[name].type == pa.string():
+            numeric.append(name)
+    # The model's numbers help to settle the decimal mark.
+    known = {name: reading for name, reading in for_model.items() if reading.notations}
+    numbers = _as_numbers([*known, *numeric], surveys, options) | known if numeric else {}
+    return readings | {name: numbers[name] for name in numeric}
+
+
+def _as_numbers(names: list[str], surveys: Sequence[Survey], options: TextOptions) -> dict[str, Reading]:
+    """Each file has one notation for all of these columns. A column is int64 if it is so in every file."""
+    notations = {survey.name: survey.notation(names, options.decimal) for survey in surveys}
+    json_mark = {"."} if options.format == "jsonl" else set()
+    fractional = {
+        name
+        for survey in surveys
+        for name, counts in survey.number_counts.items()
+        if {notations[survey.name].decimal, *json_mark} & counts.fractional_under
+    }
+    return {
+        name: Reading(name, pa.float64() if name in fractional else pa.int64(), notations) for name in names
+    }
+
+
+def _numbers_but_not_codes(name: str, surveys: Sequence[Survey]) -> bool:
+    return _mostly_numbers(name, surveys) and not any(each.padded for each in _counts(name, surveys))
+
+
+def _mostly_numbers(name: str, surveys: Sequence[Survey]) -> bool:
+    counts = _counts(name, surveys)
+    return 2 * sum(each.numbers for each in counts) > sum(each.filled - each.missing for each in counts)
+
+
+def _counts(name: str, surveys: Sequence[Survey]) -> list[NumberCounts]:
+    return [survey.number_counts[name] for survey in surveys if name in survey.number_counts]

@@ -1,1 +1,0 @@
-"""Outputs that a catalog names, or that commit by themselves as Delta Lake and Iceberg do."""
