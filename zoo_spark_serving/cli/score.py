@@ -39,9 +39,8 @@ DESCRIPTION = "Write each input row with its prediction, or with the reason why 
 
 def _encoding(value: Any) -> str:
     try:
-        b"\n\0\0\0".decode(
-            text(value), "replace"
-        )  # This also refuses a codec that gives no text, such as hex.
+        # This also refuses a codec that gives no text, such as hex.
+        b"\n\0\0\0".decode(text(value), "replace")
     except LookupError:
         raise ValueError("expected a text encoding, such as utf-8 or cp1252") from None
     return codecs.lookup(text(value)).name

@@ -136,9 +136,8 @@ class FolderColumns:
         asked = needs.types(input)
 
         def type_for(name: str) -> T.DataType:
-            if (
-                name in asked and asked[name] is None
-            ):  # This table model does not say, so no value is changed.
+            # This table model does not say, so no value is changed.
+            if name in asked and asked[name] is None:
                 return self.exact[name]
             if name in asked:
                 takes_text = not (is_number(asked[name]) or pa.types.is_temporal(asked[name]))

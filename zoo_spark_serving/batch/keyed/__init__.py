@@ -44,9 +44,7 @@ class KeyedJob:
     def __init__(self, planner: Planner, source: InputRows, output: Destination) -> None:
         self._planner, self._source, self._output = planner, source, output
         self._keys, self._results = output.target.key, (results := output.results)
-        planner.generation += (
-            1  # Workers must load the model anew, since a file that it reads may have changed.
-        )
+        planner.generation += 1  # Workers must reload the model, since a file that it reads may have changed.
         # The plan is made on all the rows, so that the signature does not depend on which are left to score.
         rows = source.rows.withColumn(results.input_hash, F.lit(0).cast("long"))
         keep = [*source.carried, results.input_hash]

@@ -118,9 +118,8 @@ def open_workspace(folder: HadoopLocation, output: str) -> Iterator[Workspace]:
         try:
             yield workspace
         finally:
-            with contextlib.suppress(
-                Exception
-            ):  # This must not hide the job's own error. The next run tries again.
+            # This must not hide the job's own error. The next run tries again.
+            with contextlib.suppress(Exception):
                 workspace.scratch.delete()
 
 

@@ -76,9 +76,8 @@ def text_rows(
     wanted, needs = job.column or [], ModelNeeds.of(planner)
     options = _options(job, format, planner.setup, needs)
     with spark_settings(listing.spark, _reading_settings(listing, options)), warnings.catch_warnings():
-        warnings.simplefilter(
-            "ignore", IdleCoresWarning
-        )  # ``_spread`` uses as many cores as the rows are worth.
+        # ``_spread`` uses as many cores as the rows are worth.
+        warnings.simplefilter("ignore", IdleCoresWarning)
         lines = listing.load("text", lineSep="\n")
         lines = lines.select(FILE_URI, "_metadata.file_block_start", F.col("value").cast("binary"))
         surveys, options = _first_pass(lines, wanted, options, needs)

@@ -45,9 +45,8 @@ class CsvFile:
             elif fields == self._header:
                 self._skip("the same as the header", number)
             elif not any(field.strip() for field in fields):
-                if (
-                    text.strip(" \r\n") or len(self.columns) == 1
-                ):  # An empty line counts if it could be a row.
+                # An empty line is counted only in a file of one column, where it could be a missing value.
+                if text.strip(" \r\n") or len(self.columns) == 1:
                     self._skip("only empty cells", number)
             elif not self._fits(fields):
                 yield malformed(number, f"expected {len(self.columns)} fields, got {len(fields)}", text)
