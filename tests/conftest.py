@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from zoo_spark_serving.storage.cache import CONVERSIONS
+from zoo_spark_serving.storage.local_folders import CONVERSIONS
 
 ROOT = Path(__file__).resolve().parent.parent
 

@@ -33,13 +33,14 @@ __all__ = ["ScoringTransformer", "trusted"]
 
 _FORMAT_VERSION = 1
 _OURS = "zooSparkServing"
+"""The key in Spark's metadata under which the Scorer's settings are saved."""
 _HOW_TO_TRUST = "load it inside `with zs.ml.trusted():`"
 _trust = ContextVar("_trust", default=False)
 
 
 @contextlib.contextmanager
 def trusted() -> Iterator[None]:
-    """Within this block a saved stage may load pickles. ``PipelineModel.load`` has no argument to say so."""
+    """Within this block, a saved stage may load pickles. ``PipelineModel.load`` has no ``trust`` argument."""
     token = _trust.set(True)
     try:
         yield
@@ -70,7 +71,7 @@ class ScoringTransformer(Transformer, HasInputCol, HasInputCols, HasOutputCol, M
             raise ConfigError(
                 f"scorer must be a zs.Scorer, got {type(scorer).__name__}; pass zs.Scorer(model)"
             )
-        self.scorer = scorer  # Not a Param, since those are saved as JSON.
+        self.scorer = scorer  # It cannot be a Param, since those are saved as JSON.
         self._setDefault(inputCol="features", outputCol="prediction")
         given = {"inputCol": inputCol, "inputCols": inputCols, "outputCol": outputCol}
         self._set(**{name: value for name, value in given.items() if value is not None})
@@ -95,23 +96,25 @@ class ScoringTransformer(Transformer, HasInputCol, HasInputCols, HasOutputCol, M
         if self.isSet(self.inputCol) and self.isSet(self.inputCols):
             raise ConfigError("set inputCol or inputCols, not both")
         input = self.getInputCols() if self.isSet(self.inputCols) else self.getInputCol()
-        names_its_columns = planner_of(self.scorer).setup.table and not self.isSet(self.inputCol)
-        input = None if names_its_columns and input == "features" and input not in dataset.columns else input
+        lacks_default = input == "features" and not self.isSet(self.inputCol) and input not in dataset.columns
+        if lacks_default and planner_of(self.scorer).setup.table:
+            input = None  # A table model finds its own columns by name.
         return self.scorer.transform(dataset, input, output=self.getOutputCol())
 
 
 class _Writer(MLWriter):
-    """Spark's metadata/, and beside it model/, an ordinary saved model."""
+    """Writes Spark's ``metadata/`` folder, and beside it ``model/``, which is an ordinary saved model."""
 
     def __init__(self, stage: ScoringTransformer) -> None:
         super().__init__()
         self._stage = stage
 
     def save(self, path: str) -> None:
-        """What can be refused is tried first, since Spark removes an older copy before it writes."""
+        """Whatever could refuse the model is tried first, since Spark deletes an older copy before it writes."""
         scorer = self._stage.scorer
         planner_of(scorer).signature()
-        if plain_secrets_in(scorer):  # Only saving shows whether it would be stored.
+        # A secret in the Scorer is refused only if it would end up in the folder, which a trial save shows.
+        if plain_secrets_in(scorer):
             with tempfile.TemporaryDirectory() as scratch:
                 scorer.save(f"{scratch}/model")
         super().save(path)
@@ -164,11 +167,11 @@ def _open_scorer(folder: str, saved: dict[str, Any]) -> Scorer:
 
 
 def _model_folder(spark: SparkSession, path: str) -> str:
-    """To Spark a bare path is on the cluster's default filesystem, and to a Scorer it is local."""
+    """Spells out the folder's filesystem. To Spark a bare path is on the default one, but to a Scorer it is local."""
     folder = f"{str(path).rstrip('/')}/model"
-    return (
-        folder if is_connect(spark) else str(HadoopLocation(spark, folder).qualified()).removeprefix("file:")
-    )
+    if is_connect(spark):
+        return folder
+    return str(HadoopLocation(spark, folder).qualified()).removeprefix("file:")
 
 
 def _context(spark: SparkSession) -> Any:

@@ -21,20 +21,20 @@ def requirements(extras: Collection[str] = ()) -> list[str]:
     lines = []
     for line in metadata.requires(DISTRIBUTION) or ():
         if extra := _OF_AN_EXTRA.search(line):
-            lines += [line[: extra.start()]] * (extra[1] in extras)
+            if extra[1] in extras:
+                lines.append(line[: extra.start()])
         elif re.split(r"[^\w.-]", line)[0] not in HEAVY:
             lines.append(line)
     return list(dict.fromkeys(lines))
 
 
 def install_command(extra: str) -> str:
-    """An install that has left out torch or pyspark must not get them back with the extra."""
+    """Returns the pip command for an extra. An install that left out torch or pyspark does not get them back."""
     with contextlib.suppress(metadata.PackageNotFoundError):
         if not all(any(metadata.distributions(name=name)) for name in HEAVY):
             base = requirements()
-            return shlex.join(
-                ["pip", "install", *(line for line in requirements([extra]) if line not in base)]
-            )
+            added = [line for line in requirements([extra]) if line not in base]
+            return shlex.join(["pip", "install", *added])
     return f"pip install '{DISTRIBUTION}[{extra}]'"
 
 

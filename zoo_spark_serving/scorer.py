@@ -16,7 +16,7 @@ from .core.columns.writing import show_type
 from .core.tensors import Limits, TensorSpec, show_specs
 from .models.base import Package
 from .models.opening import with_steps
-from .models.saved.folder import save_folder
+from .models.saved import save_folder
 from .planning import local, stored
 from .planning.planner import Planner
 from .planning.versions import overrides_among

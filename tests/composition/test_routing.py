@@ -12,10 +12,10 @@ import zoo_spark_serving as zs
 from tests.composition.parts import ROWS, Squeezing, alone, constant, failing_on, predictions, versions
 from tests.nets import assert_close, messages, mlp, zoo_json
 from zoo_spark_serving.models.base import ModelInfo, Placement
-from zoo_spark_serving.models.pickling.pickled import Pickled, unpickle
+from zoo_spark_serving.models.pickling import Pickled, unpickle
 from zoo_spark_serving.processing import Argmax
 from zoo_spark_serving.storage import remote
-from zoo_spark_serving.storage.arrow import ArrowLocation
+from zoo_spark_serving.storage.remote import ArrowLocation
 
 USERS = {"x": np.ones(4000), "user": np.arange(4000)}
 
@@ -261,3 +261,28 @@ def test_a_shadow_inside_a_router_covers_that_branch():
     assert [each and each["prediction"] for each in shadows(table)] == [-0.5, None, -2.5]
     with pytest.raises(zs.ConfigError, match="one shadow"):
         zs.Shadow(model, abs)
+
+
+def test_shadows_in_two_branches_may_differ_until_the_outer_step():
+    branches = {
+        key: zs.Shadow(constant([1.0, 0.0]), constant(scores))
+        for key, scores in (("eu", [0.0, 1.0]), ("us", [0.0, 0.0, 1.0]))
+    }
+    model = zs.PerKey({**branches, "none": constant([1.0, 0.0])}, key="region")
+    rows = {"x": [1.0, 2, 3, 4], "region": ["us", "none", "eu", "us"]}
+    table = zs.Scorer(model, postprocess=Argmax()).predict(rows)
+    assert [each and each["prediction"] for each in shadows(table)] == [2, None, 1, 2]
+
+
+@pytest.mark.parametrize("compose", [lambda both: zs.Shadow(*both), lambda both: zs.Ensemble(both, quorum=1)])
+def test_a_costly_member_that_raises_gets_no_row_twice(compose):
+    sent = []
+
+    def fails(x):
+        sent.extend(x.tolist())
+        raise ValueError("refused")
+
+    both = [zs.Model(each, costly=True, output_type="double") for each in (lambda x: x, fails)]
+    model = zs.Model(compose(both), output_type="double")
+    table = zs.Scorer(model, inputs={"x": zs.TensorSpec("float64")}, batch_size=4).predict([1.0, 2, 3, 4])
+    assert predictions(table) == sent == [1, 2, 3, 4]

@@ -14,8 +14,8 @@ import torch
 
 import zoo_spark_serving as zs
 from tests.nets import mlp
+from zoo_spark_serving.models.pickling import Pickled, unpickle
 from zoo_spark_serving.models.pickling.content import content_digest
-from zoo_spark_serving.models.pickling.pickled import Pickled, unpickle
 from zoo_spark_serving.processing import Sigmoid
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"

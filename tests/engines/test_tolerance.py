@@ -19,7 +19,7 @@ from zoo_spark_serving.models.kinds.openvino import has_bf16, openvino
 from zoo_spark_serving.planning.first_rows import FirstRows
 from zoo_spark_serving.reading.columns import ONE_COLUMN
 from zoo_spark_serving.scorer import planner_of
-from zoo_spark_serving.storage import cache
+from zoo_spark_serving.storage import local_folders
 
 IMAGES = np.random.default_rng(0).random((200, 3, 8, 8), np.float32)
 ROWS = np.random.default_rng(1).normal(size=(40, 4)).astype(np.float32)
@@ -197,7 +197,7 @@ def test_a_conversion_is_paid_once_and_never_taken_for_anothers(tmp_path, monkey
         assert len(made) == conversions
 
     module, made, convert = Scaled(4, 3), [], converting._checked_graph
-    monkeypatch.setenv(cache.CONVERSIONS, str(tmp_path))
+    monkeypatch.setenv(local_folders.CONVERSIONS, str(tmp_path))
     monkeypatch.setattr(converting, "_checked_graph", lambda *args: made.append(1) or convert(*args))
     check(1)
     check(1)
@@ -211,16 +211,16 @@ def test_a_conversion_is_paid_once_and_never_taken_for_anothers(tmp_path, monkey
 
 
 def test_the_cache_keeps_to_its_size_and_to_its_own_files(tmp_path, monkeypatch):
-    monkeypatch.setenv(cache.CONVERSIONS, str(tmp_path))
-    monkeypatch.setattr(cache, "_MOST_BYTES", 250)
+    monkeypatch.setenv(local_folders.CONVERSIONS, str(tmp_path))
+    monkeypatch.setattr(local_folders, "_MOST_BYTES", 250)
     (tmp_path / "mine.v1").write_bytes(b"x" * 999)
     for age, letter in enumerate("abc"):
-        cache.remembered(letter * 64, lambda: b"x" * 100)
+        local_folders.remembered(letter * 64, lambda: b"x" * 100)
         os.utime(tmp_path / f"{letter * 64}.v1", (age, age))
     assert sorted(file.name[0] for file in tmp_path.iterdir()) == ["b", "c", "m"]
     for unusable in "", str(tmp_path / "mine.v1" / "below"):
-        monkeypatch.setenv(cache.CONVERSIONS, unusable)
-        assert cache.remembered("b" * 64, lambda: b"new") == b"new"
+        monkeypatch.setenv(local_folders.CONVERSIONS, unusable)
+        assert local_folders.remembered("b" * 64, lambda: b"new") == b"new"
 
 
 def test_each_torch_member_of_a_composed_model_gets_the_engine():

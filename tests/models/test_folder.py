@@ -14,8 +14,8 @@ import zoo_spark_serving as zs
 from tests.models.packaging import ROWS, convnet, eager, encoded, mlp, picture, predictions, scripted
 from zoo_spark_serving import processing as p
 from zoo_spark_serving.core.tensors import SparseTensor
-from zoo_spark_serving.models.saved import folder as folder_module
-from zoo_spark_serving.models.saved.parts import read_samples, write_samples
+from zoo_spark_serving.models import saved as folder_module
+from zoo_spark_serving.models.saved import read_samples, write_samples
 
 pytestmark = pytest.mark.filterwarnings("error:.*will need trust")
 SEQUENCE = {"x": zs.TensorSpec("float32", (None,))}

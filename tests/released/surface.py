@@ -9,10 +9,21 @@ MODULES = ("", ".ml", ".processing", ".streaming")
 
 NAMED_IN_THE_DOCS = {
     ".codecs.base": ("Answer", "Codec", "DecodeOptions", "Layout", "Request"),
-    ".models.base": ("ModelInfo", "Package", "Placement", "Recipe"),
+    ".models.base": ("ModelInfo", "Placement", "Recipe"),
     ".cli.main": ("main",),
-    ".spark.daemon": ("preload",),
 }
+
+WITH_PUBLIC_MEMBERS = ("BadRowsError", "Codec", "Layout", "Recipe", "Report", "Scorer")
+PUBLIC_MEMBERS = (
+    "Output.stream",
+    "Output.write_batch",
+    "ScoringTransformer.read",
+    "ScoringTransformer.write",
+)
+"""Users only construct the other classes. Spark calls ``read`` and ``write`` for a saved pipeline."""
+
+PUBLIC_PARAMETERS = {"DecodeOptions": 2, "Messages": 4, "ModelInfo": 9, "Request": 4}
+"""Only so many of the first parameters are public. The package uses the others for itself."""
 
 
 def calls():
@@ -45,20 +56,18 @@ def _described(name, value):
         return {name: _parameters(value) if callable(value) else None}
     ours = [kind for kind in value.__mro__ if kind.__module__.startswith("zoo_spark_serving")]
     is_built = any("__init__" in vars(kind) for kind in ours) and not getattr(value, "_is_protocol", False)
-    found = {name: _parameters(value) if is_built else None}
+    found = {name: _parameters(value)[: PUBLIC_PARAMETERS.get(value.__name__)] if is_built else None}
     found |= {f"{name} < {base.__name__}": None for base in value.__mro__ if issubclass(base, Exception)}
     fields = {field.name for field in dataclasses.fields(value)} if dataclasses.is_dataclass(value) else ()
     for member in sorted({member for kind in ours for member in vars(kind)}.difference(fields)):
-        if not member.startswith("_") and _is_documented(name, member):
+        if not member.startswith("_") and is_public(value.__name__, member):
             attribute = getattr(value, member)
             found[f"{name}.{member}"] = _parameters(attribute) if inspect.isroutine(attribute) else None
     return found
 
 
-def _is_documented(owner, member):
-    """Sources, sinks and composed models are only constructed. Their methods are the package's own."""
-    only_constructed = ("Source", "Sink", "Ensemble", "PerKey", "Shadow", "Split", "Limits")
-    return not owner.endswith(only_constructed) and member != "without_padding"
+def is_public(owner, member):
+    return owner in WITH_PUBLIC_MEMBERS or f"{owner}.{member}" in PUBLIC_MEMBERS
 
 
 def _parameters(function):

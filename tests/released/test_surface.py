@@ -7,7 +7,6 @@ from tests.released import surface
 CHANGED_ON_PURPOSE = {
     "guard_formulas=False": "guard_formulas=True",
     "combine='mean'": "combine=None",
-    "has_shadow=False": "extras=()",
     "truncate=True": "truncate=None",
 }
 """CHANGELOG.md has the upgrade step for each."""
@@ -48,13 +47,8 @@ def test_calls(release):
     broken = {
         name: (old, now.get(name, "gone"))
         for name, old in release.read("calls").items()
-        if not name.endswith(".Versioned")
-        and (
-            name not in now
-            or not accepts_the_same_calls(
-                old and [CHANGED_ON_PURPOSE.get(each, each) for each in old], now[name]
-            )
-        )
+        if name not in now
+        or not accepts_the_same_calls(old and [CHANGED_ON_PURPOSE.get(each, each) for each in old], now[name])
     }
     assert not broken
 

@@ -16,7 +16,7 @@ from zoo_spark_serving.composition.member import opener
 from zoo_spark_serving.models import libraries
 from zoo_spark_serving.models.base import Placement
 from zoo_spark_serving.models.libraries import installed
-from zoo_spark_serving.models.pickling.pickled import Pickled
+from zoo_spark_serving.models.pickling import Pickled
 from zoo_spark_serving.scoring.shipped import ShippedModel
 
 FOLDERS = sorted(path.parent for path in SAVED.glob("*/*/zoo-model.json"))

@@ -5,10 +5,9 @@ import os
 import pytest
 from pyarrow import fs as arrow_fs
 
-from zoo_spark_serving.storage.arrow import ArrowLocation
-from zoo_spark_serving.storage.base import publish
+from zoo_spark_serving.storage.base import LocalLocation, publish
 from zoo_spark_serving.storage.hadoop import HadoopLocation
-from zoo_spark_serving.storage.local import LocalLocation
+from zoo_spark_serving.storage.remote import ArrowLocation
 
 
 @pytest.fixture(params=["local", "pyarrow", "hadoop"])

@@ -6,7 +6,7 @@ from pyarrow import fs as arrow_fs
 import zoo_spark_serving as zs
 from tests.models.packaging import ROWS, mlp, predictions, scripted
 from zoo_spark_serving.composition.member import opener
-from zoo_spark_serving.storage import arrow, remote
+from zoo_spark_serving.storage import remote
 
 
 class ObjectStore:
@@ -35,11 +35,11 @@ def root(request, tmp_path, monkeypatch):
         return
     store = arrow_fs.SubTreeFileSystem(str(tmp_path.parent), arrow_fs.LocalFileSystem())
     store = store if request.param == "pyarrow" else ObjectStore(store)
-    copy = arrow._copy_file
-    monkeypatch.setattr(arrow, "_copy_file", lambda *given: copy(*(getattr(x, "inner", x) for x in given)))
+    copy = remote._copy_file
+    monkeypatch.setattr(remote, "_copy_file", lambda *given: copy(*(getattr(x, "inner", x) for x in given)))
     monkeypatch.setattr(remote, "_session_with_jvm", lambda: None)
     monkeypatch.setattr(
-        arrow.ArrowLocation, "of", lambda uri: arrow.ArrowLocation(store, uri.partition("://")[2])
+        remote.ArrowLocation, "of", lambda uri: remote.ArrowLocation(store, uri.partition("://")[2])
     )
     yield f"store://{tmp_path.name}"
 

@@ -14,7 +14,7 @@ import pytest
 from tests.streaming.harness import PASSWORD, PATIENCE_SECONDS, Job, Kafka, RedisServer
 from zoo_spark_serving.core.errors import ConfigError
 from zoo_spark_serving.spark.java import find_java
-from zoo_spark_serving.storage.cache import cache_folder
+from zoo_spark_serving.storage.local_folders import cache_folder
 from zoo_spark_serving.streaming.kafka import connector, maven
 from zoo_spark_serving.streaming.kafka.broker import KAFKA, DevBroker, free_port
 

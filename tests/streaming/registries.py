@@ -29,7 +29,7 @@ from google.protobuf import (
 
 from tests.streaming.harness import get, wait_for
 from zoo_spark_serving.spark.java import find_java
-from zoo_spark_serving.storage.cache import cache_folder
+from zoo_spark_serving.storage.local_folders import cache_folder
 from zoo_spark_serving.streaming.kafka.broker import free_port
 
 APICURIO = "io.apicurio:apicurio-registry-app:3.0.9:tar.gz:all"

@@ -17,10 +17,10 @@ from pyspark.sql import functions as F
 from tests.isolation import deadly
 from tests.streaming.harness import Scale, drop_lines, export, observed, request, serve_what_waits, wait_for
 from zoo_spark_serving import ConfigError, Scorer, Split, TensorSpec
-from zoo_spark_serving.models.pickling.pickled import Pickled
+from zoo_spark_serving.models.pickling import Pickled
 from zoo_spark_serving.processing import Argmax
 from zoo_spark_serving.spark import shipping
-from zoo_spark_serving.storage.scratch import ScratchFolder
+from zoo_spark_serving.storage.local_folders import ScratchFolder
 from zoo_spark_serving.streaming import FileSource, ForeachBatchSink, ModelVersions, ParquetSink, serve
 from zoo_spark_serving.streaming.checkpoint import Checkpoint
 from zoo_spark_serving.streaming.versions import rehearsal

@@ -88,7 +88,7 @@ class ModelOptions(Options):
 
 
 def build_scorer(job: ModelOptions) -> "Scorer":
-    from ..composition.files.spec import from_spec
+    from ..composition.spec_files import from_spec
     from ..scorer import Scorer
 
     model = from_spec(*job.model, job.trust) if isinstance(job.model, InFolder) else job.model

@@ -1,11 +1,14 @@
-"""Models made of models. See docs/composing.md."""
+"""Models that are made of other models, which are called their members. docs/composing.md describes them.
+
+``member.py`` opens the members on the driver, and ``signature.py`` works out the inputs that they share. On a worker,
+``running.py`` calls each member and ``answers.py`` puts their answers together.
+"""
 
 from .ensemble import Ensemble
-from .per_key import PerKey
+from .routers import PerKey, Split
 from .shadow import Shadow
-from .split import Split
 
 __all__ = ["Ensemble", "PerKey", "Shadow", "Split"]
 
 COMPOSITIONS = {kind.__name__: kind for kind in (Ensemble, Split, Shadow, PerKey)}
-"""By the names that files and saved folders call them."""
+"""Each class, by the name that YAML files and saved folders use for it."""

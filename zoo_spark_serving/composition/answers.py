@@ -1,59 +1,139 @@
-"""Putting the members' answers together, in the order of the batch."""
+"""Cutting, comparing and joining the answers of a composed model's members.
+
+A member's output is one batch of values (a NumPy array, an Arrow array or a list), or a dict or tuple of those.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from ..core.columns.writing import as_batch, copied, to_arrow, without_pandas
 from ..core.errors import InputError, ModelError
-from ..models import outputs
 from ..models.base import Answer
+from ..models.calling import map_leaves, tidied
 from .member import label
-from .shadow_answers import ShadowAnswers
 
 Part = tuple[str, np.ndarray, Answer]
-"""A member's name, positions in the batch, and its answer for those."""
+"""A member's name, some positions in the batch, and the member's answer for the instances at those positions."""
+
+_KINDS = {"b": "booleans", "i": "integers", "u": "integers", "f": "floats"}
+"""Outputs of one kind agree whatever their width. Integers and floats do not, since a class index is not a score."""
+
+
+def owned(output: Any, count: int, name: str) -> Any:
+    """Checks that an output has ``count`` entries, and copies it, since a model may reuse its buffers."""
+
+    def with_text_keys(part: Any) -> Any:
+        part = without_pandas(part)
+        return {str(key): each for key, each in part.items()} if isinstance(part, Mapping) else part
+
+    def checked_copy(values: Any) -> Any:
+        values = as_batch(values, count, name)
+        return copied(values) if isinstance(values, pa.Array) else copy.deepcopy(values)
+
+    return map_leaves(checked_copy, tidied(output, with_text_keys))
+
+
+def take_outputs(output: Any, positions: np.ndarray) -> Any:
+    def pick(values: Any) -> Any:
+        if isinstance(values, list):
+            return [values[position] for position in positions]
+        return values[positions] if isinstance(values, np.ndarray) else values.take(positions)
+
+    return map_leaves(pick, output)
 
 
 def take(answer: Answer, positions: np.ndarray) -> Answer:
-    return answer.at(positions, outputs.take(answer.outputs, positions))
+    return answer.at(positions, take_outputs(answer.outputs, positions))
 
 
 def named(name: str, answer: Answer, count: int) -> Answer:
-    """Records who answered: ``name``, or ``name/inner`` where that model is a router itself."""
+    """Records who answered, for ``model_version``: ``name``, or ``name/inner`` if the member is a router itself."""
     versions = np.full(count, name, object) if answer.versions is None else f"{name}/" + answer.versions
     return Answer(answer.outputs, versions, answer.extras)
 
 
-def require_agreement(named_outputs: Sequence[tuple[str, Any]], is_dry_run: bool, sizes: bool = True) -> None:
-    """Past the dry run the members have agreed once, so it is these rows that make them differ."""
-    if found := outputs.disagreement([(label(name), each) for name, each in named_outputs], sizes):
-        raise (ModelError if is_dry_run else InputError)(f"the members' outputs disagree: {found}")
-
-
 def gather(parts: Sequence[Part], is_dry_run: bool = False) -> Answer:
-    """One answer, ordered by position. Parts that disagree raise, and bisection then keeps them apart."""
-    if len(parts) == 1:
-        return parts[0][2]
-    require_agreement([(name, answer.outputs) for name, _, answer in parts], is_dry_run)
-    answers = [answer for _, _, answer in parts]
-    versions = None
-    if answers[0].versions is not None:
-        versions = np.concatenate([answer.versions for answer in answers])  # type: ignore[arg-type, misc]
-    names = {name for answer in answers for name in answer.extras}
+    """Joins the parts into one answer, in the order of their positions.
+
+    It raises if their outputs disagree. The worker then halves the batch, until those rows are in separate calls.
+    """
+    names, positions, answers = zip(*parts, strict=True)
+    if len(answers) == 1:
+        return answers[0]
+    outputs = [answer.outputs for answer in answers]
+    require_agreement(zip(names, outputs, strict=True), is_dry_run)
+    versions = None if answers[0].versions is None else np.concatenate([each.versions for each in answers])
     extras = {
-        name: _joined([(answer.extras.get(name), len(at)) for _, at, answer in parts]) for name in names
+        name: _joined_extra([(answer.extras.get(name), len(at)) for _, at, answer in parts])
+        for name in {name for answer in answers for name in answer.extras}
     }
-    joined = Answer(outputs.concatenate([answer.outputs for answer in answers]), versions, extras)
-    return take(joined, np.argsort(np.concatenate([positions for _, positions, _ in parts])))
+    joined = Answer(map_leaves(_joined_values, *outputs), versions, extras)
+    return take(joined, np.argsort(np.concatenate(positions)))
 
 
-def _joined(parts: list[tuple[Any, int]]) -> Any:
-    """Joins one extra. Each part has a member's values, or None if it has none, and its number of instances."""
+def _joined_values(*batches: Any) -> Any:
+    if all(isinstance(batch, np.ndarray) for batch in batches):
+        return np.ma.concatenate(batches) if any(map(np.ma.isMA, batches)) else np.concatenate(batches)
+    if all(isinstance(batch, list) for batch in batches):
+        return [entry for batch in batches for entry in batch]
+    return pa.concat_arrays([to_arrow(batch, len(batch)) for batch in batches])
+
+
+def _joined_extra(parts: list[tuple[Any, int]]) -> Any:
+    """Each part has a member's values for one extra column, or None if it has none, and its number of instances."""
     some = next(extra for extra, _ in parts if extra is not None)
-    if isinstance(some, ShadowAnswers):
-        return ShadowAnswers.join([extra or ShadowAnswers.absent(count) for extra, count in parts])
+    if not isinstance(some, pa.Array):
+        return some.join(parts)
     return pa.concat_arrays([extra or pa.nulls(count, some.type) for extra, count in parts])
+
+
+def require_agreement(outputs: Iterable[tuple[str, Any]], is_dry_run: bool, sizes: bool = True) -> None:
+    """Raises if the members' outputs differ in structure, shape or kind. Each comes with its member's name.
+
+    In the dry run that fails the job. Afterwards the members are known to agree on other rows, so these are to blame.
+    """
+    (first_name, first), *others = outputs
+    for name, other in others:
+        if found := output_difference(other, first, sizes):
+            raise (ModelError if is_dry_run else InputError)(
+                f"the members' outputs disagree: {label(name)} gives {found[0]}, "
+                f"but {label(first_name)} gives {found[1]}"
+            )
+
+
+def output_difference(one: Any, other: Any, sizes: bool = True, where: str = "") -> tuple[str, str] | None:
+    """Describes each output where they first differ. Without ``sizes``, the lengths of axes may differ."""
+    if _structure(one) != _structure(other):
+        return _structure(one) + where, _structure(other)
+    if not isinstance(one, Mapping | tuple):
+        found = _values_difference(one, other, sizes)
+        return found and (found[0] + where, found[1])
+    for key in one if isinstance(one, Mapping) else range(len(one)):
+        if found := output_difference(one[key], other[key], sizes, f" in output {key!r}{where}"):
+            return found
+    return None
+
+
+def _structure(output: Any) -> str:
+    if isinstance(output, Mapping):
+        return f"the outputs {sorted(output)}"
+    return f"a tuple of {len(output)}" if isinstance(output, tuple) else "one array"
+
+
+def _values_difference(one: Any, other: Any, sizes: bool) -> tuple[str, str] | None:
+    if not (isinstance(one, np.ndarray) and isinstance(other, np.ndarray)):
+        got, wanted = (to_arrow(batch, len(batch)).type for batch in (one, other))
+        return None if got == wanted or pa.null() in (got, wanted) else (str(got), str(wanted))
+    if one.ndim != other.ndim:
+        return f"rank {one.ndim} (with the batch axis)", f"rank {other.ndim}"
+    for axis in range(1, one.ndim) if sizes else ():
+        if one.shape[axis] != other.shape[axis]:
+            return f"size {one.shape[axis]} on axis {axis}", f"size {other.shape[axis]}"
+    got, wanted = (_KINDS.get(batch.dtype.kind, "strings") for batch in (one, other))
+    return None if got == wanted else (got, wanted)

@@ -1,41 +1,53 @@
-"""What every composed model shares."""
+"""The base class of ``Ensemble``, ``Split``, ``PerKey`` and ``Shadow``.
+
+A composed model is a ``Recipe`` like any other, so the planner and the workers need not know what is inside it.
+"""
 
 from __future__ import annotations
 
 import abc
+import contextlib
 import copy
-import functools
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
-from ..core.errors import ConfigError
+from ..checks.probes import resized
+from ..core.errors import concerning
 from ..core.names import Order
+from ..core.tensors import Tensors
 from ..engines.base import Choice, Trials
-from ..models.base import SHADOW, Answer, ModelInfo, Package, Placement, Traits, uses_gpu
-from ..models.loaded import Batch, LoadedModel
-from ..models.outputs import disagreement
+from ..models.base import Answer, ModelInfo, Package, Placement, Recipe, Traits, uses_gpu
+from ..models.loaded import Batch, LoadedModel, load_model
 from ..processing.saving import is_built_in
 from ..processing.steps import parts_of
-from .answers import gather, named, require_agreement, take
-from .engines import Choose, MemberEngines
-from .member import Member, label
-from .running import LoadedMember, in_order
-from .signature import shared_name_orders
+from .member import Member, Sealed, Stored, label
+from .running import LoadedMember
+from .signature import in_order, shared_name_orders
+
+Choose = Callable[[Recipe, Callable[[], Trials]], Choice]
+"""Picks the engine for one recipe. Its second argument makes the batches on which engines are compared."""
 
 
 class Composed(abc.ABC):
-    """A recipe made of members. ``known`` are those that the driver has opened and that must succeed."""
+    """A recipe that is made of members.
 
-    _name_orders: tuple[Order, ...] = ()  # Pickles of earlier releases may lack these.
+    By default the members are a list of open ones in ``_members``, and a worker loads them all at once. A subclass
+    that holds them in another way overrides ``_held``, ``_change_members`` and ``load``.
+
+    ``model_version`` is a hash of the attributes, so their names and the order in which they are set must not change.
+    """
+
+    _members: Any
+    _only_routes = True
+    """A row's answer is one member's own answer, and so it has that member's ``output_type``."""
+
+    # Pickles of earlier releases lack these attributes.
+    _name_orders: tuple[Order, ...] = ()
     _traits = Traits()
     _output_type: str | None = None
-    _only_routes = True
-    """Its answer for a row is one member's, and so of that member's type."""
 
     def __init__(self, info: ModelInfo, known: Sequence[Member]) -> None:
+        """``known`` are the members that the driver has opened. A shadow is not among them."""
         packages = [member.package for member in known]
         formats = [package.format for package in packages if package.format != "auto"]
         self._info = info
@@ -43,20 +55,51 @@ class Composed(abc.ABC):
         self._samples = [sample for package in packages for sample in package.samples][:8]
         self._name_orders = shared_name_orders(known)
         self._traits = Traits.of_all([package.traits for package in packages])
+        # A costly model gets no trial call that would show its type, so it takes the type that its members declare.
         types = {package.output_type for package in packages}
-        self._output_type = (
-            types.pop() if self._traits.costly and len(types) == 1 and self._only_routes else None
-        )
+        if self._traits.costly and len(types) == 1 and self._only_routes:
+            self._output_type = types.pop()
+        # These are the key and the salt of every Split in this model, at any depth.
         self._splits: list[tuple[str | None, str]] = [
             split for package in packages for split in getattr(package.recipe, "_splits", ())
         ]
 
+    @abc.abstractmethod
+    def settings(self) -> dict[str, Any]:
+        """Returns the constructor's arguments, other than the members."""
+
+    @abc.abstractmethod
+    def _predict(self, members: Any, batch: Batch) -> Answer:
+        """``members`` is whatever ``load`` has passed to ``_loaded``."""
+
+    @classmethod
+    def from_saved(cls: Any, members: Any, **settings: Any) -> Composed:
+        """Builds the model again from what ``opened_members`` and ``settings`` returned."""
+        return cls(members, **settings)
+
+    def __repr__(self) -> str:
+        names = list(self._held())
+        members = names if len(names) <= 8 else f"<{len(names):,} members>"
+        settings = (f", {name}={value!r}" for name, value in self.settings().items() if value is not None)
+        return f"{type(self).__name__}({members}{''.join(settings)})"
+
+    def describe(self) -> ModelInfo:
+        return self._info
+
+    def load(self, placement: Placement) -> LoadedModel:
+        members = [LoadedMember(member, placement) for member in self._members]
+        return self._loaded(members, lambda: [member.close() for member in members])
+
+    def opened_members(self) -> Iterator[Member]:
+        for name, held in self._held().items():
+            with concerning(label(name)):
+                member = held.open()
+            yield member
+
     @property
     def holds_live_code(self) -> bool:
-        packages = [member.package for member in self._in_memory()]
-        steps = (
-            step for each in packages for step in (*parts_of(each.preprocess), *parts_of(each.postprocess))
-        )
+        packages = self._packages_in_memory()
+        steps = [step for each in packages for step in parts_of(each.preprocess) + parts_of(each.postprocess)]
         return (
             any(getattr(package.recipe, "holds_live_code", False) for package in packages)
             or not all(map(is_built_in, steps))
@@ -65,59 +108,63 @@ class Composed(abc.ABC):
 
     @property
     def uses_gpu(self) -> bool:
-        """Members that are opened on the workers are taken to be like those that the driver knows."""
-        return any([uses_gpu(member.package.recipe) for member in self._in_memory()] or [True])
-
-    def _version_parts(self) -> dict[str, Any]:
-        changes_no_answer = ("_samples", "_max_loaded", "_tried", "_share_gpu", "_traits", "_output_type")
-        return {name: part for name, part in vars(self).items() if name not in changes_no_answer}
-
-    def _in_memory(self) -> Iterable[Member]:
-        return self.opened_members()
-
-    def describe(self) -> ModelInfo:
-        return self._info
-
-    @abc.abstractmethod
-    def load(self, placement: Placement) -> LoadedModel: ...
+        """The members in memory decide this. If there are none, a GPU may be of use."""
+        return any([uses_gpu(package.recipe) for package in self._packages_in_memory()] or [True])
 
     def with_engines(self, choose: Choose, make_trials: Callable[[], Trials]) -> Choice | None:
-        """A copy whose members run on the engines that ``choose`` gives them. None if it has no torch member."""
-        changed, engines = copy.copy(self), MemberEngines(choose, make_trials)
-        changed._change_members(engines)
-        return engines.choice(changed)
+        """Returns a copy in which each torch member runs on the engine chosen for it, or None if there is none."""
+        changed, choices = copy.copy(self), dict[str, Choice]()
+
+        def on_its_engine(member: Member) -> Member:
+            if getattr(member.package.recipe, "runs_on", "torch") != "torch":
+                return member
+            with concerning(label(member.name)):
+                choices[member.name] = choose(
+                    member.package.recipe, lambda: _trials_for(member, make_trials())
+                )
+            return member.with_recipe(choices[member.name].recipe)
+
+        changed._change_members(on_its_engine)
+        if not choices:
+            return None
+        return Choice(
+            changed,
+            "; ".join(f"{label(name)}: {choice.report}" for name, choice in choices.items()),
+            is_notable=any(choice.is_notable for choice in choices.values()),
+            wants_rows=any(choice.wants_rows for choice in choices.values()),
+        )
 
     def plain_route(self, copied: bool) -> Composed | None:
-        """As a ``Recipe``'s. None where no member is a copy of the user's object."""
+        """See ``Recipe``. It returns None if no member holds a copy of an object of the user's."""
         changed, found = copy.copy(self), []
 
         def with_own_object(member: Member) -> Member:
             recipe: Any = member.package.recipe
             found.append(own := recipe.plain_route(copied) if hasattr(recipe, "plain_route") else None)
-            return replace(member, package=replace(member.package, recipe=own or recipe))
+            return member.with_recipe(own or recipe)
 
         changed._change_members(with_own_object)
         return changed if any(found) else None
 
-    @abc.abstractmethod
-    def _change_members(self, change: Callable[[Member], Member]) -> None: ...
+    def _held(self) -> Mapping[str, Member | Sealed | Stored]:
+        """Returns every member by name, without opening any."""
+        return {member.name: member for member in self._members}
 
-    @classmethod
-    def from_saved(cls: Any, members: Any, **settings: Any) -> Composed:
-        """The reverse of ``opened_members`` and ``settings``."""
-        return cls(members, **settings)
+    def _change_members(self, change: Callable[[Member], Member]) -> None:
+        self._members = list(map(change, self._members))
 
-    def _loaded(self, predict: Callable[[Batch], Answer], on_close: Callable[[], Any]) -> LoadedModel:
-        return LoadedModel(
-            lambda batch: predict(batch.with_tensors(in_order(batch.tensors, self._info))), on_close
-        )
+    def _packages_in_memory(self) -> list[Package]:
+        return [held.open().package for held in self._held().values() if isinstance(held, Member | Sealed)]
 
-    @abc.abstractmethod
-    def opened_members(self) -> Iterable[Member]: ...
+    def _loaded(self, members: Any, on_close: Callable[[], Any]) -> LoadedModel:
+        def answer(batch: Batch) -> Answer:
+            return self._predict(members, batch.with_tensors(in_order(batch.tensors, self._info)))
 
-    @abc.abstractmethod
-    def settings(self) -> dict[str, Any]:
-        """The constructor's arguments, other than the members."""
+        return LoadedModel(answer, on_close)
+
+    def _version_parts(self) -> dict[str, Any]:
+        changes_no_answer = ("_samples", "_max_loaded", "_tried", "_share_gpu", "_traits", "_output_type")
+        return {name: part for name, part in vars(self).items() if name not in changes_no_answer}
 
     def _as_package(self) -> Package:
         return Package(
@@ -129,51 +176,22 @@ class Composed(abc.ABC):
             traits=self._traits,
         )
 
-    def _shown(self, names: Iterable[str]) -> str:
-        listed = list(names)
-        members = listed if len(listed) <= 8 else f"<{len(listed):,} members>"
-        settings = (f", {name}={value!r}" for name, value in self.settings().items() if value is not None)
-        return f"{type(self).__name__}({members}{''.join(settings)})"
 
+def _trials_for(member: Member, whole: Trials) -> Trials:
+    """Turns the trial batches of the ``whole`` composed model into batches that the member's model takes."""
+    loaded = LoadedMember(member, Placement())
+    trials = Trials(load_model(member.package.recipe, Placement()), whole.usual_rows)
 
-class OfOpenMembers(Composed):
-    """Its members are all opened on the driver, and all loaded together."""
+    def accepted(batches: Sequence[Tensors]) -> list[Tensors]:
+        inputs = []
+        for batch in batches:
+            # The user's preprocess may refuse a batch. No engine would ever get such a batch.
+            with contextlib.suppress(Exception):
+                blocks = loaded.model_inputs(batch)
+                inputs += [resized(each.tensors, max(len(each), member.info.min_batch)) for each in blocks]
+        return [batch for batch in inputs if member.info.key_columns or trials.accept(batch)]
 
-    _members: list[Member]
-
-    def load(self, placement: Placement) -> LoadedModel:
-        members = [LoadedMember(member, placement) for member in self._members]
-        return self._loaded(
-            functools.partial(self._predict, members), lambda: [each.close() for each in members]
-        )
-
-    def __repr__(self) -> str:
-        return self._shown(member.name for member in self._members)
-
-    def opened_members(self) -> list[Member]:
-        return self._members
-
-    def _change_members(self, change: Callable[[Member], Member]) -> None:
-        self._members = list(map(change, self._members))
-
-    @abc.abstractmethod
-    def _predict(self, members: list[LoadedMember], batch: Batch) -> Answer: ...
-
-
-def try_branches(members: Iterable[LoadedMember], batch: Batch, sizes: bool = True) -> Answer:
-    """A router's dry run. The answer is the first member's, in types wide enough for all of them."""
-    count = len(batch)
-    answers = {member.name: named(member.name, member(batch), count) for member in members}
-    require_agreement([(name, answer.outputs) for name, answer in answers.items()], True, sizes)
-    parts = [
-        (name, np.arange(count) + at * count, answer) for at, (name, answer) in enumerate(answers.items())
-    ]
-    first = parts[0][2].outputs
-    alike = [part for part in parts if not disagreement([("", first), ("", part[2].outputs)])]
-    return take(gather(alike, is_dry_run=True), np.arange(count))
-
-
-def refuse_two_shadows(members: Iterable[Member], own: bool = False) -> None:
-    shadowed = [label(member.name) for member in members if SHADOW in member.info.extras]
-    if len(shadowed) + own > 1:
-        raise ConfigError(f"a row can have one shadow, but there is another in {shadowed[-1]}")
+    with contextlib.closing(loaded):
+        trials.made_up, trials.own = accepted([*whole.made_up, *whole.refused]), accepted(whole.own)
+        trials.sample = accepted(whole.sample)
+    return trials

@@ -1,4 +1,4 @@
-"""Several models that all score every row."""
+"""``zs.Ensemble``: every member scores every row, and their outputs are averaged, voted on or combined by the user."""
 
 from __future__ import annotations
 
@@ -10,20 +10,23 @@ from typing import Any
 import numpy as np
 
 from ..core.columns.reading import group_equal
-from ..core.errors import ConfigError, InputError, describe
+from ..core.errors import ConfigError, ContractError, InputError, describe
+from ..core.tensors import show_shape
 from ..models.base import Answer
 from ..models.blame import isolate
+from ..models.calling import map_leaves
 from ..models.loaded import Batch
-from ..models.outputs import owned
-from .answers import gather, named, require_agreement, take
-from .base import OfOpenMembers, refuse_two_shadows
-from .combiners import COMBINERS, combine
+from .answers import gather, named, owned, require_agreement, take
+from .base import Composed
 from .member import checked_weights, open_members
 from .running import LoadedMember
+from .shadow import refuse_two_shadows
 from .signature import shared_info, with_routing
 
+_COMBINERS = ["mean", "median", "vote"]
 
-class Ensemble(OfOpenMembers):
+
+class Ensemble(Composed):
     """A model that combines the outputs of several.
 
     Args:
@@ -36,7 +39,7 @@ class Ensemble(OfOpenMembers):
     """
 
     _only_routes = False
-    _are_labels = False  # Pickles of earlier releases lack it.
+    _are_labels = False  # Pickles of earlier releases lack this attribute.
 
     def __init__(
         self,
@@ -47,12 +50,8 @@ class Ensemble(OfOpenMembers):
         quorum: int | None = None,
         trust: bool = False,
     ) -> None:
-        if not (combine is None or callable(combine)) and not (
-            isinstance(combine, str) and combine in COMBINERS
-        ):
-            raise ConfigError(
-                f"Ensemble: combine must be one of {list(COMBINERS)} or a function, got {combine!r}"
-            )
+        if not (combine is None or callable(combine) or (isinstance(combine, str) and combine in _COMBINERS)):
+            raise ConfigError(f"Ensemble: combine must be one of {_COMBINERS} or a function, got {combine!r}")
         if weights is not None and combine not in (None, "mean", "vote"):
             raise ConfigError("Ensemble: weights go with combine='mean' or 'vote'")
         self._members = opened = open_members(members, "Ensemble", trust)
@@ -74,64 +73,126 @@ class Ensemble(OfOpenMembers):
         return {"combine": self._combine, "weights": weights, "quorum": self._quorum}
 
     def _predict(self, members: list[LoadedMember], batch: Batch) -> Answer:
-        # In the dry run all must answer, or a signature could be fixed that some member never accepts.
+        # In the dry run all must answer, or the driver could settle on a signature that one member never accepts.
         if self._quorum is None or batch.is_dry_run:
-            return self._combined(
-                {member.name: member(batch) for member in members}, len(batch), batch.is_dry_run
-            )
+            answers = {member.name: member(batch) for member in members}
+            return self._combined(answers, len(batch), batch.is_dry_run)
         return self._with_quorum(members, batch, self._quorum)
 
     def _with_quorum(self, members: list[LoadedMember], batch: Batch, quorum: int) -> Answer:
-        errors: dict[int, list[str]] = {}
-        masks, answers = zip(*(_where_it_can(member, batch, errors) for member in members), strict=True)
-        for causes in errors.values():
-            if (answered := len(members) - len(causes)) < quorum:
+        """Combines the rows in groups, each of which the same members have answered."""
+        answers = {member.name: _answer_with_errors(member, batch) for member in members}
+        errors = np.array([answer.errors for answer in answers.values()], object).T
+        parts = []
+        for rows in group_equal(errors.astype(bool)):
+            by_member = dict(zip(answers, errors[rows[0]], strict=True))
+            present = {name: take(answers[name], rows) for name, error in by_member.items() if not error}
+            if len(present) < quorum:
+                causes = "; ".join(filter(None, by_member.values()))
                 raise InputError(
-                    f"{answered} of {len(members)} members answered, and the quorum is {quorum}: {'; '.join(causes)}"
+                    f"{len(present)} of {len(members)} members answered, and the quorum is {quorum}: {causes}"
                 )
-        places, parts = [np.cumsum(mask) - 1 for mask in masks], []
-        for rows in group_equal(np.stack(masks, axis=1)):
-            present = {
-                member.name: take(answer, place[rows])
-                for member, mask, answer, place in zip(members, masks, answers, places, strict=True)
-                if mask[rows[0]]
-            }
             parts.append(("+".join(present), rows, self._combined(present, len(rows))))
         return gather(parts)
 
     def _combined(self, answers: dict[str, Answer], count: int, is_dry_run: bool = False) -> Answer:
         outputs = {name: answer.outputs for name, answer in answers.items()}
-        if not callable(self._combine):
-            require_agreement(list(outputs.items()), is_dry_run)
-            weights = [
-                w for member, w in zip(self._members, self._weights, strict=True) if member.name in answers
-            ]
-            result = combine(self._combine, list(outputs.values()), weights, self._are_labels)
-        else:
+        if callable(self._combine):
             result = self._combine(list(outputs.values()) if self._as_list else outputs)
             result = owned(result, count, "what combine returned")
-        # Where several members have the same extra, the first member's counts.
-        extras = {
-            name: extra for answer in reversed(answers.values()) for name, extra in answer.extras.items()
-        }
+        else:
+            require_agreement(outputs.items(), is_dry_run)
+            weights = [w for m, w in zip(self._members, self._weights, strict=True) if m.name in answers]
+            result = map_leaves(functools.partial(self._combined_values, weights), *outputs.values())
+        # Where several members have the same extra column, the first member's values are kept.
+        extras = {name: extra for each in reversed(answers.values()) for name, extra in each.extras.items()}
         return Answer(result, self._who_answered(answers, count), extras)
 
+    def _combined_values(self, weights: Sequence[float], *outputs: Any) -> np.ndarray:
+        """Combines one output of each member, element by element."""
+        arrays = list(map(_as_array, outputs))
+        if self._combine == "vote":
+            return _vote(arrays if self._are_labels else list(map(_labels_of, arrays)), weights)
+        if self._combine is None and any(array.dtype.kind in "biu" for array in arrays):
+            raise ContractError(
+                "the members give integers, which may be labels or amounts; pass combine='vote' or combine='mean'"
+            )
+        return _median(arrays) if self._combine == "median" else _mean(arrays, weights)
+
     def _who_answered(self, answers: dict[str, Answer], count: int) -> np.ndarray | None:
-        """Recorded where it can differ from row to row."""
+        """Returns a name such as ``a+c`` for each instance, or None if it cannot differ from row to row."""
         if self._quorum is None and all(answer.versions is None for answer in answers.values()):
             return None
         names: list[Any] = [named(name, answer, count).versions for name, answer in answers.items()]
         return functools.reduce(lambda joined, name: joined + "+" + name, names)
 
 
-def _where_it_can(member: LoadedMember, batch: Batch, errors: dict[int, list[str]]) -> tuple[np.ndarray, Any]:
-    """A mask of the instances that the member answered, and its answer for those."""
-    answered, positions = np.ones(len(batch), bool), np.arange(len(batch))
+def _answer_with_errors(member: LoadedMember, batch: Batch) -> Answer:
+    """Returns the member's answer, with a message in ``errors`` for each instance on which it raised."""
+    errors: list[str | None] = [None] * len(batch)
+    positions = np.arange(len(batch))
 
     def failed(position: int, error: Exception) -> None:
-        answered[position] = False
-        errors.setdefault(position, []).append(describe(error))
+        errors[position] = describe(error)
 
-    results = isolate(lambda span: member(batch[span]), len(positions), failed)
-    parts = [(member.name, positions[span], answer) for span, answer in results]
-    return answered, gather(parts) if parts else None
+    results = isolate(lambda span: member(batch[span]), len(batch), failed, may_repeat=not member.is_costly)
+    if not (parts := [(member.name, positions[span], answer) for span, answer in results]):
+        return Answer(None, errors=errors)
+    # An answer has an output for every instance. A failed instance gets a neighbour's, which is never read.
+    places = np.cumsum([error is None for error in errors]) - 1
+    return dataclasses.replace(take(gather(parts), places.clip(0)), errors=errors)
+
+
+def _mean(batches: list[np.ndarray], weights: Sequence[float]) -> np.ndarray:
+    dtype, total = _float_dtype(batches, "mean"), np.zeros(batches[0].shape)
+    with np.errstate(invalid="ignore"):
+        for batch, weight in zip(batches, weights, strict=True):
+            total += np.multiply(batch, weight, dtype=np.float64)
+    return (total / sum(weights)).astype(dtype)
+
+
+def _median(batches: list[np.ndarray]) -> np.ndarray:
+    dtype = _float_dtype(batches, "median")
+    return np.median(np.stack(batches, dtype=np.float64), axis=0).astype(dtype)
+
+
+def _vote(batches: list[np.ndarray], weights: Sequence[float]) -> np.ndarray:
+    """Returns the label with the most weight behind it. A tie goes to the earliest member."""
+    votes = np.stack(batches)
+    # The sums are rounded, so that weights of 0.1 and 0.2 tie with one of 0.3.
+    support = [np.tensordot(np.divide(weights, sum(weights)), votes == vote, 1).round(12) for vote in votes]
+    return np.take_along_axis(votes, np.argmax(support, axis=0)[np.newaxis], axis=0)[0]
+
+
+def _labels_of(batch: np.ndarray) -> np.ndarray:
+    """Float scores vote for their best class on the last axis. Anything else is a label already."""
+    if batch.dtype.kind != "f":
+        return batch
+    if batch.ndim < 2 or batch.shape[-1] < 2:
+        raise ContractError(
+            f"combine='vote' takes labels or a score per class, but the members give floats of shape "
+            f"{show_shape(batch.shape[1:])}; give each a postprocess step that returns integers"
+        )
+    if np.isnan(batch).any():
+        raise InputError("expected scores to vote with, got NaN")
+    return batch.argmax(axis=-1)
+
+
+def _float_dtype(batches: list[np.ndarray], how: str) -> np.dtype:
+    if any(batch.dtype.kind not in "biuf" for batch in batches):
+        raise ContractError(f"combine={how!r} takes numbers; for labels use combine='vote'")
+    dtype = functools.reduce(np.promote_types, (batch.dtype for batch in batches))
+    return np.promote_types(dtype, np.float32) if dtype.kind == "f" else np.dtype(np.float64)
+
+
+def _as_array(batch: Any) -> np.ndarray:
+    if np.ma.is_masked(batch):
+        raise InputError("expected values to combine, got a masked one")
+    if isinstance(batch, np.ndarray):
+        return np.asarray(batch)
+    array = np.array(batch if isinstance(batch, list) else batch.to_pylist())
+    if array.size and isinstance(array.flat[0], dict):
+        raise ContractError(
+            "records, such as TopK's, cannot be combined; make that step the postprocess of the whole ensemble"
+        )
+    return array

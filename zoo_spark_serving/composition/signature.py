@@ -1,4 +1,7 @@
-"""What a composed model takes: each row is decoded once, to inputs that suit every member."""
+"""The inputs of a composed model.
+
+A row is decoded only once, so the driver works out one signature that suits every member, or refuses the members.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -15,12 +18,35 @@ from ..core.errors import ConfigError, InputError
 from ..core.names import Order, agree_in_order
 from ..core.tensors import BYTES, STRING, Specs, TensorSpec
 from ..models.base import ModelInfo
-from .member import Member, label, names_in
+from ..models.calling import input_names_for
+from .member import Member, label
+
+T = TypeVar("T")
+
+
+def names_in(given: Sequence[str], info: ModelInfo) -> list[str]:
+    """Returns a member's own name for each of the shared inputs, which are in the composed model's order."""
+    try:
+        # A member's **kwargs must not swallow an input that only has another name in another member.
+        return input_names_for(given, dataclasses.replace(info, takes_other_inputs=False))
+    except InputError:
+        # Given (x, mask), a member that takes (ids, mask) binds by order, since "mask" is in the same place in both.
+        by_order = info.input_names[: len(given)]
+        fits = len(by_order) == len(given) >= info.required_inputs
+        if fits and all(a == b or a not in info.input_names for a, b in zip(given, by_order, strict=True)):
+            return list(by_order)
+        raise
+
+
+def in_order(batch: dict[str, T], info: ModelInfo) -> dict[str, T]:
+    """Sorts inputs into the model's order. Members may bind by order, which must not follow the user's columns."""
+    return {name: batch[name] for name in (*info.input_names, *batch) if name in batch}
 
 
 def shared_info(members: Sequence[Member]) -> ModelInfo:
-    """The inputs are named by the first member that needs the most."""
+    """Describes the composed model. Its inputs have the names of the first member that requires the most of them."""
     tables = [member.table for member in members]
+    # What a model says about its inputs does not hold for the rows if a step stands between them.
     plain = [ModelInfo() if member.package.preprocess else member.info for member in members]
     common: dict[str, Any] = {
         "takes_missing": all(info.takes_missing for info in plain),
@@ -33,7 +59,7 @@ def shared_info(members: Sequence[Member]) -> ModelInfo:
     infos = [member.row_info for member in members]
     leader = max(infos, key=lambda info: info.required_inputs)
     dtypes = [info.float_dtype for info in infos]
-    widest = max(filter(None, dtypes), default=None)  # float16 < float32 < float64, also as text
+    widest = max(filter(None, dtypes), default=None)  # "float16" < "float32" < "float64"
     inputs = _shared_specs(members, leader, widest)
     return ModelInfo(
         inputs=inputs,
@@ -43,14 +69,14 @@ def shared_info(members: Sequence[Member]) -> ModelInfo:
         likely_inputs=_likely_inputs(infos, leader, widest),
         kept_dtypes=tuple(dict.fromkeys(dtype for info in plain for dtype in info.kept_dtypes)),
         may_skip_zeros=any(
-            info.may_skip_zeros and not m.package.inputs for info, m in zip(plain, members, strict=True)
+            m.info.may_skip_zeros for m in members if not (m.package.preprocess or m.package.inputs)
         ),
         **common,
     )
 
 
 def _shared_table(tables: Sequence[TableSpec]) -> TableSpec:
-    """Every member's columns. Each member then takes its own, by name and in its own types."""
+    """Returns a table with every member's columns. Each member later picks its own by name, and casts them."""
     if len({table.by_position for table in tables}) > 1:
         raise ConfigError("members must take the same inputs, but only some were fitted on named columns")
     by_name: dict[str, list[ColumnSpec]] = {}
@@ -63,7 +89,7 @@ def _shared_table(tables: Sequence[TableSpec]) -> TableSpec:
 
 
 def _shared_column(columns: list[ColumnSpec], is_open: bool) -> ColumnSpec:
-    """Where members differ, or one takes it as it comes, it is not cast on the way in."""
+    """The shared column has a type to cast to only if all members that require the column want that same type."""
     first = next((column for column in columns if column.example is not None), columns[0])
     types = {column.type for column in columns if not column.optional} or {first.type}
     known = [type for column in columns for type in (column.type, column.seen) if type is not None]
@@ -80,7 +106,11 @@ def _shared_column(columns: list[ColumnSpec], is_open: bool) -> ColumnSpec:
 
 
 def shared_name_orders(members: Sequence[Member]) -> tuple[Order, ...]:
-    """All members get a row's values in one order, so those that know the names must agree on it."""
+    """Collects the orders of column names that the members know, as in ``Package.name_orders``.
+
+    All members get a row's values in one order, so it raises if two of them know the same names in different
+    orders.
+    """
     if all(member.table for member in members):
         return ()
     known: dict[Order, str] = {}
@@ -91,7 +121,7 @@ def shared_name_orders(members: Sequence[Member]) -> tuple[Order, ...]:
 
 
 def check_name_orders(member: Member, others: Mapping[Order, str]) -> None:
-    """``others`` has each order with whom it belongs to."""
+    """``others`` maps each order that is already known to what the error should call its owner."""
     for order, (known, owner) in itertools.product(_orders_of(member), others.items()):
         if len(order) == len(known) and not agree_in_order(order, known):
             raise ConfigError(
@@ -106,7 +136,10 @@ def _orders_of(member: Member) -> list[Order]:
 
 
 def with_routing(info: ModelInfo, members: Sequence[Member], key: str | None = None) -> ModelInfo:
-    """Adds all routing keys. A ``PerKey``'s comes first, since the worker sorts rows by the first."""
+    """Adds the members' key columns and extra result columns to ``info``, and the model's own ``key``.
+
+    The key of a ``PerKey`` comes first, since a worker sorts its rows by the first key to load fewer models.
+    """
     infos = [member.info for member in members]
     own = [] if key is None else [key]
     leading = own * info.model_per_key + [each.key_columns[0] for each in infos if each.model_per_key]
@@ -120,7 +153,7 @@ def with_routing(info: ModelInfo, members: Sequence[Member], key: str | None = N
 
 def _shared_specs(members: Sequence[Member], leader: ModelInfo, float_dtype: str | None) -> Specs | None:
     names = leader.input_names[: leader.required_inputs]
-    declared: dict[str, list[tuple[str, TensorSpec]]] = {name: [] for name in names}
+    declared: dict[str, dict[TensorSpec, str]] = {name: {} for name in names}
     for member in members:
         if specs := member.specs:
             try:
@@ -130,22 +163,21 @@ def _shared_specs(members: Sequence[Member], leader: ModelInfo, float_dtype: str
                     f"members must take the same inputs, but {label(member.name)} {error}"
                 ) from None
             for name, own in zip(names, own_names, strict=True):
-                declared[name].append((member.name, specs[own]))
+                declared[name][specs[own]] = member.name
     if not any(declared.values()):
         return None
-    return {name: _shared_spec(name, specs, float_dtype) for name, specs in declared.items()}
+    return {name: _shared_spec(name, owners, float_dtype) for name, owners in declared.items()}
 
 
-def _shared_spec(name: str, declared: list[tuple[str, TensorSpec]], float_dtype: str | None) -> TensorSpec:
-    distinct = [(owner, spec) for spec, owner in {spec: owner for owner, spec in declared}.items()]
-    for owner, spec in distinct:
-        for other_owner, other in distinct:
-            if not _compatible(spec, other):
-                raise ConfigError(
-                    f"members must take the same inputs, but for {name!r} {label(owner)} takes {spec} and "
-                    f"{label(other_owner)} takes {other}; give one of them a preprocess step"
-                )
-    specs = [spec for _, spec in declared]
+def _shared_spec(name: str, owners: dict[TensorSpec, str], float_dtype: str | None) -> TensorSpec:
+    """Returns a spec that holds all of ``owners``, which maps each member's spec for one input to that member."""
+    for (spec, owner), (other, other_owner) in itertools.combinations(owners.items(), 2):
+        if not _compatible(spec, other):
+            raise ConfigError(
+                f"members must take the same inputs, but for {name!r} {label(owner)} takes {spec} and "
+                f"{label(other_owner)} takes {other}; give one of them a preprocess step"
+            )
+    specs = list(owners)
     axes = zip(*(spec.shape for spec in specs), strict=True)
     shape = [next((size for size in sizes if size is not None), None) for sizes in axes]
     dtype = specs[0].dtype

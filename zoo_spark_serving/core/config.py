@@ -1,4 +1,4 @@
-"""Reading what users write by hand: job files, composed-model files, and flags that hold YAML."""
+"""Reading and checking the YAML that users write by hand: job files, composed-model files and some flags."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, TypeVar
 
-import pydantic
 import yaml
 
 from .errors import ConfigError, did_you_mean
+from .text import decode_text
 
 T = TypeVar("T")
 
@@ -21,11 +21,11 @@ _EXPECTED = {
     "int_parsing": "a positive whole number",
     "greater_than": "a positive whole number",
 }
-"""By pydantic's type of error."""
+"""What our message says was expected, for each of pydantic's types of error."""
 
 
 class _ExponentLoader(yaml.SafeLoader):
-    """YAML 1.1 reads JSON's 1e-5 as text."""
+    """Reads ``1e-5`` as a number, as JSON does. PyYAML's own loader reads it as text."""
 
 
 _ExponentLoader.add_implicit_resolver(
@@ -35,13 +35,13 @@ _ExponentLoader.add_implicit_resolver(
 
 def read_yaml(path: Path, what: str, exponents: bool = True, several: bool = False) -> Any:
     try:
-        return parse_yaml(path.read_bytes(), str(path), exponents, several)
+        return parse_yaml(decode_text(path.read_bytes(), str(path)), str(path), exponents, several)
     except OSError as error:
         raise ConfigError(f"cannot read the {what} {path}: {error.strerror}") from None
 
 
-def parse_yaml(source: str | bytes, where: str, exponents: bool = True, several: bool = False) -> Any:
-    """Without ``exponents``, a name such as 12e34 stays text. With ``several``, gives a list of the documents."""
+def parse_yaml(source: str, where: str, exponents: bool = True, several: bool = False) -> Any:
+    """Without ``exponents``, a name such as 12e34 stays text. With ``several``, it returns a list of documents."""
     loader = _ExponentLoader if exponents else yaml.SafeLoader
     try:
         for node in yaml.compose_all(source, yaml.SafeLoader):
@@ -54,7 +54,7 @@ def parse_yaml(source: str | bytes, where: str, exponents: bool = True, several:
         if problem == "but found another document":
             problem = "expected one document, got a second after ---"
         raise ConfigError(f"{where}{line}: not valid YAML: {problem}") from None
-    except yaml.YAMLError:
+    except yaml.YAMLError:  # The text has control characters.
         raise ConfigError(f"{where}: not YAML text; save it as UTF-8") from None
 
 
@@ -75,6 +75,7 @@ def _refuse_repeated_keys(node: Any, visited: set[int]) -> None:
 
 
 def take_version(document: dict[str, Any], known: int, subject: str, what: str) -> None:
+    """Removes the key ``version`` from a document, and refuses any version but the ``known`` one."""
     if (version := document.pop("version", known)) != known:
         raise ConfigError(f"{subject} has version {version!r}; this release reads {what} of version {known}")
 
@@ -86,22 +87,21 @@ def validated(
     name_key: Callable[[str], str] | None = None,
     secret: Collection[str] = (),
 ) -> T:
-    """``kind`` is a dataclass or pydantic model that forbids other keys. No message quotes a ``secret`` key's value."""
+    """Builds ``kind``, a dataclass or pydantic model, from ``given``, and raises our own error for a bad value.
+
+    ``name_key`` says what the message calls a key. The value of a key in ``secret`` is never quoted.
+    """
+    import pydantic
+
+    check_arguments(kind, given, where)
     try:
         return pydantic.TypeAdapter(kind).validate_python(given)
     except pydantic.ValidationError as invalid:
-        # A misspelt key also leaves the right one missing, and says more.
-        error = min(invalid.errors(), key=lambda each: each["type"] == "missing")
-    key, known = error["loc"][0], list(inspect.signature(kind).parameters)
-    if key not in known:
-        raise ConfigError(f"{where}: unknown key {key!r}; {did_you_mean(key, known)}")
-    if error["type"] == "missing":
-        raise ConfigError(f"{where} needs the argument {key!r}")
-    context = error.get("ctx", {})
-    choices = (
-        "one of " + ", ".join(re.findall(r"'(.*?)'", context["expected"])) if "expected" in context else None
-    )
-    expected = _EXPECTED.get(error["type"], choices)
+        error = invalid.errors()[0]
+    key, context = error["loc"][0], error.get("ctx", {})
+    expected = _EXPECTED.get(error["type"])
+    if not expected and "expected" in context:
+        expected = "one of " + ", ".join(re.findall(r"'(.*?)'", context["expected"]))
     problem = f"expected {expected}" if expected else context.get("error", error["msg"])
     place = name_key(str(key)) if name_key else f"{where}: {key}"
     raise ConfigError(f"{place}: {problem}" + ("" if key in secret else f", got {given[key]!r}"))
@@ -110,11 +110,15 @@ def validated(
 def check_arguments(
     function: Callable[..., Any], given: Any, where: str, barred: Collection[str] = ()
 ) -> None:
-    """That ``given`` names the function's required parameters, and none that it lacks. Values are its own to check."""
-    parameters = [each for each in inspect.signature(function).parameters.values() if each.name not in barred]
+    """Checks that ``given`` has the function's required parameters, and no unknown or ``barred`` one."""
+    parameters = inspect.signature(function).parameters
+    known = [name for name in parameters if name not in barred]
     if not isinstance(given, dict):
-        raise ConfigError(f"{where}: expected its arguments by name, as in {{{parameters[0].name}: ...}}")
-    fields: dict[str, Any] = {
-        each.name: (Any, ... if each.default is each.empty else None) for each in parameters
-    }
-    validated(pydantic.create_model("Arguments", __config__={"extra": "forbid"}, **fields), given, where)
+        raise ConfigError(f"{where}: expected its arguments by name, as in {{{known[0]}: ...}}")
+    # Unknown keys come first, since a misspelt key also leaves the right one missing.
+    for key in given:
+        if key not in known:
+            raise ConfigError(f"{where}: unknown key {key!r}; {did_you_mean(key, known)}")
+    for name in known:
+        if parameters[name].default is inspect.Parameter.empty and name not in given:
+            raise ConfigError(f"{where} needs the argument {name!r}")

@@ -1,4 +1,8 @@
-"""What can go wrong, sorted by what it costs: one row, or the job."""
+"""The package's exceptions, and the helpers that turn any error into a message that is safe to show.
+
+An exception's class says what it costs: one row, or the job. No message may quote the value of a ``zs.Secret``. The
+command's ``--help`` and Spark's worker daemon import this file, so it uses only the standard library.
+"""
 
 from __future__ import annotations
 
@@ -14,10 +18,12 @@ from urllib.parse import quote, quote_plus
 from ..requirements import install_command
 
 MAX_MESSAGE_CHARS = 600
+"""``describe`` cuts the middle out of a longer message."""
 ISOLATE_ADVICE = "With isolate=True (--isolate), a row that does this costs only itself"
 HIDDEN = "<secret>"
 
 _SHORTEST_HIDDEN = 4
+"""A secret with fewer characters is not hidden, since it would match ordinary words."""
 _hidden: tuple[str, ...] = ()
 """The values of the ``zs.Secret``s that this process has seen, the longest first."""
 
@@ -27,15 +33,15 @@ class ScoringError(Exception):
 
 
 class DecodeError(ScoringError, ValueError):
-    """A payload cannot be read. Costs one row."""
+    """A payload cannot be read. It costs one row."""
 
 
 class InputError(ScoringError, ValueError):
-    """A row was read but does not fit the model's signature. Costs one row."""
+    """A row was read but does not fit the model's signature. It costs one row."""
 
 
 class ConfigError(ScoringError, ValueError):
-    """The job is set up wrongly. Raised on the driver, before scoring starts."""
+    """The job is set up wrongly. It is raised on the driver, before scoring starts."""
 
 
 class NoSignatureError(ConfigError):
@@ -43,7 +49,9 @@ class NoSignatureError(ConfigError):
 
 
 class TrustError(ConfigError):
-    """Opening the model would run its code. Each way of opening one has its own way to allow that."""
+    """Opening the model would run its code. A caller with no ``trust`` argument sets ``how_to_trust`` to its own
+    way.
+    """
 
     how_to_trust = "pass trust=True (--trust on the command line)"
     alternative = ""
@@ -64,14 +72,15 @@ class MissingSecretError(ConfigError, ModelError):
 class ContractError(ModelError):
     """What the model or a step returned cannot be used.
 
-    In the dry run that fails the job. Later the contract is known to hold, so a row is to blame.
+    In the driver's dry run that fails the job. After it, the model is known to work on other rows, so this row is
+    to blame.
     """
 
 
 class SpoiltProcessError(ModelError):
-    """One row left the process unfit to go on: out of memory, or with a broken GPU.
+    """One row has left the process unable to go on, because it ran out of memory or broke the GPU.
 
-    That fails the task. A supervised process ends instead, which costs that row alone.
+    That fails the task. With ``isolate=True`` only the separate scoring process ends, which costs that row alone.
     """
 
     def __str__(self) -> str:
@@ -112,7 +121,7 @@ def concerning(subject: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def reraised(kind: type[ScoringError], what: str, unless: Any = ()) -> Iterator[None]:
-    """Any failure in the block, ``unless`` of these classes, as our error: ``what``, and then its own words."""
+    """Turns any error in the block, ``unless`` it is of those classes, into a ``kind`` that begins with ``what``."""
     try:
         yield
     except unless:
@@ -122,7 +131,7 @@ def reraised(kind: type[ScoringError], what: str, unless: Any = ()) -> Iterator[
 
 
 def require_trust(trust: bool, reason: str, alternative: str = "") -> None:
-    """The one gate before code or pickles from a model's files are run."""
+    """Must be called before any code or pickle from a model's files is run."""
     if not trust:
         error = TrustError(reason)
         error.alternative = alternative
@@ -130,7 +139,7 @@ def require_trust(trust: bool, reason: str, alternative: str = "") -> None:
 
 
 def did_you_mean(name: object, known: Iterable[str], otherwise: str | None = None) -> str:
-    """The closest of ``known`` as a question, or else ``otherwise``, which by default lists them all."""
+    """Suggests the closest of ``known``. If none is close it returns ``otherwise``, or by default lists them all."""
     import difflib
 
     by_lower = {each.lower(): each for each in known}
@@ -140,7 +149,7 @@ def did_you_mean(name: object, known: Iterable[str], otherwise: str | None = Non
 
 
 def require(module: str, extra: str) -> ModuleType:
-    """Import an optional dependency, or say how to install it."""
+    """Imports an optional dependency, or says how to install it."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
@@ -150,7 +159,7 @@ def require(module: str, extra: str) -> ModuleType:
 
 
 def require_torch(extra: str | None = None) -> None:
-    """It is a dependency, but an install may have left it out for its size."""
+    """torch is a dependency, but an install may have left it out because of its size."""
     try:
         importlib.import_module("torch")
     except ModuleNotFoundError as error:
@@ -161,11 +170,11 @@ def require_torch(extra: str | None = None) -> None:
 
 
 def describe(error: BaseException) -> str:
-    """One bounded, printable line for the ``error`` column or a log."""
+    """Returns the error as one short, printable line without secrets, for the ``error`` column or a log."""
     text = str(error) if isinstance(error, ScoringError) else f"{type(error).__name__}: {error}"
     text = " ".join(redacted(text).split()) if str(error) else type(error).__name__
     if len(text) > MAX_MESSAGE_CHARS:
-        # Tracebacks from TorchScript put the cause last.
+        # The end is kept too, since tracebacks from TorchScript put the cause last.
         half = MAX_MESSAGE_CHARS // 2
         text = f"{text[:half]} ... {text[-half:]}"
     return printable(text)
@@ -193,7 +202,7 @@ def redacted(text: str) -> str:
 
 @contextlib.contextmanager
 def hiding_secrets() -> Iterator[None]:
-    """For an error that leaves the package. Its traceback shows its causes, and the user's own may quote a secret."""
+    """Removes secrets from an error on its way out of the package, and from the causes that its traceback shows."""
     try:
         yield
     except Exception as error:
@@ -207,5 +216,5 @@ def hiding_secrets() -> Iterator[None]:
 
 
 def printable(text: str) -> str:
-    """Row data can reach a message: control characters and lone surrogates must not reach a log or Arrow."""
+    """Escapes control characters and lone surrogates, which a row's data can bring into a log or an Arrow string."""
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -1,4 +1,4 @@
-"""Matching the names that a row uses to the names that a model uses."""
+"""Matching the names of a row's columns or tensors to the names of a model's inputs."""
 
 from __future__ import annotations
 
@@ -8,21 +8,21 @@ from collections.abc import Iterable, Sequence
 from .errors import InputError
 
 Order = tuple[str, ...]
-"""Names that rows use, in the order in which their values meet the model."""
+"""Names that rows use, in the order in which the model takes their values."""
 
 
 def name_set(names: Iterable[str]) -> frozenset[str]:
-    """Equal for the same names in any order and case."""
+    """Returns a value that is equal for the same names in any order and case."""
     return frozenset(name.casefold() for name in names)
 
 
 def overlap(one: Sequence[str], other: Sequence[str]) -> bool:
-    """Whether they are as many names, and share at least one."""
+    """Whether both lists have the same length, and share at least one name."""
     return len(one) == len(other) and not name_set(one).isdisjoint(name_set(other))
 
 
 def same_names(given: Sequence[str], expected: Sequence[str]) -> dict[str, str]:
-    """Each given name's equal among the expected. Case is ignored where that leaves no doubt."""
+    """Maps each given name to its equal among the expected ones. Case is ignored where that leaves no doubt."""
     same = {name: name for name in set(given) & set(expected)}
     if len(same) == len(given):
         return same
@@ -34,16 +34,21 @@ def same_names(given: Sequence[str], expected: Sequence[str]) -> dict[str, str]:
 
 
 def are_numbered(names: Sequence[str]) -> bool:
-    """Unnamed tensors are called "0", "1", ..., which says where each belongs."""
+    """Whether the names are "0", "1" and so on, which is what unnamed tensors are called."""
     return sorted(names) == sorted(map(str, range(len(names))))
 
 
 def tensor_positions(given: Sequence[str], orders: Iterable[Order]) -> list[int] | None:
+    """Like ``settled_positions``, but a numbered tensor belongs at the position of its number."""
     return [int(name) for name in given] if are_numbered(given) else settled_positions(given, orders)
 
 
 def settled_positions(given: Sequence[str], orders: Iterable[Order]) -> list[int] | None:
-    """Where each name belongs, if that is known. Names that repeat say nothing, and stay as they come."""
+    """Returns each given name's position in the first of ``orders`` that has the same names, or None if none has.
+
+    For the names ``[b, a, c]`` and the order ``(a, b, c)``, that is ``[1, 0, 2]``. Names that repeat keep their own
+    order.
+    """
     if len(given) == 1 or len(set(given)) < len(given):
         return list(range(len(given)))
     for order in orders:
@@ -54,7 +59,7 @@ def settled_positions(given: Sequence[str], orders: Iterable[Order]) -> list[int
 
 
 def agree_in_order(given: Sequence[str], expected: Sequence[str]) -> bool:
-    """Whether the names that both have stand at the same positions."""
+    """Whether the names that both lists have stand at the same positions in them."""
     same = same_names(given, expected)
     return all(same.get(name, other) == other for name, other in zip(given, expected, strict=False))
 
@@ -62,7 +67,10 @@ def agree_in_order(given: Sequence[str], expected: Sequence[str]) -> bool:
 def match_names(
     given: Sequence[str], expected: Sequence[str], required: int | None = None, orders: Iterable[Order] = ()
 ) -> list[str]:
-    """The input that each given tensor feeds: by name, or by order where no name matches."""
+    """Returns the input that each given tensor feeds. They match by name, or by order if no name matches.
+
+    The first ``required`` of the ``expected`` inputs must be fed, which by default is all of them.
+    """
     required = len(expected) if required is None else required
     same = same_names(given, expected)
     if len(same) == len(given) and set(same.values()).issuperset(expected[:required]):

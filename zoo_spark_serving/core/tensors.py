@@ -1,4 +1,4 @@
-"""Tensor specs, sparse tensors and size limits."""
+"""The tensors that a model takes: their specs, a sparse form beside NumPy's arrays, and the limits on their size."""
 
 from __future__ import annotations
 
@@ -16,12 +16,13 @@ STRING, BYTES = "string", "bytes"
 
 @dataclass(frozen=True)
 class Limits:
-    """The most that one row may hold. Each is checked before memory is set aside.
+    """The most that one row may hold. Each limit is checked before any memory is allocated for the row.
 
     Args:
-        max_payload_bytes: Of a payload or a named file, also once it is decompressed.
-        max_nesting: Of tensor axes, JSON and Arrow schemas.
-        max_elements: Of all the row's tensors, with pixels and sparse tensors that are made dense.
+        max_payload_bytes: The size of a payload, or of a file that a row names, also once it is decompressed.
+        max_nesting: The number of a tensor's axes, and the depth of JSON and of Arrow schemas.
+        max_elements: The number of values in all the row's tensors. Pixels count, and so do the zeros of a
+            sparse tensor that is made dense.
     """
 
     max_payload_bytes: int = 256 * 2**20
@@ -48,7 +49,7 @@ class Limits:
             )
         if any(size < 0 for size in shape):
             raise DecodeError(f"{what} has shape {show_shape(shape)}; sizes cannot be negative")
-        # An axis of size 0 must not hide vast other axes: they still cost memory as lists or instances.
+        # An axis of size 0 counts as 1. A shape such as [10**12, 0] has no values, but its empty lists take memory.
         if math.prod(max(int(size), 1) for size in shape) > self.max_elements:
             raise DecodeError(
                 f"{what} has shape {show_shape(shape)}, over the limit of {self.max_elements:,} elements "
@@ -62,8 +63,8 @@ class TensorSpec:
 
     Args:
         dtype: A NumPy or torch dtype or its name, ``"string"`` or ``"bytes"``.
-        shape: Without the batch axis. ``None`` is a free axis.
-        sparse: A torch model gets a sparse COO tensor.
+        shape: The sizes, without the batch axis. ``None`` is a free axis.
+        sparse: Whether a torch model gets a sparse COO tensor.
     """
 
     dtype: str
@@ -106,7 +107,7 @@ def _checked_shape(shape: Any) -> tuple[int | None, ...]:
 
 @dataclass(frozen=True, eq=False)
 class SparseTensor:
-    """A COO tensor. ``indices`` is int64 ``[rank, nnz]``; entries at the same index add up."""
+    """A sparse tensor in COO form. ``indices`` is int64 ``[rank, entries]``, and entries at one index add up."""
 
     indices: np.ndarray
     values: np.ndarray
@@ -128,7 +129,7 @@ class SparseTensor:
         return self.shape[0]
 
     def __getitem__(self, rows: slice | np.ndarray) -> SparseTensor:
-        """The given entries of axis 0, in the given order."""
+        """Returns the given entries of axis 0, in the given order."""
         wanted = np.arange(len(self))[rows]
         order = np.argsort(self.indices[0], kind="stable")
         starts = np.searchsorted(self.indices[0], wanted, "left", sorter=order)
@@ -142,7 +143,7 @@ class SparseTensor:
         return SparseTensor(self.indices.copy(), self.values.copy(), self.shape)
 
     def to_dense(self) -> np.ndarray:
-        """The caller checks ``Limits.check_shape`` first."""
+        """The caller must call ``Limits.check_shape`` first, since the result can be huge."""
         dense = np.zeros(self.shape, self.dtype)
         np.add.at(dense, tuple(self.indices), self.values)
         return dense
@@ -169,7 +170,7 @@ def show_specs(specs: Specs) -> str:
 
 
 def dtype_of(tensor: Tensor) -> str:
-    """The dtype as a ``TensorSpec`` names it."""
+    """Returns the tensor's dtype as a ``TensorSpec`` names it."""
     if isinstance(tensor, SparseTensor) or tensor.dtype.kind not in "OUST":
         return tensor.dtype.name
     return BYTES if tensor.size and isinstance(tensor.flat[0], bytes) else STRING
@@ -187,13 +188,13 @@ def _with_batch_axis(tensor: Tensor) -> Tensor:
 
 
 def concatenate(parts: Sequence[Any]) -> Tensor:
-    """Join tensors of one kind along axis 0."""
+    """Joins arrays, sparse tensors or ``Table``s along axis 0. All parts are of one kind."""
     if len(parts) == 1:
         return parts[0]
     if isinstance(parts[0], np.ndarray):
         return np.concatenate(parts)
     if not isinstance(parts[0], SparseTensor):
-        return parts[0].joined(parts)  # a Table
+        return parts[0].joined(parts)
     lengths = [len(part) for part in parts]
     indices = np.concatenate([part.indices for part in parts], axis=1)
     indices[0] += np.repeat(np.cumsum(lengths) - lengths, [len(part.values) for part in parts])

@@ -20,9 +20,9 @@ import numpy as np
 from ..core.errors import ModelError, SpoiltProcessError
 from ..models.base import Answer
 from ..models.blame import is_out_of_memory, raise_if_fatal
+from ..models.calling import ListReader
 from ..models.loaded import Batch
 from ..models.outages import suppress_refusals, without_waiting
-from ..models.outputs import ListReader
 from ..reading.blocks import MEMORY_BUDGET, Block
 from ..sandbox.channel import Call, ProcessEnded, Tag
 from ..sandbox.client import Loaded, Sandbox

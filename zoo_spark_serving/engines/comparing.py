@@ -21,7 +21,7 @@ from ..checks.comparing import TOLERANCE as TOLERANCE
 from ..core.columns.writing import to_arrow
 from ..core.tensors import Tensors, show_shape
 from ..models.base import Predict
-from ..models.outputs import leaves
+from ..models.calling import leaves
 from .base import copied
 
 WORTH_SWITCHING = 1.1

@@ -1,1 +1,1 @@
-"""Picklable recipes that load into predict functions."""
+"""Opening, saving and pickling models. Each becomes a recipe, which a worker loads into a predict function."""

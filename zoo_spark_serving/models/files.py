@@ -1,17 +1,24 @@
-"""Finding and checking the files of a model, whatever its kind."""
+"""Finding, checking and reading the files in a model's folder. Every kind of model shares these helpers."""
 
 from __future__ import annotations
 
+import contextlib
+import importlib
 import json
+import sys
+from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
+from types import ModuleType
 from typing import Any
 
 from ..core.errors import ConfigError
+from ..core.text import decode_text
+from .pickling import CODE_LOCK
 
 MANIFEST = "zoo-model.json"
-"""The file that makes a folder a model that we saved."""
+"""The file that marks a folder as a model that this package saved."""
 WEIGHTS = "weights"
-"""One level down in such a folder, so that half a copy cannot pass for a bare model and score without its steps."""
+"""The subfolder for its model file. At the top, a half-copied folder could open as a bare model without its steps."""
 
 _FOREIGN = {
     ".pb": "TensorFlow", ".h5": "Keras", ".keras": "Keras", ".tflite": "TensorFlow Lite", ".params": "MXNet",
@@ -24,7 +31,7 @@ def check_content(path: Path) -> None:
     start = first_bytes(path, len(_LFS_POINTER))
     if not start:
         raise ConfigError(f"{path.name} is empty")
-    if path.suffix.lower() == ".keras":  # It is a zip archive, as torch's files are.
+    if path.suffix.lower() == ".keras":  # It is a zip archive, so it could be mistaken for torch's.
         refuse_foreign(path)
     if start == _LFS_POINTER:
         raise ConfigError(f"{path.name} is a Git LFS pointer, not the model; run git lfs pull")
@@ -35,17 +42,25 @@ def first_bytes(path: Path, count: int) -> bytes:
         return file.read(count)
 
 
+def chunks_of(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        while chunk := file.read(2**20):
+            yield chunk
+
+
 def refuse_foreign(path: Path) -> None:
+    """Refuses a file of a framework that this package cannot run, and says what to do instead."""
     if maker := _FOREIGN.get(path.suffix.lower()):
         raise ConfigError(f"{path.name} looks like a {maker} model; convert it to ONNX to score it")
 
 
 def visible_entries(folder: Path) -> list[Path]:
-    """Without Hadoop's checksum files and macOS's resource forks."""
+    """Lists a folder without its hidden files, such as Hadoop's checksums and macOS's resource forks."""
     return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
 
 
 def only_model_file(folder: Path, suffixes: tuple[str, ...], found: list[Path] | None = None) -> Path:
+    """Returns the folder's one model file, or says why there is none. ``found`` are candidates that are known."""
     entries = visible_entries(folder)
     found = found or [path for path in entries if path.is_file() and path.suffix.lower() in suffixes]
     if len(found) == 1:
@@ -61,25 +76,69 @@ def only_model_file(folder: Path, suffixes: tuple[str, ...], found: list[Path] |
 
 
 def weights_beside(file: Path) -> str | None:
-    """The name of the file in which exporters put this model's weights, if they keep them apart."""
+    """Returns the name of the file in which an ONNX or OpenVINO model may keep its weights."""
     return {".onnx": f"{file.name}.data", ".xml": f"{file.stem}.bin"}.get(file.suffix)
 
 
 def folder_marked_by(marker: str, path: Path) -> Path | None:
-    """The folder, if ``path`` is one that holds a file of this name, or is that file."""
+    """Returns the folder, if ``path`` is a folder with a file called ``marker``, or is that file."""
     return path if (path / marker).is_file() else path.parent if path.name == marker else None
 
 
 def read_json(path: Path) -> Any:
+    text = decode_text(path.read_bytes(), path.name)
     try:
-        return json.loads(path.read_text("utf-8-sig"))
+        return json.loads(text)
     except ValueError as error:
         raise ConfigError(f"{path.name} is not whole JSON: {error}") from None
 
 
 def inside(folder: Path, name: str) -> Path:
-    """A file that a model names, with either kind of slash. It may not lie outside the model's folder."""
+    """Returns the path of a file that a model names, with either kind of slash. It must be inside the folder."""
     relative = PureWindowsPath(name)
     if relative.anchor or ".." in relative.parts:
         raise ConfigError(f"it names the file {name!r}, which lies outside its own folder")
     return folder.joinpath(*relative.parts)
+
+
+class BundledCode:
+    """The Python files in a model's folder, which can be imported only within ``visible``.
+
+    There they hide any other modules of the same names. So two models may each have their own ``features.py``.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = str(folder.absolute())
+        self._modules: dict[str, ModuleType] = {}
+        entries = folder.iterdir() if folder.is_dir() else ()
+        self.names = frozenset(entry.stem for entry in entries if _is_importable(entry))
+        importlib.invalidate_caches()
+
+    @contextlib.contextmanager
+    def visible(self) -> Iterator[None]:
+        if not self.names:
+            yield
+            return
+        with CODE_LOCK:
+            hidden, writes = self._swap_in(self._modules), sys.dont_write_bytecode
+            sys.path.insert(0, self._folder)
+            sys.dont_write_bytecode = True  # We must not write __pycache__ into the user's folder.
+            try:
+                yield
+            finally:
+                sys.dont_write_bytecode = writes
+                sys.path[:] = [entry for entry in sys.path if entry != self._folder]
+                self._modules = self._swap_in(hidden)
+
+    def _swap_in(self, modules: dict[str, ModuleType]) -> dict[str, ModuleType]:
+        """Puts ``modules`` into ``sys.modules``, and returns those that it took out to make room."""
+        taken = [name for name in list(sys.modules) if name.partition(".")[0] in self.names]
+        before = {name: sys.modules.pop(name) for name in taken}
+        sys.modules.update(modules)
+        return before
+
+
+def _is_importable(entry: Path) -> bool:
+    if entry.stem in sys.stdlib_module_names:  # Hiding one of those would break other libraries.
+        return False
+    return entry.suffix == ".py" or (entry.is_dir() and any(entry.rglob("*.py")))

@@ -1,4 +1,4 @@
-"""The versions of a model's libraries, to compare where it was made with where it runs."""
+"""The versions of a model's libraries, for comparing the place where it was made with the place where it runs."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from importlib import metadata
 from ..core.errors import ConfigError, ScoringError, TrustError
 
 Versions = Mapping[str, str]
-"""By the name that ``import`` takes."""
+"""Each library's version, by the name that ``import`` takes."""
 
 _PACKAGE = __name__.partition(".")[0]
 _DISTRIBUTIONS = {
@@ -23,6 +23,7 @@ _DISTRIBUTIONS = {
     "onnxruntime": ("onnxruntime", "onnxruntime-gpu"),
     "mlflow": ("mlflow", "mlflow-skinny"),
 }
+"""The names that pip knows a library by, where those are not its import name."""
 _BEHIND_OUR_CLASSES = {
     "models.kinds.torch": ("torch",),
     "models.kinds.huggingface": ("torch", "transformers"),
@@ -31,14 +32,14 @@ _BEHIND_OUR_CLASSES = {
     "models.kinds.mlflow": ("mlflow",),
     "processing.text": ("tokenizers",),
 }
-"""These hold a model as bytes, so a pickle of them does not name its library."""
-_OF_NO_ACCOUNT = {_PACKAGE, "cloudpickle", *sys.stdlib_module_names}
+"""The classes in these modules of ours hold a model as bytes, so their pickles do not name its library."""
+_NOT_RECORDED = {_PACKAGE, "cloudpickle", *sys.stdlib_module_names}
 _MISREAD_BEFORE = {"xgboost": "3.1"}
-"""Earlier versions load a later model without an error, and answer wrongly. XGBoost loses its intercept."""
+"""An older version loads a model from this version or later without an error, but loses the model's intercept."""
 
 
 def release(version: str) -> list[int]:
-    """Major and minor, for comparing."""
+    """Returns the major and minor numbers, for comparing."""
     return [int(number) for number in re.findall(r"\d+", str(version))[:2]]
 
 
@@ -48,7 +49,7 @@ def misreads_later_models(name: str) -> bool:
 
 
 def refuse_misreading(versions: Versions, kind: type[ScoringError] = ConfigError) -> None:
-    """``versions`` made the model."""
+    """Raises if a library here would misread a model that was made with ``versions``."""
     for name, since in _MISREAD_BEFORE.items():
         made, here = versions.get(name), installed(name)
         if made and misreads_later_models(name) and release(since) <= release(made):
@@ -59,17 +60,17 @@ def refuse_misreading(versions: Versions, kind: type[ScoringError] = ConfigError
 
 
 def versions_behind(modules: Iterable[str]) -> dict[str, str]:
-    """Of the installed libraries that the ``modules`` of a pickle's classes and functions stand for."""
+    """Returns the versions of the libraries that a pickle needs, given the ``modules`` that it names."""
     names = set()
     for module in modules:
         names.add(module.partition(".")[0])
         for ours, libraries in _BEHIND_OUR_CLASSES.items():
             names.update(libraries if module.startswith(f"{_PACKAGE}.{ours}") else ())
-    return {name: version for name in sorted(names - _OF_NO_ACCOUNT) if (version := installed(name))}
+    return {name: version for name in sorted(names - _NOT_RECORDED) if (version := installed(name))}
 
 
 def environment(libraries: Iterable[str]) -> dict[str, str]:
-    """What could make the same model answer otherwise in another process, by a name to show."""
+    """Returns what could make the same model answer differently in another process, by the names to show a user."""
     names = sorted({*libraries, "numpy", "pandas", "pyarrow", "scipy"})
     versions = {
         _DISTRIBUTIONS.get(name, (name,))[0]: version for name in names if (version := installed(name))
@@ -82,7 +83,7 @@ def environment(libraries: Iterable[str]) -> dict[str, str]:
 
 @functools.cache
 def installed(name: str) -> str | None:
-    """Imports nothing. A build's own suffix, such as ``+cpu``, is left off."""
+    """Returns the library's version without importing it. A build's suffix, such as ``+cpu``, is left off."""
     for distribution in _DISTRIBUTIONS.get(name, (name,)):
         with contextlib.suppress(metadata.PackageNotFoundError):
             return metadata.version(distribution).partition("+")[0]
@@ -90,7 +91,7 @@ def installed(name: str) -> str | None:
 
 
 def difference(versions: Versions, whose: str) -> str | None:
-    """A sentence on those that are installed here in another version. ``whose`` is its beginning."""
+    """Returns a sentence that begins with ``whose`` and names the libraries that have another version here."""
     other = [name for name, version in versions.items() if installed(name) not in (None, version)]
     theirs = ", ".join(f"{_DISTRIBUTIONS.get(name, (name,))[0]} {versions[name]}" for name in other)
     ours = ", ".join(str(installed(name)) for name in other)
@@ -99,7 +100,7 @@ def difference(versions: Versions, whose: str) -> str | None:
 
 @contextlib.contextmanager
 def suspecting(cause: str | None) -> Iterator[None]:
-    """Adds the likely ``cause``, if there is one, to our error from the block."""
+    """Adds the likely ``cause``, if there is one, to the message of any error of ours from the block."""
     try:
         yield
     except ScoringError as error:

@@ -1,4 +1,7 @@
-"""From whatever the user passed as ``model`` to a package: what a kind of model offers, and who asks it."""
+"""Turning whatever the user passed as ``model`` into a ``Package``: an object, a path, a URI or a ``zs.Model``.
+
+The ``Opener`` asks each ``ModelKind`` in turn. The kinds themselves are in ``kinds/``.
+"""
 
 from __future__ import annotations
 
@@ -19,11 +22,10 @@ from ..core.errors import ConfigError, concerning, did_you_mean
 from ..processing import chain
 from ..storage.remote import explained, location_of, scheme_of, without_secrets
 from .base import Package, Recipe, Traits
-from .digests import amended
 from .files import check_content, only_model_file, visible_entries, weights_beside
 from .long_text import with_long_text
 from .options import Model
-from .pickling.content import content_digest
+from .pickling.content import amended, content_digest
 
 T = TypeVar("T")
 
@@ -31,51 +33,54 @@ _NO_OPTIONS = Model(None)
 
 
 class ModelKind:
-    """Overrides what applies to it, and answers None for what is not its own. It imports its library only then."""
+    """One kind of model, such as ONNX. A subclass overrides the methods that apply to it.
+
+    Each method returns None for a model of another kind, and imports its library only for a model of its own.
+    """
 
     suffixes: tuple[str, ...] = ()
-    """Of its files, so that one can be found in a folder."""
+    """The suffixes of this kind's files, by which one is found in a folder."""
     uri_prefixes: tuple[str, ...] = ()
 
     def holds_model(self, path: Path) -> bool:
-        """For a file whose name does not say. Asked only in a folder where no file has any kind's ``suffixes``."""
+        """Looks inside a file. This is asked only in a folder where no file has any kind's ``suffixes``."""
         return False
 
     def open_object(self, model: Any, opener: Opener) -> Recipe | Package | None:
         return None
 
     def open_file(self, path: Path, opener: Opener) -> Recipe | None:
-        """A bare model in one file."""
+        """Opens a bare model in one file."""
         return None
 
     def open_path(self, path: Path, opener: Opener) -> Package | None:
-        """A folder, or a file that describes a model. Either may bring steps and a signature."""
+        """Opens a folder, or a file that describes a model. Either may bring steps and a signature."""
         return None
 
     def open_uri(self, uri: str, opener: Opener) -> Package:
         raise NotImplementedError
 
     def pinned_uri(self, uri: str) -> str | None:
-        """A URI that will always stand for the model that ``uri`` stands for now, if the kind has such."""
+        """Returns a URI that will always name the model that ``uri`` names now, such as a version for an alias."""
         return None
 
     def save(self, package: Package, folder: Path) -> dict[str, Any] | None:
-        """Writes the recipe, and returns the manifest's ``model`` entry. What no kind saves is pickled."""
+        """Writes the recipe, and returns the manifest's ``model`` entry. A recipe that no kind saves is pickled."""
         return None
 
     def read(self, entry: dict[str, Any], folder: Path, opener: Opener) -> Recipe | None:
-        """The reverse of ``save``, for what is more than one file."""
+        """Reads what ``save`` wrote. A kind that saves one file with ``write_model_file`` does not need this."""
         return None
 
 
 @dataclass(frozen=True)
 class Opener:
-    """Asks each kind in turn."""
+    """Opens a model with the first of ``kinds`` that knows it."""
 
     kinds: tuple[ModelKind, ...]
     trust: bool = False
     options: Model = _NO_OPTIONS
-    """Those around the model that is being opened. They are applied afterwards, but may decide how to open it."""
+    """The options of the ``zs.Model`` being opened. They are applied afterwards, but may decide how to open it."""
 
     @property
     def suffixes(self) -> tuple[str, ...]:
@@ -89,7 +94,8 @@ class Opener:
             return with_options(replace(self, options=options).open(model.source), options)
         if isinstance(model, type):
             raise ConfigError(f"the model is the class {model.__name__}; pass an instance of it")
-        if hasattr(model, "_as_package"):  # a Scorer, a composed model or a UDF, which stand above this layer
+        # A Scorer, a composed model and our UDFs have this method. This layer cannot import their classes.
+        if hasattr(model, "_as_package"):
             return model._as_package()
         if isinstance(model, str | os.PathLike):
             return self._open_location(os.fspath(fetch(model) if self.is_remote(model) else model))
@@ -110,7 +116,7 @@ class Opener:
         return by_name or [path for path in files if any(kind.holds_model(path) for kind in self.kinds)]
 
     def is_remote(self, location: object) -> bool:
-        """Whether it is on a filesystem other than this machine's."""
+        """Whether the location is on a remote filesystem. A kind's own URI, such as ``hf://``, is not."""
         own = (scheme_of(prefix) for kind in self.kinds for prefix in kind.uri_prefixes)
         return scheme_of(location) not in (None, "file", *own)
 
@@ -129,11 +135,8 @@ class Opener:
     def _open_path(self, path: Path) -> Package:
         if package := first_answer(kind.open_path(path, self) for kind in self.kinds):
             return package
-        return Package(
-            self.open_file(
-                only_model_file(path, self.suffixes, self.model_files(path)) if path.is_dir() else path
-            )
-        )
+        file = only_model_file(path, self.suffixes, self.model_files(path)) if path.is_dir() else path
+        return Package(self.open_file(file))
 
 
 def first_answer(answers: Iterable[T | None]) -> T | None:
@@ -141,7 +144,7 @@ def first_answer(answers: Iterable[T | None]) -> T | None:
 
 
 def fetch(uri: Any) -> Path:
-    """A local copy of a remote model, in a folder of its own that is removed when the process ends."""
+    """Downloads a remote model into a folder of its own, which is removed when the process ends."""
     with explained("read", uri):
         if not (remote := location_of(uri)).exists():
             raise ConfigError(f"cannot open the model {without_secrets(uri)}: it does not exist")
@@ -176,34 +179,32 @@ def _no_model(model: Any) -> ConfigError:
             "the model is a state dict: weights without their architecture. Build the module, call "
             "module.load_state_dict(weights), and pass the module"
         )
-    hint = (
-        '; to call a method of it, pass zs.Model(model, method="predict")'
-        if hasattr(model, "predict")
-        else ""
-    )
+    hint = '; to call a method of it, pass zs.Model(model, method="predict")'
     return ConfigError(
         "the model must be a torch module, a fitted estimator, a function over NumPy batches or a path, "
-        f"got {type(model).__name__}{hint}"
+        f"got {type(model).__name__}{hint if hasattr(model, 'predict') else ''}"
     )
 
 
 def with_options(package: Package, options: Model) -> Package:
+    """Applies the options of a ``zs.Model`` to the model that it wraps."""
     if options.task not in (None, package.task):
         raise ConfigError(
             f"task={options.task!r} is for a Hugging Face name or folder; a saved model keeps its own task"
         )
     recipe: Any = package.recipe
     traits = Traits.of_all([package.traits, Traits(options.deterministic, options.costly)])
-    options = replace(options, costly=False, deterministic=True)  # They change no answer.
+    options = replace(options, costly=False, deterministic=True)  # These two do not count for the version.
     if (call := replace(options, task=None, output_type=None, long_text=None)).given():
         if not hasattr(recipe, "with_options"):
             call.refuse_all_but(f"this kind of model ({type(recipe).__name__})")
         recipe = recipe.with_options(call)
     version = package.version
-    if version and options.given():  # The same name must not stand for other answers.
+    if version and options.given():  # One version must not stand for two sets of answers.
         version = amended(version, content_digest(options.given()))
     package = replace(package, recipe=recipe, version=version, traits=traits)
-    package = with_long_text(package, options.long_text) if options.long_text else package
+    if options.long_text:
+        package = with_long_text(package, options.long_text)
     package = replace(package, output_type=options.output_type or package.output_type)
     is_table_now = options.takes == "table" and not table_in(package.inputs)
     return replace(package, inputs=None, samples=[]) if is_table_now else package
@@ -212,13 +213,13 @@ def with_options(package: Package, options: Model) -> Package:
 def with_steps(
     package: Package, format: str | Codec = "auto", preprocess: Any = None, postprocess: Any = None
 ) -> Package:
-    """With those of a Scorer's arguments that were given."""
+    """Replaces the package's format and steps with those of a Scorer's arguments that were given."""
     changes: dict[str, Any] = {} if format == "auto" else {"format": format}
     for name, steps in (("preprocess", preprocess), ("postprocess", postprocess)):
         if steps is not None:
             if not all(map(callable, steps if isinstance(steps, list | tuple) else [steps])):
                 raise ConfigError(f"{name} must be a function over a batch, or a list of them, got {steps!r}")
             changes[name] = chain(steps)
-    if preprocess is not None:  # what the package's rows held was up to its own step
+    if preprocess is not None:  # The old signature and samples described the input of the old step.
         changes |= {"inputs": None, "samples": [], "rows": (), "name_orders": ()}
     return replace(package, **changes)

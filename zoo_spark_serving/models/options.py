@@ -1,4 +1,4 @@
-"""``zs.Model``: any model, with options for how it is called."""
+"""``zs.Model``, which wraps any model with options, and the helpers with which each kind of model applies them."""
 
 from __future__ import annotations
 
@@ -11,10 +11,9 @@ from typing import Any
 
 from ..core.columns.ddl import parse_ddl
 from ..core.errors import ConfigError, concerning, did_you_mean
-from .binding import parameters_in, takes_any_keyword
+from .calling import parameters_in, takes_any_keyword
 
 LONG_TEXT = ("error", "cut", "chunk")
-TRAITS = ("costly", "deterministic")
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,14 +46,14 @@ class Model:
     deterministic: bool = True
 
     def __post_init__(self) -> None:
-        if hasattr(self.output_type, "simpleString"):  # one of Spark's own types
+        if hasattr(self.output_type, "simpleString"):  # It is one of pyspark's DataTypes.
             object.__setattr__(self, "output_type", self.output_type.simpleString())  # type: ignore[union-attr]
         for name in ("method", "task", "output_type"):
             value = getattr(self, name)
             self._require(name, value is None or (isinstance(value, str) and bool(value)), "a string")
         self._require("takes", self.takes in ("auto", "table"), "'auto' or 'table'")
         self._require("long_text", self.long_text in (None, *LONG_TEXT), "'error', 'cut' or 'chunk'")
-        for name in TRAITS:
+        for name in ("costly", "deterministic"):
             self._require(name, isinstance(getattr(self, name), bool), "True or False")
         is_keywords = isinstance(self.params, Mapping) and all(isinstance(key, str) for key in self.params)
         self._require("params", self.params is None or is_keywords, "a dict of keyword arguments")
@@ -64,7 +63,7 @@ class Model:
                 parse_ddl(self.output_type)
 
     def given(self) -> dict[str, Any]:
-        """The options that are not at their defaults."""
+        """Returns the options that are not at their defaults."""
         return {
             each.name: value
             for each in fields(self)[1:]
@@ -72,17 +71,16 @@ class Model:
         }
 
     def as_json(self) -> dict[str, Any] | None:
-        """None where ``params`` hold more than plain data."""
+        """Returns the ``given`` options, or None if JSON cannot hold their ``params``."""
         with contextlib.suppress(TypeError, ValueError):
             return self.given() if json.loads(json.dumps(self.given())) == self.given() else None
         return None
 
     def over(self, method: str | None, params: Mapping[str, Any] | None) -> Model:
-        """On top of the options that a model already has. Another method does not inherit their ``params``."""
+        """Lays these options over a model's own. If they name another method, the model's ``params`` are dropped."""
         inherited = params if self.method in (None, method) else None
-        return replace(
-            self, method=self.method or method, params={**(inherited or {}), **(self.params or {})}
-        )
+        merged = {**(inherited or {}), **(self.params or {})}
+        return replace(self, method=self.method or method, params=merged)
 
     def refuse_all_but(self, what: str, *honoured: str) -> None:
         for name in self.given().keys() - set(honoured):
@@ -94,7 +92,7 @@ class Model:
 
 
 def check_call(owner: Any, method: str, params: Mapping[str, Any]) -> None:
-    """That the method exists and takes these keywords, so that a mistake is not blamed on every row."""
+    """Checks on the driver that the method exists and takes these keywords. Otherwise every row would fail."""
     name = getattr(owner, "__name__", type(owner).__name__)
     if method.startswith("_") or not callable(getattr(owner, method, None)):
         known = (each for each in dir(type(owner)) if not each.startswith("_") and _has_method(owner, each))
@@ -113,24 +111,26 @@ def check_params(function: Callable[..., Any], params: Mapping[str, Any], name: 
 def with_params(
     function: Callable[..., Any], params: Mapping[str, Any], call: Any = None
 ) -> Callable[..., Any]:
-    """Its signature shows only the parameters that are left for the inputs. ``call`` is run in its place."""
+    """Returns the function with ``params`` filled in, and a signature that shows only the parameters that are left.
 
-    def bound(*args: Any, **kwargs: Any) -> Any:
-        # By name, since a parameter that ``params`` fills may stand before an input.
-        named = dict(zip(left, args, strict=False)) if skips_one else {}
-        return (function if call is None else call)(*args[len(named) :], **named, **kwargs, **params)
-
+    If ``call`` is given, it runs in place of ``function``, as a torch module does in place of its ``forward``.
+    """
     parameters = parameters_in(function)
     kept = [parameter for parameter in parameters if parameter.name not in params]
-    left = [parameter.name for parameter in kept if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
-    skips_one = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD][
-        : len(left)
-    ] != left
+    positional = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+    left = [name for name in positional if name not in params]
+    # If ``params`` fills a parameter that stands before an input, the inputs must be passed by name.
+    by_name = left if positional[: len(left)] != left else []
+
+    def bound(*args: Any, **kwargs: Any) -> Any:
+        named = dict(zip(by_name, args, strict=False))
+        return (function if call is None else call)(*args[len(named) :], **named, **kwargs, **params)
+
     if parameters:
         bound.__signature__ = inspect.Signature(kept)  # type: ignore[attr-defined]
     return bound
 
 
 def _has_method(owner: Any, name: str) -> bool:
-    """Without running any property."""
+    """This takes care not to run a property."""
     return not isinstance(inspect.getattr_static(owner, name, None), property) and hasattr(owner, name)

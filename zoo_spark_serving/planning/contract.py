@@ -18,7 +18,7 @@ from ..core.errors import ConfigError, InputError, ModelError
 from ..core.names import Order, match_names
 from ..core.tensors import STRING, Specs, Tensors, TensorSpec
 from ..models.base import Package
-from ..models.binding import input_names_for
+from ..models.calling import input_names_for
 from ..models.loaded import LoadedModel
 from ..models.outages import suppress_refusals
 from ..reading.columns import ONE_COLUMN, InputColumns

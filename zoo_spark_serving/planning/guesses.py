@@ -16,7 +16,7 @@ from ..codecs.base import Request
 from ..core.errors import DecodeError, InputError
 from ..core.tensors import BYTES, STRING, Limits, SparseTensor, Specs, Tensor, Tensors, TensorSpec, dtype_of
 from ..models.base import ModelInfo
-from ..models.binding import input_names_for
+from ..models.calling import input_names_for
 from ..models.outages import suppress_refusals
 from ..reading.blocks import MEMORY_BUDGET
 from ..reading.casts import cast_tensor

@@ -13,7 +13,7 @@ from ..core.columns.table import TableSpec
 from ..core.tensors import Specs, Tensors
 from ..models.base import ModelInfo, Package, Placement, Recipe
 from ..models.loaded import LoadedModel
-from ..models.pickling.pickled import Pickled
+from ..models.pickling import Pickled
 from ..scoring.dry_run import DryRun
 from ..scoring.plan import Plan, Steps
 from ..scoring.settings import Settings

@@ -29,7 +29,7 @@ from ..core.errors import (
 from ..core.names import name_set
 from ..core.tensors import STRING, Limits, Specs, Tensors, TensorSpec, as_batch_of_one, show_specs
 from ..models.base import ModelInfo
-from ..models.binding import input_names_for
+from ..models.calling import input_names_for
 from ..models.outages import is_connection_failure, suppress_refusals
 from ..reading.binder import Binder
 from ..reading.blocks import MEMORY_BUDGET, Block, Failures

@@ -7,9 +7,8 @@ from typing import Any
 from ..codecs.base import Codec
 from ..core.errors import ConfigError
 from ..models.base import Package, Recipe
-from ..models.digests import UNPICKLABLE, amended, short_digest
-from ..models.pickling.content import content_digest
-from ..models.pickling.pickled import Pickled
+from ..models.pickling import Pickled
+from ..models.pickling.content import UNPICKLABLE, amended, content_digest, short_digest
 
 
 def overrides_among(

@@ -15,11 +15,10 @@ from ..core.errors import ContractError, InputError, describe
 from ..core.stages import doing
 from ..core.tensors import SparseTensor, Specs, Tensors, as_batch_of_one
 from ..models.base import Answer, ModelInfo, Step
-from ..models.binding import input_names_for
 from ..models.blame import blaming_content, is_out_of_memory, raise_if_fatal
+from ..models.calling import ListReader, input_names_for
 from ..models.loaded import Batch, LoadedModel
 from ..models.outages import patiently
-from ..models.outputs import ListReader
 from ..processing.steps import run_preprocess
 from ..reading.blocks import Block, regroup
 from ..reading.casts import cast_tensor

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pyarrow as pa
 
-from ..models.digests import UNPICKLABLE, is_digest
+from ..models.pickling.content import UNPICKLABLE, is_digest
 from ..reading.blocks import Failures
 from ..reading.columns import Column
 from .plan import ERROR_TYPE

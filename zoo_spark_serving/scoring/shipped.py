@@ -20,7 +20,7 @@ from ..models.blame import is_out_of_memory, raise_if_fatal
 from ..models.libraries import difference, environment, refuse_misreading, suspecting
 from ..models.loaded import LoadedModel, failing_the_job, load_model
 from ..models.outages import is_connection_failure
-from ..models.pickling.pickled import Pickled, map_file, unpickle
+from ..models.pickling import Pickled, map_file, unpickle
 from ..sandbox.channel import PickleHandle
 from .cache import Cache
 from .calls import ModelCall, score_sample

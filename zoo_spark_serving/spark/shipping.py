@@ -12,9 +12,9 @@ from typing import Any
 
 from pyspark.sql import SparkSession
 
-from ..models.pickling.pickled import Pickled
+from ..models.pickling import Pickled
 from ..sandbox.channel import PickleHandle
-from ..storage.scratch import ScratchFolder
+from ..storage.local_folders import ScratchFolder
 from .session import is_connect
 
 LARGEST_BROADCAST = 128 * 2**20

@@ -16,8 +16,7 @@ from pyspark.errors import AnalysisException, IllegalArgumentException
 from pyspark.sql import DataFrame, DataFrameReader, SparkSession
 
 from ..core.errors import ConfigError
-from ..storage.hadoop import HadoopLocation
-from ..storage.lookup_errors import is_forbidden, is_missing
+from ..storage.hadoop import HadoopLocation, is_forbidden, is_missing
 from ..storage.remote import without_secrets
 from .session import is_connect
 

@@ -1,1 +1,1 @@
-"""Files on any filesystem: this machine's, Hadoop's where a JVM runs, and pyarrow's elsewhere."""
+"""Files on any filesystem: this machine's disk, Hadoop's where a JVM runs, and pyarrow's elsewhere."""

@@ -1,4 +1,7 @@
-"""Any filesystem that Spark reads, with the session's connectors and credentials. Only the driver has these."""
+"""Paths on any filesystem that Spark can read, through the session's Hadoop connectors and credentials.
+
+It needs the JVM, so it works only on the driver, and not under Spark Connect.
+"""
 
 from __future__ import annotations
 
@@ -13,23 +16,43 @@ from typing import Any
 
 import psutil
 
+from ..core.text import decode_text
 from .base import RemoteLocation
-from .lookup_errors import is_missing
 
 MARKERS = ("_SUCCESS", "_started_", "_committed_", "_metadata", "_common_metadata")
-"""How the names begin that Hadoop, Databricks and Parquet write beside the rows."""
+"""Hadoop, Databricks and Parquet write files that hold no rows into a data folder. Their names begin like this."""
 WITHOUT_CHECKSUMS = {
     "fs.file.impl": "org.apache.hadoop.fs.RawLocalFileSystem",
     "fs.file.impl.disable.cache": "true",
 }
-"""A reader's options. Hadoop's usual local filesystem cannot open a name with a colon, for its ``.crc`` file."""
+"""Options for a Spark reader. Without them, Hadoop fails to name the ``.crc`` file of a local file with a colon."""
 _RENAME_FOLDERS_AT_ONCE = ("file", "hdfs", "viewfs", "webhdfs", "swebhdfs")
-"""Object stores copy a folder file by file."""
+"""The schemes on which renaming a folder is atomic. Object stores copy a folder file by file instead."""
+
+
+# The class of a Java error says why a path could not be looked up. Its text differs from store to store, and an outage
+# that was mistaken for "no such folder" would give wrong rows.
+_MISSING = {
+    "java.io.FileNotFoundException",
+    "java.nio.file.NoSuchFileException",
+    "org.apache.hadoop.fs.ParentNotDirectoryException",
+    "org.apache.hadoop.fs.PathNotFoundException",
+}
+_FORBIDDEN = {
+    "java.lang.SecurityException",
+    "java.nio.file.AccessDeniedException",
+    "org.apache.hadoop.fs.PathAccessDeniedException",
+    "org.apache.hadoop.fs.PathPermissionException",
+    "org.apache.hadoop.security.AccessControlException",
+}
 
 
 class HadoopLocation(RemoteLocation):
-    """Local files are listed and changed through the operating system, since Hadoop does not say why it failed
-    there, and turns a rename that fails into a copy."""
+    """A file or folder, as Hadoop sees it.
+
+    Local files are listed and changed through the operating system instead. For those, Hadoop does not say why a
+    call failed, and it turns a rename that fails into a copy.
+    """
 
     def __init__(self, spark: Any, path: Any) -> None:
         """``path`` is text or a Java URI. Without a scheme it is on the cluster's default filesystem."""
@@ -40,7 +63,7 @@ class HadoopLocation(RemoteLocation):
         self.path = self._hadoop.fs.Path(f"./{path}" if has_colon else path)
         filesystem = self.path.getFileSystem(self._conf)
         self.is_local = filesystem.getUri().getScheme() == "file"
-        # The local filesystem would leave .crc files about, and then reject a file that a user edits.
+        # Hadoop's usual local filesystem writes .crc files, and then rejects a file that a user has edited.
         self.filesystem = filesystem.getRawFileSystem() if self.is_local else filesystem
 
     def __truediv__(self, name: str) -> HadoopLocation:
@@ -64,7 +87,7 @@ class HadoopLocation(RemoteLocation):
 
     @property
     def is_fixed(self) -> bool:
-        """A local folder whose contents alone can be changed: a mount point, or one in a read-only folder."""
+        """Whether this is a local folder that cannot be renamed: a mount point, or one inside a read-only folder."""
         if not self.is_local or not os.path.isdir(path := os.path.realpath(self.local_path)):
             return False
         return _mount_point_of(path) == path or not os.access(os.path.dirname(path), os.W_OK)
@@ -78,11 +101,11 @@ class HadoopLocation(RemoteLocation):
         return self._child(self.path.getParent(), name)
 
     def qualified(self) -> HadoopLocation:
-        """With its scheme and its full path."""
+        """Returns this location with its scheme and its absolute path."""
         return self._at(self.filesystem.makeQualified(self.path))
 
     def resolved(self) -> HadoopLocation:
-        """Qualified, and with local links followed."""
+        """Returns the ``qualified`` location, with local symbolic links followed."""
         full = self.qualified()
         if not self.is_local:
             return full
@@ -98,7 +121,7 @@ class HadoopLocation(RemoteLocation):
         return list(self.entries())
 
     def entries(self) -> dict[str, bool]:
-        """The ``names``, each with whether it is a folder."""
+        """Returns the ``names``, each with whether it is a folder."""
         try:
             if self.is_local:
                 with os.scandir(self.local_path) as found:
@@ -106,14 +129,14 @@ class HadoopLocation(RemoteLocation):
             listed = self.filesystem.listStatus(self.path)
         except NotADirectoryError:
             return {self.name: False} if self.exists() else {}
-        except Exception as error:
+        except Exception as error:  # py4j raises one class for every Java error.
             if is_missing(error):
                 return {}
             raise
         return {status.getPath().getName(): status.isDirectory() for status in listed}
 
     def files(self, enters: Callable[[str], bool] = bool) -> list[tuple[str, ...]]:
-        """The files here and in the subfolders that it ``enters``, each as the names that lead to it."""
+        """Lists the files at any depth, each as the parts of its relative path. ``enters`` picks subfolders by name."""
         found: list[tuple[str, ...]] = []
         for name, is_folder in self.entries().items():
             if not is_folder:
@@ -129,7 +152,7 @@ class HadoopLocation(RemoteLocation):
             raise OSError(f"could not make the folder {self}")
 
     def write(self, content: bytes) -> None:
-        """In place, unlike ``create``."""
+        """Writes the file in place. Unlike with ``create``, a reader may see half of it."""
         if self.is_local:
             Path(self.local_path).parent.mkdir(parents=True, exist_ok=True)
             Path(self.local_path).write_bytes(content)
@@ -138,7 +161,7 @@ class HadoopLocation(RemoteLocation):
             stream.write(bytearray(content))
 
     def fingerprint(self) -> tuple[Any, ...]:
-        """Changes when any file at or under this path does."""
+        """Returns a value that changes when any file at or under this path does."""
         status = self.filesystem.getFileStatus(self.path)
         if status.isDirectory():
             return tuple((name, (self / name).fingerprint()) for name in sorted(self.names()))
@@ -146,10 +169,11 @@ class HadoopLocation(RemoteLocation):
 
     def read_text(self) -> str:
         with contextlib.closing(self.filesystem.open(self.path)) as stream:
-            return bytes(self._spark._jvm.org.apache.commons.io.IOUtils.toByteArray(stream)).decode()
+            content = bytes(self._spark._jvm.org.apache.commons.io.IOUtils.toByteArray(stream))
+        return decode_text(content, str(self))
 
     def create(self, content: bytes, followed_by: Iterable[HadoopLocation] = ()) -> None:
-        """A new file, which appears whole or not at all."""
+        """Writes a new file that appears whole or not at all. The files in ``followed_by`` are appended to it."""
         partial = self.beside(f"{self.name}.partial")
         with contextlib.closing(self.filesystem.create(partial.path, True)) as stream:
             stream.write(bytearray(content))
@@ -164,7 +188,7 @@ class HadoopLocation(RemoteLocation):
             return
         if not self.filesystem.rename(self.path, target.path):
             raise OSError(f"could not move {self} to {target}")
-        # Hadoop moves into a folder that exists, as mv does.
+        # If the target is a folder that exists, Hadoop has moved this path into it, as mv does. That is undone.
         if target.is_folder() and (nested := target / self.name).exists():
             self.filesystem.rename(nested.path, self.path)
             raise FileExistsError(f"another writer made the folder {target} first")
@@ -190,14 +214,15 @@ class HadoopLocation(RemoteLocation):
             shutil.rmtree(path) if os.path.isdir(path) and not os.path.islink(path) else os.unlink(path)
 
     def delete_if_empty(self) -> None:
-        with contextlib.suppress(Exception):  # The filesystem refuses a folder that holds anything.
+        # Each filesystem has its own error for a folder that is not empty.
+        with contextlib.suppress(Exception):
             os.rmdir(self.local_path) if self.is_local else self.filesystem.delete(self.path, False)
 
     def _on_this_machine(self, local: Path) -> HadoopLocation:
         return HadoopLocation(self._spark, f"file:{local.absolute()}")
 
     def _child(self, folder: Any, name: str) -> HadoopLocation:
-        """Built from parts, so that a colon in the name is not read as a scheme."""
+        """The path is built from parts, so that Hadoop does not read a colon in the name as a scheme."""
         return self._at(self._hadoop.fs.Path(folder, self._hadoop.fs.Path(None, None, f"./{name}")))
 
     def _at(self, path: Any) -> HadoopLocation:
@@ -207,6 +232,39 @@ class HadoopLocation(RemoteLocation):
 
 
 def _mount_point_of(path: str) -> str:
-    """Only the table of mounts shows a folder that is bound to another place on the same disk."""
+    """``os.path.ismount`` misses a bind mount from the same disk, so the table of mounts is read too."""
     mounts, real = {each.mountpoint for each in psutil.disk_partitions(all=True)}, Path(path).resolve()
     return next(str(each) for each in (real, *real.parents) if str(each) in mounts or os.path.ismount(each))
+
+
+def is_missing(error: Exception) -> bool:
+    """Whether the error says that the path does not exist."""
+    known = FileNotFoundError, NotADirectoryError
+    return isinstance(error, known) or not _MISSING.isdisjoint(_java_classes(error))
+
+
+def is_forbidden(error: Exception) -> bool:
+    """Whether the error says that the job has no permission to look at the path."""
+    return (
+        isinstance(error, PermissionError)
+        or not _FORBIDDEN.isdisjoint(_java_classes(error))
+        or _http_status(getattr(error, "java_exception", None)) == 403
+    )
+
+
+def _java_classes(error: Exception) -> list[str]:
+    """Lists a Java error's class and its superclasses. Spark Connect gives only the class, before the message."""
+    if (thrown := getattr(error, "java_exception", None)) is None:
+        return re.findall(r"^\(([\w.$]+)\) ", str(error))
+    names, kind = [], thrown.getClass()
+    while kind is not None:
+        names.append(kind.getName())
+        kind = kind.getSuperclass()
+    return names
+
+
+def _http_status(thrown: Any) -> int | None:
+    """Some connectors raise one class for every answer of their store, with the HTTP status as a field."""
+    while thrown is not None and "getStatusCode" not in dir(thrown):
+        thrown = thrown.getCause()
+    return None if thrown is None else thrown.getStatusCode()

@@ -1,4 +1,8 @@
-"""From a URI to its filesystem, and errors that give no password away."""
+"""Reaching a URI such as ``s3a://bucket/model``, with errors that give no password away.
+
+A process with a Spark session and a JVM goes through Hadoop. Any other, such as a worker, goes through ``pyarrow.fs``,
+which is imported only then because it is slow to import.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +10,8 @@ import contextlib
 import re
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from ..core.errors import ConfigError, ScoringError, describe
@@ -16,7 +22,7 @@ _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):/")
 
 
 def scheme_of(uri: object) -> str | None:
-    """In lower case. A Windows drive is none."""
+    """Returns the URI's scheme in lower case, or None for a plain path. A Windows drive letter is no scheme."""
     found = _SCHEME.match(uri) if isinstance(uri, str) else None
     return found[1].lower() if found else None
 
@@ -25,8 +31,6 @@ def location_of(uri: str) -> RemoteLocation:
     uri = uri.rstrip("/")
     if (session := _session_with_jvm()) is not None:
         return HadoopLocation(session, uri)
-    from .arrow import ArrowLocation
-
     try:
         return ArrowLocation.of(uri)
     except (OSError, ValueError) as error:
@@ -34,7 +38,7 @@ def location_of(uri: str) -> RemoteLocation:
 
 
 def _session_with_jvm() -> Any:
-    """Whoever has a session has imported pyspark, and nobody else should pay for it."""
+    """This does not import pyspark, which is slow. A process that has a session has imported it already."""
     sessions = getattr(sys.modules.get("pyspark.sql"), "SparkSession", None)
     # The active session is per thread, and a stream looks for new versions on another one.
     session = sessions and (sessions.getActiveSession() or sessions._instantiatedSession)
@@ -43,17 +47,94 @@ def _session_with_jvm() -> Any:
 
 @contextlib.contextmanager
 def explained(verb: str, uri: str, caught: type[Exception] = Exception) -> Iterator[None]:
-    """A filesystem's failure as one line."""
+    """Turns a filesystem's error into a one-line ``ConfigError`` that begins "cannot VERB URI"."""
     try:
         yield
     except ScoringError:
         raise
     except caught as error:
-        cause = getattr(error, "java_exception", None)  # Its own text is a whole Java stack trace.
+        # The text of py4j's own error is a whole Java stack trace.
+        cause = getattr(error, "java_exception", None)
         reason = describe(ScoringError(cause.toString()) if cause is not None else error)
         raise ConfigError(f"cannot {verb} {without_secrets(uri)}: {without_secrets(reason)}") from None
 
 
 def without_secrets(text: str) -> str:
-    """Without the password or signed query that a URI can carry."""
+    """Removes the password and the signed query from any URI in the text."""
     return re.sub(r"(:/\S*?)\?\S+", r"\1?...", re.sub(r"(?<=://)[^\s/@:]+:[^\s@]+@", "...@", text))
+
+
+@dataclass(frozen=True)
+class ArrowLocation(RemoteLocation):
+    """A file or folder on one of pyarrow's filesystems."""
+
+    filesystem: Any
+    path: str
+
+    @classmethod
+    def of(cls, uri: str) -> ArrowLocation:
+        scheme, _, rest = uri.partition(":")
+        return cls(*_arrow_fs().FileSystem.from_uri(f"{'s3' if scheme in ('s3a', 's3n') else scheme}:{rest}"))
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    def beside(self, name: str) -> ArrowLocation:
+        return ArrowLocation(self.filesystem, f"{self.path.rpartition('/')[0]}/{name}")
+
+    def exists(self) -> bool:
+        return self.filesystem.get_file_info(self.path).type != _arrow_fs().FileType.NotFound
+
+    def names(self) -> list[str]:
+        if self.filesystem.get_file_info(self.path).is_file:
+            return [self.name]
+        listed = self.filesystem.get_file_info(_arrow_fs().FileSelector(self.path, allow_not_found=True))
+        return [info.base_name for info in listed]
+
+    def download(self, local: Path) -> None:
+        for name in [""] if self.filesystem.get_file_info(self.path).is_file else self._files():
+            if ".." in Path(name).parts or Path(name).is_absolute():  # An object's key can be any text.
+                raise OSError(f"the folder lists {name!r}, which lies outside it")
+            (local / name).parent.mkdir(parents=True, exist_ok=True)
+            source = f"{self.path}/{name}".rstrip("/")
+            _copy_file(self.filesystem, source, _arrow_fs().LocalFileSystem(), str(local / name))
+
+    def upload(self, local: Path) -> None:
+        for file in filter(Path.is_file, local.rglob("*")):
+            target = self._new_file(file.relative_to(local).as_posix())
+            _copy_file(_arrow_fs().LocalFileSystem(), str(file), self.filesystem, target)
+
+    def rename(self, target: ArrowLocation, last: str = "") -> None:
+        try:
+            self.filesystem.move(self.path, target.path)
+        except (OSError, NotImplementedError):  # An object store can move files, but not folders.
+            if target.exists():
+                raise
+            for name in sorted(self._files(), key=lambda name: name == last):
+                self.filesystem.move(f"{self.path}/{name}", target._new_file(name))
+            self.delete()
+
+    def delete(self) -> None:
+        if self.exists():
+            self.filesystem.delete_dir(self.path)
+
+    def _files(self) -> list[str]:
+        found = self.filesystem.get_file_info(_arrow_fs().FileSelector(self.path, recursive=True))
+        return [info.path[len(self.path) + 1 :] for info in found if info.is_file]
+
+    def _new_file(self, name: str) -> str:
+        """Makes the folder for a file under this location, and returns the file's path."""
+        path = f"{self.path}/{name}"
+        self.filesystem.create_dir(path.rpartition("/")[0])
+        return path
+
+
+def _copy_file(origin: Any, source: str, destination: Any, target: str) -> None:
+    _arrow_fs().copy_files(source, target, source_filesystem=origin, destination_filesystem=destination)
+
+
+def _arrow_fs() -> Any:
+    import pyarrow.fs
+
+    return pyarrow.fs

@@ -22,8 +22,7 @@ import tenacity
 from py4j.protocol import Py4JJavaError
 
 from ...core.errors import ConfigError
-from ...storage.hadoop import HadoopLocation
-from ...storage.lookup_errors import is_missing
+from ...storage.hadoop import HadoopLocation, is_missing
 from ..progress import repeating
 
 log = logging.getLogger(__name__)

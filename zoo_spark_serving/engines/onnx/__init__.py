@@ -21,7 +21,7 @@ from ...checks.probes import resized, values_up_to
 from ...core.errors import require
 from ...models.base import Recipe
 from ...models.kinds.openvino import OpenVinoModel, has_bf16, openvino
-from ...storage.cache import digest_of, remembered
+from ...storage.local_folders import digest_of, remembered
 from ..base import Trials, Verified, cpu_features
 from ..comparing import TOLERANCE, Comparison, EnginePair, deviation, measure
 from .guarded import LARGEST_ORDINARY, GuardedOnnx, ValueRange

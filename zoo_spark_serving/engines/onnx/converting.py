@@ -20,7 +20,7 @@ from torch.utils._sympy.printers import PythonPrinter
 from ...core.errors import describe, require
 from ...core.tensors import Tensors
 from ...models.base import Recipe
-from ...models.binding import input_names_for
+from ...models.calling import input_names_for
 from ...models.kinds.onnx import OnnxModel
 from ...models.kinds.torch.exporting import (
     Exportable,
@@ -32,8 +32,8 @@ from ...models.kinds.torch.exporting import (
 from ...models.kinds.torch.files import ExportedModel, read_program
 from ...models.kinds.torch.module import TorchModule
 from ...models.kinds.torch.programs import FlatProgram, input_sizes, size_tests
-from ...models.pickling.pickled import Pickled
-from ...storage.cache import digest_of, remembered
+from ...models.pickling import Pickled
+from ...storage.local_folders import digest_of, remembered
 from .guarded import GuardedOnnx
 from .self_checking import SelfChecking
 

@@ -15,11 +15,11 @@ import numpy as np
 from ...core.tensors import Tensors
 from ...models.base import ModelInfo, Placement, Predict
 from ...models.blame import is_out_of_memory
+from ...models.calling import map_leaves
 from ...models.kinds.onnx import OnnxModel
 from ...models.kinds.openvino import OpenVinoModel
 from ...models.loaded import failing_the_job, load_model
-from ...models.outputs import map_leaves
-from ...models.pickling.pickled import unpickle
+from ...models.pickling import unpickle
 from ..comparing import HandedBack, is_finite
 
 LARGEST_ORDINARY = 2.0**50

@@ -17,7 +17,7 @@ import numpy as np
 
 from ...core.errors import require
 from ...models.kinds.onnx import OnnxModel
-from ...storage.cache import digest_of, remembered
+from ...storage.local_folders import digest_of, remembered
 from ..base import cpu_features
 from .guarded import GuardedOnnx, ValueRange, row_sizes
 

@@ -4,7 +4,7 @@ A new kind is a file here and an entry in ``KINDS``: see docs/development.md.
 """
 
 from ..opening import ModelKind
-from ..saved.folder import SavedFolderKind
+from ..saved import SavedFolderKind
 from .djl import DjlKind
 from .function import CallableKind, FunctionKind
 from .huggingface import HuggingFaceKind

@@ -23,10 +23,9 @@ from ...core.errors import ConfigError, require_trust, reraised
 from ...core.text import decode_text
 from ...processing import CenterCrop, Normalize, PadToSquare, Resize, Softmax, TopK, chain
 from ..base import Package, Step
-from ..files import folder_marked_by, inside, only_model_file
+from ..files import BundledCode, folder_marked_by, inside, only_model_file
 from ..opening import ModelKind, Opener
 from ..pickling import with_own_code
-from ..pickling.bundled import BundledCode
 from .onnx import OnnxKind
 from .torch import TorchKind
 

@@ -16,7 +16,7 @@ from ...core.columns.table import TableSpec
 from ...core.errors import InputError
 from ...core.tensors import show_shape
 from ..base import ModelInfo, Placement, Predict, Recipe
-from ..binding import caller, fitted_columns, parameters_of
+from ..calling import caller, fitted_columns, parameters_of
 from ..loaded import refuse_gpu
 from ..opening import ModelKind, Opener
 from ..options import Model, check_call, check_params, with_params

@@ -29,14 +29,12 @@ from ...core.columns.writing import without_pandas
 from ...core.errors import ConfigError, ScoringError, did_you_mean, require, require_trust, reraised
 from ...core.tensors import BYTES, STRING, Tensors, TensorSpec
 from ..base import ModelInfo, Package, Placement, Predict
-from ..binding import info_from_batched
-from ..files import inside
+from ..calling import info_from_batched
+from ..files import BundledCode, inside
 from ..loaded import LoadedModel, refuse_gpu
 from ..opening import ModelKind, Opener
 from ..options import Model
-from ..pickling import with_own_code
-from ..pickling.bundled import BundledCode
-from ..pickling.classes import own_classes
+from ..pickling import own_classes, with_own_code
 from .tabular.columns import categories_of
 from .tabular.estimator import Estimator, describe_estimator
 from .tabular.frameworks import FRAMEWORKS, limit_threads, with_xgboost_checked

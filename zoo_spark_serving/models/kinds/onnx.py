@@ -17,11 +17,11 @@ from ...core.errors import ConfigError, InputError, ModelError, require, reraise
 from ...core.names import match_names
 from ...core.tensors import STRING, SparseTensor, Tensors, TensorSpec
 from ..base import ModelInfo, Package, Placement, Predict
-from ..binding import info_from_batched
+from ..calling import info_from_batched
 from ..files import inside
 from ..loaded import LoadedModel
 from ..opening import ModelKind, Opener
-from ..saved.parts import write_model_file
+from ..saved import write_model_file
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _BAD_INDICES = "zs_indices_out_of_range"

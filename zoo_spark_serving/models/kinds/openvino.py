@@ -22,9 +22,9 @@ import numpy as np
 from ...core.errors import ConfigError, InputError, ModelError, require, reraised
 from ...core.tensors import Tensors, TensorSpec
 from ..base import ModelInfo, Package, Placement, Predict
-from ..binding import info_from_batched
+from ..calling import info_from_batched
 from ..opening import ModelKind, Opener
-from ..saved.parts import write_model_file
+from ..saved import write_model_file
 from .onnx import graph_inputs
 
 _INT32 = np.iinfo(np.int32)

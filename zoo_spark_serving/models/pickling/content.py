@@ -1,20 +1,23 @@
-"""The digest behind ``model_version``: of all that a pickle would hold, except what cannot change an answer.
+"""The digest behind ``model_version``. It covers all that a pickle would hold, except what cannot change an answer.
 
-A pickle's own bytes will not do. They hold line numbers, file names and docstrings, list a set in another order in
-each process, and show which equal strings are one object. So this walks through a value as pickle does, and hashes
-what it finds. It notes where it meets what is plainly a secret, and leaves that out.
+Hashing a pickle's own bytes would not do. They hold line numbers, file names and docstrings, list a set in another
+order in each process, and show which equal strings are one object. So this file walks through a value as pickle
+does, and hashes what it finds. It leaves out what is plainly a secret, and notes where that was.
 
-A class of ours can say what counts in it, with a method ``_version_parts``.
+A class of ours can say which of its parts count, with a method ``_version_parts``. Any change to what is hashed
+here gives models new versions, and makes every keyed job score all its rows again.
 """
 
 from __future__ import annotations
 
 import enum
 import functools
+import hashlib
 import inspect
 import logging
 import marshal
 import pickle
+import re
 import sys
 import types
 from collections.abc import Generator, Iterable
@@ -25,33 +28,39 @@ import cloudpickle
 import numpy as np
 from xxhash import xxh3_128, xxh3_128_digest
 
-from ...core.secret.recognising import is_secrets_name, masked
-from . import bytecode, reducers
+from ...core.secret import is_secrets_name, masked
+from . import own_code
+
+UNPICKLABLE = "unpicklable"
+"""The version of a model that cannot be pickled, and so runs only in this process."""
 
 Parts = Iterable[tuple[str, Any]]
-"""What a value is made of. Each part has the name that it is kept under, if any."""
+"""The parts of a value, each with the name that it is kept under, or "". A name only helps to find secrets."""
 
 _PACKAGE = __name__.partition(".")[0]
+_DIGEST = re.compile(r"(?!\d{12})[0-9a-f]{12}")
 _SCALARS = {type(None), bool, int, float, complex, str}
 _CODE = (types.FunctionType, type, types.ModuleType)
 _MADE_AT_RUN_TIME = 1 << 9
-"""CPython's flag for a heap type."""
+"""CPython's flag for a heap type. A class without it is compiled into Python or an extension."""
 _MANY = 64
+"""A list, tuple or dict with more entries than this is hashed in one piece if it holds only scalars, for speed."""
 _LONGEST_KEY = 4096
+"""A ``bytes`` value that is longer than this is not searched for secrets."""
 _IGNORED_NAMES = {
-    # Where the code was written.
+    # These say where the code was written.
     "__module__", "__name__", "__qualname__", "__firstlineno__", "__classdict__",
-    # What Python and pydantic work out from the rest, some of it on first use.
+    # Python and pydantic work these out from the rest, some of them on first use.
     "__dict__", "__weakref__", "__slotnames__", "__static_attributes__", "__annotations_cache__", "_abc_impl",
     "_value2member_map_", "__pydantic_core_schema__", "__pydantic_validator__", "__pydantic_serializer__",
     "__pydantic_parent_namespace__", "__pydantic_setattr_handlers__", "__signature__",
-    # A memory address, which scikit-learn's text vectorisers note.
+    # scikit-learn's text vectorisers keep a memory address here.
     "_stop_words_id",
 }  # fmt: skip
 
 
 def _without_counters(tree: Any) -> Any:
-    """A tree of neighbours counts its queries, in four of the numbers among its state."""
+    """scikit-learn's neighbour trees count their queries, in four of the numbers in their state."""
     state = tree.__getstate__()
     return state[:7] + state[11:]
 
@@ -59,24 +68,41 @@ def _without_counters(tree: Any) -> Any:
 _LASTING_STATE = {
     "sklearn.neighbors._kd_tree.KDTree": _without_counters,
     "sklearn.neighbors._ball_tree.BallTree": _without_counters,
-    "xgboost.core.Booster": lambda booster: booster.save_raw("ubj"),  # without the settings of its training
+    "xgboost.core.Booster": lambda booster: booster.save_raw("ubj"),  # This leaves out the training settings.
 }
-"""For the libraries' objects whose pickles hold more than their answers depend on."""
+"""The pickles of these classes hold more than their answers depend on. Each function returns what counts."""
 
 
 @dataclass(frozen=True)
 class PlainSecret:
+    """A key or password that was found written out inside a value."""
+
     path: tuple[str, ...]
     """The names of the variables, attributes and keys that lead to it."""
     holder: bytes
-    """The text that it is in."""
+    """The whole text in which the secret was found."""
 
     def __repr__(self) -> str:
         return repr(".".join(self.path))
 
 
+def short_digest(hexdigest: str) -> str:
+    """Picks twelve characters that are not all digits, so that a name such as 202601311200 is never a digest."""
+    return match[0] if (match := _DIGEST.search(hexdigest)) else "a" + hexdigest[:11]
+
+
+def is_digest(version: str | None) -> bool:
+    return bool(_DIGEST.fullmatch(version or ""))
+
+
+def amended(version: str, change: str) -> str:
+    """Returns the version of a model after a change, whose digest is ``change``. A named version stays in front."""
+    both = short_digest(hashlib.sha256(f"{version} {change}".encode()).hexdigest())
+    return both if is_digest(version) else f"{version}+{both}"
+
+
 def content_digest(value: Any) -> str:
-    """``value`` must be one that can be pickled."""
+    """Returns the digest of a value, which must be one that can be pickled."""
     walk = _Walk()
     digest = walk.digest(value)
     assert digest is not None, "what can be pickled can be walked"
@@ -95,17 +121,20 @@ class _UnpicklableError(Exception):
 
 
 class _Walk:
+    """One pass through a value. The digest of each part is a hash of the digests of its own parts."""
+
     def __init__(self) -> None:
         self.secrets: list[PlainSecret] = []
         self.docstrings: list[bytes] = []
         self.reads_docstrings = False
         self._path: list[str] = []
         self._seen: dict[int, tuple[bytes, Any]] = {}
-        """By id: what stands for a value that is met again, and the value, so that its id is not used anew."""
+        """By id, the digest to use when a value is met again. The value is kept so that its id is not reused."""
         self._objects = 0
+        """The number of objects met so far whose identity counts. One that is met again is hashed as its number."""
 
     def digest(self, value: Any) -> bytes | None:
-        """None if it cannot be pickled. The stack is our own, since a value may nest deeper than calls can."""
+        """Returns None if the value cannot be pickled. It keeps its own stack, to get past Python's recursion limit."""
         stack, result = [self._visit("", value)], None
         while stack:
             try:
@@ -131,9 +160,8 @@ class _Walk:
         try:
             for label, part in self._parts(value):
                 digest = yield label, part
-                if digest is None and isinstance(
-                    value, _CODE
-                ):  # such as a lock in a module that is sent by name
+                # Code may refer to something like a lock, if its module is sent by name. Only the type counts then.
+                if digest is None and isinstance(value, _CODE):
                     digest = yield label, type(part)
                 if digest is None:
                     raise _UnpicklableError
@@ -151,30 +179,31 @@ class _Walk:
         return len(self._seen), self._objects, len(self.docstrings)
 
     def _forget_since(self, mark: tuple[int, int, int]) -> None:
+        """Undoes the notes taken since ``_mark`` was called, so that they do not affect later digests."""
         seen, self._objects, docstrings = mark
         del self.docstrings[docstrings:]
         while len(self._seen) > seen:
             self._seen.popitem()
 
     def _leaf(self, name: str, value: Any) -> bytes | None:
-        """The content of a value that has no parts to visit."""
+        """Returns the bytes to hash for a value that has no parts to visit, and None for any other."""
         kind = type(value)
         if kind is str:
             return _encoded(self._without_secrets(name, value))
         if kind in _SCALARS:
             return _encoded(value)
         if kind is bytes and len(value) <= _LONGEST_KEY:
+            # Latin-1 maps each byte to one character, so that bytes of any kind can be searched for secrets.
             return b"bytes " + _encoded(self._without_secrets(name, value.decode("latin-1")))
         if kind in (bytes, bytearray, memoryview, pickle.PickleBuffer):
             view = memoryview(value)
             return b"buffer " + xxh3_128_digest(view if view.c_contiguous else view.tobytes())
         if kind in (list, tuple, dict) and len(value) > _MANY and _is_flat_data(value):
             return _encoded(value)
-        if issubclass(
-            kind, (logging.Logger, TypeVar)
-        ):  # They are named after their module or get a random id.
+        # A logger is named after its module, and a TypeVar gets a random id. Neither changes an answer.
+        if issubclass(kind, (logging.Logger, TypeVar)):
             return b"logger or type variable"
-        if issubclass(kind, (*_CODE, reducers.CACHED_FUNCTION)) and (known_as := _installed_name(value)):
+        if issubclass(kind, (*_CODE, own_code.CACHED_FUNCTION)) and (known_as := _installed_name(value)):
             return b"installed " + known_as.encode()
         return None
 
@@ -203,6 +232,7 @@ class _Walk:
             yield from self._object_parts(value)
 
     def _in_order(self, members: Any) -> list[Any]:
+        """Sorts a set's members in a way that is the same in every process."""
         if set(map(type, members)) <= _SCALARS:
             return sorted(members, key=_encoded)
 
@@ -218,7 +248,7 @@ class _Walk:
         kind = type(value)
         if kind is property:
             yield from _unnamed([value.fget, value.fset, value.fdel])
-        elif kind is functools.cached_property or kind is reducers.CACHED_FUNCTION:
+        elif kind is functools.cached_property or kind is own_code.CACHED_FUNCTION:
             yield "", value.func if kind is functools.cached_property else value.__wrapped__
         elif issubclass(kind, enum.Enum):
             yield from _unnamed([value._name_, value._value_])
@@ -231,7 +261,7 @@ class _Walk:
 
     def _reduced_parts(self, value: Any) -> Parts:
         reduced = _reduced(value)
-        if isinstance(reduced, str):  # a global of its module
+        if isinstance(reduced, str):  # pickle stores this object as a name in its module.
             yield from _unnamed([getattr(value, "__module__", None), reduced])
             return
         make, arguments, state, items, entries = (*reduced, None, None, None)[:5]
@@ -266,17 +296,17 @@ class _Walk:
         by_name = zip(reversed(code.co_varnames[: code.co_argcount]), reversed(defaults), strict=False)
         for variables in (
             dict(by_name) | (function.__kwdefaults__ or {}),
-            bytecode.closure_of(function),
-            bytecode.globals_of(function),
+            own_code.closure_of(function),
+            own_code.globals_of(function),
             vars(function),
             _annotations_of(function),
-            {repr(statement): module for statement, module in reducers.imports_of(function).items()},
+            {repr(statement): module for statement, module in own_code.imports_of(function).items()},
         ):
             yield "", len(variables)
             yield from self._variables(sorted(variables.items()))
 
     def _bytecode_parts(self, code: types.CodeType) -> Parts:
-        instructions, handlers, docstrings = bytecode.disassembly_of(code)
+        instructions, handlers, docstrings = own_code.disassembly_of(code)
         for docstring in docstrings:
             self._note_docstring(docstring)
         self.reads_docstrings |= any(each.operand in ("__doc__", "getdoc") for each in instructions)
@@ -286,7 +316,7 @@ class _Walk:
         parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
         steps = [each.operation if each.is_constant else tuple(each) for each in instructions]
         yield "", memoryview(_encoded([code.co_name, counts, parameters, takes_more, kind, steps, handlers]))
-        names = bytecode.names_of_constants(instructions)
+        names = own_code.names_of_constants(instructions)
         yield from (
             (names.get(at, ""), each.operand) for at, each in enumerate(instructions) if each.is_constant
         )
@@ -305,7 +335,7 @@ class _Walk:
 
 
 def _has_identity(kind: type) -> bool:
-    """The user's code may tell two of its own objects apart by ``is``. A library's count by their content alone."""
+    """The user's code may tell two of its own objects apart with ``is``. A library's objects count by content alone."""
     return kind is object or (kind.__eq__ is object.__eq__ and _installed_name(kind) is None)
 
 
@@ -320,13 +350,14 @@ def _unnamed(parts: Iterable[Any]) -> Parts:
 
 def _entries(entries: Iterable[tuple[Any, Any]]) -> Parts:
     for key, value in entries:
-        is_a_word = type(key) is str and isinstance(value, int | np.integer)  # as in a vocabulary
+        # A word in a vocabulary may look like a secret, and must still count. As a buffer it is not searched.
+        is_a_word = type(key) is str and isinstance(value, int | np.integer)
         yield "", memoryview(_encoded(key)) if is_a_word else key
         yield key if type(key) is str else "", value
 
 
 def _is_flat_data(container: Any) -> bool:
-    """Whether it holds only scalars and no secret, so that it can be hashed in one piece."""
+    """Whether a container holds only scalars and no secret, so that it can be hashed in one piece."""
     keys, values = (container, container.values()) if type(container) is dict else ((), container)
     kinds = set(map(type, values))
     if not kinds | set(map(type, keys)) <= _SCALARS:
@@ -339,7 +370,7 @@ def _is_flat_data(container: Any) -> bool:
 
 def _array_parts(array: np.ndarray) -> Parts:
     yield "", (array.shape, array.dtype.names or repr(array.dtype))
-    if array.dtype.names:  # Field by field, since the padding between them holds whatever was in memory.
+    if array.dtype.names:  # The fields are hashed one by one, since the padding between them is random.
         yield from _unnamed(array[name] for name in array.dtype.names)
     elif array.dtype.hasobject:
         yield "", array.ravel().tolist()
@@ -350,28 +381,28 @@ def _array_parts(array: np.ndarray) -> Parts:
 def _reduced(value: Any) -> Any:
     try:
         if type(value).__module__ == "torch.storage":
-            return reducers.reduce_storage(value)
+            return own_code.reduce_storage(value)
         reduce = cloudpickle.Pickler.dispatch_table.get(type(value))
         return reduce(value) if reduce else value.__reduce_ex__(5)
-    except Exception as error:
+    except Exception as error:  # An object's own ``__reduce__`` can raise anything.
         raise _UnpicklableError from error
 
 
 def _annotations_of(function: types.FunctionType) -> dict[str, Any]:
     try:
         return function.__annotations__
-    except NameError:  # From 3.14 on they are worked out when asked for, and may name what is not imported.
+    except NameError:  # From Python 3.14 they are evaluated here, and may name what is not imported.
         return {}
 
 
 def _installed_name(code: Any) -> str | None:
-    """What pickle calls a module, class or function that the workers import. None if its code is sent along."""
+    """Returns the name of a module, class or function that workers import, or None if its code is sent along."""
     is_module = isinstance(code, types.ModuleType)
     home = str(code.__name__ if is_module else code.__module__)
     if isinstance(code, type) and not code.__flags__ & _MADE_AT_RUN_TIME:
         return f"{home}.{code.__qualname__}"
     found: Any = sys.modules.get(home)
-    if found is None or reducers.is_sent_by_value(found):
+    if found is None or own_code.is_sent_by_value(found):
         return None
     for name in () if is_module else code.__qualname__.split("."):
         found = getattr(found, name, None)
@@ -379,5 +410,5 @@ def _installed_name(code: Any) -> str | None:
         return None
     if is_module:
         return home
-    # Our own classes may move to other modules without a new version for every model.
+    # Our own module names are left out, so that moving a class does not change the version of every model.
     return f"{_PACKAGE if home.startswith(f'{_PACKAGE}.') else home}.{code.__qualname__}"

@@ -49,16 +49,21 @@ _MOVED = {
     "processing.per_image": "processing.images",
     "models.mlflow_model": "models.kinds.mlflow",
     "models.onnx_model": "models.kinds.onnx",
-    "models.own_code.reducers": "models.pickling.reducers",
+    "models.own_code.reducers": "models.pickling.own_code",
+    "models.pickling.reducers": "models.pickling.own_code",
+    "composition.deferred": "composition.member",
+    "composition.per_key": "composition.routers",
+    "composition.split": "composition.routers",
+    "secret": "core.secret",
     "models.torch_files": "models.kinds.torch.files",
     "models.torch_module": "models.kinds.torch.module",
 }
 _RENAMED = {
     ("models.pickling", "_untyped_storage"): (
-        "zoo_spark_serving.models.pickling.reducers",
+        "zoo_spark_serving.models.pickling.own_code",
         "untyped_storage",
     ),
-    ("models.pickling", "_typed_storage"): ("zoo_spark_serving.models.pickling.reducers", "typed_storage"),
+    ("models.pickling", "_typed_storage"): ("zoo_spark_serving.models.pickling.own_code", "typed_storage"),
     ("models.base", "Versioned"): ("zoo_spark_serving.models.base", "Answer"),
     ("models.kinds.huggingface.copies", "_SortedSet"): ("builtins", "set"),
 }

@@ -23,7 +23,7 @@ from ...core.errors import ModelError
 from ...core.tensors import Specs, Tensors
 from ...models.base import ModelInfo, Placement
 from ...models.outages import is_connection_failure
-from ...models.pickling.pickled import Pickled
+from ...models.pickling import Pickled
 from ...reading.blocks import Block
 from ...reading.columns import ONE_COLUMN, Column, holds_payloads, payloads_of, spread_positions, unpack
 from ...reading.values import is_envelope, is_payload, read_value

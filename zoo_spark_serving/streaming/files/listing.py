@@ -12,8 +12,7 @@ from typing import NamedTuple
 
 from py4j.protocol import Py4JJavaError
 
-from ...storage.hadoop import HadoopLocation
-from ...storage.lookup_errors import is_missing
+from ...storage.hadoop import HadoopLocation, is_missing
 
 SINK_LOG = "_spark_metadata"
 """The folder in which a Spark stream lists the files that it has written."""

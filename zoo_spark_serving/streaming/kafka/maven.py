@@ -12,7 +12,7 @@ from xml.sax.saxutils import quoteattr
 
 from ...core.errors import ConfigError
 from ...spark.java import find_java
-from ...storage.cache import cache_folder
+from ...storage.local_folders import cache_folder
 
 log = logging.getLogger(__name__)
 

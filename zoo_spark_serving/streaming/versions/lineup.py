@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from ...storage.scratch import ScratchFolder
+from ...storage.local_folders import ScratchFolder
 from .vetting import Vetted
 
 ANSWERS_THAT_PROVE, MISSES_THAT_CONDEMN = 10, 20

@@ -10,7 +10,7 @@ from typing import Any
 from ...core.errors import ConfigError
 from ...models.options import Model
 from ...models.outages import without_waiting
-from ...models.pickling.pickled import Pickled, unpickle
+from ...models.pickling import Pickled, unpickle
 from ...planning.dry_run.supervised import FIRST_CALL_GRACE
 from ...sandbox.channel import ProcessEnded
 from ...sandbox.client import Sandbox

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ...core.errors import ConfigError, NoSignatureError, describe
 from ...storage.hadoop import HadoopLocation
-from ...storage.scratch import ScratchFolder
+from ...storage.local_folders import ScratchFolder
 from ..checkpoint import Checkpoint
 from .folder import ModelVersions, fingerprint_of
 from .lineup import Version, VersionCopy

@@ -15,7 +15,7 @@ from tests.models.kinds.huggingface import tiny_tasks as tiny
 from tests.models.kinds.huggingface.tiny_tasks import PROMPTS, assert_same
 from tests.models.packaging import encoded, picture, predictions
 from zoo_spark_serving.composition.member import opener
-from zoo_spark_serving.models.pickling.pickled import Pickled, unpickle
+from zoo_spark_serving.models.pickling import Pickled, unpickle
 
 VERSIONS = """
 import sys, transformers, sentence_transformers, zoo_spark_serving as zs

@@ -19,8 +19,8 @@ from ....core.text import decode_text
 from ...base import Package, Recipe
 from ...files import first_bytes
 from ...opening import ModelKind, Opener
-from ...pickling.classes import own_classes
-from ...saved.parts import write_model_file
+from ...pickling import own_classes
+from ...saved import write_model_file
 from .columns import has_text_or_date_columns
 from .estimator import Estimator
 from .frameworks import check_xgboost_model, is_estimator, native_file_name, with_xgboost_checked

@@ -18,7 +18,7 @@ from typing import Any
 
 from ...base import Recipe
 from ...libraries import misreads_later_models, refuse_misreading
-from ...pickling.classes import CODE_LOCK
+from ...pickling import CODE_LOCK
 
 BOOSTING_FRAMEWORKS = ("xgboost", "lightgbm", "catboost")
 FRAMEWORKS = ("sklearn", *BOOSTING_FRAMEWORKS)

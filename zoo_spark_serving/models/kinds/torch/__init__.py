@@ -17,7 +17,7 @@ from ....core.errors import ConfigError, describe, require_torch
 from ...base import Package, Recipe
 from ...files import WEIGHTS, refuse_foreign
 from ...opening import ModelKind, Opener
-from ...saved.parts import write_model_file, write_pickle
+from ...saved import write_model_file, write_pickle
 
 
 class TorchKind(ModelKind):

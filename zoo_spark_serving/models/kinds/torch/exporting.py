@@ -26,7 +26,7 @@ from ....core.tensors import BYTES, STRING, SparseTensor, Specs, Tensors, show_s
 from ....processing.saving import is_built_in
 from ....processing.steps import parts_of
 from ...base import ModelInfo, Package, Placement, Predict
-from ...binding import caller, input_names_for
+from ...calling import caller, input_names_for
 from ...outages import suppress_refusals
 from ...samples import preprocessed, row_specs
 from .files import open_torch_file, quiet_torch

@@ -17,9 +17,8 @@ from torch.utils import _pytree
 from ....checks.probes import resized
 from ....core.tensors import SparseTensor, Specs, Tensor, Tensors, TensorSpec
 from ...base import ModelInfo, Placement, Predict, Recipe
-from ...binding import caller, parameters_of, takes_any_keyword
+from ...calling import ListReader, caller, map_leaves, parameters_of, takes_any_keyword, tidied
 from ...options import Model, check_call, with_params
-from ...outputs import LengthWatcher, map_leaves, tidied
 from ...pickling import refusal, with_own_code
 
 _WRONG_DEVICE = (
@@ -176,7 +175,7 @@ def torch_predict(
     if device.type != "cpu":
         module = moved(module, device)
     call, to_bfloat16 = caller(module.forward, info), float_dtype_of(module) == torch.bfloat16
-    lists, redirect = LengthWatcher(), _RedirectCuda(device)
+    lists, redirect = ListReader(), _RedirectCuda(device)
 
     def run(batch: Tensors) -> Any:
         with mode():

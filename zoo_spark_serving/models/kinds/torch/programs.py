@@ -18,7 +18,7 @@ from torch.utils import _pytree
 from ....core.errors import ConfigError
 from ....core.tensors import TensorSpec
 from ...base import ModelInfo
-from ...binding import info_from_batched
+from ...calling import info_from_batched
 from .module import numpy_name
 
 _SWEPT_SIZES = 2048

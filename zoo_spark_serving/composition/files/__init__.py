@@ -1,1 +1,0 @@
-"""Composed models in files and saved folders."""
