@@ -18,8 +18,7 @@ from .models.base import Package
 from .models.opening import with_steps
 from .models.saved import save_folder
 from .planning import local, stored
-from .planning.planner import Planner
-from .planning.versions import overrides_among
+from .planning.planner import Planner, overrides_among
 from .scoring.settings import Settings
 from .spark.surroundings import surroundings
 

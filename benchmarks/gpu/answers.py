@@ -19,7 +19,7 @@ from torch.jit._script import script  # recent releases do not re-export it
 import zoo_spark_serving as zs
 from zoo_spark_serving.devices.placement import place
 from zoo_spark_serving.devices.sharing import shared_as
-from zoo_spark_serving.reading.columns import ONE_COLUMN
+from zoo_spark_serving.reading.base import ONE_COLUMN
 from zoo_spark_serving.sandbox.client import SandboxPool
 from zoo_spark_serving.sandbox.launch import Executor
 from zoo_spark_serving.sandbox.surroundings import Surroundings

@@ -15,8 +15,8 @@ from zoo_spark_serving import codecs
 from zoo_spark_serving.codecs.base import DecodeOptions
 from zoo_spark_serving.codecs.templates import ByteRows, learn_template
 from zoo_spark_serving.codecs.templates import json as json_template
-from zoo_spark_serving.reading.blocks import Failures
-from zoo_spark_serving.reading.conform import Fitter
+from zoo_spark_serving.reading.base import Failures
+from zoo_spark_serving.reading.fit import Fitter
 from zoo_spark_serving.reading.payloads import PayloadReader
 
 CASES = [

@@ -25,7 +25,7 @@ from xgboost import XGBRegressor
 import zoo_spark_serving as zs
 from zoo_spark_serving.checks.comparing import gaps
 from zoo_spark_serving.models import blame
-from zoo_spark_serving.planning.dry_run import checking
+from zoo_spark_serving.planning import checking
 from zoo_spark_serving.scoring.audit import Audit
 
 KNOWN = pd.DataFrame({"pay": [10.0, 50, 90, 30], "age": [20.0, 30, 60, 45]})

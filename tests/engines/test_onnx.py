@@ -12,7 +12,7 @@ import zoo_spark_serving as zs
 from tests.formulas import Formula, assert_as_torch
 from zoo_spark_serving.engines.onnx import guarded as guarded_onnx
 from zoo_spark_serving.planning import planner
-from zoo_spark_serving.planning.dry_run.trials import trials_for
+from zoo_spark_serving.planning.checking import trials_for
 
 TABLE = torch.arange(24.0).reshape(8, 3)
 USUAL = [1.0, 2.0, 3.0, 0.5]

@@ -17,7 +17,7 @@ from zoo_spark_serving.engines.onnx import converting, guarded
 from zoo_spark_serving.models.base import Placement
 from zoo_spark_serving.models.kinds.openvino import has_bf16, openvino
 from zoo_spark_serving.planning.first_rows import FirstRows
-from zoo_spark_serving.reading.columns import ONE_COLUMN
+from zoo_spark_serving.reading.base import ONE_COLUMN
 from zoo_spark_serving.scorer import planner_of
 from zoo_spark_serving.storage import local_folders
 

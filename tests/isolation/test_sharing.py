@@ -15,7 +15,7 @@ from tests.isolation import deadly
 from tests.isolation.deadly import INPUTS, expected, outcomes, rows
 from zoo_spark_serving.devices.sharing import shared_as
 from zoo_spark_serving.models.base import Placement
-from zoo_spark_serving.reading.columns import ONE_COLUMN
+from zoo_spark_serving.reading.base import ONE_COLUMN
 from zoo_spark_serving.sandbox.client import SandboxPool
 from zoo_spark_serving.sandbox.launch import Executor
 from zoo_spark_serving.sandbox.surroundings import Surroundings

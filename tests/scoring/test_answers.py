@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import zoo_spark_serving as zs
 from zoo_spark_serving.core.tally import STAGES, Tally, too_many_bad_rows
 from zoo_spark_serving.models.base import Answer, ModelInfo, Placement
-from zoo_spark_serving.reading.columns import InputColumns
+from zoo_spark_serving.reading.base import InputColumns
 from zoo_spark_serving.scorer import planner_of
 from zoo_spark_serving.scoring.pipeline import Pipeline
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
-from zoo_spark_serving.reading.blocks import Failures
+from zoo_spark_serving.reading.base import Failures
 from zoo_spark_serving.scoring.replies import default_answers
 from zoo_spark_serving.scoring.results import Results, Scored
 

@@ -16,7 +16,7 @@ from zoo_spark_serving.devices import placement
 from zoo_spark_serving.models.base import Placement
 from zoo_spark_serving.models.pickling import Pickled, map_file, unpickle
 from zoo_spark_serving.models.pickling.content import is_digest, short_digest
-from zoo_spark_serving.reading.columns import InputColumns
+from zoo_spark_serving.reading.base import InputColumns
 from zoo_spark_serving.scorer import planner_of
 from zoo_spark_serving.scoring.cache import Cache
 from zoo_spark_serving.scoring.pipeline import Pipeline

@@ -1,1 +1,1 @@
-"""Checking a model by comparing its answers: one comparer, one maker of probe inputs, and the checks built on them."""
+"""What the driver and the workers share for checking a model: inputs to try it on, and comparing its answers."""

@@ -1,7 +1,7 @@
-"""Watching for values that a fitted step has never seen, which it may pass over in silence.
+"""Counting the values that a fitted encoder has never seen, which it may ignore without an error.
 
-This is how a model shows what it was fitted on, behind any wrapper and any code of the user's. While a trial runs,
-scikit-learn's encoders and LightGBM are wrapped, and each counts what it does not know.
+The count tells the driver which dtype a model was fitted on, even behind wrappers and the user's own code. While a
+trial call runs, methods of scikit-learn's encoders and of LightGBM are replaced by ones that count first.
 """
 
 from __future__ import annotations
@@ -63,12 +63,10 @@ def _unknown_categories(encoder: Any, data: Any) -> Unknown:
         known, given = (pd.Series(each, dtype=each.dtype).tolist() for each in (categories, values))
         lookup = set(map(_comparable, known))
         unknown = [value for value in given if _comparable(value) not in lookup]
-        # "7" among "3.0" and "5.0" is not merely new, so that a made-up value can show how numbers were spelt.
-        misspelt = (
-            _count(_AS_AN_INTEGER, unknown)
-            if _count(_AS_A_FLOAT, known) and not _count(_AS_AN_INTEGER, known)
-            else 0
-        )
+        # An encoder that knows "3.0" and "5.0" was fitted on floats, so "7" counts twice. In that way even a
+        # made-up value, which the encoder knows in neither spelling, shows which spelling is right.
+        knows_only_floats = _count(_AS_A_FLOAT, known) and not _count(_AS_AN_INTEGER, known)
+        misspelt = _count(_AS_AN_INTEGER, unknown) if knows_only_floats else 0
         counts[position, repr(categories[:8])] = len(unknown) + misspelt
     return counts
 
@@ -78,7 +76,7 @@ def _count(pattern: re.Pattern[str], values: list[Any]) -> int:
 
 
 def _comparable(value: Any) -> Any:
-    """NaN equals nothing, so it is replaced. To an encoder, None is another value than NaN."""
+    """NaN equals nothing, so a marker stands in for it. None does not do, since an encoder tells it from NaN."""
     return _comparable if isinstance(value, float) and value != value else value
 
 

@@ -1,4 +1,4 @@
-"""Inputs on which to try a model: made-up ones, and variants of the job's own rows."""
+"""Inputs on which a model is only tried: made-up ones, and variants of the job's own rows."""
 
 from __future__ import annotations
 
@@ -11,16 +11,23 @@ from typing import Any, cast
 import numpy as np
 import pyarrow as pa
 
-from ..core.columns.cells import conformed
-from ..core.columns.reading import is_binary, is_list, is_number, is_text
-from ..core.columns.structs import is_vector
-from ..core.columns.table import TABLE, ColumnSpec, Table, TableSpec, is_missing, is_series, table_in
+from ..core.columns.reading import is_binary, is_list, is_number, is_text, is_vector
+from ..core.columns.table import (
+    TABLE,
+    ColumnSpec,
+    Table,
+    TableSpec,
+    conformed,
+    is_missing,
+    is_series,
+    table_in,
+)
 from ..core.columns.writing import nest
 from ..core.errors import InputError
 from ..core.tensors import BYTES, STRING, SparseTensor, Specs, Tensor, Tensors, TensorSpec, as_batch_of_one
-from .comparing import shortened
 
 USUAL_SIZE = 32
+"""The default length of a free axis in a made-up instance."""
 _WORDS = ("a", "good", "small", "example", "of", "the", "text")
 _USUAL_WIDTHS = (*range(2, 65), 100, 128, 256, 300, 384, 512, 768, 784, 1000, 1024, 1536, 2048)
 
@@ -28,9 +35,9 @@ _USUAL_WIDTHS = (*range(2, 65), 100, 128, 256, 300, 384, 512, 768, 784, 1000, 10
 def made_up(
     specs: Specs, size: int = USUAL_SIZE, seed: int = 0, step: int = 0, fill: int | None = None
 ) -> Tensors:
-    """One instance, random unless ``fill`` is 0 or 1.
+    """Makes up one instance. Its values are random, unless ``fill`` is 0 or 1.
 
-    Free axes have ``size`` entries, then ``step`` more each, and random texts have ``size`` words.
+    The first free axis has ``size`` entries, and each further one ``step`` more. A random text has ``size`` words.
     """
     random, instance = np.random.default_rng(seed), {}
     for name, spec in specs.items():
@@ -41,14 +48,14 @@ def made_up(
 
 
 def made_up_batch(specs: Specs, count: int, size: int, step: int) -> Tensors:
-    """Texts differ in length within a batch, so that padding is tried too."""
+    """Makes up ``count`` instances. Texts differ in length within the batch, so that padding is tried too."""
     is_text = all(spec.dtype in (STRING, BYTES) and not spec.shape for spec in specs.values())
     rows = [made_up(specs, max(size - row % 4 * is_text, 1), size + row, step) for row in range(count)]
     return {name: np.stack([np.asarray(row[name]) for row in rows]) for name in specs}
 
 
 def plain_batches(specs: Specs) -> Iterator[Tensors]:
-    """Batches of one. Ones come before zeros, which divide badly, and small free axes before those of images."""
+    """Batches of one instance, filled with ones and then with zeros, in growing sizes up to that of an image."""
     if table := table_in(specs):
         return iter([as_batch(made_up_table(table))])
     sizes = (8, 1, 64, 224) if any(None in spec.shape for spec in specs.values()) else (1,)
@@ -56,7 +63,7 @@ def plain_batches(specs: Specs) -> Iterator[Tensors]:
 
 
 def vectors_of_any_width(specs: Specs) -> Iterator[Tensors]:
-    """Instances for a function that takes one width and cannot say which."""
+    """Instances of many widths, for a function that takes only one width and cannot say which."""
     if all(len(spec.shape) <= 1 for spec in specs.values()) and any(None in s.shape for s in specs.values()):
         for width in _USUAL_WIDTHS:
             yield {
@@ -86,7 +93,7 @@ def _texts(spec: TensorSpec, shape: tuple[int, ...], text: str) -> np.ndarray:
 
 
 def made_up_table(spec: TableSpec) -> Table:
-    """One row."""
+    """Makes up a table of one row."""
     return Table({column.name: _made_up_cell(column) for column in spec.columns}, dict(spec.conversions))
 
 
@@ -120,28 +127,27 @@ def rows_of(batch: Tensors, positions: Any) -> Tensors:
 
 
 def resized(batch: Tensors, count: int) -> Tensors:
-    """Its first ``count`` rows, starting over where it has fewer."""
+    """The batch's first ``count`` rows. If it has fewer, they are repeated."""
     return rows_of(batch, np.arange(count) % len(next(iter(batch.values()))))
 
 
 def varied(row: Tensors, scale: float, seed: int = 0) -> Tensors:
-    """A batch of one with other values. Signs and the range of integers stay, so the model is likely to accept it."""
+    """Changes the values of a batch of one. Signs and the range of integers stay, so the model is likely to accept
+    it.
+    """
     random = np.random.default_rng(seed)
     return {name: _varied(tensor, scale, random) for name, tensor in row.items()}
 
 
 def _varied(tensor: Any, scale: float, random: np.random.Generator) -> Any:
     if isinstance(tensor, Table):
-        return tensor.replacing(
-            {name: _varied_cells(each, scale, random) for name, each in tensor.columns.items()}
-        )
+        columns = {name: _varied_cells(each, scale, random) for name, each in tensor.columns.items()}
+        return tensor.replacing(columns)
     if isinstance(tensor, SparseTensor):
         return SparseTensor(tensor.indices, _varied(tensor.values, scale, random), tensor.shape)
     if tensor.dtype == object:
-        longer = (
-            item + f" {scale}" * (9 if scale > 1 else 2) if isinstance(item, str) else item
-            for item in tensor.flat
-        )
+        suffix = f" {scale}" * (9 if scale > 1 else 2)
+        longer = (item + suffix if isinstance(item, str) else item for item in tensor.flat)
         return np.fromiter(longer, object, tensor.size).reshape(tensor.shape)
     factors = random.random(tensor.shape, np.float32)
     with np.errstate(all="ignore"):
@@ -161,16 +167,14 @@ def _varied_cells(cells: Any, scale: float, random: np.random.Generator) -> Any:
             return cells + days if is_series(cells) else pa.array(moved, type)
         if values.dtype.kind == "f" or (values.dtype.kind == "i" and scale > 1):
             values = values + 1 if values.dtype.kind == "i" else _varied(values, scale, random)
-            return (
-                cells.where(np.zeros(len(cells), bool), values)
-                if is_series(cells)
-                else pa.array(values, type)
-            )
+            if is_series(cells):
+                return cells.where(np.zeros(len(cells), bool), values)
+            return pa.array(values, type)
     return cells
 
 
 def with_null(table: Table, name: str, row: int) -> Table:
-    """With a missing value in one cell."""
+    """A copy of the table with a missing value in one cell."""
     cells, is_kept = table.columns[name], np.arange(len(table)) != row
     return table.replacing({name: cells.where(is_kept) if is_series(cells) else _kept(cells, is_kept)})
 
@@ -180,15 +184,15 @@ def _kept(cells: pa.Array, is_kept: np.ndarray) -> pa.Array:
 
 
 def without_nulls(cells: pa.Array) -> pa.Array:
-    """Each null has become one of the column's values."""
+    """Replaces each null by the column's first value."""
     if not 0 < cells.null_count < len(cells):
         return cells
     is_there = np.asarray(cells.is_valid())
     return cells.take(np.where(is_there, np.arange(len(cells)), is_there.argmax()))
 
 
-def most_telling_first(table: Table) -> Table:
-    """A row with a null for each column that has one, and then the others by a seeded lot."""
+def nulls_first(table: Table) -> Table:
+    """Shuffles the rows with a fixed seed, and moves to the front one row with a null for each column that has any."""
     order = np.random.default_rng(0).permutation(len(table))
     firsts = (np.flatnonzero(is_missing(cells)[order])[:1] for cells in table.columns.values())
     ahead = np.zeros(len(table), bool)
@@ -196,10 +200,10 @@ def most_telling_first(table: Table) -> Table:
     return table[order[np.argsort(~ahead, kind="stable")]]
 
 
-def sorted_out(
+def accepted_and_refused(
     accepts: Callable[[np.ndarray], bool], count: int, most_calls: int = 24
 ) -> tuple[np.ndarray, list[int]]:
-    """The rows that a model accepts and some that it refuses, as far as halving finds them in so many calls."""
+    """Halves the rows to find those that a model accepts, and some that it refuses. It stops at ``most_calls``."""
     pending, accepted, refused = [np.arange(count)], [np.arange(0)], []
     for _ in range(most_calls):
         if not pending:
@@ -211,22 +215,3 @@ def sorted_out(
         else:
             pending += [rows[len(rows) // 2 :], rows[: len(rows) // 2]]
     return np.concatenate(accepted), refused
-
-
-def shown_row(batch: Tensors, position: int) -> str:
-    """For an error message."""
-    row: dict[str, Any] = rows_of(batch, [position])
-    if isinstance(row.get(TABLE), Table):
-        return shortened(row[TABLE].to_pylist()[0], 250)
-    values = {name: getattr(tensor, "values", tensor).ravel()[:8].tolist() for name, tensor in row.items()}
-    return shortened(next(iter(values.values())) if len(values) == 1 else values)
-
-
-def values_up_to(size: float, like: np.ndarray) -> np.ndarray:
-    """Random numbers with the shape and dtype of ``like``. Floats have either sign, and integers are not negative."""
-    random = np.random.default_rng(0)
-    if like.dtype.kind == "f":
-        largest = min(size, float(np.finfo(like.dtype).max))
-        return np.asarray(random.uniform(-1, 1, like.shape) * largest, like.dtype)
-    largest = min(int(size), np.iinfo(like.dtype).max)
-    return random.integers(largest, size=like.shape, dtype=like.dtype, endpoint=True)

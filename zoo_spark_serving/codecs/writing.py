@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.columns.casting import cast_numbers
+from ..core.columns.reading import cast_numbers
 from ..core.errors import InputError
 from ..core.tensors import show_shape
 from .base import Answer

@@ -17,7 +17,7 @@ from ..models.base import Package, Recipe
 from ..models.opening import ModelKind, Opener
 from ..models.samples import model_samples, preprocessed, row_specs
 from ..models.saved import open_folder, read_pickle, write_folder, write_pickle
-from ..planning.search import with_float_dtype
+from ..planning.signature import with_float_dtype
 from ..processing.saving import is_built_in
 from ..processing.steps import parts_of
 from . import COMPOSITIONS

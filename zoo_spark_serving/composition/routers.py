@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from ..core.columns.cells import with_fitted_types
-from ..core.columns.table import Table, TableSpec
+from ..core.columns.table import Table, TableSpec, with_fitted_types
 from ..core.errors import ConfigError, InputError, ModelError, concerning, reraised
 from ..core.tensors import SparseTensor, Tensor
 from ..models.base import Answer, Placement

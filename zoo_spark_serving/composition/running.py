@@ -16,18 +16,17 @@ import numpy as np
 
 from ..codecs.base import Layout
 from ..core.columns.ddl import parse_ddl
-from ..core.columns.declared import as_declared
 from ..core.columns.frames import frame_of
 from ..core.columns.table import TABLE, Table, TableSpec, is_table
-from ..core.columns.writing import to_arrow
+from ..core.columns.writing import as_declared, to_arrow
 from ..core.errors import InputError, ModelError, OutageError, SpoiltProcessError, describe
 from ..core.tensors import Limits, SparseTensor, Specs, Tensor, Tensors, TensorSpec, dtype_of
 from ..models.base import Answer, Placement
 from ..models.blame import is_out_of_memory, raise_if_fatal
 from ..models.loaded import Batch, load_model
 from ..models.outages import suppress_refusals
-from ..reading.blocks import Block, Failures
-from ..reading.conform import Fitter
+from ..reading.base import Block, Failures
+from ..reading.fit import Fitter
 from ..scoring.calls import ModelCall, preprocessed
 from .answers import gather, output_difference, owned, take
 from .member import Member, label

@@ -14,8 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from ..core.columns.declared import as_declared
-from ..core.columns.writing import to_arrow
+from ..core.columns.writing import as_declared, to_arrow
 from ..core.errors import ConfigError, describe
 from ..models.base import SHADOW, Answer, Package, Placement, Step
 from ..models.blame import isolate

@@ -23,7 +23,7 @@ from ..models.blame import is_out_of_memory, raise_if_fatal
 from ..models.calling import ListReader
 from ..models.loaded import Batch
 from ..models.outages import suppress_refusals, without_waiting
-from ..reading.blocks import MEMORY_BUDGET, Block
+from ..reading.base import MEMORY_BUDGET, Block
 from ..sandbox.channel import Call, ProcessEnded, Tag
 from ..sandbox.client import Loaded, Sandbox
 from ..sandbox.server import Caller

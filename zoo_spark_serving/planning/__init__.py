@@ -1,1 +1,1 @@
-"""The driver's side: fixing the signature, trying the model, and making a plan."""
+"""What the driver decides before a job: the signature, the checks and the engine. Start with ``planner.py``."""

@@ -1,4 +1,4 @@
-"""What the planner gives the layers above it. All of it is frozen."""
+"""The frozen values that a ``Planner`` gives to the code that runs jobs."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from ..checks.reference import Reference
+from ..checks.comparing import Reference
 from ..core.columns.table import TableSpec
 from ..core.tensors import Specs, Tensors
 from ..models.base import ModelInfo, Package, Placement, Recipe
@@ -21,7 +21,7 @@ from ..scoring.settings import Settings
 
 @dataclass(frozen=True)
 class Setup:
-    """What a Scorer was made of."""
+    """A Scorer's arguments, with what its model says about itself."""
 
     package: Package
     info: ModelInfo
@@ -29,12 +29,12 @@ class Setup:
     declared_inputs: Specs | None
     allowed_root: str | None
     table: TableSpec | None
-    """For a model that takes a table."""
+    """The columns, if the model takes a table."""
     inputs: Specs | None
     example: Any
     """This and ``inputs`` are the Scorer's arguments, as they were given."""
     overrides: tuple[str, ...]
-    """The arguments that the package's own version does not stand for."""
+    """The names of the arguments that must go into ``model_version``, since the package's own version omits them."""
 
 
 @dataclass(frozen=True)
@@ -45,28 +45,25 @@ class Job:
     steps: Steps
     recipe: Recipe
     pickled: Callable[[], Pickled]
-    """The recipe as it is sent to the workers."""
+    """Gives the recipe as it is sent to the workers."""
     load: Callable[[Placement], LoadedModel]
-    """The recipe in this process, loaded once for each placement."""
+    """Loads the recipe in this process, once for each placement."""
     dry_run: DryRun
     instance: Tensors
     """A batch of one that ``dry_run`` is known to score."""
+    sample: Tensors | None
+    """The ``instance``, which a worker scores to tell a bad row from a bad machine. None for a costly model."""
     reference: Callable[[], Reference | None]
-    """The rows and answers that a worker must reproduce."""
-
-    @property
-    def sample(self) -> Tensors | None:
-        """The ``instance``, where a worker may score it to tell a bad row from a bad machine."""
-        return None if self.plan.traits.costly else self.instance
+    """Gives the rows and answers that a worker must reproduce."""
 
 
 @dataclass(frozen=True)
 class Description:
-    """What is known without looking at rows, as of the latest job."""
+    """What ``repr(scorer)`` shows: all that is known without looking at rows, as of the latest job."""
 
     inputs: Specs | None
     prediction: pa.DataType | None
     binding: tuple[str, ...]
-    """How names that the model lacks met it."""
+    """Lines that say how names that the model does not know are matched to its inputs."""
     engine: str
     version: str

@@ -1,4 +1,7 @@
-"""Scoring in this process, without Spark."""
+"""``Scorer.predict``: scoring in this process, without Spark.
+
+The user's values are turned into the columns that Spark would have sent. They then take the same way as on a worker.
+"""
 
 from __future__ import annotations
 
@@ -16,8 +19,8 @@ from ..core.columns.writing import nest
 from ..core.errors import ConfigError, hiding_secrets
 from ..devices.placement import device_for, place
 from ..models.base import Placement
-from ..reading.columns import Column, InputColumns
-from ..reading.tables import table_source, type_of
+from ..reading.base import Column, InputColumns, type_of
+from ..reading.tables import table_source
 from ..sandbox.launch import Executor
 from ..scoring.observers import ErrorPolicy
 from ..scoring.pipeline import Pipeline
@@ -40,9 +43,8 @@ def predict(planner: Planner, values: Any, many: bool, reply: str | Codec | None
     pipeline = _supervisor(planner, job, placement) or _in_this_process(job, placement)
     scored = ErrorPolicy(job.plan.settings, sees_whole_input=True)(pipeline.score([columns]))
     schema = job.plan.schema
-    return pa.Table.from_batches(
-        [pa.RecordBatch.from_pydict(each.results, schema) for each in scored], schema
-    )
+    batches = [pa.RecordBatch.from_pydict(each.results, schema) for each in scored]
+    return pa.Table.from_batches(batches, schema)
 
 
 def _in_this_process(job: Job, placement: Placement) -> Pipeline:
@@ -51,12 +53,13 @@ def _in_this_process(job: Job, placement: Placement) -> Pipeline:
 
 
 def _supervisor(planner: Planner, job: Job, placement: Placement) -> Supervisor | None:
+    """Scores in a supervised process, if the settings or the device call for one."""
     settings = job.plan.settings
     if not settings.isolates(on_gpu=placement.device != "cpu"):
         return None
     try:
         cargo = ShippedModel.pack(job.recipe, job.pickled(), job.steps, job.sample, reference=job.reference())
-    except ConfigError:  # It cannot be pickled, which predict has never asked for by itself.
+    except ConfigError:  # The model cannot be pickled, which predict needs only if isolation was asked for.
         if settings.always_isolates:
             raise
         return None
@@ -65,6 +68,7 @@ def _supervisor(planner: Planner, job: Job, placement: Placement) -> Supervisor 
 
 
 def _columns_of(values: Any, setup: Setup) -> tuple[InputColumns, list[Column]]:
+    """How the values feed the model, and their columns: first the inputs, then the routing keys."""
     keys = setup.info.key_columns
     is_table, read = hasattr(values, "columns"), _column if setup.table is None else _table_column
     if not is_table and not isinstance(values, Mapping):
@@ -92,15 +96,13 @@ def _columns_of(values: Any, setup: Setup) -> tuple[InputColumns, list[Column]]:
 
 
 def _users_frame(frame: Any, setup: Setup) -> tuple[InputColumns, list[Column]] | None:
-    """A table model gets the frame's own columns, which a way through Arrow would change."""
+    """Passes a DataFrame's own columns to a table model, since going through Arrow would change their dtypes."""
     series, keys = {str(name): column for name, column in frame.items()}, setup.info.key_columns
     assert setup.table is not None
     names = tuple(name for name in series if name not in keys or name in setup.table.names)
-    if (
-        not names
-        or not series.keys() >= set(keys)
-        or (source := _source_of_table(names, setup.table)).kind == "column"
-    ):
+    if not names or not series.keys() >= set(keys):
+        return None
+    if (source := _source_of_table(names, setup.table)).kind == "column":
         return None
     table = Table({name: series[name] for name in source.columns})
     whole = InputColumns("column", ("the frame",), is_list=source.is_list, for_table=True)
@@ -108,7 +110,10 @@ def _users_frame(frame: Any, setup: Setup) -> tuple[InputColumns, list[Column]] 
 
 
 def _source_of_table(names: tuple[str, ...], table: TableSpec) -> InputColumns:
-    return table_source(_table_input(names, table), table, names)
+    """A lone column that is not one of the model's holds whole rows."""
+    if names == (_UNNAMED,) or (len(names) == 1 and table.columns and not table.find(names)):
+        return table_source(names[0], table, names)
+    return table_source(list(names) if table.by_position else None, table, names)
 
 
 def _source_of(inputs: dict[str, Column], is_table: bool, setup: Setup) -> InputColumns:
@@ -124,29 +129,21 @@ def _source_of(inputs: dict[str, Column], is_table: bool, setup: Setup) -> Input
     return InputColumns("named", names, names)
 
 
-def _table_input(names: tuple[str, ...], table: TableSpec) -> Any:
-    """One column that is not among the model's holds whole rows."""
-    if names == (_UNNAMED,) or (len(names) == 1 and table.columns and not table.find(names)):
-        return names[0]
-    return list(names) if table.by_position else None
-
-
 def _table_column(values: Any) -> Column:
+    """One column for a table model, in which NaN is a missing value."""
     if isinstance(values, pa.Array | pa.ChunkedArray) or getattr(values, "ndim", 1) > 1:
         return _column(values)
     if isinstance(values, list | tuple) and not {dict}.isdisjoint(map(type, values)):
         return list(values)  # Arrow would give each dict the keys of them all.
+    is_sequence = hasattr(values, "dtype") or isinstance(values, list | tuple)
     try:
-        return (
-            column_of(values)
-            if hasattr(values, "dtype") or isinstance(values, list | tuple)
-            else _column(values)
-        )
+        return column_of(values) if is_sequence else _column(values)
     except NOT_FOR_ARROW:
         return list(values)  # row by row, so that only the odd ones fail
 
 
 def _column(values: Any) -> Column:
+    """One column for a model of tensors, in which NaN is a number."""
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return in_one_piece(values)
     if hasattr(values, "detach"):  # a torch tensor

@@ -1,59 +1,79 @@
-"""The driver's side of a Scorer: from a package and options to a ``Job`` for each DataFrame or stream."""
+"""The driver's side of a Scorer, which makes a ``Job`` for each DataFrame, stream or call of ``predict``.
+
+``Planner.plan`` takes four steps:
+
+1. It binds the job's columns to the model's inputs (``signature.py``, or ``tables.py`` for a table model).
+2. It fixes the signature (the same two files).
+3. It checks the model's answers (``checking.py``).
+4. It chooses the engine (``engines/choice.py``).
+
+The last two are slow, so their result is kept for each signature. The planner also holds the model's pickle and its
+loaded copies between jobs, and works out ``model_version``.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import math
 import uuid
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Final
+from dataclasses import replace
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from .. import codecs
-from ..checks.reference import Reference
+from ..checks.comparing import Reference
 from ..codecs.base import Codec, DecodeOptions
 from ..codecs.paths import PathCodec
-from ..core.columns.structs import is_vector
-from ..core.columns.table import TableSpec, table_in
+from ..core.columns.ddl import parse_ddl
+from ..core.columns.reading import is_vector
+from ..core.columns.table import table_in
 from ..core.errors import ConfigError, ContractError, ScoringError, hiding_secrets
 from ..core.secret import SecretValues, current_values
-from ..core.tensors import Tensors
+from ..core.tensors import SparseTensor, Tensors
 from ..engines.base import Choice
 from ..engines.choice import choose_engine
 from ..engines.tolerance import FEWEST_ROWS
 from ..models.base import Package, Placement, Recipe
 from ..models.loaded import LoadedModel, load_model
 from ..models.outages import patiently, suppress_refusals
+from ..models.pickling import Pickled
+from ..models.pickling.content import UNPICKLABLE, amended, content_digest, short_digest
 from ..models.samples import row_table
-from ..reading.columns import InputColumns
-from ..reading.events.spec import Events
-from ..reading.pairs import pair_inputs, takes_pairs
-from ..reading.values import field_names
+from ..reading.base import InputColumns
+from ..reading.events.fields import Events
+from ..reading.fit import sparse_question
+from ..reading.payloads import field_names
 from ..sandbox.client import SandboxPool
 from ..sandbox.surroundings import Surroundings
+from ..scoring.dry_run import DryRun, NoTrialCalls
 from ..scoring.plan import Plan, Reply, Signature, Steps
 from ..scoring.settings import Settings
 from ..scoring.shipped import ShippedModel
-from .binding import bind, refuse_sparse_rows
-from .contract import Contract, Given, Remembered
-from .dry_run.checking import checked, rescored
+from .checking import checked, rescored, trials_for
 from .dry_run.supervised import DeadlyRowFilter, SupervisedRun, TrialProcess
-from .dry_run.trials import trials_for
-from .first_rows import MANY, Cost, FirstRows
+from .first_rows import MANY, Cost, FirstRows, JobInput
 from .job import Description, Job, Setup
-from .naming import Naming
-from .search import Proven
-from .tables import TableContract
-from .versions import PickleCache, is_scaled
+from .search import TestedSignature
+from .signature import Remembered, SignatureFinder, pair_inputs, takes_pairs
+from .tables import TableSignatureFinder
+
+
+class _CheckedModel(NamedTuple):
+    """The result of steps 3 and 4."""
+
+    tested: TestedSignature
+    engine: Choice
+    version: str
+    """The ``model_version`` for which the result is known to hold."""
 
 
 class Planner:
     surroundings: Callable[[], Surroundings] = staticmethod(Surroundings.here)
-    """For a supervised process. The layers above know of more than this one does."""
+    """Gives what a supervised process must take over from this one. The Scorer sets one that knows of Spark."""
 
     def __init__(
         self,
@@ -74,65 +94,37 @@ class Planner:
                 'zs.Model(model, costly=True, output_type="string")'
             )
         table = row_table(package, inputs if isinstance(inputs, Mapping) else None)
-        takes_either = bool(
-            table and not table.columns and package.recipe.describe().later_columns is not None
-        )
-        table = None if takes_either and example is not None and not _is_a_record(example) else table
-        self._new_contract = functools.partial(self._contract_of, package, settings, example)
-        self._contract = contract = self._new_contract(table, inputs)
-        """That of the latest job."""
-        self._contracts: dict[object, Contract] = {"own": contract}
+        # A Pipeline whose first step keeps no column names may have been fitted on a table or on an array.
+        takes_either = table and not table.columns and package.recipe.describe().later_columns is not None
+        if takes_either and example is not None and not _is_a_record(example):
+            table = None
+        arguments = package, settings.limits, inputs, example, self._dry_run
+        own = SignatureFinder(*arguments) if table is None else TableSignatureFinder(table, *arguments)
+        self._finders: dict[object, SignatureFinder] = {"own": own}
+        """One for each way in which the model can take rows. See ``_finders_for``."""
         if takes_either and example is None and not package.preprocess:
-            self._contracts["tensors"] = self._new_contract(None, inputs)
+            self._finders["tensors"] = SignatureFinder(*arguments)
         self.setup: Final = Setup(
-            package, contract.info, settings, contract.declared_inputs, root, table, inputs and dict(inputs),
-            example, overrides,
-        )  # fmt: skip
-        self._pickles, self.id, self.generation = PickleCache(), uuid.uuid4().hex, 0
-        """The workers load the model anew for another ``id`` or ``generation``."""
-        self._loaded: dict[tuple[int, Placement], tuple[LoadedModel, dict[str, str | None], int]] = {}
-        """With the secrets' values and the generation at the time, since a model may read one as it loads."""
-        self._proofs: dict[tuple[object, ...], list[tuple[Proven, Choice]]] = {}
-        """By signature: the proof on made-up rows, if a job needed one, then that on real rows."""
-        self._proven_versions: dict[object, str] = {}
-        self._proofs_made = 0
-        own_engine = getattr(package.recipe, "runs_on", "torch")
-        self._naming, self._engine = (
-            self._contract.naming,
-            settings.engine if own_engine == "torch" else own_engine,
+            package,
+            own.info,
+            settings,
+            own.declared_inputs,
+            root,
+            table,
+            inputs and dict(inputs),
+            example,
+            overrides,
         )
-
-    def _contract_of(
-        self, package: Package, settings: Settings, example: Any, table: TableSpec | None, inputs: Any
-    ) -> Contract:
-        arguments = package, settings, inputs, example, self._load_on_cpu
-        contract = Contract(*arguments) if table is None else TableContract(table, *arguments)
-        contract.supervised = self._supervised_run if settings.always_isolates else None
-        return contract
-
-    def remembered(self) -> Remembered:
-        """What the jobs so far have shown, for a copy of this planner to ``remember``."""
-        before, proven = self._contract.remembered, self._contract.proven
-        mixes_rows = any(each.signature.max_batch for proofs in self._proofs.values() for each, _ in proofs)
-        orders, mixes_rows = self._contract.naming.learnt, mixes_rows or before.mixes_rows
-        if proven is None:
-            return dataclasses.replace(before, name_orders=orders, mixes_rows=mixes_rows)
-        signature = proven.signature
-        return Remembered(signature.inputs, dict(signature.wider), proven.instance, orders, mixes_rows)
-
-    def remember(self, remembered: Remembered) -> None:
-        if remembered.inputs and not table_in(remembered.inputs):
-            self._contract = self._contracts.get("tensors", self._contract)
-        self._contract.remembered, self._contract.naming.learnt = remembered, remembered.name_orders
-
-    @functools.cached_property
-    def pool(self) -> SandboxPool:
-        """The supervised processes of this Scorer's dry runs and of ``predict``."""
-        return SandboxPool()
-
-    @functools.cached_property
-    def _trial(self) -> TrialProcess:
-        return TrialProcess(self.pool, self.setup.settings.timeout, self.surroundings)
+        self.id, self.generation = uuid.uuid4().hex, 0
+        """The workers load the model anew for another ``id`` or ``generation``."""
+        self._pickles = _PickleCache()
+        self._loaded: dict[tuple[int, Placement], tuple[LoadedModel, dict[str, str | None], int]] = {}
+        """Each loaded model, with the secrets' values and the generation at the time of loading."""
+        self._checked: dict[object, _CheckedModel] = {}
+        # These three are the latest job's, for ``describe`` and for saving.
+        self._finder, self._names = own, own.names
+        runs_on = getattr(package.recipe, "runs_on", "torch")
+        self._engine = settings.engine if runs_on == "torch" else runs_on
 
     @hiding_secrets()
     def plan(
@@ -147,115 +139,179 @@ class Planner:
         events: Events | None = None,
         is_served: bool = False,
     ) -> Job:
-        """``types`` are those of the source's columns, where known. With ``events``, ``source`` names their fields.
+        """Makes the job for the columns ``source``, whose ``types`` are given where they are known.
 
-        ``is_served``: the job is a stream whose driver judges ``max_error_rate``.
+        With ``events``, ``source`` names their fields. ``is_served`` marks a stream from ``serve``, whose driver
+        judges ``max_error_rate`` in place of the workers.
         """
         package, settings = self.setup.package, self.setup.settings
         answer = reply if isinstance(reply, Reply | None) else codecs.codec_for(reply) or Reply.IN_KIND
         asks_for_requests = (many or reply is not None) and not (events or source.text_is_literal)
         is_literal = package.format == "text" or (self._codec is None and not asks_for_requests)
-        source = dataclasses.replace(source, text_is_literal=is_literal and not self.setup.allowed_root)
+        source = replace(source, text_is_literal=is_literal and not self.setup.allowed_root)
         types_come_later = events is not None or not source.columns
-        given = Given(source, self._safe_to_read(rows), types, many, self._codec, types_come_later)
-        contract, given, self._naming, proven = patiently(functools.partial(self._signature_for, given))
-        version = self.version()
-        proofs_before = self._proofs_made
-        proven, engine = self._proof(contract, proven, given, version)
-        made_for = self.generation if self._proofs_made > proofs_before else None
+        given = JobInput(source, self._safe_to_read(rows), types, many, self._codec, types_come_later)
+
+        finder, given, tested = patiently(functools.partial(self._bind_and_find_signature, given))
+        (tested, engine, version), is_new = self._check_and_choose_engine(finder, given, tested)
+
+        recipe, self._engine, generation = engine.recipe, engine.report, self.generation
+        events = events and replace(events, source=given.source)
+        plan = Plan(
+            tested.signature, recipe.describe(), replace(settings, max_error_rate=None) if is_served else settings,
+            events.read_from if events else given.source, version, many, reply is not None, timings,
+            self._names.orders, events, is_served and settings.max_error_rate != 1, package.traits,
+        )  # fmt: skip
 
         def reference() -> Reference | None:
-            """The model may read a file or a secret that has changed since an earlier job."""
-            return (
-                proven.reference if made_for == self.generation else rescored(proven, contract.dry_run())[0]
-            )
+            """An earlier job's answers are renewed, since the model may read a file or a secret that has changed."""
+            is_current = is_new and generation == self.generation
+            return tested.reference if is_current else rescored(tested, finder.dry_run())[0]
 
-        recipe, self._engine = engine.recipe, engine.report
-        events = events and dataclasses.replace(events, source=given.source)
-        plan = Plan(
-            proven.signature, recipe.describe(),
-            dataclasses.replace(settings, max_error_rate=None) if is_served else settings,
-            events.read_from if events else given.source, version, many, reply is not None, timings,
-            self._naming.orders, events, is_served and settings.max_error_rate != 1, package.traits,
-        )  # fmt: skip
-        steps = Steps(contract.preprocess, package.postprocess, given.codec, answer)
+        steps = Steps(finder.preprocess, package.postprocess, given.codec, answer)
         pickled, load = functools.partial(self._pickles.of, recipe), functools.partial(self._load, recipe)
-        return Job(plan, steps, recipe, pickled, load, contract.dry_run(), proven.instance, reference)
+        sample = None if package.traits.costly else tested.instance
+        return Job(plan, steps, recipe, pickled, load, finder.dry_run(), tested.instance, sample, reference)
+
+    def _bind_and_find_signature(self, given: JobInput) -> tuple[SignatureFinder, JobInput, TestedSignature]:
+        """Steps 1 and 2. If the model could take the rows in two ways, the first one on which it runs is used."""
+        refusals: list[ScoringError] = []
+        for finder in self._finders_for(given):
+            try:
+                tested = finder.signature_for(bound := finder.bind(given))
+            except (ConfigError, ContractError) as error:
+                refusals.append(error)
+            else:
+                self._finder = finder if "tensors" in self._finders else self._finder
+                self._names = bound.names or finder.names
+                return finder, bound, tested
+        raise refusals[0]
+
+    def _finders_for(self, given: JobInput) -> list[SignatureFinder]:
+        """Most models have one way. A text model may take a pair of columns, and a Pipeline a table or an array."""
+        own, setup, package = self._finders["own"], self.setup, self.setup.package
+        may_be_a_pair = setup.inputs is None and setup.example is None and takes_pairs(package.recipe)
+        if may_be_a_pair and (pair := pair_inputs(given.source.names(given.types), setup.declared_inputs)):
+            finder = SignatureFinder(package, setup.settings.limits, pair, None, self._dry_run)
+            return [self._finders.setdefault(tuple(pair), finder)]
+        if "tensors" not in self._finders or given.source.kind != "column":
+            return [own]
+        if not given.types:
+            return [self._finder]
+        has_fields = pa.types.is_struct(given.types[0]) and not is_vector(given.types[0])
+        return [own] if has_fields else [self._finders["tensors"], own]
+
+    def _check_and_choose_engine(
+        self, finder: SignatureFinder, given: JobInput, tested: TestedSignature
+    ) -> tuple[_CheckedModel, bool]:
+        """Steps 3 and 4, and whether they were taken now.
+
+        They are taken once for each signature. They are taken again when real rows come after made-up ones, or when
+        the model is a function that has been edited and now gives other answers.
+        """
+        settings, version, key = self.setup.settings, self.version(), _key(tested)
+        earlier = self._checked.get(key)
+        is_edited = earlier and earlier.version != version and earlier.tested.reference
+        if earlier and is_edited and not rescored(earlier.tested, finder.dry_run())[1]:
+            earlier = None
+        wants_sample = settings.tolerance and (earlier is None or earlier.engine.wants_rows)
+        sample = _rows_to_calibrate_on(finder, given, tested) if wants_sample else ()
+        wants_rows = sample or earlier is None or not earlier.tested.rows
+        worth = Cost.LITTLE if settings.engine == "torch" else Cost.WORK
+        rows = _rows_to_check_on(finder, given, tested, worth) if wants_rows else ()
+        if earlier is None or rows:
+            mixes_rows = finder.remembered.mixes_rows or (earlier and earlier.tested.signature.max_batch)
+            tested = replace(tested.with_signature(max_batch=1) if mixes_rows else tested, rows=rows)
+            self._checked[key] = _CheckedModel(*self._tried(finder, tested, sample), version)
+        else:
+            self._checked[key] = earlier._replace(version=version)
+        if self._checked[key].tested.signature.refuses_sparse:
+            _refuse_sparse_rows(tested, given, rows or _rows_to_check_on(finder, given, tested, worth))
+        return self._checked[key], earlier is None or bool(rows)
+
+    def _tried(
+        self, finder: SignatureFinder, tested: TestedSignature, sample: Sequence[Tensors]
+    ) -> tuple[TestedSignature, Choice]:
+        settings, package, run = self.setup.settings, self.setup.package, finder.dry_run()
+        is_declared = self.setup.inputs or any(spec.sparse for spec in tested.signature.inputs.values())
+        is_in_doubt = finder.info.may_skip_zeros and not (is_declared or finder.preprocess)
+        tested = tested.with_signature(refuses_sparse=is_in_doubt)
+        if package.traits.may_be_compared:
+            tested = checked(tested, run, package.recipe, self._pickles.libraries)
+        trials = functools.partial(trials_for, run, tested, sample)
+        engine = choose_engine(
+            package.recipe, settings.engine, settings.precision, settings.tolerance, trials
+        )
+        if (
+            engine.recipe is not package.recipe
+        ):  # An exported graph takes only the dtype that it was made for.
+            tested = tested.with_signature(wider={})
+        if (
+            settings.precision or settings.tolerance
+        ):  # The engine has made its own check of a lower precision.
+            tested = replace(tested.with_signature(rounding=math.inf), reference=None)
+        return tested, engine
+
+    # What is known between jobs
 
     def signature(self) -> Signature:
-        """The one that was declared, or else the latest job's. Raises where there is neither."""
+        """The declared signature, or else the latest job's. Raises ``ConfigError`` if there is neither."""
         return self._known().signature
+
+    @hiding_secrets()
+    def _known(self) -> TestedSignature:
+        return self._finder.signature_for(JobInput(codec=self._codec))
 
     def describe(self) -> Description:
         inputs, prediction = self.setup.declared_inputs, None
         with contextlib.suppress(ScoringError):
             signature = self.signature()
             inputs, prediction = signature.inputs, signature.prediction
-        binding = tuple(self._naming.describe(list(inputs or {})))
+        binding = tuple(self._names.describe(list(inputs or {})))
         return Description(inputs, prediction, binding, self._engine, self.version())
 
     def as_package(self, needs_signature: bool) -> Package:
-        """With all that was declared or learnt since it was opened."""
-        package, contract, proven = self.setup.package, self._contract, self._contract.proven
-        if proven is None and (needs_signature or contract.example is not None or contract.remembered.inputs):
-            proven = self._known()
+        """The model with all that was declared or learnt since it was opened, for saving or composing it."""
+        package, finder, tested = self.setup.package, self._finder, self._finder.latest
+        if tested is None and (needs_signature or finder.example is not None or finder.remembered.inputs):
+            tested = self._known()
         version = package.version and self._pickles.version(
             package, self._declarations(), self.setup.overrides
         )
-        if proven is None:
-            return dataclasses.replace(package, inputs=contract.own_inputs, version=version)
-        inputs, sample = proven.signature.inputs, _without_batch_axis(proven.instance)
-        proofs = [each for (key, *_), found in self._proofs.items() if key == _key(proven) for each in found]
-        return dataclasses.replace(
+        if tested is None:
+            return replace(package, inputs=self.setup.inputs or package.inputs, version=version)
+        inputs, sample = tested.signature.inputs, _without_batch_axis(tested.instance)
+        rows = found.tested.rows if (found := self._checked.get(_key(tested))) else ()
+        return replace(
             package,
             inputs=inputs,
             version=version,
-            preprocess=contract.preprocess,
-            # Rows of a job are not the model's to keep.
-            samples=[sample] if contract.example is not None and sample else package.samples,
-            name_orders=contract.naming.foreign(list(inputs)),
-            rows=tuple(_without_batch_axis(row) for each, _ in proofs for row in each.rows),
+            preprocess=finder.preprocess,
+            # Samples are saved with the model. The example may be, but a row of the user's data must not.
+            samples=[sample] if finder.example is not None and sample else package.samples,
+            name_orders=finder.names.foreign(list(inputs)),
+            rows=tuple(map(_without_batch_axis, rows)),
         )
 
-    def _signature_for(self, given: Given) -> tuple[Contract, Given, Naming, Proven]:
-        """Where the model could take the job's rows in two ways, the first on which it runs."""
-        refusals: list[ScoringError] = []
-        for contract in self._contracts_for(given):
-            try:
-                if isinstance(contract, TableContract):
-                    own = dataclasses.replace(given, source=contract.source_for(given))
-                    found = own, contract.naming, contract.for_job(own, contract.naming)
-                else:
-                    found = bind(
-                        contract,
-                        dataclasses.replace(given, source=dataclasses.replace(given.source, for_table=False)),
-                    )
-            except (ConfigError, ContractError) as error:
-                refusals.append(error)
-            else:
-                self._contract = contract if "tensors" in self._contracts else self._contract
-                return contract, *found
-        raise refusals[0]
+    def remembered(self) -> Remembered:
+        """What the jobs so far have shown, for an unpickled copy of this planner to ``remember``."""
+        before, tested, orders = self._finder.remembered, self._finder.latest, self._finder.names.learnt
+        mixes_rows = before.mixes_rows or any(
+            each.tested.signature.max_batch for each in self._checked.values()
+        )
+        if tested is None:
+            return replace(before, name_orders=orders, mixes_rows=mixes_rows)
+        return Remembered(
+            tested.signature.inputs, dict(tested.signature.wider), tested.instance, orders, mixes_rows
+        )
 
-    def _contracts_for(self, given: Given) -> list[Contract]:
-        own, setup, source = self._contracts["own"], self.setup, given.source
-        may_be_a_pair = setup.inputs is None and setup.example is None and takes_pairs(setup.package.recipe)
-        if may_be_a_pair and (pair := pair_inputs(source.names(given.types), setup.declared_inputs)):
-            if tuple(pair) not in self._contracts:
-                self._contracts[tuple(pair)] = self._new_contract(None, pair)
-            return [self._contracts[tuple(pair)]]
-        if "tensors" not in self._contracts or source.kind != "column":
-            return [own]
-        if not given.types:
-            return [self._contract]
-        has_fields = pa.types.is_struct(given.types[0]) and not is_vector(given.types[0])
-        return [own] if has_fields else [self._contracts["tensors"], own]
-
-    @hiding_secrets()
-    def _known(self) -> Proven:
-        return self._contract.for_job(Given(codec=self._codec), self._contract.naming)
+    def remember(self, remembered: Remembered) -> None:
+        if remembered.inputs and not table_in(remembered.inputs):
+            self._finder = self._finders.get("tensors", self._finder)
+        self._finder.remembered, self._finder.names.learnt = remembered, remembered.name_orders
 
     def version(self) -> str:
+        """The ``model_version``, as of now. A function's version changes when the function is edited."""
         setup, settings = self.setup, self.setup.settings
         # At full precision every engine is checked to give torch's answers. At a lower one each rounds its own way.
         engine = settings.engine if settings.precision and settings.engine not in ("torch", "auto") else None
@@ -263,122 +319,189 @@ class Planner:
         return self._pickles.version(setup.package, arguments, setup.overrides) + self.version_suffix
 
     def _declarations(self) -> dict[str, Any]:
-        """What ``inputs`` and ``example`` say beyond what the model does. The example's values are no part of it."""
+        """What ``inputs`` and ``example`` declare beyond what the model does. The example's values do not count."""
         inputs, shown = list((self.setup.inputs or {}).items()), None
-        if inputs == list((self._contract.models_inputs or {}).items()):
+        if inputs == list((self._finder.models_inputs or {}).items()):
             inputs = []
         if self.setup.example is not None:
             with contextlib.suppress(ScoringError):  # No job can run with such an example.
-                shown = self._contract.shown_by_example(Given(codec=self._codec))
+                shown = self._finder.shown_by_example(JobInput(codec=self._codec))
         return {"inputs": inputs or None, "example": shown or None}
 
     @property
     def version_suffix(self) -> str:
-        """The options that change answers. Not what a tolerance chose, or a job could not resume on another CPU."""
+        """Spells out the options that change answers.
+
+        It names the tolerance and not the precision that was chosen for it, so that a job can resume on another CPU.
+        """
         settings, format = self.setup.settings, self.setup.package.format
-        scaled = format if is_scaled(format) else None
+        scaled = format if _is_scaled(format) else None
         parts = scaled, settings.precision, settings.tolerance and f"within-{settings.tolerance:g}"
         return "".join(f"-{part}" for part in parts if part)
 
+    # Running the model on the driver
+
+    @functools.cached_property
+    def pool(self) -> SandboxPool:
+        """The supervised processes of this Scorer's dry runs and of ``predict``."""
+        return SandboxPool()
+
+    @functools.cached_property
+    def _trial(self) -> TrialProcess:
+        return TrialProcess(self.pool, self.setup.settings.timeout, self.surroundings)
+
     def _load(self, recipe: Recipe, placement: Placement) -> LoadedModel:
+        """Loads the model once, and again if a secret has changed, since a model may read one as it loads."""
         model, secrets, generation = self._loaded.get((id(recipe), placement), (None, {}, 0))
         if model is None or generation != self.generation or not secrets.items() <= current_values().items():
             model = load_model(recipe, placement)
             self._loaded[id(recipe), placement] = model, current_values(), self.generation
         return model
 
-    def _load_on_cpu(self) -> LoadedModel:
-        return self._load(self.setup.package.recipe, Placement())  # a cluster's driver seldom has a GPU
-
-    def _supervised_run(self, steps: Steps, output_type: pa.DataType | None) -> SupervisedRun:
-        recipe, setup = self.setup.package.recipe, self.setup
-        pickled = self._pickles.of(recipe)  # here, or its failure would pass for the model refusing a row
-        SecretValues(pickled.secrets)  # and so would that of a missing variable
-        return SupervisedRun(
-            LoadedModel(lambda batch: self._load_on_cpu().answer(batch)), setup.info, steps,
-            setup.settings.fixed_batch_size, output_type,
-            process=self._trial, pack=lambda: ShippedModel.pack(recipe, pickled, steps),
-        )  # fmt: skip
+    def _dry_run(self, steps: Steps) -> DryRun:
+        package, settings = self.setup.package, self.setup.settings
+        output_type = parse_ddl(package.output_type) if package.output_type else None
+        arguments = self.setup.info, steps, settings.fixed_batch_size, output_type
+        load = functools.partial(
+            self._load, package.recipe, Placement()
+        )  # A cluster's driver seldom has a GPU.
+        if package.traits.costly:
+            return NoTrialCalls(LoadedModel.of(dict), *arguments)
+        if not settings.always_isolates:
+            return DryRun(load(), *arguments)
+        # Pickling and reading the secrets may fail. Inside a trial call, that would pass for the model refusing a row.
+        pickled = self._pickles.of(package.recipe)
+        SecretValues(pickled.secrets)
+        pack = functools.partial(ShippedModel.pack, package.recipe, pickled, steps)
+        model = LoadedModel(lambda batch: load().answer(batch))
+        return SupervisedRun(model, *arguments, process=self._trial, pack=pack)
 
     def _safe_to_read(self, rows: FirstRows | None) -> FirstRows | None:
-        vars(self).pop("_trial", None)  # what the last job's rows did says nothing of this job's
+        """With isolation, the first rows are first decoded in a supervised process, in case one hangs or crashes."""
+        vars(self).pop("_trial", None)  # Crashes on the last job's rows must not count against this job.
         if rows is None or not self.setup.settings.always_isolates:
             return rows
         specs = None if self.setup.table else self.setup.declared_inputs
         options = DecodeOptions(self.setup.settings.limits, specs, (), 1)
         return rows.through(DeadlyRowFilter(self._trial, self._codec, options).fetching)
 
-    def _own_rows(self, contract: Contract, proven: Proven, given: Given) -> tuple[Tensors, ...]:
-        """Rows to check the model on. With a declared signature, only if cheap to fetch or an engine needs them."""
-        worth = Cost.LITTLE if self.setup.settings.engine == "torch" else Cost.WORK
-        with suppress_refusals():
-            if proven.table is None and given.rows and (not contract.is_fixed or given.rows.cost() <= worth):
-                search = contract.search(given, self._naming)
-                return search.own_rows(proven.signature.inputs, given.source, given.rows.sample())
-        return ()
 
-    def _sample(self, contract: Contract, proven: Proven, given: Given) -> tuple[Tensors, ...]:
-        """Rows to calibrate and judge a lower precision on. None if there are too few."""
-        rows: tuple[Tensors, ...] = ()
-        with suppress_refusals():
-            if given.rows and given.rows.cost() <= Cost.WORK:
-                search, specs = contract.search(given, self._naming), proven.signature.inputs
-                rows = search.own_rows(specs, given.source, given.rows.wide_sample(), MANY)
-        return rows if len(rows) >= FEWEST_ROWS else ()
+def _key(tested: TestedSignature) -> object:
+    """Equal for signatures that need no separate check. A table's rows count by their identity."""
+    signature = tested.signature
+    return tuple(signature.inputs.items()), signature.prediction, signature.min_batch, tested.table
 
-    def _proof(self, contract: Contract, proven: Proven, given: Given, version: str) -> tuple[Proven, Choice]:
-        """Checks the model and tries the engine once for each signature, and again when its first real rows come.
 
-        A function that has changed since has another ``version``, and is checked anew if its answers have changed.
-        """
-        proofs = self._proofs.setdefault(key := (_key(proven), proven.table), [])
-        was_changed = proofs and self._proven_versions.get(key) != version
-        if was_changed and proofs[-1][0].reference and not rescored(proofs[-1][0], contract.dry_run())[1]:
-            proofs.clear()
-        self._proven_versions[key] = version
-        settings, package = self.setup.settings, self.setup.package
-        wants_sample = settings.tolerance and (not proofs or proofs[-1][1].wants_rows)
-        sample = self._sample(contract, proven, given) if wants_sample else ()
-        if sample or not (proofs and proofs[-1][0].rows):
-            proven = dataclasses.replace(proven, rows=self._own_rows(contract, proven, given))
-        if proven.rows or not proofs:
-            run = contract.dry_run()
-            is_declared = self.setup.inputs or any(spec.sparse for spec in proven.signature.inputs.values())
-            is_in_doubt = contract.info.may_skip_zeros and not (is_declared or contract.preprocess)
-            proven = proven.with_signature(refuses_sparse=is_in_doubt)
-            if package.traits.may_be_compared:
-                was_limited = contract.remembered.mixes_rows or any(
-                    each.signature.max_batch for each, _ in proofs
-                )
-                proven = checked(proven, run, package.recipe, self._pickles.libraries, was_limited)
-            trials = functools.partial(trials_for, run, proven, sample)
-            engine = Choice(package.recipe, getattr(package.recipe, "runs_on", "torch"))
-            if settings.engine != "torch" or settings.precision:
-                engine = choose_engine(
-                    package.recipe, settings.engine, settings.precision, settings.tolerance, trials
-                )
-            if engine.recipe is not package.recipe:  # A graph takes one dtype.
-                proven = proven.with_signature(wider={})
-            if settings.precision or settings.tolerance:  # A lower precision has its own check.
-                proven = dataclasses.replace(proven.with_signature(rounding=math.inf), reference=None)
-            proofs.append((proven, engine))
-            self._proofs_made += 1
-        if proofs[-1][0].signature.refuses_sparse:
-            refuse_sparse_rows(
-                dataclasses.replace(proven, rows=proven.rows or self._own_rows(contract, proven, given)),
-                given,
+def _rows_to_check_on(
+    finder: SignatureFinder, given: JobInput, tested: TestedSignature, worth: Cost
+) -> tuple[Tensors, ...]:
+    """Some of the job's rows. With a declared signature, they are fetched only at a cost up to ``worth``."""
+    with suppress_refusals():  # A DataFrame that cannot be read will say so when it runs.
+        if tested.table is None and given.rows and (not finder.is_fixed or given.rows.cost() <= worth):
+            return finder.search(given).own_rows(tested.signature.inputs, given.source, given.rows.sample())
+    return ()
+
+
+def _rows_to_calibrate_on(
+    finder: SignatureFinder, given: JobInput, tested: TestedSignature
+) -> tuple[Tensors, ...]:
+    """Rows on which a lower precision is calibrated and judged. There are none if the job has too few."""
+    with suppress_refusals():
+        if given.rows and given.rows.cost() <= Cost.WORK:
+            rows = finder.search(given).own_rows(
+                tested.signature.inputs, given.source, given.rows.wide_sample(), MANY
             )
-        return proofs[-1]
+            return rows if len(rows) >= FEWEST_ROWS else ()
+    return ()
 
 
-def _key(proven: Proven) -> object:
-    return tuple(proven.signature.inputs.items()), proven.signature.prediction, proven.signature.min_batch
+def _refuse_sparse_rows(tested: TestedSignature, given: JobInput, rows: Sequence[Tensors]) -> None:
+    """Asks the user once, on the driver. Otherwise every sparse row would get the same question as its error."""
+    ((name, spec),) = tested.signature.inputs.items()
+    has_sparse_rows = any(isinstance(tensor, SparseTensor) for row in rows for tensor in row.values())
+    if has_sparse_rows or (given.types and is_vector(given.types[0]) and not rows):
+        raise ConfigError(sparse_question(name, spec))
 
 
 def _is_a_record(example: Any) -> bool:
-    text = example.decode(errors="replace") if isinstance(example, bytes) else example
-    return isinstance(example, Mapping) or bool(field_names(example)) or str(text).lstrip().startswith("{")
+    """Whether the example has named values: it is a dict, a Row or a JSON object."""
+    if isinstance(example, str | bytes):
+        return example.lstrip()[:1] in ("{", b"{")
+    return isinstance(example, Mapping) or bool(field_names(example))
 
 
 def _without_batch_axis(batch: Tensors) -> Tensors:
     return {name: tensor[0, ...] for name, tensor in batch.items() if isinstance(tensor, np.ndarray)}
+
+
+# The model's version
+
+
+def overrides_among(
+    model: Any, opened: Package, format: str | Codec, preprocess: Any, postprocess: Any
+) -> tuple[str, ...]:
+    """The names of the Scorer's arguments that the version of the ``opened`` model does not cover."""
+    steps = {"format": None if format in ("auto", opened.format) else format}
+    steps |= {"preprocess": preprocess, "postprocess": postprocess}
+    given = tuple(name for name, step in steps.items() if step is not None)
+    # A stream or a saved pipeline passes a package whose version already covers the arguments that come with it.
+    is_named_for_them = isinstance(model, Package) and model.version
+    return given if is_named_for_them else (*given, "inputs", "example", "allowed_root", "engine")
+
+
+def _is_scaled(format: str | Codec) -> bool:
+    """Whether the format scales pixels. Such a format is spelt out at the end of the version, and is not hashed."""
+    return isinstance(format, str) and format.startswith("image:")
+
+
+class _PickleCache:
+    """Pickles and hashes each model once. A function is pickled anew each time, since the user may have edited it."""
+
+    def __init__(self) -> None:
+        self._by_recipe: dict[int, Pickled] = {}
+        self._contents: dict[str, tuple[Pickled, str]] = {}
+
+    def of(self, recipe: Recipe) -> Pickled:
+        if id(recipe) not in self._by_recipe or getattr(recipe, "holds_live_code", False):
+            self._by_recipe[id(recipe)] = Pickled(recipe, "the model")
+        return self._by_recipe[id(recipe)]
+
+    @property
+    def libraries(self) -> list[str]:
+        """The libraries that the models pickled so far need."""
+        return [name for pickled in self._by_recipe.values() for name in pickled.libraries]
+
+    def version(self, package: Package, arguments: dict[str, Any], overrides: tuple[str, ...]) -> str:
+        """The package's own version or a digest of its model, amended for whatever else changes answers."""
+        around = {
+            "preprocess": package.preprocess,
+            "postprocess": package.postprocess,
+            "format": None if package.format == "auto" or _is_scaled(package.format) else package.format,
+            "signature": list((package.inputs or {}).items()) or None,
+            "name_orders": package.name_orders or None,
+            "output_type": package.output_type,
+        }
+        counted = {*overrides, *(() if package.version else around)}
+        changes = {
+            name: part for name, part in (around | arguments).items() if part is not None and name in counted
+        }
+        try:
+            recipe = package.recipe
+            model = package.version or short_digest(self._content("model", recipe, self.of(recipe)))
+            if not changes:
+                return model
+            pickled = Pickled(changes, "preprocess, postprocess or the codec")
+        except ConfigError:
+            return UNPICKLABLE  # predict() can still run it; shipping will raise
+        return amended(model, self._content("changes", changes, pickled))
+
+    def _content(self, slot: str, value: Any, pickled: Pickled) -> str:
+        """The digest of the value's content. That is slower than pickling, so it is reused while the pickle is the
+        same.
+        """
+        before, digest = self._contents.get(slot, (None, ""))
+        is_unchanged = before and before.digest == pickled.digest and pickled.has_own_code
+        if before is not pickled and not is_unchanged:
+            digest = content_digest(value)
+        self._contents[slot] = pickled, digest
+        return digest

@@ -15,8 +15,8 @@ from ..core.columns.table import NOT_FOR_ARROW, Table
 from ..core.errors import ConfigError
 from ..core.tensors import Limits, Tensors
 from ..scoring.settings import Settings
-from .contract import Remembered
 from .planner import Planner
+from .signature import Remembered
 
 FORMAT_VERSION = 1
 
@@ -24,7 +24,7 @@ State = dict[str, Any]
 
 
 def arguments_of(planner: Planner) -> State:
-    """The model is given as it was opened, with its steps, so that its files are not needed again."""
+    """The Scorer's arguments. The model is given as it was opened, so that its files are not needed again."""
     setup = planner.setup
     return {
         "model": setup.package,
@@ -70,14 +70,17 @@ def in_todays_format(state: State) -> State:
 
 
 def _from_old_planner(planner: dict[str, Any]) -> State:
-    """Releases cfe4df5 and 1fa88b9 pickled the planner. Its parts come back as bare holders of attributes."""
+    """Reads the pickles of releases cfe4df5 and 1fa88b9, which held the whole planner.
+
+    Those classes are gone, so the unpickler gives plain objects that only have their attributes.
+    """
     if "setup" in planner:
         setup, contract = vars(planner["setup"]), vars(planner["_contract"])
-        example, proven, orders = contract["example"], contract["proven"], contract["_naming"].learnt
+        example, tested, orders = contract["example"], contract["proven"], contract["_naming"].learnt
         proofs = [proof for proofs in planner["_proofs"].values() for proof, _ in proofs]
     else:
         setup = contract = planner
-        example, proven, orders, proofs = planner["_example"], planner["signed"], (), []
+        example, tested, orders, proofs = planner["_example"], planner["signed"], (), []
     arguments = {
         "model": setup["package"],
         "inputs": contract["_inputs"],
@@ -87,9 +90,9 @@ def _from_old_planner(planner: dict[str, Any]) -> State:
         "overrides": ("format", "preprocess", "postprocess") if planner.get("_has_other_steps") else (),
     }
     learnt = {
-        "inputs": proven and proven.signature.inputs,
-        "wider": getattr(proven and proven.signature, "wider", {}),
-        "instance": _plain(proven.instance if proven else {}),
+        "inputs": tested and tested.signature.inputs,
+        "wider": getattr(tested and tested.signature, "wider", {}),
+        "instance": _plain(tested.instance if tested else {}),
         "name_orders": orders,
         "mixes_rows": any(proof.signature.max_batch for proof in proofs),
     }
@@ -97,7 +100,7 @@ def _from_old_planner(planner: dict[str, Any]) -> State:
 
 
 def _plain(instance: Tensors) -> dict[str, Any]:
-    """A slice of an Arrow table would be pickled with all the rows around it, so its one row is copied."""
+    """Copies a table's one row. A slice of an Arrow array would be pickled with all the rows around it."""
     parts: dict[str, Any] = instance
     try:
         return {

@@ -1,1 +1,1 @@
-"""From columns and payloads to the model's inputs."""
+"""Reading a job's input columns into batches that the model can take. Start with ``reader.py``."""

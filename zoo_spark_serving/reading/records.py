@@ -1,4 +1,7 @@
-"""One row's value, a payload or a Python object, as the records of a table."""
+"""Extracting a table's rows from one value that holds them whole: a payload, a dict, a Spark Row or a list.
+
+The codecs give tensors. This file works out whether those are one row or several, and which value is which column.
+"""
 
 from __future__ import annotations
 
@@ -16,10 +19,10 @@ from ..core.columns.table import TableSpec
 from ..core.errors import InputError
 from ..core.names import are_numbered
 from ..core.tensors import BYTES, STRING, Limits, SparseTensor, Tensors, TensorSpec, show_shape
-from .payloads import Origin
-from .values import field_names, is_envelope, is_payload, read_value
+from .payloads import Origin, field_names, is_envelope, read_value
 
 _BYTES_AN_OBJECT = 64
+"""What one value is taken to cost as a Python object, when a tensor's size is held against the ``Limits``."""
 
 
 class TableRow(NamedTuple):
@@ -36,25 +39,17 @@ class RecordReader:
     most_instances: int | None
 
     def __post_init__(self) -> None:
-        # They tell the formats which keys are ours, and that a lone text column takes any text as it is.
-        types = {column.name: column.likely_type for column in self.spec.columns}
-        inputs = {
-            name: TensorSpec(
-                STRING if is_text(type) else BYTES if is_binary(type) else "float64", [None] * is_list(type)
-            )
-            for name, type in types.items()
-        }
+        # These specs tell a codec which keys are the model's, and that a lone text column takes any text as it is.
+        types, inputs = {column.name: column.likely_type for column in self.spec.columns}, {}
+        for name, type in types.items():
+            dtype = STRING if is_text(type) else BYTES if is_binary(type) else "float64"
+            inputs[name] = TensorSpec(dtype, [None] * is_list(type))
         self._options = DecodeOptions(self.limits, inputs or None, (), self.most_instances, Cells.AS_THEY_ARE)
         self._lists = {name for name, type in types.items() if is_list(type)}
 
     def read(self, value: Any) -> tuple[Origin, list[TableRow], int]:
-        """The row's records, and how many more it has that were left unread."""
-        if (
-            value is None
-            or is_payload(value)
-            or is_envelope(value)
-            or isinstance(value, bytearray | memoryview)
-        ):
+        """Gives the value's format, its rows, and how many more rows it has beyond ``most_instances``."""
+        if value is None or isinstance(value, bytes | str | bytearray | memoryview) or is_envelope(value):
             codec, request = read_value(value, self.codec, self._options)
             records, unread = self._of_request(request)
             return Origin(codec, request.context), records, request.left_out + unread
@@ -66,12 +61,12 @@ class RecordReader:
         names = field_names(value)
         value = value.toArray() if hasattr(value, "toArray") else value
         value = value.tolist() if hasattr(value, "tolist") else value
-        return TableRow(
-            names, value if isinstance(value, list | tuple) and not self._is_one_list else [value]
-        )
+        holds_cells = isinstance(value, list | tuple) and not self._is_one_list
+        return TableRow(names, value if holds_cells else [value])
 
     @property
     def _is_one_list(self) -> bool:
+        """Whether the model's only column holds lists, so that a list is one cell and not a row."""
         return len(self.spec.columns) == len(self._lists) == 1
 
     def _of_request(self, request: Request) -> tuple[list[TableRow], int]:
@@ -106,7 +101,7 @@ class RecordReader:
         return all(tensor.ndim > self._takes_a_list(name) for name, tensor in tensors.items())
 
     def _is_a_vector(self, tensors: Mapping[str, Any]) -> bool:
-        """One tensor that holds all the columns."""
+        """Whether there is one tensor, which holds all the columns."""
         if len(tensors) > 1 or self._is_one_list:
             return False
         return list(tensors) == ["0"] or not (self.spec.is_open or self.spec.find(list(tensors)))
@@ -126,13 +121,9 @@ class RecordReader:
         return self._is_one_list or name in self._lists
 
     def _named(self, names: tuple[str, ...], cells: Sequence[Any]) -> TableRow:
-        """Numbers for names only give an order, unless they are the model's own."""
-        if (
-            names
-            and names[0].isdigit()
-            and are_numbered(names)
-            and (self.spec.by_position or not self.spec.find(names))
-        ):
+        """The names "0", "1" and so on only give an order, unless the model's own columns have such names."""
+        are_numbers = names and names[0].isdigit() and are_numbered(names)
+        if are_numbers and (self.spec.by_position or not self.spec.find(names)):
             return TableRow((), [cells[position] for position in np.argsort(list(map(int, names)))])
         return TableRow(names, cells)
 

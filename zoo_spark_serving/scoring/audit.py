@@ -8,8 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..checks.comparing import TOLERANCE, Answers
-from ..checks.neighbours import Score, examine
+from ..checks.comparing import TOLERANCE, Score, TrialOutputs, examine
 from ..core.errors import ModelError
 from .plan import Plan
 
@@ -47,7 +46,7 @@ class Audit:
         return self._is_on and rows > 1 and self._rows >= self._next_at and is_paid_for
 
     def run(
-        self, score: Score, answers: Answers, has_null: np.ndarray, batch_size: int,
+        self, score: Score, answers: TrialOutputs, has_null: np.ndarray, batch_size: int,
         show: Callable[[int], str],
     ) -> None:  # fmt: skip
         """Scores some rows again, and compares with their ``answers``. Rows with a null are tried first."""

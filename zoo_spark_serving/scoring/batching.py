@@ -9,7 +9,7 @@ import numpy as np
 
 from ..core.columns.table import table_in
 from ..core.tensors import SparseTensor
-from ..reading.blocks import MEMORY_BUDGET, Block
+from ..reading.base import MEMORY_BUDGET, Block
 from .plan import Plan
 
 _SMALLEST, _LARGEST = 4, 4096

@@ -20,8 +20,8 @@ from ..models.calling import ListReader, input_names_for
 from ..models.loaded import Batch, LoadedModel
 from ..models.outages import patiently
 from ..processing.steps import run_preprocess
-from ..reading.blocks import Block, regroup
-from ..reading.casts import cast_tensor
+from ..reading.base import Block, regroup
+from ..reading.fit import cast_tensor
 from .plan import Plan, Steps
 
 

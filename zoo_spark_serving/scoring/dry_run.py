@@ -1,4 +1,8 @@
-"""Running the model on trial rows: on the driver to learn what it returns, and anywhere to compare its answers."""
+"""Calling the model on trial rows, whose results go into no output.
+
+The driver does so to learn what the model takes and returns, and to check it. A worker does so to compare its
+answers with the driver's. The calls go through ``calls.py``, as those of a real job do.
+"""
 
 from __future__ import annotations
 
@@ -7,13 +11,12 @@ import time
 from dataclasses import dataclass
 from typing import ClassVar
 
-import numpy as np
 import pyarrow as pa
 
-from ..checks.comparing import Answers
+from ..checks.comparing import TrialOutputs
 from ..checks.encoders import Unknown, counting_unknown
 from ..checks.probes import resized
-from ..core.columns.declared import as_declared
+from ..core.columns.writing import as_declared
 from ..core.errors import InputError, ModelError, OutageError
 from ..core.tensors import Specs, Tensors
 from ..models.base import ModelInfo
@@ -22,14 +25,14 @@ from ..models.loaded import LoadedModel
 from ..models.outages import is_connection_failure, suppress_refusals
 from ..processing.saving import is_built_in
 from ..processing.steps import parts_of
-from ..reading.blocks import MEMORY_BUDGET, Block
+from ..reading.base import MEMORY_BUDGET, Block
 from .calls import ModelCall, dry_batch, preprocessed
 from .plan import Signature, Steps
 
 
 @dataclass(frozen=True)
 class DryRun:
-    """An ``instance`` here is a batch of one that already fits ``specs``."""
+    """Makes trial calls in this process. An ``instance`` here is a batch of one that already fits ``specs``."""
 
     model: LoadedModel
     info: ModelInfo
@@ -41,58 +44,63 @@ class DryRun:
     calls_the_model: ClassVar[bool] = True
 
     def model_inputs(self, specs: Specs, batch: Tensors) -> list[Block]:
-        block = Block.of_rows(np.arange(len(next(iter(batch.values())))), batch)
+        """Runs ``preprocess``, which may give several blocks of different shapes."""
+        block = Block.of_batch(batch)
         step = self.steps.preprocess
         return [block] if step is None else preprocessed(step, block, specs, self.info)
 
     def score(self, specs: Specs, batch: Tensors, min_batch: int = 1) -> pa.Array:
-        """The predictions for the batch's first instance, and for those that ``preprocess`` gives its shape."""
+        """The predictions for the first block of ``model_inputs``, which holds the batch's first instance."""
         return self.score_block(specs, self.model_inputs(specs, batch)[0], min_batch)
 
     def score_block(
         self, specs: Specs, block: Block, min_batch: int = 1, raw_outputs: list[pa.Array | None] | None = None
     ) -> pa.Array:
-        """``block`` is one of ``model_inputs``. ``raw_outputs`` is as in ``Batch``."""
-        call, batch = (
-            ModelCall.for_trial(self.model, self.steps, specs),
-            dry_batch(block, self.info, raw_outputs),
-        )
+        """Scores one of the ``model_inputs``. The outputs before ``postprocess`` are appended to ``raw_outputs``."""
+        call = ModelCall.for_trial(self.model, self.steps, specs)
+        batch = dry_batch(block, self.info, raw_outputs)
         predictions = call.predictions(batch, max(min_batch, self.info.min_batch)).require_success().outputs
         return predictions if self.output_type is None else as_declared(predictions, self.output_type)
 
-    def answers(self, specs: Specs, batch: Tensors, min_batch: int = 1) -> Answers:
-        """For every instance of the batch. Raises whatever the model does."""
+    def answers(self, specs: Specs, batch: Tensors, min_batch: int = 1) -> TrialOutputs:
+        """Scores every instance of the batch. Raises whatever the model raises."""
         blocks, parts, steps = self.model_inputs(specs, batch), [], parts_of(self.steps.postprocess)
         for block in blocks:
             raw: list[pa.Array | None] = []
             predictions = self.score_block(specs, block, min_batch, raw)
-            # A member's output is compared only with its own, from a run with as many calls. The last is the model's.
+            # The last raw output is the whole model's, and the others come from the members of a composed model.
+            # A member's key holds the number of calls, so it is compared only with a run that made as many.
             outputs = {
                 "model" if at == len(raw) - 1 else (at, len(raw)): output.slice(0, len(block))
                 for at, output in enumerate(raw)
                 if output is not None and len(output) >= len(block)
             }
-            is_blunted = "model" in outputs and bool(steps) and all(map(is_built_in, steps))
-            parts.append(Answers(predictions, outputs, is_blunted))
-        return Answers.joined(parts, [block.rows for block in blocks])
+            only_outputs_count = "model" in outputs and bool(steps) and all(map(is_built_in, steps))
+            parts.append(TrialOutputs(predictions, outputs, only_outputs_count))
+        return TrialOutputs.joined(parts, [block.rows for block in blocks])
 
-    def answers_if_any(self, specs: Specs, batch: Tensors, min_batch: int = 1) -> Answers | None:
-        """None where the model refuses the batch."""
+    def answers_if_any(self, specs: Specs, batch: Tensors, min_batch: int = 1) -> TrialOutputs | None:
+        """Like ``answers``, but gives None if the model raises."""
         with suppress_refusals():
             return self.answers(specs, batch, min_batch)
         return None
 
-    def watched(self, specs: Specs, batch: Tensors, min_batch: int = 1) -> tuple[Answers | None, Unknown]:
-        """With the values that the model's encoders did not know."""
+    def watched(
+        self, specs: Specs, batch: Tensors, min_batch: int = 1
+    ) -> tuple[TrialOutputs | None, Unknown]:
+        """Like ``answers_if_any``, and also counts the values that the model's encoders did not know."""
         with counting_unknown() as unknown:
             return self.answers_if_any(specs, batch, min_batch), unknown
 
     def is_safe(self, specs: Specs, batch: Tensors) -> bool:
-        """Whether these model inputs may be given to ``model``, in this process."""
+        """Whether ``model`` can be called on these inputs in this process, without hanging or crashing it."""
         return True
 
     def signature(self, specs: Specs, instance: Tensors, one_at_a_time: bool = False) -> Signature:
-        """Raises whatever the model does. Several batch sizes, so that no axis passes for the batch by chance."""
+        """Learns the prediction's type and the cost of an instance. Raises whatever the model raises.
+
+        It tries batches of 3, 2 and 1, so that no other axis of the output is taken for the batch axis by chance.
+        """
         largest = 1 if one_at_a_time else min(3, self.most_at_once(instance))
         runs = [self._timed(specs, instance, count) for count in range(largest, 1, -1)]
         min_batch = self.info.min_batch
@@ -141,6 +149,7 @@ class NoTrialCalls(DryRun):
 
 
 def is_contract_breach(error: Exception) -> bool:
+    """Whether the error is the model's own fault, so that another input would not help."""
     return isinstance(error, ModelError | ImportError) or is_out_of_memory(error)
 
 

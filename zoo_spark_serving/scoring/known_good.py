@@ -15,8 +15,7 @@ from typing import Any, TypeVar
 from ..core.errors import ModelError, Retryable, SpoiltProcessError, describe
 from ..models.blame import broken_gpu, mentions_a_broken_gpu
 from ..models.outages import is_connection_failure, suppress_refusals, without_waiting
-from ..reading.blocks import Failures
-from ..reading.columns import Column, row_at, spread_positions
+from ..reading.base import Column, Failures, row_at, spread_positions
 
 T = TypeVar("T")
 

@@ -18,22 +18,32 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ..checks.comparing import Answers, shortened
+from ..checks.comparing import TrialOutputs, shortened
 from ..codecs.base import DecodeOptions
-from ..core.columns.declared import as_declared
 from ..core.columns.table import is_table
+from ..core.columns.writing import as_declared
 from ..core.errors import OutageError, Retryable, describe
 from ..core.tensors import Tensors, show_shape
 from ..models.base import Placement
 from ..models.blame import isolate
 from ..models.loaded import Batch, LoadedModel
 from ..models.outages import patiently
-from ..reading.blocks import MEMORY_BUDGET, Block, Failures, regroup
-from ..reading.columns import Column, has_a_null, holds_payloads, payloads_of, row_at, rows_at
-from ..reading.conform import Fitter, needs_many
+from ..reading.base import (
+    MEMORY_BUDGET,
+    Block,
+    Column,
+    Failures,
+    has_a_null,
+    holds_payloads,
+    payloads_of,
+    regroup,
+    row_at,
+    rows_at,
+)
 from ..reading.events.reader import EventReader, EventSlice
-from ..reading.inputs import reader_for
+from ..reading.fit import Fitter, needs_many
 from ..reading.payloads import Origin
+from ..reading.reader import InputReader
 from .audit import Audit
 from .batching import OUTPUT_WEIGHT, BatchSizer, shortest_first
 from .calls import ModelCall, PostprocessError, Predictor, preprocessed, score_sample
@@ -59,7 +69,7 @@ class QueryState:
         self.reader = (
             EventReader(plan.events, steps.codec, fitter)
             if plan.events
-            else reader_for(plan.source, steps.codec, fitter)
+            else InputReader(plan.source, steps.codec, fitter)
         )
         self.sizer, self.audit = BatchSizer(plan, device), Audit(plan)
         self.row_bytes: float = signature.sizes[2]
@@ -326,11 +336,13 @@ class Pipeline:
         inputs = part.columns[: len(plan.source.columns)]
         columns = part.columns[: len(inputs) + len(plan.info.key_columns)]
 
-        def answers(some: _Slice, results: list[Scored]) -> Answers:
+        def answers(some: _Slice, results: list[Scored]) -> TrialOutputs:
             failed = some.failures.mask(len(some))
-            return Answers(Results(results, failed, plan.signature.prediction).per_row(failed, many=True))
+            return TrialOutputs(
+                Results(results, failed, plan.signature.prediction).per_row(failed, many=True)
+            )
 
-        def score(rows: np.ndarray) -> Answers:
+        def score(rows: np.ndarray) -> TrialOutputs:
             some = self._slice(rows_at(columns, rows))
             return answers(
                 some, [each for batch in self._batches(some) for each in self._predicted(batch, some)]

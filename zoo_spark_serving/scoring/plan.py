@@ -15,8 +15,8 @@ from ..codecs.base import Codec
 from ..core.names import Order
 from ..core.tensors import Specs
 from ..models.base import ModelInfo, Step, Traits
-from ..reading.columns import InputColumns
-from ..reading.events.spec import Events
+from ..reading.base import InputColumns
+from ..reading.events.fields import Events
 from .settings import Settings
 
 ERROR_TYPE = pa.struct([("stage", pa.string()), ("message", pa.string())])

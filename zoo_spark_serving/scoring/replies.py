@@ -13,14 +13,19 @@ import pyarrow.compute as pc
 from .. import codecs
 from ..codecs.base import Answer, Codec, DecodeOptions, is_built_in
 from ..codecs.wire import json_text
-from ..core.columns.reading import is_plain_number, leaf_type, leaf_values, null_mask, read_nested
-from ..core.columns.structs import struct_leaves
+from ..core.columns.reading import (
+    is_plain_number,
+    leaf_type,
+    leaf_values,
+    null_mask,
+    read_nested,
+    struct_leaves,
+)
 from ..core.errors import OutageError, describe
 from ..core.stages import doing
 from ..models.outages import patiently
-from ..reading.blocks import Failures
-from ..reading.payloads import Origin
-from ..reading.values import is_payload
+from ..reading.base import Failures
+from ..reading.payloads import Origin, is_payload
 from .plan import Reply, Steps
 from .results import Results
 

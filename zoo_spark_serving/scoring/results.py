@@ -9,8 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..models.pickling.content import UNPICKLABLE, is_digest
-from ..reading.blocks import Failures
-from ..reading.columns import Column
+from ..reading.base import Column, Failures
 from .plan import ERROR_TYPE
 
 

@@ -10,8 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ..checks.comparing import Answers
-from ..checks.reference import Reference
+from ..checks.comparing import Reference, TrialOutputs
 from ..core.errors import ModelError, OutageError, describe
 from ..core.secret import SecretValues
 from ..core.tensors import Tensors
@@ -179,7 +178,7 @@ def _reproduces(
     """Raises unless this worker gives the driver's answers. False where that could not be told now."""
     run = DryRun(model, plan.info, steps, None, reference.output_type)
 
-    def score(batch: Tensors) -> Answers:
+    def score(batch: Tensors) -> TrialOutputs:
         try:
             return run.answers(plan.signature.inputs, batch, plan.signature.min_batch)
         except Exception as error:

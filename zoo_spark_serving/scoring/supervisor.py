@@ -21,8 +21,7 @@ from ..models.base import Placement
 from ..models.blame import raise_if_fatal
 from ..models.loaded import LoadedModel
 from ..models.outages import patiently
-from ..reading.blocks import MEMORY_BUDGET
-from ..reading.columns import Column, row_at, spread_positions
+from ..reading.base import MEMORY_BUDGET, Column, row_at, spread_positions
 from ..sandbox.channel import ProcessEnded
 from ..sandbox.client import Loaded, Sandbox, SandboxPool
 from ..sandbox.launch import Executor

@@ -22,8 +22,7 @@ from pyspark.sql import SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.types import DataType, LongType, StructField, StructType
 
-from ..core.columns.reading import is_list, leaf_type
-from ..core.columns.structs import fields_of
+from ..core.columns.reading import fields_of, is_list, leaf_type
 from ..core.columns.writing import to_arrow
 from ..core.errors import ConfigError, InputError, ModelError, describe
 from ..core.tensors import show_shape

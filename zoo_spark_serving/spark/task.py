@@ -22,8 +22,7 @@ from ..core.errors import ConfigError, hiding_secrets
 from ..devices.placement import device_for, place
 from ..devices.sharing import shared_as
 from ..models.base import Placement
-from ..reading.columns import Column, InputColumns
-from ..reading.tables import type_of
+from ..reading.base import Column, InputColumns, type_of
 from ..sandbox.client import SandboxPool
 from ..sandbox.surroundings import changed_settings, follow_the_driver
 from ..scoring.cache import Cache

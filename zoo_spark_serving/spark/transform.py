@@ -22,8 +22,8 @@ from ..core.names import Order, settled_positions
 from ..planning.first_rows import Cost, FirstRows
 from ..planning.job import Job, Setup
 from ..planning.planner import Planner
-from ..reading.columns import InputColumns
-from ..reading.pairs import takes_pairs
+from ..planning.signature import takes_pairs
+from ..reading.base import InputColumns
 from ..reading.tables import table_source
 from ..scoring.observers import Observer
 from .schema import (

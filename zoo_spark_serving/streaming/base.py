@@ -14,7 +14,7 @@ from pyspark.sql.streaming import DataStreamWriter
 
 from ..codecs.base import Codec
 from ..codecs.formats.zoo_result import ZooResultCodec
-from ..reading.events.registry.client import Registry
+from ..reading.events.registry import Registry
 from ..scoring.plan import Reply
 from .checkpoint import Checkpoint
 

@@ -6,7 +6,7 @@ from pyspark.sql import functions as F
 
 from zoo_spark_serving import Scorer
 from zoo_spark_serving.models.base import Placement
-from zoo_spark_serving.reading.events.registry.client import Registry
+from zoo_spark_serving.reading.events.registry import Registry
 from zoo_spark_serving.scorer import planner_of
 from zoo_spark_serving.scoring.pipeline import Pipeline
 from zoo_spark_serving.scoring.plan import Reply

@@ -18,8 +18,8 @@ from tests.streaming.harness import PASSWORD
 from tests.streaming.registries import LoopbackRegistry, avro, json_schema, order_class, protobuf, record
 from zoo_spark_serving.core.errors import OutageError
 from zoo_spark_serving.models import outages
-from zoo_spark_serving.reading.events.registry import client, schemas
-from zoo_spark_serving.reading.events.registry.client import Registry
+from zoo_spark_serving.reading.events import registry as confluent
+from zoo_spark_serving.reading.events.registry import Registry
 from zoo_spark_serving.spark.session import spark_settings
 from zoo_spark_serving.streaming import KafkaSource
 
@@ -118,8 +118,8 @@ def test_each_schema_is_fetched_once_and_an_unknown_one_again_later(registry, sc
         assert [each.get("stage") for each in score(known, early)] == [None, "decode"]
     assert registry.asked == [1, 2]
     avro(registry.url_with_login, ORDER | {"doc": "the same fields"})(EVENT)
-    later = schemas.time.monotonic() + 11
-    monkeypatch.setattr(schemas.time, "monotonic", lambda: later)
+    later = confluent.time.monotonic() + 11
+    monkeypatch.setattr(confluent.time, "monotonic", lambda: later)
     assert score(early)[0]["predictions"] == [[12.5, 31]]
 
 
@@ -154,7 +154,7 @@ def test_an_outage_is_waited_out(registry, scoring, status, monkeypatch, caplog)
     assert scoring(registry.url_with_login)(message)[0]["predictions"] == [[12.5, 31]]
     assert "does not answer" in caplog.text and PASSWORD not in caplog.text
     registry.failing_with = status
-    monkeypatch.setattr(client, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(confluent, "PATIENCE_SECONDS", 0)
     with pytest.raises(OutageError, match="no row is to blame"):
         scoring(registry.url_with_login)(message)
 

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ...core.columns.casting import cast_numbers
+from ...core.columns.reading import cast_numbers
 from ...core.errors import ConfigError, DecodeError, InputError
 from ...core.tensors import Tensors
 from ..base import Answer, Codec, DecodeOptions, Request

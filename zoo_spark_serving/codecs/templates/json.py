@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 import orjson
 
-from ...core.columns.casting import cast_numbers, exact_integers_below
+from ...core.columns.reading import cast_numbers, exact_integers_below
 from ...core.tensors import BYTES, STRING, Tensors
 from ..base import Layout
 from ..reading import specs_for

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ...core.columns.casting import cast_numbers
+from ...core.columns.reading import cast_numbers
 from ...core.errors import DecodeError
 from ...core.tensors import Tensor, Tensors
 from ..base import Cells

@@ -1,1 +1,1 @@
-"""Arrow columns to and from NumPy batches."""
+"""Converting Arrow columns to and from what models work with: NumPy batches and pandas DataFrames."""

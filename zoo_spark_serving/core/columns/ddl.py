@@ -1,9 +1,15 @@
-"""Spark's names for types, such as ``array<struct<label: string, score: float>>``, without Spark."""
+"""Spark's names for types, such as ``array<struct<label: string, score: float>>``, to and from Arrow's types.
+
+This needs no Spark, so ``predict`` and the workers can use it.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import re
 from collections import deque
+from collections.abc import Mapping
 
 import pyarrow as pa
 
@@ -18,18 +24,48 @@ _SIMPLE = {
 _SYNONYMS = {"byte": "tinyint", "short": "smallint", "integer": "int", "long": "bigint", "real": "float"}
 _TOKEN = re.compile(r"`(?:[^`]|``)*`|\w+|\S")
 
+_IN_A_UDF = _SIMPLE | {
+    "string": pa.large_string(),
+    "binary": pa.large_binary(),
+    "void": pa.null(),
+    "timestamp": pa.timestamp("us"),  # pandas and JSON both give it in the session's zone.
+}
+"""The Arrow types that a pandas UDF's arguments are read into."""
+_A_TYPE = rf"array<|struct<|(?:(?:{'|'.join(_IN_A_UDF)})(?: collate [\w.]+)?|decimal\(\d+,\d+\))(?:[,>]|$)"
+_FIELD_OR_COLLATION = re.compile(rf"decimal\(\d+,\d+\)| collate [\w.]+|(struct<|,)(.*?):(?={_A_TYPE})", re.S)
+"""``typeof`` does not quote a field's name, so the name ends at the first colon that a type follows."""
+_NOT_FOR_A_UDF = re.compile(r"(?:^|:)(?:array<)*(?:map<|interval |(?:time|variant|geo\w+)(?:\(\w+\))?[,>])")
 
-def parse_ddl(text: str) -> pa.DataType:
-    """One type, or the fields of a struct, as in ``label string, score float``."""
+
+def parse_ddl(text: str, simple: Mapping[str, pa.DataType] = _SIMPLE) -> pa.DataType:
+    """Parses one type, or the fields of a struct, as in ``label string, score float``."""
     tokens = deque([*_TOKEN.findall(text), ""])
     try:
         is_fields = len(tokens) > 2 and tokens[1] not in ("<", "(")
-        type = _fields(tokens) if is_fields else _type(tokens)
+        type = _fields(tokens, simple) if is_fields else _type(tokens, simple)
         _expect(tokens, "")
     except (ValueError, IndexError) as error:
         reason = "it ends too soon" if isinstance(error, IndexError) else error
         raise ConfigError(f"{text!r} is no Spark type: {reason}") from None
     return type
+
+
+@functools.cache
+def type_named(name: str) -> pa.DataType:
+    """Parses what Spark's ``typeof`` says of a pandas UDF's argument, by first rewriting it as DDL."""
+
+    def as_ddl(found: re.Match[str]) -> str:
+        if found[1]:
+            return f"{found[1]}{_quoted(found[2])}:"
+        return found[0] if found[0].startswith("decimal") else ""
+
+    if not _NOT_FOR_A_UDF.search(name):
+        with contextlib.suppress(ConfigError):
+            return parse_ddl(_FIELD_OR_COLLATION.sub(as_ddl, name), _IN_A_UDF)
+    raise ConfigError(
+        f"a column of type {name} cannot be a model's input; expected numbers, arrays, ML vectors, images, "
+        "strings or binary"
+    )
 
 
 def ddl_of(type: pa.DataType) -> str:
@@ -51,14 +87,14 @@ def ddl_of(type: pa.DataType) -> str:
     return next((name for name, simple in _SIMPLE.items() if simple == type), wider)
 
 
-def _type(tokens: deque[str]) -> pa.DataType:
+def _type(tokens: deque[str], simple: Mapping[str, pa.DataType]) -> pa.DataType:
     name = tokens.popleft().lower()
     if name in ("array", "map", "struct"):
         _expect(tokens, "<")
-        type = _fields(tokens) if name == "struct" else _type(tokens)
+        type = _fields(tokens, simple) if name == "struct" else _type(tokens, simple)
         if name == "map":
             _expect(tokens, ",")
-            type = pa.map_(type, _type(tokens))
+            type = pa.map_(type, _type(tokens, simple))
         _expect(tokens, ">")
         return pa.list_(type) if name == "array" else type
     if name == "decimal":
@@ -66,19 +102,21 @@ def _type(tokens: deque[str]) -> pa.DataType:
         precision, _, scale = int(tokens.popleft()), _expect(tokens, ","), int(tokens.popleft())
         _expect(tokens, ")")
         return pa.decimal128(precision, scale)
-    if (name := _SYNONYMS.get(name, name)) not in _SIMPLE:
+    if (name := _SYNONYMS.get(name, name)) not in simple:
         raise ValueError(
-            f"got {name!r}; {did_you_mean(name, [*_SIMPLE, 'decimal', 'array', 'map', 'struct'])}"
+            f"got {name!r}; {did_you_mean(name, [*simple, 'decimal', 'array', 'map', 'struct'])}"
         )
-    return _SIMPLE[name]
+    return simple[name]
 
 
-def _fields(tokens: deque[str]) -> pa.DataType:
+def _fields(tokens: deque[str], simple: Mapping[str, pa.DataType]) -> pa.DataType:
     fields: list[tuple[str, pa.DataType]] = []
     while not fields or _skip(tokens, ","):
         name = tokens.popleft()
         _skip(tokens, ":")
-        fields.append((name[1:-1].replace("``", "`") if name.startswith("`") else name, _type(tokens)))
+        fields.append(
+            (name[1:-1].replace("``", "`") if name.startswith("`") else name, _type(tokens, simple))
+        )
     return pa.struct(fields)
 
 

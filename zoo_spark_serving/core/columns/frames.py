@@ -1,21 +1,29 @@
-"""A table as the pandas DataFrame that Spark's ``toPandas()`` gives for its columns."""
+"""Turning a ``Table`` into the pandas DataFrame that a model gets.
+
+Each column comes as Spark's ``toPandas()`` would give it. A model may have been fitted on another dtype, such as
+``datetime64`` for dates. ``CONVERSIONS`` lists those, and ``planning/converting.py`` finds out which a model needs.
+"""
 
 from __future__ import annotations
 
 import copy
 import importlib
-from collections.abc import Mapping
-from typing import Any, cast
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pyarrow as pa
 
+from ..errors import InputError
 from ..tensors import SparseTensor, Tensors
-from .conversions import CONVERSIONS, FORMS, WITH_INDEX, as_category
-from .reading import is_list, is_plain_number, is_text
-from .structs import is_vector
+from .reading import is_list, is_number, is_plain_number, is_text, is_vector
 from .table import TABLE, WHOLE_TABLE, Table, TableSpec, is_series, type_of_cells
 from .writing import nest
+
+NULL_AS_NONE, NULL_AS_NAN, DOUBLES = "None for null", "NaN for null", "float64"
+AS_TEXT, AS_NUMBERS = "text", "numbers"
+WITH_INDEX = "with its index"
+"""A conversion of the whole table: the model also gets the index of the DataFrame that the user passed."""
 
 
 def table_for(batch: Tensors, spec: TableSpec) -> Table:
@@ -28,7 +36,7 @@ def table_for(batch: Tensors, spec: TableSpec) -> Table:
 
 
 def frame_of(table: Table, categories: Mapping[str, pa.Array] | None = None) -> Any:
-    """A copy that the model may change. ``categories`` are those that boosted trees have stored."""
+    """Makes a DataFrame that the model may change. ``categories`` are those that boosted trees have stored."""
     import pandas as pd
 
     columns, categories = {}, categories or {}
@@ -38,7 +46,7 @@ def frame_of(table: Table, categories: Mapping[str, pa.Array] | None = None) -> 
         if conversion and conversion.fits(type_of_cells(cells)):
             series = conversion.convert(pd.Series(series, copy=False))
         label = cells.name if is_series(cells) and str(cells.name) == name else name
-        columns[label] = as_category(series, categories[name]) if name in categories else series
+        columns[label] = _as_category(series, categories[name]) if name in categories else series
     frame = pd.DataFrame(columns, copy=False)
     if table.conversions.get(WHOLE_TABLE) == WITH_INDEX:
         return frame.set_axis(next(iter(table.columns.values())).index) if has_own_index(table) else frame
@@ -46,7 +54,7 @@ def frame_of(table: Table, categories: Mapping[str, pa.Array] | None = None) -> 
 
 
 def has_own_index(table: Table) -> bool:
-    """The user's DataFrame has an index that says more than a row's number."""
+    """Whether the table came from a user's DataFrame whose index says more than the row's number."""
     first = next(iter(table.columns.values()), None)
     return is_series(first) and not _numbers_rows(cast(Any, first).index)
 
@@ -56,7 +64,7 @@ def _numbers_rows(index: Any) -> bool:
 
 
 def _as_table(batch: Tensors, spec: TableSpec) -> Table:
-    """Tensors come here beside members that take no table, after ``preprocess``, or with ``inputs=``."""
+    """A table model may get tensors: in an ensemble with tensor models, after ``preprocess``, or with ``inputs=``."""
     if isinstance(table := batch.get(TABLE), Table):
         return table
     dense = {name: t.to_dense() if isinstance(t, SparseTensor) else t for name, t in batch.items()}
@@ -105,12 +113,9 @@ def _nested_value(scalar: pa.Scalar) -> Any:
     if pa.types.is_map(type):
         return {_nested_value(entry[0]): _nested_value(entry[1]) for entry in scalar.values}
     if is_list(type):
-        is_numeric = is_plain_number(type.value_type)
-        return (
-            series_of(scalar.values)
-            if is_numeric
-            else objects_of(list(map(_nested_value, scalar.values))).values
-        )
+        if is_plain_number(type.value_type):
+            return series_of(scalar.values)
+        return objects_of(list(map(_nested_value, scalar.values))).values
     if is_vector(type):
         return _ml_vector(scalar.as_py())
     if pa.types.is_struct(type):
@@ -121,7 +126,7 @@ def _nested_value(scalar: pa.Scalar) -> Any:
 
 
 def _ml_vector(stored: dict[str, Any]) -> Any:
-    """Only Spark makes such a column, so pyspark is there."""
+    """Rebuilds a Spark ML vector. Only Spark makes such a column, so pyspark can be imported."""
     vectors = importlib.import_module("pyspark.ml.linalg").VectorUDT()
     return vectors.deserialize([stored[name] for name in ("type", "size", "indices", "values")])
 
@@ -134,7 +139,7 @@ def objects_of(values: list[Any]) -> Any:
 
 
 def python_rows(table: Table) -> list[dict[str, Any]]:
-    """With lists, dicts and None, as JSON would give them."""
+    """Each row as a dict that holds only lists, dicts, None and scalars, as JSON would give them."""
 
     def plain(value: Any) -> Any:
         value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
@@ -153,14 +158,111 @@ def is_frame(value: Any) -> bool:
 
 
 def table_of(frame: Any) -> Table:
-    """The frame's columns stay as they are, so the model gets the very dtypes and objects."""
+    """Wraps a DataFrame without converting its columns, so the model gets the very same dtypes and objects."""
     return Table({str(name): series for name, series in frame.items()})
 
 
 def in_row_order(output: Any) -> Any:
-    """A function may sort the frame that it got. The index of what it returns still says which row is which."""
+    """Undoes a sort that the user's function made. The index of what it returned still says which row is which."""
     if hasattr(output, "iloc") and not output.index.is_monotonic_increasing and _numbers_rows(output.index):
-        return (
-            output.sort_index() if np.array_equal(np.sort(output.index), np.arange(len(output))) else output
-        )
+        is_permuted = np.array_equal(np.sort(output.index), np.arange(len(output)))
+        return output.sort_index() if is_permuted else output
     return output
+
+
+# Conversions to other dtypes
+
+
+class Conversion(NamedTuple):
+    fits: Callable[[pa.DataType], bool]
+    """Whether it applies to a column of this Arrow type."""
+    convert: Callable[[Any], Any]
+    """From a Series to a Series. It raises for a value that it cannot convert."""
+
+
+def _objects(series: Any, missing: Any) -> Any:
+    """Converts to Python objects, with one for each distinct value. An encoder reads that faster than one for each
+    cell.
+    """
+    import pandas as pd
+
+    codes, distinct = series.factorize()
+    values = np.array([*distinct.tolist(), missing], object)
+    return pd.Series(values[codes], dtype=object, copy=False)
+
+
+def _floats_inside(value: Any) -> Any:
+    """Turns the integers in a nested value into floats, as ``toPandas()`` does if any row has a null in there."""
+    if isinstance(value, dict):
+        return {key: _floats_inside(each) for key, each in value.items()}
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        return np.fromiter(map(_floats_inside, value), object, len(value))
+    if isinstance(value, np.ndarray) and value.dtype.kind in "iu":
+        return value.astype(float)
+    return float(value) if type(value) is int else value
+
+
+def _times(series: Any) -> Any:
+    import pandas as pd
+
+    if is_text((array := pa.array(series, from_pandas=True)).type) or pa.types.is_date(array.type):
+        array = array.cast(pa.timestamp("ns" if pd.__version__ < "3" else "us"))
+    return pd.to_datetime(array.to_pandas())
+
+
+def _dates(series: Any) -> Any:
+    times = series if series.dtype.kind == "M" else _times(series)
+    if (times.dropna() != times.dropna().dt.normalize()).any():
+        raise InputError("expected a date, got a time of day")
+    return times.dt.date.astype(object).where(times.notna(), None)
+
+
+def _numbers(series: Any) -> Any:
+    import pandas as pd
+
+    return pd.to_numeric(series)
+
+
+def _has_no_null_of_its_own(type: pa.DataType) -> bool:
+    return is_text(type) or pa.types.is_boolean(type) or pa.types.is_date(type) or pa.types.is_decimal(type)
+
+
+CONVERSIONS = {
+    NULL_AS_NONE: Conversion(_has_no_null_of_its_own, lambda series: _objects(series, None)),
+    NULL_AS_NAN: Conversion(_has_no_null_of_its_own, lambda series: _objects(series, np.nan)),
+    "datetime64": Conversion(lambda type: pa.types.is_date(type) or is_text(type), _times),
+    "dates": Conversion(lambda type: pa.types.is_timestamp(type) or is_text(type), _dates),
+    DOUBLES: Conversion(
+        lambda type: is_number(type) and type != pa.float64(), lambda series: series.astype("float64")
+    ),
+    "float32": Conversion(pa.types.is_float64, lambda series: series.astype("float32")),
+    # A float32 of 0.07 is 0.07000000029 as a double, which an encoder that saw 0.07 does not know.
+    "the nearest decimals": Conversion(
+        pa.types.is_float32, lambda series: series.astype(str).astype("float64")
+    ),
+    "floats inside": Conversion(pa.types.is_nested, lambda series: series.map(_floats_inside)),
+    "category": Conversion(is_text, lambda series: series.astype("category")),
+    AS_TEXT: Conversion(pa.types.is_integer, lambda series: series.astype(str)),
+    AS_NUMBERS: Conversion(is_text, _numbers),
+}
+
+FORMS: dict[str, Callable[[Any], Any]] = {
+    "its one column": lambda frame: frame[next(iter(frame))] if frame.shape[1] == 1 else None,
+    "an array": lambda frame: frame.to_numpy(),
+    "a list of dicts": lambda frame: frame.to_dict("records"),
+}
+"""Conversions of the whole table, for an estimator that does not say whether it was fitted on a DataFrame."""
+
+
+def _as_category(series: Any, stored: pa.Array) -> Any:
+    """The model's own categories come first, so that their codes are the same in every batch.
+
+    A value that the model has not seen becomes a further category, and fares as its library decides.
+    """
+    import pandas as pd
+
+    codes, distinct = pd.Series(series, copy=False).factorize()
+    known, values = pd.Index(stored.to_pandas()), pd.Index(distinct.tolist())
+    if (is_new := known.get_indexer(values) < 0).any():
+        known = known.append(values[is_new])
+    return pd.Categorical.from_codes(np.append(known.get_indexer(values), -1)[codes], known)

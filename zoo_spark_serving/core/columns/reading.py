@@ -1,4 +1,8 @@
-"""Reading a whole Arrow column of tensors at once."""
+"""Reading a whole Arrow column into NumPy arrays, without a loop over its rows and without changing a value.
+
+A column may hold numbers, text, nested arrays, ML vectors, or rows of Spark's ``image`` source. The readers stack
+the rows of equal shape into one array, and report each bad row to the caller.
+"""
 
 from __future__ import annotations
 
@@ -9,13 +13,21 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..tensors import Tensor
+from ..tensors import SparseTensor, Tensor
 
 Group: TypeAlias = tuple[np.ndarray, Tensor]
 """Row numbers, and those rows' equal-shaped tensors stacked on axis 0."""
 
 Reject: TypeAlias = Callable[[np.ndarray, str], None]
 """Records that these rows are bad, and why. A row may be rejected more than once: the first reason counts."""
+
+_DENSE = 1
+"""The value of an ML vector's ``type`` field that marks it as dense."""
+_RGB_FROM = {1: [0, 0, 0], 3: [2, 1, 0], 4: [2, 1, 0]}
+"""By number of channels, where red, green and blue are. Spark stores an image as grey, BGR or BGRA."""
+
+
+# Telling Arrow's types apart
 
 
 def is_list(type: pa.DataType) -> bool:
@@ -32,7 +44,7 @@ def is_binary(type: pa.DataType) -> bool:
 
 
 def is_plain_number(type: pa.DataType) -> bool:
-    """One that NumPy holds as it is."""
+    """Whether NumPy has the same type. It has none for decimals."""
     return pa.types.is_integer(type) or pa.types.is_floating(type) or pa.types.is_boolean(type)
 
 
@@ -41,12 +53,27 @@ def is_number(type: pa.DataType) -> bool:
 
 
 def leaf_type(type: pa.DataType) -> pa.DataType:
-    """Of the values inside any depth of lists."""
+    """The type of the values inside any depth of lists."""
     return leaf_type(type.value_type) if is_list(type) else type
 
 
 def is_nested_tensor(type: pa.DataType) -> bool:
     return any(check(leaf_type(type)) for check in (is_number, is_text, is_binary, pa.types.is_null))
+
+
+def _has_fields(type: pa.DataType, *names: str) -> bool:
+    return pa.types.is_struct(type) and {field.name for field in type}.issuperset(names)
+
+
+def is_vector(type: pa.DataType) -> bool:
+    return _has_fields(type, "type", "size", "indices", "values")
+
+
+def is_image(type: pa.DataType) -> bool:
+    return _has_fields(type, "height", "width", "nChannels", "data")
+
+
+# The parts of an Arrow array
 
 
 def in_one_piece(array: Any) -> Any:
@@ -62,7 +89,7 @@ def lengths_of(lists: pa.Array) -> np.ndarray:
 
 
 def leaf_values(array: pa.Array) -> np.ndarray:
-    """The values, with something of the same type in place of nulls, so that integers stay integers."""
+    """The values as a NumPy array. Null numbers become 0, so that integers stay integers."""
     if pa.types.is_decimal(array.type):
         whole = array.type.scale == 0 and array.type.precision <= 18
         # By way of text, since Arrow's direct cast to a double is not correctly rounded.
@@ -70,7 +97,7 @@ def leaf_values(array: pa.Array) -> np.ndarray:
     elif pa.types.is_null(array.type):
         array = array.cast(pa.float64())
     elif is_text(array.type) and not is_valid(array):
-        # Spark's strings need not be UTF-8; the cast back finds the row.
+        # Spark's strings need not be valid UTF-8. The later cast back to text finds the row that is not.
         array = array.cast(pa.large_binary())
     if array.null_count and is_number(array.type):
         array = array.fill_null(pa.scalar(np.zeros(1, array.type.to_pandas_dtype())[0], array.type))
@@ -78,7 +105,7 @@ def leaf_values(array: pa.Array) -> np.ndarray:
 
 
 def with_nans(array: pa.Array, also_rows: bool = False) -> pa.Array:
-    """Null numbers inside its lists as NaN, and with ``also_rows`` those of a column of numbers."""
+    """Replaces the null numbers inside lists by NaN. With ``also_rows``, it does so in a column of numbers too."""
     if is_list(array.type) and is_number(leaf_type(array.type)):
         items = array.flatten()
         if (filled := with_nans(items, also_rows=True)) is not items:
@@ -86,11 +113,8 @@ def with_nans(array: pa.Array, also_rows: bool = False) -> pa.Array:
             return pa.LargeListArray.from_arrays(offsets, filled, mask=array.is_null())
     elif also_rows and array.null_count and is_number(array.type):
         values = leaf_values(array)
-        return pa.array(
-            np.where(
-                null_mask(array), values.dtype.type(np.nan) if values.dtype.kind == "f" else np.nan, values
-            )
-        )
+        nan = values.dtype.type(np.nan) if values.dtype.kind == "f" else np.nan
+        return pa.array(np.where(null_mask(array), nan, values))
     return array
 
 
@@ -102,8 +126,36 @@ def is_valid(array: pa.Array) -> bool:
     return True
 
 
+def fields_of(column: pa.StructArray) -> dict[str, pa.Array]:
+    """A struct's fields by name. Each is null wherever the struct is."""
+    return dict(zip((field.name for field in column.type), column.flatten(), strict=True))
+
+
+def struct_leaves(array: pa.Array, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], pa.Array]]:
+    """Each tensor in a nest of structs, by its fields. A list of structs, such as top-k, gives one list per field."""
+    if pa.types.is_struct(array.type):
+        for field, child in fields_of(array).items():
+            yield from struct_leaves(child, (*path, field))
+    elif is_list(array.type):
+        offsets = array.offsets.to_numpy()
+        for inner, child in struct_leaves(array.flatten(), path):
+            yield inner, pa.ListArray.from_arrays(pa.array(offsets - offsets[0]), child)
+    else:
+        yield path, array
+
+
+# Columns of tensors
+
+
+def read_tensors(column: pa.Array, reject: Reject) -> Iterator[Group]:
+    """Reads any column that holds one tensor in each row."""
+    if is_vector(column.type):
+        return read_vectors(column, reject)
+    return _read_images(column, reject) if is_image(column.type) else read_nested(column, reject)
+
+
 def group_equal(keys: np.ndarray) -> Iterator[np.ndarray]:
-    """The positions of each distinct row of a matrix."""
+    """For each distinct row of the matrix ``keys``, yields the positions at which it occurs."""
     if not len(keys):
         return
     if (keys == keys[0]).all():
@@ -163,3 +215,88 @@ def _sizes_at_level(
         drop(np.array([row]), f"a ragged array: axis {axis} has lengths {size[row]} and {other}")
     totals = np.append(0, np.cumsum(lengths))
     return size, totals[ends] - totals[ends - items]
+
+
+def read_vectors(column: pa.StructArray, reject: Reject) -> Iterator[Group]:
+    """Reads Spark ML vectors. Dense ones become arrays, and sparse ones stay sparse."""
+    fields = fields_of(column)
+    present = ~null_mask(column)
+    reject(np.flatnonzero(~present), "null")
+    is_dense = leaf_values(fields["type"]) == _DENSE
+    dense, sparse = np.flatnonzero(present & is_dense), np.flatnonzero(present & ~is_dense)
+    values = fields["values"] if len(dense) == len(column) else fields["values"].take(dense)
+    for rows, tensor in read_nested(values, lambda rows, reason: reject(dense[rows], reason)):
+        yield dense[rows], tensor
+    sizes = leaf_values(fields["size"])
+    for positions in group_equal(sizes[sparse, None]):
+        yield _sparse_group(fields, sparse[positions], int(sizes[sparse[positions[0]]]), reject)
+
+
+def _sparse_group(fields: dict[str, pa.Array], rows: np.ndarray, size: int, reject: Reject) -> Group:
+    uneven = lengths_of(fields["indices"].take(rows)) != lengths_of(fields["values"].take(rows))
+    reject(rows[uneven], "a sparse vector whose indices and values differ in number")
+    rows = rows[~uneven]
+    index_lists = fields["indices"].take(rows)
+    indices, values = index_lists.flatten(), fields["values"].take(rows).flatten()
+    owners, columns = np.repeat(np.arange(len(rows)), lengths_of(index_lists)), leaf_values(indices)
+    broken = np.unique(owners[(columns < 0) | (columns >= size) | null_mask(indices) | null_mask(values)])
+    reject(rows[broken], f"a sparse vector with a null, or an index outside its size of {size}")
+    tensor = SparseTensor(
+        np.stack([owners, columns.astype(np.int64)]), leaf_values(values), (len(rows), size)
+    )
+    kept = np.setdiff1d(np.arange(len(rows)), broken)
+    return (rows[kept], tensor[kept]) if len(broken) else (rows, tensor)
+
+
+def _read_images(column: pa.StructArray, reject: Reject) -> Iterator[Group]:
+    """Reads each row as a uint8 array of height, width and RGB."""
+    fields = fields_of(column)
+    shapes = np.stack([leaf_values(fields[name]) for name in ("height", "width", "nChannels")], axis=1)
+    for row, (height, width, channels) in enumerate(shapes.tolist()):
+        data = fields["data"][row].as_py()
+        if data is None:
+            reject(np.array([row]), "null")
+        elif min(height, width) < 1 or channels not in _RGB_FROM or len(data) != height * width * channels:
+            reject(np.array([row]), "a file that Spark's image source could not decode")
+        else:
+            pixels = np.frombuffer(data, np.uint8).reshape(1, height, width, channels)
+            yield np.array([row]), pixels[..., _RGB_FROM[channels]]
+
+
+# Casting numbers
+
+
+def cast_numbers(values: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray | None]:
+    """Returns the cast values, and a mask of those that the cast changed, or None if it changed none.
+
+    Rounding a float to a narrower float is not a change. Overflowing to infinity is.
+    """
+    if values.dtype == dtype:
+        return values, None
+    with np.errstate(all="ignore"):
+        result = values.astype(dtype)
+        changed = _changed(values, result)
+    return result, changed if changed is not None and changed.any() else None
+
+
+def exact_integers_below(dtype: np.dtype) -> int:
+    """From this size on, a float of this type may be an integer that was already rounded."""
+    return 2 ** (int(np.finfo(dtype).nmant) + 1)
+
+
+def _changed(values: np.ndarray, result: np.ndarray) -> np.ndarray | None:
+    source, target = values.dtype, result.dtype
+    if source.kind == "b" or values.size == 0:
+        return None
+    if source.kind == "f" and target.kind == "f":
+        infinite = np.isinf(result)
+        return infinite & np.isfinite(values) if infinite.any() else None
+    if source.kind == "f":
+        return (result != values) | (np.abs(values) >= exact_integers_below(source))
+    if target.kind == "f":
+        if max(-int(values.min()), int(values.max())) <= exact_integers_below(target):
+            return None
+        # The first test is for values that round up past the integer type, where casting back is undefined.
+        too_large = np.abs(result.astype(np.float64)) >= float(int(np.iinfo(source).max) + 1)
+        return too_large | (result.astype(source) != values)
+    return (result.astype(source) != values) | ((result < 0) != (values < 0))

@@ -1,4 +1,8 @@
-"""Rows for a model that takes a table: what such a model asks for, and a batch of its rows."""
+"""Tables, for models that take named columns, such as a scikit-learn Pipeline.
+
+A ``TableSpec`` says which columns the model takes. A ``Table`` is a batch of rows. It acts as the model's one input
+tensor, so the code that cuts, joins and retries batches needs no special case. ``frames.py`` turns it into pandas.
+"""
 
 from __future__ import annotations
 
@@ -17,9 +21,10 @@ from ..errors import InputError
 from ..names import same_names
 from ..tensors import Specs, TensorSpec
 from .ddl import ddl_of
+from .reading import in_one_piece, is_binary, is_list, is_number, is_text
 
 TABLE = "table"
-"""The name of such a model's one input."""
+"""The name of a table model's one input."""
 WHOLE_TABLE = ""
 """Stands in place of a column's name, for a conversion of the whole DataFrame."""
 NUMBER = pa.float64()
@@ -39,18 +44,18 @@ Cells: TypeAlias = Any
 class ColumnSpec:
     name: str
     type: pa.DataType | None = None
-    """What the fitted model proves that it saw. Without that, the column reaches the model as it comes."""
+    """The type that the model is known to have been fitted on. If None, the column reaches the model uncast."""
     optional: bool = False
     """The column may be absent."""
     nullable: bool = True
     seen: pa.DataType | None = None
-    """Where the model does not say: the type that a job or an example showed. JSON's values are read as this."""
+    """If ``type`` is None: the type that a job or an example showed. Values from JSON are read as this type."""
     example: Any = field(default=None, compare=False)
     """A plain value that the model is likely to accept."""
     texts: tuple[str, ...] = field(default=(), compare=False)
     """Those of the model's categories that a CSV reader would take for a missing value, such as "NA"."""
     nulls_go_apart: bool = field(default=False, compare=False)
-    """The driver has found that a null here changes its neighbours' answers."""
+    """A null here changes the answers of other rows, so the rows that have one are scored in separate calls."""
 
     @property
     def is_untyped(self) -> bool:
@@ -59,22 +64,19 @@ class ColumnSpec:
 
     @property
     def likely_type(self) -> pa.DataType:
-        return next(
-            type
-            for type in (self.type, self.seen, pa.string() if isinstance(self.example, str) else pa.float64())
-            if type is not None
-        )
+        default = pa.string() if isinstance(self.example, str) else pa.float64()
+        return next(type for type in (self.type, self.seen, default) if type is not None)
 
 
 @dataclass(frozen=True, init=False)
 class TableSpec(TensorSpec):
     columns: tuple[ColumnSpec, ...]
     is_open: bool
-    """The model takes whichever columns a job brings. ``columns`` are then those of the latest."""
+    """The model takes whichever columns a job brings. ``columns`` are then those of the latest job."""
     by_position: bool
     """The model knows no names, only an order."""
     conversions: tuple[tuple[str, str], ...] = field(default=(), compare=False)
-    """By column, the name of a conversion that the driver has found the model to need."""
+    """Pairs of a column and a key of ``frames.CONVERSIONS``, which the driver has found the model to need."""
 
     def __init__(
         self,
@@ -90,7 +92,7 @@ class TableSpec(TensorSpec):
         return TableSpec(columns, self.is_open, self.by_position, self.conversions)
 
     def converting(self, names: Iterable[str], conversion: str | None) -> TableSpec:
-        """With None, these columns are no longer converted."""
+        """A copy with this conversion for these columns. None removes their conversion."""
         conversions = dict(self.conversions) | dict.fromkeys(names, conversion)
         kept = ((name, each) for name, each in conversions.items() if each)
         return TableSpec(self.columns, self.is_open, self.by_position, kept)
@@ -115,9 +117,10 @@ class TableSpec(TensorSpec):
         return {own: given.index(found[own]) for own in self.names if own in found}
 
     def positions(self, given: Sequence[str], by_order: bool = False) -> dict[str, int]:
-        """As ``find``, but every required column must be there, once.
+        """Like ``find``, but raises unless every required column is there exactly once.
 
-        ``by_order``: the user listed the names, so as many that are all unknown stand for the model's, in order.
+        ``by_order`` says that the user listed the names. If the model knows none of them, they are matched by
+        position.
         """
         found = {} if self.by_position else self.find(given)
         if not found and (by_order or self.by_position):
@@ -131,14 +134,14 @@ class TableSpec(TensorSpec):
         return found
 
     def in_order(self, count: int, given: Sequence[str] = ()) -> dict[str, int]:
-        """For ``count`` values that have no names."""
+        """Matches ``count`` values to the model's columns by position."""
         if count != len(self.columns):
             got = some(given) if given else f"{count} value{'s' * (count != 1)}"
             raise InputError(f"the model needs the {len(self.columns)} columns {some(self.names)}; got {got}")
         return {name: position for position, name in enumerate(self.names)}
 
     def having_seen(self, types: dict[str, pa.DataType], examples: dict[str, Any]) -> TableSpec:
-        """With what a job or an example showed. An open table takes its columns from ``types``."""
+        """A copy with the types and values that a job or an example showed. An open table also takes its columns."""
         known = {column.name: column for column in self.columns}
         names = [*types, *(n for n in known if n not in types and known[n].type)] if self.is_open else known
         columns = []
@@ -153,7 +156,7 @@ class TableSpec(TensorSpec):
 
 
 def _is_spelt_as_text(type: pa.DataType) -> bool:
-    """In CSV and JSON."""
+    """Whether CSV or JSON may hold a value of this type as a string."""
     return pa.types.is_temporal(type) or pa.types.is_boolean(type)
 
 
@@ -171,6 +174,7 @@ def table_in(specs: Specs | None) -> TableSpec | None:
 
 
 def some(names: Sequence[str]) -> str:
+    """Lists the first names, for a message."""
     return ", ".join(f"{name!r:.60}" for name in names[:30]) + ", ..." * (len(names) > 30) or "none"
 
 
@@ -179,27 +183,26 @@ def is_series(cells: Cells) -> bool:
 
 
 def is_missing(cells: Cells) -> np.ndarray:
-    """NaN counts too, as it does for pandas."""
+    """A mask of the null cells. NaN counts too, as it does for pandas."""
     return np.asarray(cells.isna() if is_series(cells) else cells.is_null(nan_is_null=True))
 
 
 def column_of(values: Sequence[Any]) -> pa.Array:
-    """NaN is null here, as it is to pandas. Raises ``TypeError`` for values of several kinds."""
+    """Python values as an Arrow array, in which NaN is null. Raises ``NOT_FOR_ARROW`` for values of several kinds."""
     if isinstance(values, list | tuple):
         # Arrow would read a number beside a time as microseconds, and a time beside a date as a date.
         has_times = any(issubclass(kind, _TIMES) for kind in set(map(type, values)))
         if has_times and len({type(value) for value in values if value is not None and value == value}) > 1:
             raise TypeError("expected values of one kind")
-    array = pa.array(values, from_pandas=True)
-    return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+    return in_one_piece(pa.array(values, from_pandas=True))
 
 
 NOT_FOR_ARROW = (pa.ArrowException, OverflowError, UnicodeError, TypeError)
-"""What ``column_of`` raises."""
+"""What Arrow raises for Python values that it cannot hold in one array."""
 
 
 def type_of_cells(cells: Cells) -> pa.DataType:
-    """The null type for Python objects of several kinds."""
+    """The column's Arrow type. A Series that holds Python objects of several kinds gets the null type."""
     if not is_series(cells):
         return cells.type
     with contextlib.suppress(*NOT_FOR_ARROW):
@@ -210,7 +213,7 @@ def type_of_cells(cells: Cells) -> pa.DataType:
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """A batch of rows. It passes for a tensor with one axis, so that it is cut, joined and retried like any."""
+    """A batch of rows. It has the ``dtype``, ``shape`` and indexing of a tensor with one axis."""
 
     columns: dict[str, Cells]
     conversions: Mapping[str, str] = field(default_factory=dict)
@@ -229,7 +232,7 @@ class Table:
 
     @classmethod
     def joined(cls, parts: Sequence[Table]) -> Table:
-        """The parts have the same ``layout``."""
+        """Concatenates tables that have the same ``layout``."""
         import pandas as pd
 
         def join(name: str) -> Cells:
@@ -283,7 +286,7 @@ class Table:
         return Table({**self.columns, **columns}, self.conversions)
 
     def renamed(self, names: Mapping[str, str]) -> Table:
-        """Only these columns, each under the name that is its key."""
+        """Keeps only the columns in ``names``, which maps each new name to the old one."""
         kept = {**names, WHOLE_TABLE: WHOLE_TABLE}
         conversions = {new: self.conversions[old] for new, old in kept.items() if old in self.conversions}
         return Table({new: self.columns[old] for new, old in names.items()}, conversions)
@@ -294,3 +297,64 @@ class Table:
 
     def copy(self) -> Table:
         return self  # The model gets a DataFrame of its own.
+
+
+def can_feed(given: pa.DataType, wanted: pa.DataType) -> bool:
+    """Whether a column of the ``given`` type may be cast to the ``wanted`` one.
+
+    Numbers and text are never cast to each other: an encoder would take 10115 for a postcode that it has not seen.
+    """
+    given = given.value_type if pa.types.is_dictionary(given) else given
+    if pa.types.is_null(given):
+        return True
+    if pa.types.is_boolean(wanted):
+        return is_number(given) or is_text(given)
+    if pa.types.is_temporal(wanted):
+        return pa.types.is_temporal(given) or is_text(given)
+    if is_binary(wanted):
+        return is_binary(given) or is_text(given)
+    return all(kind(given) == kind(wanted) for kind in (is_number, is_text, is_list, pa.types.is_struct))
+
+
+def mismatch(name: str, given: pa.DataType, wanted: pa.DataType) -> str:
+    expected = "a number" if wanted == NUMBER else ddl_of(wanted)
+    return f"column {name!r}: expected {expected}, as the model was fitted on, got {ddl_of(given)}"
+
+
+def conformed(array: pa.Array, column: ColumnSpec, wanted: pa.DataType | None) -> pa.Array:
+    """Casts to ``wanted``, unless that is None. Raises if any value would change, other than by a float's rounding."""
+    if array.null_count and not column.nullable:
+        raise InputError(f"column {column.name!r}: expected a value, got null")
+    if wanted is None or array.type == wanted:
+        return array
+    if not can_feed(array.type, wanted):
+        raise InputError(mismatch(column.name, array.type, wanted))
+    try:
+        return _cast(array.dictionary_decode() if pa.types.is_dictionary(array.type) else array, wanted)
+    except (pa.ArrowException, ValueError):
+        got = f"{array[0].as_py()!r:.60}" if len(array) == 1 else "other values"
+        raise InputError(f"column {column.name!r}: expected {ddl_of(wanted)}, got {got}") from None
+
+
+def with_fitted_types(table: Table, spec: TableSpec) -> Table:
+    """Casts each column whose fitted type is known to exactly that Arrow type."""
+    typed = {}
+    for column in spec.columns:
+        if column.type is not None and (cells := table.columns.get(column.name)) is not None:
+            typed[column.name] = conformed(
+                column_of(cells) if is_series(cells) else cells, column, column.type
+            )
+    return table.replacing(typed)
+
+
+def _cast(array: pa.Array, wanted: pa.DataType) -> pa.Array:
+    if pa.types.is_floating(wanted):  # Arrow rounds a decimal correctly only by way of text.
+        array = array.cast(pa.string()) if pa.types.is_decimal(array.type) else array
+        return array.cast(wanted, safe=False)
+    if pa.types.is_decimal(wanted) or (pa.types.is_boolean(wanted) and is_number(array.type)):
+        array = array.cast(pa.string())  # As text, 2 is refused for a boolean, and 0.1 stays exactly 0.1.
+    cast = array.cast(wanted)
+    drops_the_time = pa.types.is_date(wanted) and pa.types.is_timestamp(array.type)
+    if drops_the_time and not cast.cast(array.type).equals(array):
+        raise ValueError("the time of day would be lost")
+    return cast

@@ -1,4 +1,8 @@
-"""A model's output as an Arrow array that Spark can hold."""
+"""Turning what a model returned into an Arrow array that Spark can hold.
+
+``to_arrow`` converts the output as it is. ``as_declared`` then casts it to the type of the ``prediction`` column,
+which the driver fixed before the job.
+"""
 
 from __future__ import annotations
 
@@ -9,9 +13,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ..errors import ContractError
+from ..errors import ContractError, InputError
 from ..tensors import show_shape
-from .reading import in_one_piece, is_binary, is_list, is_plain_number, is_text
+from .reading import fields_of, in_one_piece, is_binary, is_list, is_plain_number, is_text, lengths_of
 
 # Spark has no half floats and no unsigned integers.
 _WIDER = {
@@ -24,7 +28,7 @@ _WIDER = {
 
 
 def to_arrow(output: Any, count: int, name: str = "the output") -> pa.Array:
-    """One entry per instance. Arrays are copied, since a model may reuse its buffers."""
+    """Gives one entry for each of ``count`` instances. Arrays are copied, since a model may reuse its buffers."""
     output = without_pandas(output)
     if isinstance(output, tuple):
         output = dict(zip(getattr(output, "_fields", range(len(output))), output, strict=True))
@@ -52,16 +56,11 @@ def without_pandas(output: Any) -> Any:
     if isinstance(output.dtype, np.dtype) and output.dtype.kind in "biuf":
         return output.to_numpy()
     if output.dtype == object:  # where a missing value may be NaN
-        return [
-            None if is_missing else value for value, is_missing in zip(output, output.isna(), strict=True)
-        ]
+        return [None if is_null else value for value, is_null in zip(output, output.isna(), strict=True)]
     array = in_one_piece(pa.array(output))
     array = array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
-    return (
-        array.to_numpy(zero_copy_only=False)
-        if is_plain_number(array.type) and not array.null_count
-        else array
-    )
+    fits_numpy = is_plain_number(array.type) and not array.null_count
+    return array.to_numpy(zero_copy_only=False) if fits_numpy else array
 
 
 def _entries_array(entries: list[Any]) -> pa.Array:
@@ -71,14 +70,11 @@ def _entries_array(entries: list[Any]) -> pa.Array:
 
 
 def _array_type(entry: Any) -> pa.DataType | None:
-    """For an array of numbers, or a dict of them."""
+    """The Arrow type of an array of numbers, or of a dict of such arrays. None for anything else."""
     if isinstance(entry, Mapping):
         fields = [(key, _array_type(part)) for key, part in entry.items()]
-        return (
-            pa.struct(fields)
-            if fields and all(isinstance(k, str) and t is not None for k, t in fields)
-            else None
-        )
+        are_arrays = fields and all(isinstance(key, str) and type is not None for key, type in fields)
+        return pa.struct(fields) if are_arrays else None
     if type(entry) is not np.ndarray or entry.dtype.kind not in "biuf":
         return None
     type_ = pa.from_numpy_dtype(entry.dtype)
@@ -97,7 +93,7 @@ def as_batch(output: Any, count: int, name: str) -> Any:
 
 
 def copied(array: pa.Array) -> pa.Array:
-    """``pa.array`` of an ndarray shares that array's memory."""
+    """A copy is needed because ``pa.array`` of an ndarray shares that array's memory."""
     return pa.concat_arrays([array])
 
 
@@ -154,7 +150,7 @@ def _flat_array(output: np.ndarray) -> pa.Array:
 
 
 def _plain(entry: Any) -> Any:
-    """Arrow reads arrays of one axis only, and no mask inside a list."""
+    """Makes an entry readable for Arrow, which takes only arrays of one axis, and no masked array inside a list."""
     if isinstance(entry, np.ma.MaskedArray):
         return entry.tolist()
     if isinstance(entry, np.ndarray) and entry.ndim != 1:
@@ -164,3 +160,57 @@ def _plain(entry: Any) -> Any:
     if isinstance(entry, Mapping):
         return {key: _plain(part) for key, part in entry.items()}
     return entry
+
+
+def as_declared(predictions: pa.Array, declared: pa.DataType) -> pa.Array:
+    """Casts predictions to the column's type. The cast may round a float, and raises if it changes anything else.
+
+    A batch can come out in another type if the model returns Python lists or empty results, or got a wider dtype.
+    """
+    try:
+        return _converted(predictions, declared)
+    except (pa.ArrowException, ValueError):
+        raise InputError(
+            f"expected a prediction of type {declared}, got {predictions.type}; name a type that holds them all, "
+            "with zs.Model(model, output_type=...)"
+        ) from None
+
+
+def _converted(array: pa.Array, type: pa.DataType) -> pa.Array:
+    if array.type == type:
+        return array
+    if pa.types.is_null(array.type):
+        return pa.nulls(len(array), type)
+    nulls = array.is_null() if array.null_count else None
+    if pa.types.is_map(type) and pa.types.is_struct(array.type):  # Arrow reads dicts as structs.
+        entries = (row and [(k, v) for k, v in row.items() if v is not None] for row in array.to_pylist())
+        return pa.array(list(entries), type)
+    if is_list(type) and is_list(array.type):
+        offsets = pa.array(np.append(0, np.cumsum(lengths_of(array))), pa.int32())
+        return pa.ListArray.from_arrays(offsets, _converted(array.flatten(), type.value_type), mask=nulls)
+    if pa.types.is_struct(type) and pa.types.is_struct(array.type):
+        # A key that only some rows have is null in the others, whether or not those share a batch.
+        given = fields_of(array)
+        if not given.keys() <= {field.name for field in type}:
+            raise ValueError("a field would be lost")
+        children = [_field(given.get(field.name, pa.nulls(len(array))), field.type) for field in type]
+        return pa.StructArray.from_arrays(children, fields=list(type), mask=nulls)
+    if not _same_values(cast := array.cast(type), array):
+        raise ValueError("a value would change")
+    return cast
+
+
+def _field(array: pa.Array, type: pa.DataType) -> pa.Array:
+    """Converts a struct's field. pandas writes a missing integer, boolean or text as NaN, so NaN becomes null here."""
+    if pa.types.is_floating(array.type) and not pa.types.is_floating(type):
+        array = pa.array(array.to_numpy(zero_copy_only=False), from_pandas=True)
+    return _converted(pa.nulls(len(array)) if array.null_count == len(array) else array, type)
+
+
+def _same_values(cast: pa.Array, original: pa.Array) -> bool:
+    if pa.types.is_floating(cast.type) and pa.types.is_floating(original.type):
+        return bool(np.array_equal(*(np.isinf(a.to_numpy(zero_copy_only=False)) for a in (cast, original))))
+    if pa.types.is_integer(cast.type) and pa.types.is_integer(original.type):
+        return True  # Arrow's cast has checked the range
+    one, other = cast.to_pylist(), original.to_pylist()
+    return bool(one == other) or repr(one) == repr(other)  # NaN equals nothing, but prints the same

@@ -21,10 +21,9 @@ from typing import Any, ClassVar
 import numpy as np
 import pyarrow as pa
 
-from ...core.columns.cells import with_fitted_types
 from ...core.columns.ddl import parse_ddl
 from ...core.columns.frames import frame_of, in_row_order, python_rows, table_for
-from ...core.columns.table import ColumnSpec, TableSpec, is_table
+from ...core.columns.table import ColumnSpec, TableSpec, is_table, with_fitted_types
 from ...core.columns.writing import without_pandas
 from ...core.errors import ConfigError, ScoringError, did_you_mean, require, require_trust, reraised
 from ...core.tensors import BYTES, STRING, Tensors, TensorSpec

@@ -15,7 +15,7 @@ from typing import Any, ClassVar
 import numpy as np
 import pyarrow as pa
 
-from ...checks.comparing import Answers
+from ...checks.comparing import TrialOutputs
 from ...checks.encoders import Unknown
 from ...checks.probes import rows_of
 from ...codecs.base import Codec, DecodeOptions
@@ -24,9 +24,8 @@ from ...core.tensors import Specs, Tensors
 from ...models.base import ModelInfo, Placement
 from ...models.outages import is_connection_failure
 from ...models.pickling import Pickled
-from ...reading.blocks import Block
-from ...reading.columns import ONE_COLUMN, Column, holds_payloads, payloads_of, spread_positions, unpack
-from ...reading.values import is_envelope, is_payload, read_value
+from ...reading.base import ONE_COLUMN, Block, Column, holds_payloads, payloads_of, spread_positions, unpack
+from ...reading.payloads import is_envelope, is_payload, read_value
 from ...sandbox.channel import ProcessEnded
 from ...sandbox.client import Loaded, Sandbox, SandboxPool
 from ...sandbox.stopwatch import TimeLimit
@@ -133,11 +132,13 @@ class SupervisedRun(DryRun):
             raw_outputs += raw
         return predictions
 
-    def answers_if_any(self, specs: Specs, batch: Tensors, min_batch: int = 1) -> Answers | None:
+    def answers_if_any(self, specs: Specs, batch: Tensors, min_batch: int = 1) -> TrialOutputs | None:
         self._find_hanging_rows(specs, batch, min_batch)
         return super().answers_if_any(specs, batch, min_batch)
 
-    def watched(self, specs: Specs, batch: Tensors, min_batch: int = 1) -> tuple[Answers | None, Unknown]:
+    def watched(
+        self, specs: Specs, batch: Tensors, min_batch: int = 1
+    ) -> tuple[TrialOutputs | None, Unknown]:
         self._find_hanging_rows(specs, batch, min_batch)
         with contextlib.suppress(ModelError):
             return self.process.call(self, batch, DryRun.watched, specs, batch, min_batch)

@@ -1,1 +1,1 @@
-"""Events: messages that hold much more than the model takes, from which fields are picked by name."""
+"""Reading events: a stream's messages that hold more than the model takes, so that fields are picked by name."""

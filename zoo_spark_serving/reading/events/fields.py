@@ -1,4 +1,4 @@
-"""Finding a field in many events, and writing its values as text."""
+"""The fields of events: which ones a stream uses, finding one in many events, and writing its values as text."""
 
 from __future__ import annotations
 
@@ -9,15 +9,69 @@ import itertools
 import json
 import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import orjson
+import pyarrow as pa
 
 from ...codecs.wire import b64
 from ...core.errors import ConfigError
+from ..base import InputColumns
+from .registry import Registry
 
 _PART = r"`(?:[^`]|``)+`|[^.`]+"
+
+
+@dataclass(frozen=True)
+class Events:
+    """The driver's decision on where the model's inputs, the routing keys and the kept fields are in each message."""
+
+    source: InputColumns
+    """What feeds the model. A name is a field of the event, unless it is among ``columns``."""
+    message: str = "value"
+    """The column that holds the message."""
+    columns: tuple[str, ...] = ()
+    """The inputs that come from other columns of the stream, such as those that ``prepare`` has added."""
+    optional: tuple[str, ...] = ()
+    """The fields that may be absent, and then count as missing values."""
+    within: str | None = None
+    """The field that holds ``source``'s fields, where that is not the event itself."""
+    or_requests: bool = False
+    """The user named no fields, so the model's own names are used, and a message may also be a request."""
+    keys: tuple[str, ...] = ()
+    """The routing keys that are fields."""
+    keep: Mapping[str, str] = field(default_factory=dict)
+    """The field to copy under each name."""
+    keeps_json: bool = False
+    """Kept fields are written as JSON, so a string keeps its quotes."""
+    registry: Registry | None = None
+    zone: str = "UTC"
+    """The Spark session's time zone."""
+
+    @property
+    def read_from(self) -> InputColumns:
+        return InputColumns("column", (self.message, *self.columns))
+
+    @property
+    def input_fields(self) -> list[str]:
+        return [name for name in self.source.columns if name not in self.columns]
+
+    @property
+    def counted(self) -> list[str]:
+        """The fields whose absence is counted, since it need not be an error."""
+        return list(dict.fromkeys([*self.input_fields, *self.keep.values()]))
+
+    @property
+    def results(self) -> list[tuple[str, pa.DataType]]:
+        """The result columns that events add.
+
+        ``absent`` is null except in a slice's first row. There it holds the number of events in the slice, and then
+        for each field in ``counted`` how many of them lacked it.
+        """
+        kept = pa.struct([(name, pa.string()) for name in self.keep])
+        return [("kept", kept)] * bool(self.keep) + [("absent", pa.list_(pa.int64()))]
 
 
 class Absent:
@@ -38,7 +92,7 @@ def parts_of(name: str) -> tuple[str, ...]:
 
 
 def values_at(events: Sequence[dict[str, Any]], name: str, parts: Sequence[str]) -> list[Any]:
-    """A key that is spelt like the whole ``name`` stands in where nothing is nested."""
+    """Each event's value at the path ``parts``, or ``ABSENT``. A flat key such as "user.age" counts too."""
     first, *deeper = parts
     values = [event.get(first, ABSENT) for event in events]
     for part in deeper:
@@ -50,7 +104,7 @@ def values_at(events: Sequence[dict[str, Any]], name: str, parts: Sequence[str])
 
 
 def values_of_all(events: Sequence[dict[str, Any]], names: Sequence[str]) -> dict[str, list[Any]]:
-    """Of those names that are plain keys, in one pass. Empty unless every event has each of them."""
+    """Gets all the top-level fields among ``names`` in one pass, for speed. Gives none if any event lacks one."""
     keys = [name for name in names if name.isidentifier()]
     if len(keys) < 2:
         return {}
@@ -67,7 +121,7 @@ def _entry(value: Any, part: str) -> Any:
 
 
 def texts_of(values: Sequence[Any], as_json: bool) -> list[Any]:
-    """None for null or absent. Unless ``as_json``, what JSON would put in quotes comes without them."""
+    """Writes each value as JSON, or as None if it is null or absent. Unless ``as_json``, strings get no quotes."""
     types = set(map(type, values))
     if not as_json and types <= {str, type(None)}:
         return list(values)
@@ -97,13 +151,7 @@ def _for_orjson(value: Any) -> Any:
 
 
 def _spelt(value: Any) -> Any:
-    """What Avro and Protobuf have, and JSON lacks."""
+    """Writes the values that Avro and Protobuf have and JSON lacks, such as bytes and times."""
     if isinstance(value, bytes):
         return b64.encode(value)
     return value.isoformat() if isinstance(value, datetime.date | datetime.time) else str(value)
-
-
-def shown(value: Any) -> str:
-    """For an error message."""
-    kinds: dict[type, str] = {str: "the text", dict: "the object", list: "the list"}
-    return "null" if value is None else f"{kinds.get(type(value), 'the value')} {value!r:.60}"

@@ -1,30 +1,43 @@
-"""The model's inputs out of events, as columns for the readers that a DataFrame's columns go to."""
+"""Picking the model's inputs out of events, as one column for each field.
+
+The columns then go to the same reader as a DataFrame's columns do. Whether a value is accepted never depends on the
+other events of its batch.
+"""
 
 from __future__ import annotations
 
+import datetime
+import decimal
 import functools
-from collections.abc import Mapping
+import itertools
+import math
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from ...core.columns.reading import exact_integers_below
 from ...core.columns.table import TableSpec, some, table_in
+from ...core.columns.writing import nest
 from ...core.errors import InputError
+from ...core.names import Order
 from ...core.tensors import BYTES, STRING, Specs, TensorSpec
-from ..binder import Binder
-from ..blocks import Failures
-from ..columns import Column
+from ..base import Column, Failures
+from ..fit import inputs_fed
 from ..tables import named_columns
-from . import tensors
-from .fields import ABSENT, Absent, parts_of, values_at, values_of_all
-from .spec import Events
+from .fields import ABSENT, Absent, Events, parts_of, values_at, values_of_all
+
+_INT64 = range(-(2**63), 2**63)
+
+_WITH_A_ZONE = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[+-]\d\d(:?\d\d)?)")
 
 
 @dataclass
 class Picks:
-    """Of some events. Rows are counted among those."""
+    """What was picked from a list of events. A row's number is its position in that list."""
 
     columns: dict[str, Column] = field(default_factory=dict)
     failures: Failures = field(default_factory=Failures)
@@ -35,9 +48,9 @@ class Picks:
 
 
 class Picker:
-    def __init__(self, events: Events, specs: Specs, takes_missing: bool, binder: Binder) -> None:
+    def __init__(self, events: Events, specs: Specs, takes_missing: bool, orders: Sequence[Order]) -> None:
         self._events, self._takes_missing, self._table = events, takes_missing, table_in(specs)
-        self._specs = {} if self._table else _specs_by_field(events, specs, binder)
+        self._specs = {} if self._table else _specs_by_field(events, specs, orders)
         self._types = _types_by_field(events, self._table) if self._table else {}
         self._spellings = functools.lru_cache(256)(self._spellings_in)
 
@@ -45,19 +58,17 @@ class Picker:
         picks, names = Picks(), list(dict.fromkeys(self._events.input_fields))
         found = values_of_all(events, names)
         values = {name: found.get(name) or self.values(events, name) for name in names}
-        gaps = {name: rows for name, each in values.items() if (rows := _gaps(each))}
-        self._refuse_strangers(events, values, gaps, picks)
+        gaps = {name: rows for name, each in values.items() if (rows := _rows_without_value(each))}
+        self._refuse_other_events(events, values, gaps, picks)
         for name, each in values.items():
             self._fill(name, each, gaps.get(name, []), events, picks)
-            picks.columns[name] = (
-                self._for_table(name, each) if self._table else self._for_tensor(name, each, picks.failures)
-            )
+            picks.columns[name] = self._column(name, each, picks.failures)
         return picks
 
     def holders(self, documents: list[Any], name: str) -> list[Any]:
-        """What each event has in the field ``name``, or else the reason why it has nothing."""
+        """Each event's object in the field ``name``, or else an exception that says why it has none."""
         values = values_at([each if type(each) is dict else {} for each in documents], name, parts_of(name))
-        for row in _gaps(values):
+        for row in _rows_without_value(values):
             event, is_null = documents[row], values[row] is None
             if type(event) is dict:
                 event = InputError(_is_null(name) if is_null else _lacks([name], event))
@@ -79,14 +90,14 @@ class Picker:
         assert isinstance(self._table, TableSpec)
         return {name: keys[position] for name, position in self._table.find(keys).items()}
 
-    def _refuse_strangers(
+    def _refuse_other_events(
         self,
         events: list[dict[str, Any]],
         values: Mapping[str, list[Any]],
         gaps: Mapping[str, list[int]],
         picks: Picks,
     ) -> None:
-        """An event with none of the fields is of another kind, whatever the model would make of it."""
+        """Fails each event that has none of the fields. It is another kind of event, even if all are optional."""
         if len(values) > 1 and len(gaps) == len(values):
             for row in min(gaps.values(), key=len):
                 if all(each[row] is ABSENT for each in values.values()):
@@ -95,14 +106,13 @@ class Picker:
     def _fill(
         self, name: str, values: list[Any], gaps: list[int], events: list[dict[str, Any]], picks: Picks
     ) -> None:
-        """Leaves None in each gap, and fails the rows in which the model cannot have one."""
+        """Puts None in the rows ``gaps``, which have no value, and fails those in which the model needs one."""
         picks.absent[name] = sum(values[row] is ABSENT for row in gaps)
         for row in gaps:
             if values[row] is ABSENT and not self._may_be_absent(name):
-                advice = f"; if it may be absent, pass optional=[{name!r}] (--optional)" * self._takes_null(
-                    name
-                )
-                picks.failures.add([row], "input", _lacks([name], events[row]) + advice)
+                advice = f"; if it may be absent, pass optional=[{name!r}] (--optional)"
+                message = _lacks([name], events[row]) + advice * self._takes_null(name)
+                picks.failures.add([row], "input", message)
             elif not self._takes_null(name):
                 picks.failures.add([row], "input", _is_null(name))
             picks.missing.setdefault(row, []).append(name)
@@ -118,32 +128,24 @@ class Picker:
         is_a_float = spec is not None and not spec.shape and spec.dtype.startswith("float")
         return bool(self._table) or (is_a_float and (self._takes_missing or name in self._events.optional))
 
-    def _for_table(self, name: str, values: list[Any]) -> Column:
-        from .times import in_zone  # which needs pandas
-
-        return in_zone(values, self._types.get(name, pa.null()), self._events.zone)
-
-    def _for_tensor(self, name: str, values: list[Any], failures: Failures) -> Column:
+    def _column(self, name: str, values: list[Any], failures: Failures) -> Column:
+        if self._table:
+            return _in_zone(values, self._types.get(name, pa.null()), self._events.zone)
         spec = self._specs.get(name)
         if spec is None or spec.dtype in (STRING, BYTES):
             return values
-        if spec.shape:
-            return tensors.arrays(values, np.dtype(spec.dtype))
-        return tensors.numbers(
-            values,
-            np.dtype(spec.dtype),
-            lambda row, why: failures.add([row], "input", f"field {name!r}: {why}"),
-        )
+        dtype = np.dtype(spec.dtype)
+        return _arrays(values, dtype) if spec.shape else _numbers(name, values, dtype, failures)
 
 
-def _specs_by_field(events: Events, specs: Specs, binder: Binder) -> dict[str, TensorSpec]:
-    """What each field must hold. Nothing for one field that holds several inputs."""
+def _specs_by_field(events: Events, specs: Specs, orders: Sequence[Order]) -> dict[str, TensorSpec]:
+    """What each field must hold. It is empty if one field holds a request with several inputs."""
     source, first = events.source, next(iter(specs.values()))
     if source.kind == "features":
         return dict.fromkeys(source.columns, TensorSpec(first.dtype))
     if source.kind == "column":
         return {source.columns[0]: first} if len(specs) == 1 else {}
-    fed = binder.inputs(source.inputs, list(specs), source.is_list)
+    fed = inputs_fed(source.inputs, list(specs), orders, source.is_list)
     return {name: specs[input] for name, input in zip(source.columns, fed, strict=True)}
 
 
@@ -155,7 +157,7 @@ def _types_by_field(events: Events, table: TableSpec) -> dict[str, pa.DataType]:
     }
 
 
-def _gaps(values: list[Any]) -> list[int]:
+def _rows_without_value(values: list[Any]) -> list[int]:
     if set(map(type, values)).isdisjoint((Absent, type(None))):
         return []
     return [row for row, value in enumerate(values) if value is None or value is ABSENT]
@@ -166,7 +168,7 @@ def _is_null(name: str) -> str:
 
 
 def _lacks(names: list[str], event: dict[str, Any]) -> str:
-    """Shows the keys at the place where the first name's path ends."""
+    """The message for a missing field. It shows the keys that the event has where the first name's path ends."""
     place: Any = event
     path = []
     for part in names[0].split(".")[:-1]:
@@ -176,8 +178,94 @@ def _lacks(names: list[str], event: dict[str, Any]) -> str:
         path.append(part)
     where = repr(".".join(path)) if path else "the event"
     found = (
-        f"has {some(list(place))}"
-        if type(place) is dict
-        else f"is {'null' if place is None else 'no object'}"
+        "is null" if place is None else f"has {some(list(place))}" if type(place) is dict else "is no object"
     )
     return f"expected the field{'s' * (len(names) > 1)} {some(names)}, but {where} {found}"
+
+
+# A field's values as a column for a tensor
+
+
+def _numbers(name: str, values: list[Any], dtype: np.dtype, failures: Failures) -> pa.Array:
+    """A column of numbers, in which None becomes NaN. A value that ``dtype`` cannot hold fails its row."""
+    if (plain := _plain_numbers(values, dtype)) is not None:
+        return pa.array(plain)
+    exact = np.zeros(len(values), np.float64 if dtype.kind == "f" else np.int64)
+    for position, value in enumerate(values):
+        try:
+            exact[position] = _exactly(value, dtype)
+        except InputError as error:
+            failures.add([position], "input", f"field {name!r}: {error}")
+    return pa.array(exact)
+
+
+def _arrays(values: list[Any], dtype: np.dtype) -> Column:
+    """An Arrow array, if all values are equally long lists of plain numbers. Otherwise they are read one by one
+    later.
+    """
+    if set(map(type, values)) != {list} or len(lengths := set(map(len, values))) > 1:
+        return values
+    plain = _plain_numbers(list(itertools.chain.from_iterable(values)), dtype)
+    return values if plain is None else nest(pa.array(plain), (len(values), *lengths))
+
+
+def _plain_numbers(values: list[Any], dtype: np.dtype) -> np.ndarray | None:
+    """The fast path. It gives None unless every value is sure to be cast exactly."""
+    types = set(map(type, values))
+    if not types or not types <= ({int, float} if dtype.kind == "f" else {int}):
+        return None
+    try:
+        array = np.array(values, np.float64 if dtype.kind == "f" else np.int64)
+    except OverflowError:
+        return None
+    may_round = dtype.kind == "f" and int in types and (np.abs(array) >= exact_integers_below(dtype)).any()
+    return None if may_round else array
+
+
+def _exactly(value: Any, dtype: np.dtype) -> float | int:
+    if value is None:
+        return math.nan if dtype.kind == "f" else 0
+    if not isinstance(value, int | float | decimal.Decimal):
+        kinds: dict[type, str] = {str: "the text", dict: "the object", list: "the list"}
+        raise InputError(f"expected a number, got {kinds.get(type(value), 'the value')} {value!r:.60}")
+    if dtype.kind == "f":
+        if not isinstance(value, int) or (value in _INT64 and _survives(value, dtype)):
+            return float(value)
+    elif not isinstance(value, float) or abs(value) < 2**53:  # A larger float may be a rounded integer.
+        whole = int(value)
+        if whole == value and whole in _INT64:
+            return whole
+    raise InputError(f"expected {dtype}, got {value!s:.60}, which would not be cast exactly")
+
+
+def _survives(value: int, dtype: np.dtype) -> bool:
+    with np.errstate(over="ignore"):
+        return float(dtype.type(value)) == value
+
+
+# A field's values as a column of a table
+
+
+def _in_zone(values: list[Any], wanted: pa.DataType, zone: str) -> list[Any]:
+    """Turns times with a zone into local times, which is how a table model gets a DataFrame's timestamps.
+
+    A string is read as a time only in a column that is known to hold times.
+    """
+    if pa.types.is_timestamp(wanted):
+        return values if wanted.tz else [_local(value, zone) for value in values]
+    if datetime.datetime in set(map(type, values)):
+        return [value if isinstance(value, str) else _local(value, zone) for value in values]
+    return values
+
+
+def _local(value: Any, zone: str) -> Any:
+    is_text = isinstance(value, str)
+    if not (_WITH_A_ZONE.fullmatch(value) if is_text else getattr(value, "tzinfo", None)):
+        return value
+    import pandas as pd
+
+    try:
+        local = pd.Timestamp(value).tz_convert(zone).tz_localize(None).to_pydatetime(warn=False)
+    except (ValueError, OverflowError, NotImplementedError):  # The table's reader will refuse the value.
+        return value
+    return local.isoformat() if is_text else local

@@ -15,7 +15,7 @@ from pyspark.sql import SparkSession
 from pyspark.sql import functions as F
 
 from ...core.errors import ConfigError, ScoringError
-from ...reading.events.registry.client import Registry
+from ...reading.events.registry import Registry
 from ..base import Messages, Sink, Source, Tracker
 from ..checkpoint import Checkpoint
 from .cluster import Cluster

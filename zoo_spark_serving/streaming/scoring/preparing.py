@@ -13,9 +13,9 @@ from pyspark.sql import functions as F
 
 from ...core.errors import ConfigError
 from ...core.tensors import Limits
-from ...reading.events.documents import DocumentReader
 from ...reading.events.fields import texts_of
-from ...reading.events.registry.client import Registry
+from ...reading.events.reader import DocumentReader
+from ...reading.events.registry import Registry
 from ...spark.schema import column_named
 from ..base import Messages
 

@@ -19,9 +19,8 @@ from ...core.errors import ConfigError, concerning, did_you_mean
 from ...core.tensors import BYTES, STRING, Specs, show_specs
 from ...planning.job import Job
 from ...planning.planner import Planner
-from ...reading.columns import InputColumns
-from ...reading.events.fields import parts_of
-from ...reading.events.spec import Events
+from ...reading.base import InputColumns
+from ...reading.events.fields import Events, parts_of
 from ...reading.tables import named_columns
 from ...spark.schema import column_named, find_column, input_column
 from ...spark.transform import plan_for, source_in

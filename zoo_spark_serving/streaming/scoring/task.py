@@ -12,8 +12,7 @@ import pyarrow.compute as pc
 
 from ...core.errors import BadRowsError
 from ...core.tally import Tally
-from ...reading.blocks import MEMORY_BUDGET
-from ...reading.columns import Column
+from ...reading.base import MEMORY_BUDGET, Column
 from ...scoring.results import ScoredSlice
 from ...spark.task import Scores, Task
 from .breaker import failing_model, fails_nearly_all, is_failing

@@ -14,7 +14,7 @@ from ...core.tensors import Specs, Tensors, show_specs
 from ...models.opening import with_steps
 from ...models.options import Model
 from ...planning.job import Job
-from ...reading.columns import ONE_COLUMN
+from ...reading.base import ONE_COLUMN
 from ...scorer import Scorer, planner_of
 from ...scoring.plan import Steps
 

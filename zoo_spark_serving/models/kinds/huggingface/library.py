@@ -20,7 +20,7 @@ import torch
 from torch.nn.utils import parametrize
 
 from ....core.columns.ddl import parse_ddl
-from ....core.columns.declared import as_declared
+from ....core.columns.writing import as_declared
 from ....core.errors import ConfigError, InputError, did_you_mean, require
 from ....core.tensors import STRING, TensorSpec
 from ....processing.text import Tokenize, panics_as_errors

@@ -1,115 +1,110 @@
-"""From the input columns to blocks that fit the signature."""
+"""The reader, which turns a job's input columns into blocks that fit the model's signature.
+
+Reading has two halves. *Extracting* gets the values out of typed columns (here), payloads (``payloads.py``) or a
+table's columns (``tables.py``). *Fitting* checks and casts them, for tensors in ``fit.py`` and for a table in
+``tables.py``. A stream's events are first turned into columns (``events/``), and then come here too.
+"""
 
 from __future__ import annotations
 
-import dataclasses
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
 
 from ..codecs.base import Cells, Codec, DecodeOptions, Layout
 from ..codecs.formats.plain import LiteralText
-from ..core.columns.casting import cast_numbers
-from ..core.columns.reading import group_equal, is_text, leaf_values, null_mask, with_nans
-from ..core.columns.table import table_in
+from ..core.columns.reading import (
+    cast_numbers,
+    group_equal,
+    is_text,
+    leaf_values,
+    null_mask,
+    read_tensors,
+    with_nans,
+)
+from ..core.columns.table import TABLE, TableSpec
 from ..core.errors import InputError, describe
-from ..core.tensors import BYTES, STRING
-from .blocks import MEMORY_BUDGET, Block, Failures
-from .columns import Column, InputColumns, holds_payloads, read_tensors, unpack
-from .conform import Fitter
+from ..core.tensors import BYTES, STRING, Specs
+from .base import MEMORY_BUDGET, Block, Column, Failures, InputColumns, holds_payloads, unpack
+from .fit import Extracted, Fitter, inputs_fed
 from .payloads import Origin, PayloadReader
-from .tables import TableReader
+from .tables import TableExtractor, fit_table
 
 
 class InputReader:
+    """A worker keeps one for a whole query, since it remembers the payloads' layouts from slice to slice."""
+
     def __init__(
         self, source: InputColumns, codec: Codec | None, fitter: Fitter, most_instances: int | None = None
     ) -> None:
-        """Each ``read`` uses a copy of ``fitter`` with that call's failures."""
-        self._source, self._specs, self._codec, self._fitter = source, fitter.specs, codec, fitter
-        self._most_instances = most_instances if fitter.many else 2  # to know that it has several
+        """At most ``most_instances`` of each request are read."""
+        self._source, self._codec, self._fitter = source, codec, fitter
+        # Without ``many``, reading two instances is enough to refuse a request that has several.
+        self._most_instances = most_instances if fitter.many else 2
         self._rows_at_once = sys.maxsize
-        self._readers: dict[tuple[str | bool, ...], PayloadReader] = {}
+        self._payload_readers: dict[tuple[str | bool, ...], PayloadReader] = {}
+        self._table = None
+        if isinstance(spec := fitter.specs.get(TABLE), TableSpec):
+            self._table = TableExtractor(source, spec, codec, fitter.limits, fitter.many, most_instances)
 
     def read(
         self, columns: Sequence[Column], failures: Failures, origins: dict[int, Origin] | None = None
     ) -> Iterator[Block]:
+        """Reads lazily, and adds bad rows to ``failures``. ``origins``, if given, learns each request's format."""
+        if (table := self._table) is not None:
+            blocks = table.extract(columns, failures, origins)
+            return (fitted for block in blocks for fitted in fit_table(block, table.spec, failures))
         source, columns = unpack(self._source, columns)
-        fitter = dataclasses.replace(self._fitter, failures=failures)
+        fitter = replace(self._fitter, failures=failures)
         if source.kind == "features":
-            return _read_features(source, columns, fitter)
+            return fitter.fit_all(_extract_features(source, columns, fitter))
         if source.kind == "column":
             return self._read_column(columns[0], fitter, origins)
         return self._read_named(source, columns, fitter)
 
     def _read_column(
-        self, column: Column, fitter: Fitter, origins: dict[int, Origin] | None
+        self, column: Column, fitter: Fitter, origins: dict[int, Origin] | None = None
     ) -> Iterator[Block]:
-        if holds_payloads(column):
-            cells = Cells.NULL_IS_NAN if fitter.takes_missing else Cells.TENSORS
-            options = DecodeOptions(
-                fitter.limits, fitter.specs, fitter.binder.orders, self._most_instances, cells
-            )
-            is_literal = self._is_literal(column, fitter)
-            reader = PayloadReader(LiteralText() if is_literal else self._codec, options)
-            reader = self._readers.setdefault((*fitter.specs, is_literal), reader)
-            # JSON's 3 may be meant as 3.0, so a request keeps only the width of its floats.
-            floats = tuple(dtype for dtype in fitter.kept_dtypes if dtype.startswith("float"))
-            yield from reader.read(column, dataclasses.replace(fitter, kept_dtypes=floats), origins)
-            return
-        name, spec = next(iter(fitter.specs.items()))
-
-        def reject(rows: np.ndarray, got: str) -> None:
-            fitter.failures.add(rows, "input", f"input {name!r}: expected {spec}, got {got}")
-
-        for rows, tensor in read_tensors(with_nans(column) if fitter.takes_missing else column, reject):
-            block = Block.of_rows(rows, {name: tensor})
-            if len(block) and (fitted := fitter.fit(block, Layout.BARE, flat_ok=True)) is not None:
-                yield fitted
-
-    def _is_literal(self, column: Column, fitter: Fitter) -> bool:
-        takes_text = [(spec.dtype, spec.shape) for spec in fitter.specs.values()] in (
-            [(STRING, ())],
-            [(STRING, (1,))],
-        )
-        if not (takes_text and self._source.text_is_literal):
-            return False
-        return (
-            set(map(type, column)) <= {str, np.str_, type(None)}
-            if isinstance(column, list)
-            else is_text(column.type)
-        )
+        if not holds_payloads(column):
+            return fitter.fit_all(_extract_tensors(column, fitter))
+        cells = Cells.NULL_IS_NAN if fitter.takes_missing else Cells.TENSORS
+        options = DecodeOptions(fitter.limits, fitter.specs, fitter.orders, self._most_instances, cells)
+        is_literal = self._source.text_is_literal and _is_text_for_the_model(column, fitter.specs)
+        reader = PayloadReader(LiteralText() if is_literal else self._codec, options)
+        reader = self._payload_readers.setdefault((*fitter.specs, is_literal), reader)
+        # JSON's 3 may be meant as 3.0, so only the floats of a request keep their own dtype.
+        floats = tuple(dtype for dtype in fitter.kept_dtypes if dtype.startswith("float"))
+        return reader.read(column, replace(fitter, kept_dtypes=floats), origins)
 
     def _read_named(self, source: InputColumns, columns: Sequence[Column], fitter: Fitter) -> Iterator[Block]:
+        """Reads each input from its own column, and then brings each instance's tensors together."""
+        start, count = 0, len(columns[0])
         try:
-            names = fitter.binder.inputs(source.inputs, list(self._specs), source.is_list)
+            names = inputs_fed(source.inputs, list(fitter.specs), fitter.orders, source.is_list)
         except InputError as error:
-            fitter.failures.add(range(len(columns[0])), "input", describe(error))
+            fitter.failures.add(range(count), "input", describe(error))
             return
         by_name = dict(zip(names, columns, strict=True))
-        start, count = 0, len(columns[0])
         while start < count:
             size, failures = min(self._rows_at_once, count - start), Failures(fitter.failures.attempt)
-            some = {name: by_name[name][start : start + size] for name in self._specs}
-            parts = self._read_each(some, dataclasses.replace(fitter, failures=failures))
-            if parts is None:
+            some = {name: by_name[name][start : start + size] for name in fitter.specs}
+            if (parts := self._read_each(some, replace(fitter, failures=failures))) is None:
                 continue
             for block in _zip_blocks(parts, size, failures):
-                yield Block(block.rows + start, block.slots, block.tensors)
-            for row, (stage, message) in failures.by_row.items():
-                fitter.failures.add([start + row], stage, message)
+                yield replace(block, rows=block.rows + start)
+            fitter.failures.add_all(failures, range(start, start + size))
             start += size
 
     def _read_each(self, columns: dict[str, Column], fitter: Fitter) -> list[list[Block]] | None:
-        """Each column's blocks. None where they decode to too much, and fewer rows must be read at once."""
+        """Each column's blocks. If they take too much memory, this lowers ``_rows_at_once`` and gives None."""
         parts: list[list[Block]] = []
         held = 0
         for name, column in columns.items():
             parts.append([])
-            for block in self._read_column(
-                column, dataclasses.replace(fitter, specs={name: self._specs[name]}), None
-            ):
+            for block in self._read_column(column, replace(fitter, specs={name: fitter.specs[name]})):
                 parts[-1].append(block)
                 held += block.nbytes if holds_payloads(column) else 0
                 if held > MEMORY_BUDGET and len(column) > 1:
@@ -121,28 +116,41 @@ class InputReader:
         return parts
 
 
+def _is_text_for_the_model(column: Column, specs: Specs) -> bool:
+    """Whether the column holds strings, and the model takes one string."""
+    if [(spec.dtype, spec.shape) for spec in specs.values()] not in ([(STRING, ())], [(STRING, (1,))]):
+        return False
+    if isinstance(column, list):
+        return set(map(type, column)) <= {str, np.str_, type(None)}
+    return is_text(column.type)
+
+
 def _name_the_input(failures: Failures, name: str) -> None:
-    """A cell's own text names no tensor, so its codec calls that "0"."""
+    """Puts the input's name into the codecs' messages. A codec sees one cell, and calls its unnamed tensor "0"."""
     for row, (stage, message) in failures.by_row.items():
         if message.startswith("input '0' "):
             failures.by_row[row] = stage, message.replace("'0'", repr(name), 1)
 
 
-def reader_for(
-    source: InputColumns, codec: Codec | None, fitter: Fitter, most_instances: int | None = None
-) -> InputReader | TableReader:
-    kind = InputReader if table_in(fitter.specs) is None else TableReader
-    return kind(source, codec, fitter, most_instances)
+def _extract_tensors(column: pa.Array, fitter: Fitter) -> Iterator[Extracted]:
+    name, spec = next(iter(fitter.specs.items()))
+
+    def reject(rows: np.ndarray, got: str) -> None:
+        fitter.failures.add(rows, "input", f"input {name!r}: expected {spec}, got {got}")
+
+    for rows, tensor in read_tensors(with_nans(column) if fitter.takes_missing else column, reject):
+        yield Extracted(Block.of_rows(rows, {name: tensor}), Layout.BARE, flat_ok=True)
 
 
-def _read_features(source: InputColumns, columns: Sequence[Column], fitter: Fitter) -> Iterator[Block]:
+def _extract_features(source: InputColumns, columns: Sequence[Column], fitter: Fitter) -> Iterator[Extracted]:
+    """Joins scalar columns into one vector for each row."""
     name, spec = next(iter(fitter.specs.items()))
     dtype = np.dtype(np.float64 if spec.dtype in (STRING, BYTES) else spec.dtype)
     if dtype == np.float64 and fitter.kept_dtypes:
         dtype = _joined_dtype(columns, fitter.kept_dtypes)
     count = len(columns[0])
     matrix = np.empty((len(columns), count), dtype)
-    # Column by column: a common type for integers and floats could itself change an integer.
+    # Each column is cast by itself, since a common type for integers and floats could already change an integer.
     for position, (label, column) in enumerate(zip(source.columns, columns, strict=True)):
         if fitter.takes_missing and dtype.kind == "f":
             column = with_nans(column, also_rows=True)
@@ -156,12 +164,7 @@ def _read_features(source: InputColumns, columns: Sequence[Column], fitter: Fitt
             fitter.failures.add([row], "input", f"column {label!r}: expected {dtype}, {got}")
     rows = np.flatnonzero(~fitter.failures.mask(count))
     block = Block.of_rows(rows, {name: matrix.T[rows]})
-    if (
-        len(block)
-        and (fitted := fitter.fit(block, Layout.INSTANCES, True, source.names(()), source.is_list))
-        is not None
-    ):
-        yield fitted
+    yield Extracted(block, Layout.INSTANCES, flat_ok=True, columns=source.names(()), has_order=source.is_list)
 
 
 def _joined_dtype(columns: Sequence[Column], kept: tuple[str, ...]) -> np.dtype:
@@ -192,7 +195,7 @@ def _zip_blocks(parts: list[list[Block]], count: int, failures: Failures) -> Ite
 
 
 def _locate(blocks: list[Block], good: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For the good rows' instances in order: which block holds each, and where."""
+    """For each instance of the good rows, in row order: which block holds it, and at which position."""
     rows = np.concatenate([block.rows for block in blocks])
     order = np.lexsort((np.concatenate([block.slots for block in blocks]), rows))
     order = order[good[rows[order]]]

@@ -1,24 +1,39 @@
-"""Protobuf messages as dicts, by the descriptors that a registry gives."""
+"""Decoding Protobuf messages into dicts, by a schema from a registry.
+
+The registry gives a schema as a serialized descriptor, or as ``.proto`` text, which ``protoc`` then compiles.
+"""
 
 from __future__ import annotations
 
+import base64
 import datetime
 import decimal
 import functools
-from collections.abc import Callable, Iterator, Mapping
+import importlib
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
-from ....core.errors import DecodeError, require
-from .client import EXTRA
-from .descriptors import descriptors_of
+from ...core.errors import DecodeError, require
+
+EXTRA = "registry"
+"""The extra of this package that installs the libraries for a schema registry."""
+
+_MODULES = {"google": "google", "confluent": "confluent_kafka.schema_registry.confluent"}
+"""The Python packages that hold the standard ``.proto`` files, which a registry need not have."""
 
 Convert = Callable[[Any], Any]
 
 
 def protobuf_reader(text: str, referenced: Mapping[str, str]) -> Callable[[bytes], Any]:
+    """Makes a decoder for the schema ``text``, which may import the ``referenced`` schemas."""
     pool = require("google.protobuf.descriptor_pool", EXTRA).DescriptorPool()
     factory = require("google.protobuf.message_factory", EXTRA)
-    *imported, file = descriptors_of({**referenced, "the message's own schema.proto": text})
+    *imported, file = _descriptors_of({**referenced, "the message's own schema.proto": text})
     for each in (*imported, file):
         pool.Add(each)
 
@@ -41,7 +56,7 @@ def protobuf_reader(text: str, referenced: Mapping[str, str]) -> Callable[[bytes
 
 
 def _indexes(body: bytes) -> tuple[tuple[int, ...], int]:
-    """Which of the schema's types the message has, and where it starts. A count of 0 stands for the first type."""
+    """Reads the list that says which of the schema's types the message has. Gives it, and where the message starts."""
     numbers = _zigzags(body)
     count, end = next(numbers)
     indexes = []
@@ -64,7 +79,7 @@ def _zigzags(body: bytes) -> Iterator[tuple[int, int]]:
 
 
 def _converter(descriptor: Any, known: dict[str, Convert]) -> Convert:
-    """A field that cannot tell unset from zero has its default, as in Protobuf itself. Others are null if unset."""
+    """Makes a function from a message to a dict. An unset field is null if Protobuf can tell, and else its default."""
     name = descriptor.full_name
     if special := _WELL_KNOWN.get(name):
         return special
@@ -116,3 +131,53 @@ _WELL_KNOWN: dict[str, Convert] = {
     ),
     **{f"google.protobuf.{name}": _json_value for name in ("Struct", "Value", "ListValue")},
 }
+
+
+# From a schema to descriptors
+
+
+def is_standard_file(file_name: str) -> bool:
+    return file_name.startswith(("google/protobuf/", "google/type/", "confluent/"))
+
+
+def _descriptors_of(schemas: Mapping[str, str]) -> list[Any]:
+    """The descriptors of these schemas and of the standard files that they import, each after those that it needs."""
+    files: dict[str, Any] = {}
+    for name, text in schemas.items():
+        try:
+            file = _types().FileDescriptorProto.FromString(base64.b64decode(text, validate=True))
+        except ValueError:
+            _add_built_ins(files, re.findall(r"""\bimport\s+(?:\w+\s+)?["']([\w/.]+)["']""", text))
+            file = _compiled(text, files.values())
+        _add_built_ins(files, file.dependency)
+        file.name, files[name] = name, file
+    return list(files.values())
+
+
+def _add_built_ins(files: dict[str, Any], imports: Iterable[str]) -> None:
+    for name in filter(is_standard_file, imports):
+        folder, _, rest = name.removesuffix(".proto").partition("/")
+        module = importlib.import_module(f"{_MODULES[folder]}.{rest.replace('/', '.')}_pb2")
+        file = _types().FileDescriptorProto.FromString(module.DESCRIPTOR.serialized_pb)
+        _add_built_ins(files, file.dependency)
+        file.name, files[name] = name, file
+
+
+def _compiled(text: str, importable: Iterable[Any]) -> Any:
+    """Runs ``protoc``. Imported schemas are passed as descriptors, so no name from the registry becomes a path."""
+    require("grpc_tools", "protoc")
+    file_set = _types().FileDescriptorSet
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "zs_schema.proto").write_text(text, "utf-8")
+        Path(folder, "in").write_bytes(file_set(file=importable).SerializeToString())
+        flags = ["-I.", "--descriptor_set_in=in", "--descriptor_set_out=out", "zs_schema.proto"]
+        done = subprocess.run(
+            [sys.executable, "-m", "grpc_tools.protoc", *flags], cwd=folder, capture_output=True, text=True
+        )
+        if done.returncode:
+            raise ValueError(f"protoc says {done.stderr}")
+        return file_set.FromString(Path(folder, "out").read_bytes()).file[0]
+
+
+def _types() -> Any:
+    return require("google.protobuf.descriptor_pb2", EXTRA)

@@ -1,7 +1,8 @@
-"""What a null does to the other rows of its column, for a table model that has code of the user's in it.
+"""Finding out what a null does to the other rows of its column, for a table model that holds code of the user's.
 
-In pandas one null turns a column's integers into floats, and so it does the integers that code derives from it, such as
-``day.dt.month``. Most models cannot tell. For one that can, the answer must not depend on where a batch begins.
+In pandas one null turns a column's integers into floats. It does the same to integers that code derives, such as
+``day.dt.month``. Most models cannot tell 3 from 3.0. For one that can, a row's answer must not depend on whether its
+batch happens to hold a null, so the driver chooses one dtype for the whole job, or asks the user.
 """
 
 from __future__ import annotations
@@ -12,33 +13,38 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
-from ...checks import probes
-from ...checks.comparing import TOLERANCE
-from ...core.columns.table import Table, TableSpec, is_series
-from ...core.errors import ConfigError
-from ...reading.tables import changes_with_nulls
-from ...scoring.dry_run import DryRun
+from ..checks import probes
+from ..checks.comparing import TOLERANCE, TrialOutputs
+from ..core.columns.table import Table, TableSpec, is_missing, is_series
+from ..core.errors import ConfigError
+from ..reading.tables import changes_with_nulls
+from ..scoring.dry_run import DryRun
 from .converting import MOST_COLUMNS, Response, accepted_rows, as_beside_nulls, response_to, whole_numbers
 
+MOST_NULL_COLUMNS = 12
+"""A null is put into at most this many columns, to see whether code fills it and whether the workers agree."""
 _NEIGHBOURS = 8
+"""This many rows are scored with and without a null beside them."""
+
+_FIT_AGAIN = "give its step a fixed dtype, as with .astype(float), and fit it again"
 
 
 @dataclass
 class NullTrials:
     run: DryRun
     table: Table
-    """Some of the job's rows, as they came."""
+    """Some of the job's rows, unconverted."""
     shown: TableSpec
     """What the user's example shows."""
     has_null_later: Callable[[str], bool | None]
-    """Searches all of the job's rows, so it is asked only where the answer decides something. None if it cannot."""
+    """Searches all of the job's rows, so it is called only where that decides something. It gives None if it cannot."""
     untyped: Collection[str] = ()
     """The columns whose types only the workers will see."""
 
     def settle_integers(self, spec: TableSpec) -> TableSpec:
-        """Decides for each integer or boolean column whether it comes as it would beside a null.
+        """Decides for each integer or boolean column whether it always comes as it would beside a null.
 
-        Where it does not, the rows with a null go in calls of their own, which is slower.
+        If it does not, its rows with a null are scored in calls of their own, which is slower.
         """
         run, table = self.run, self.table
         names = whole_numbers(spec, table)
@@ -60,12 +66,13 @@ class NullTrials:
         for name in in_code:
             floats, integers = as_beside_nulls(base, table, [name]), base.converting([name], None)
             wanted = self._wants_floats(
-                name, *(response_to(run, each, filled) for each in (floats, integers))
+                name, response_to(run, floats, filled), response_to(run, integers, filled)
             )
             settled = as_beside_nulls(settled, table, [name]) if wanted else settled.converting([name], None)
         return settled
 
     def _wants_floats(self, name: str, as_floats: Response, as_integers: Response) -> bool:
+        """Chooses by the model's two responses. If both are plausible, the example decides, or the job is refused."""
         if as_floats.is_like(as_integers):
             return bool(self.table.columns[name].null_count)
         if as_floats.answers is None or as_integers.answers is None:
@@ -88,7 +95,9 @@ class NullTrials:
         return any(each.name == name and each.seen == pa.float64() for each in self.shown.columns)
 
     def settle_others(self, spec: TableSpec) -> TableSpec:
-        """Finds the other columns in which a null changes its neighbours' answers, and sets such rows apart."""
+        """Finds the other columns in which a null changes its neighbours' answers, and sets ``nulls_go_apart`` for
+        them.
+        """
         cells = {each.name: self.table.columns.get(each.name) for each in spec.columns if each.type is None}
         names = [name for name, each in cells.items() if _may_hide_integers(each)][:MOST_COLUMNS]
         rows = self._filled(list(self.table.columns))[:_NEIGHBOURS]
@@ -105,11 +114,12 @@ class NullTrials:
             beside_null = self._beside(spec, rows, [name], True)
             if beside_null.answers is None or alone.answers.gaps(beside_null.answers).max() <= TOLERANCE:
                 continue
-            # The row with the null may itself be one unknown value.
-            is_proven = any(
+            # If an encoder knows fewer values beside a null, the model was fitted without nulls. One unknown value
+            # does not show that, since it may be the null itself.
+            was_fitted_without = any(
                 count > alone.unknown.get(key, 0) + 1 for key, count in beside_null.unknown.items()
             )
-            if not is_proven and (nulls := self._doubtful_nulls(name)):
+            if not was_fitted_without and (nulls := self._doubtful_nulls(name)):
                 raise ConfigError(
                     f"the column {name!r} {nulls}, and one null changes the answers of the rows around it, as where "
                     f"it turns the integers of .dt.month or .str.len() into floats. If the column had nulls when the "
@@ -119,17 +129,24 @@ class NullTrials:
         return spec.with_columns(replace(each, nulls_go_apart=each.name in apart) for each in spec.columns)
 
     def _beside(self, spec: TableSpec, rows: Table, names: list[str], is_null: bool) -> Response:
-        """The answers of ``rows``, in a batch with one more row for each of the columns."""
+        """Scores ``rows`` in a batch with one more row for each of the columns, which has a null there if
+        ``is_null``.
+        """
         extra = [probes.with_null(rows[:1], name, 0) if is_null else rows[:1] for name in names]
         answers, unknown = response_to(self.run, spec, Table.joined([rows, *extra]))
         return Response(None if answers is None else answers[np.arange(len(rows))], unknown)
 
     def _filled(self, names: list[str]) -> Table:
+        """The rows, with a value in place of each null in these columns."""
         cells = {name: self.table.columns[name] for name in names if not is_series(self.table.columns[name])}
         return self.table.replacing({name: probes.without_nulls(each) for name, each in cells.items()})
 
     def _doubtful_nulls(self, name: str) -> str | None:
-        """Words for the refusal. None where nothing is in doubt: for a function, with an example, or without nulls."""
+        """Says "has nulls" or "may have nulls" if the job must be refused, and otherwise gives None.
+
+        Nothing is in doubt if the example shows the column, if the column has no null, or if the model is a plain
+        function, which was never fitted on any dtype.
+        """
         is_shown = any(each.name == name and each.seen is not None for each in self.shown.columns)
         if is_shown or not self.run.info.takes_missing:
             return None
@@ -137,8 +154,41 @@ class NullTrials:
         return "may have nulls" if has_null is None else "has nulls" if has_null else None
 
 
-_FIT_AGAIN = "give its step a fixed dtype, as with .astype(float), and fit it again"
-
-
 def _may_hide_integers(cells: object) -> bool:
+    """Whether code may derive integers from this column, as from a date or a text."""
     return isinstance(cells, pa.Array) and not changes_with_nulls(cells) and cells.null_count < len(cells)
+
+
+def read_by_code(spec: TableSpec, table: Table) -> list[str]:
+    """The columns without a fitted type, which the user's code may read. Those that have nulls come first."""
+    names = [each.name for each in spec.columns if each.type is None and each.name in table.columns]
+    return sorted(names, key=lambda name: not is_missing(table.columns[name]).any())[:MOST_NULL_COLUMNS]
+
+
+def without_mixing_nulls(run: DryRun, spec: TableSpec, table: Table) -> TableSpec:
+    """Forbids nulls in each column where code fills them from other rows, as ``fillna(frame.median())`` does.
+
+    Only the rows with a null get a wrong answer from such code, so only those rows fail.
+    """
+    refused = set()
+    for name in read_by_code(spec, table) if run.most_at_once(probes.as_batch(table[:1])) > 1 else ():
+        present = np.flatnonzero(~is_missing(table.columns[name]))
+        rows = table[np.resize(present[[0, len(present) // 2, -1]], 3)] if len(present) else None
+        if rows is None or (among := _middle_answer(run, spec, probes.with_null(rows, name, 1))) is None:
+            continue
+        if not _is_alike(among, _middle_answer(run, spec, probes.with_null(rows[1:2], name, 0)[[0, 0, 0]])):
+            # If the row's answer depends on its neighbours without the null too, the null is not the cause.
+            with_value = (_middle_answer(run, spec, each) for each in (rows, rows[[1, 1, 1]]))
+            refused |= {name} if _is_alike(*with_value) else set()
+    return spec.with_columns(
+        replace(each, nullable=False) if each.name in refused else each for each in spec.columns
+    )
+
+
+def _middle_answer(run: DryRun, spec: TableSpec, three_rows: Table) -> TrialOutputs | None:
+    answers = response_to(run, spec, three_rows).answers
+    return None if answers is None else answers[[1]]
+
+
+def _is_alike(one: TrialOutputs | None, other: TrialOutputs | None) -> bool:
+    return one is not None and other is not None and bool(one.gaps(other).max() <= TOLERANCE)

@@ -1,0 +1,327 @@
+"""The driver's checks of a model before a job, and the batches on which engines are compared.
+
+``checked`` finds out whether a row's answer depends on the other rows of its batch, and whether the Scorer's copy
+answers as the user's own object does. The answers that it gets become the reference for the workers.
+"""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any, cast
+
+import numpy as np
+
+from ..checks import probes
+from ..checks.comparing import TOLERANCE, Dependence, Finding, Reference, TrialOutputs, examine, shown_row
+from ..core.columns.table import TABLE, Table, TableSpec, table_in
+from ..core.errors import ConfigError, ContractError, OutageError
+from ..core.tensors import STRING, Tensors, TensorSpec, as_batch_of_one
+from ..engines.base import Trials
+from ..models.base import Placement, Recipe
+from ..models.libraries import environment
+from ..models.loaded import load_model
+from ..models.outages import suppress_refusals
+from ..reading.base import MEMORY_BUDGET, Block
+from ..scoring.dry_run import DryRun
+from .converting import fitted_parts, without_harmful_casts
+from .nulls import MOST_NULL_COLUMNS, read_by_code, without_mixing_nulls
+from .search import TestedSignature
+
+_QUICK_SECONDS = 0.01
+"""A model that takes longer than this for one instance is checked on fewer rows."""
+_MOST_PARTS = 4
+"""A table's rows may fall into several blocks with different dtypes. Only this many are checked."""
+_REFERENCE_BYTES = 2**14
+"""The reference travels with every task, so it holds more than one row only within this size."""
+_BETWEEN_MACHINES, _IN_HALF_PRECISION = 1e-3, 0.1
+"""By what share a worker's answers may differ from the driver's: in general, and for a half-precision model."""
+_TO_GO_ON = (
+    "To score each row alone, pass batch_size=1. If it is meant so, pass zs.Model(model, deterministic=False)"
+)
+
+_FREE_SIZES = ((32, 0), (7, 4), (65, 3), (1, 0))
+"""For each made-up batch: the size of the first free axis, and how much longer each further one is."""
+_TIMED_SECONDS = 0.1
+"""Engines are timed on a batch that takes about this long."""
+_SAMPLE_BATCH = 4
+
+Case = tuple[Tensors, TrialOutputs]
+"""A batch that the model accepts, with its answers."""
+
+
+def checked(
+    tested: TestedSignature, run: DryRun, recipe: Recipe, libraries: Sequence[str]
+) -> TestedSignature:
+    """Adds what the checks find to the signature. Raises ``ConfigError`` where the model would give wrong answers."""
+    if tested.table is not None and (spec := table_in(tested.signature.inputs)) is not None:
+        spec = without_mixing_nulls(run, without_harmful_casts(run, spec, tested.table), tested.table)
+        tested = tested.with_signature(inputs={TABLE: spec})
+    checker = _ModelChecker(run, tested)
+    if not (cases := checker.cases()):
+        return tested
+    # A model that is already limited to one row at a time has no neighbours to depend on.
+    finding = Finding() if tested.signature.max_batch else checker.neighbours(*cases[0])
+    if finding.dependences:
+        first = finding.dependences[0]
+        _report_mixing(run, recipe, f"the row {shown_row(cases[0][0], first.row)} {first}")
+        tested = tested.with_signature(max_batch=1)
+    elif finding.rounding == math.inf:
+        warnings.warn(
+            "the model is random: it gave the same batch different results. If it should not be, look for "
+            "dropout that stays on, or state that it keeps between calls",
+            stacklevel=2,
+        )
+    refuses_sparse = tested.signature.refuses_sparse and checker.tells_sparse_from_dense()
+    tested = tested.with_signature(rounding=finding.rounding, refuses_sparse=refuses_sparse)
+    if finding.rounding == math.inf:
+        return tested
+    checker.compare_with_own_object(recipe, *cases[0])
+    return replace(tested, reference=checker.reference(cases, finding.rounding, libraries))
+
+
+def rescored(tested: TestedSignature, run: DryRun) -> tuple[Reference | None, bool]:
+    """Scores the reference's rows again. Gives a reference with the new answers, and whether they are unchanged."""
+    if (old := tested.reference) is None:
+        return None, False
+    cases, is_same = [], True
+    for batch, before in old.cases:
+        now = run.answers_if_any(tested.signature.inputs, batch, tested.signature.min_batch)
+        is_same &= now is not None and bool(before.gaps(now).max() <= old.tolerance)
+        cases += [] if now is None else [(batch, now)]
+    return old.with_cases(cases), is_same
+
+
+class _ModelChecker:
+    def __init__(self, run: DryRun, tested: TestedSignature) -> None:
+        self.run, self.tested, self._specs = run, tested, tested.signature.inputs
+        self._table = spec if isinstance(spec := self._specs.get(TABLE), TableSpec) else None
+        self._is_quick = tested.signature.seconds < _QUICK_SECONDS
+
+    def _answers(self, batch: Tensors, run: DryRun | None = None) -> TrialOutputs | None:
+        return (run or self.run).answers_if_any(self._specs, batch, self.tested.signature.min_batch)
+
+    def cases(self) -> list[Case]:
+        """The batches to check the model on. The first one holds different rows of one shape."""
+        if self._table is not None and self.tested.table is not None:
+            parts = sorted(fitted_parts(self.tested.table, self._table), key=len, reverse=True)
+            batches = [part.tensors for part in parts[:_MOST_PARTS]] or [self.tested.instance]
+        else:
+            rows = max(_by_kind(self.tested.rows), key=len, default=[self.tested.instance])
+            batches = [_joined(rows[:: max(len(rows) // 4, 1)][: 4 if self._is_quick else 2])]
+        most = self.run.most_at_once(self.tested.instance)
+        batches[0] = self._with_variants(batches[0])
+        found = (self._accepted({name: tensor[:most] for name, tensor in batch.items()}) for batch in batches)
+        return list(filter(None, found)) or list(filter(None, [self._accepted(self.tested.instance)]))
+
+    def _with_variants(self, batch: Tensors) -> Tensors:
+        """Adds changed copies of the first row to a small batch, in case the job's rows are all alike."""
+        first = probes.rows_of(batch, [0])
+        if len(Block.of_batch(batch)) > 16 or self.run.most_at_once(first) == 1:
+            return batch
+        scales = (1.0, 4.0, 0.25) if self._is_quick or self._table else (4.0,)
+        variants = [probes.varied(first, scale, seed) for seed, scale in enumerate(scales)]
+        return _joined(
+            [batch, *(each for each in variants if Block.of_batch(each).kind == Block.of_batch(batch).kind)]
+        )
+
+    def _accepted(self, batch: Tensors) -> Case | None:
+        """The batch without the rows that the model refuses, and its answers."""
+        if (answers := self._answers(batch)) is not None:
+            return batch, answers
+        count = len(Block.of_batch(batch))
+        rows, _ = probes.accepted_and_refused(
+            lambda at: bool(self._answers(probes.rows_of(batch, at))), count
+        )
+        for some in (rows, rows[:1]) if len(rows) else ():
+            try:
+                part = probes.rows_of(batch, some)
+                return part, self.run.answers(self._specs, part, self.tested.signature.min_batch)
+            except (ContractError, OutageError):
+                raise
+            except Exception:  # The user's model may take no batches at all, so one row is tried next.
+                continue
+        return None
+
+    def neighbours(self, batch: Tensors, together: TrialOutputs) -> Finding:
+        """Finds out whether a row's answer depends on the other rows of the batch."""
+        count = len(together)
+        # Two thirds of a large batch are left out, so that its mean and its median change too.
+        reordered = np.roll(np.arange(count), -1) if count <= 8 else np.arange(count)[::-3]
+        alone = list(range(min(count, 7 if count <= 8 else 3))) if count > 1 else []
+        finding = examine(lambda rows: self._answers(probes.rows_of(batch, rows)), together, reordered, alone)
+        if finding.dependences or finding.rounding == math.inf or not self._is_quick or self._table:
+            return finding
+        # A NaN spreads to any answer that depends on it, however weakly. It is tried in a batch of its own, since
+        # answers that are all NaN would hide the differences that the trials above look for.
+        first = probes.rows_of(batch, [0])
+        if count > 1 and any(tensor.dtype.kind == "f" for tensor in first.values()):
+            beside_nan = self._answers(_joined([first, probes.varied(first, math.nan)]))
+            beside_itself = self._answers(_joined([first, first]))
+            if beside_nan and beside_itself and beside_itself.gaps(beside_nan)[0] == math.inf:
+                return Finding((Dependence(0, beside_nan.shown(0), beside_itself.shown(0), True),))
+        return finding
+
+    def compare_with_own_object(self, recipe: Any, batch: Tensors, ours: TrialOutputs) -> None:
+        """A Scorer runs a copy of the user's model. This refuses the job if copying has changed the answers."""
+        if not hasattr(recipe, "plain_route") or not self.run.is_in_this_process:
+            return
+        allowed = _IN_HALF_PRECISION if self.run.info.is_half_precision else TOLERANCE
+        plain = self._answers_of(recipe, batch, copied=False)
+        if plain is None or (gaps := plain.gaps(ours)).max() <= allowed:
+            return
+        # The user may have trained the model further since the Scorer copied it.
+        afresh = self._answers_of(recipe, batch, copied=True)
+        if afresh is not None and ours.gaps(afresh).max() <= allowed:
+            row = int(gaps.argmax())
+            raise ConfigError(
+                f"the Scorer's copy of the model does not answer as the model does: the row "
+                f"{shown_row(batch, row)} gets {ours.shown(row)}, and the model gives {plain.shown(row)}. "
+                "Something in it does not survive copy.deepcopy, so look for a __getstate__ or a cache. Or pass "
+                "a function that loads the model from its file and calls it"
+            )
+
+    def _answers_of(self, recipe: Any, batch: Tensors, copied: bool) -> TrialOutputs | None:
+        """The answers of the user's own object, or of a new copy of it."""
+        with suppress_refusals():
+            if (other := recipe.plain_route(copied)) is not None:
+                model = load_model(other, Placement())
+                try:
+                    return self._answers(batch, replace(self.run, model=model))
+                finally:
+                    model.close()
+        return None
+
+    def tells_sparse_from_dense(self) -> bool:
+        """Whether the model may answer a sparse vector differently from the same vector with its zeros written out."""
+        if self.run.info.key_columns or not self.run.info.kept_dtypes:
+            return True
+        ((name, spec),) = self._specs.items()
+        zeros, min_batch = (
+            as_batch_of_one(probes.made_up(self._specs, fill=0)),
+            self.tested.signature.min_batch,
+        )
+        both = self._specs, {name: TensorSpec(spec.dtype, spec.shape, sparse=True)}
+        return all(self.run.answers_if_any(specs, zeros, min_batch) is not None for specs in both)
+
+    def reference(self, cases: Sequence[Case], rounding: float, libraries: Sequence[str]) -> Reference | None:
+        """Keeps a few rows of each case, with their answers, for the workers to reproduce."""
+        if self.run.info.model_per_key:  # A worker loads only the members that its rows need.
+            return None
+        kept = []
+        for batch, answers in (*cases, *self._with_nulls(cases[0][0])):
+            each = (Block.of_batch(batch).nbytes + answers.predictions.nbytes) / len(answers)
+            count = max(int(_REFERENCE_BYTES / len(cases) / max(each, 1)), 1) if self._is_quick else 1
+            count = len(answers) if self._table and len(answers) <= MOST_NULL_COLUMNS else count
+            # The worker must score the same batch as the driver, since another shape would round in another way.
+            batch = probes.rows_of(batch, np.arange(min(count, len(answers))))
+            if (again := answers if count >= len(answers) else self._answers(batch)) is not None:
+                kept.append((batch, again[np.arange(len(again))]))
+        is_coarse = self.run.info.is_half_precision
+        least = _IN_HALF_PRECISION if is_coarse else TOLERANCE if self._table else _BETWEEN_MACHINES
+        has_firm_labels = not is_coarse and rounding < 1
+        tolerance = max(least, 10 * rounding)
+        return Reference(
+            tuple(kept), tolerance, has_firm_labels, self.run.output_type, environment(libraries)
+        )
+
+    def _with_nulls(self, batch: Tensors) -> list[Case]:
+        """Rows with nulls, for a table model. Versions of pandas differ most in how a null reaches the user's code."""
+        if (spec := self._table) is None:
+            return []
+        row, nullable = cast(Table, batch[TABLE])[:1], {each.name for each in spec.columns if each.nullable}
+        rows = [probes.with_null(row, name, 0) for name in read_by_code(spec, row) if name in nullable]
+        part = max(fitted_parts(Table.joined(rows), spec), key=len, default=None) if rows else None
+        return [case] if part and (case := self._accepted(part.tensors)) else []
+
+
+def _by_kind(rows: Sequence[Tensors]) -> list[list[Tensors]]:
+    """Groups the rows that can be joined into one batch."""
+    groups: dict[object, list[Tensors]] = {}
+    for row in rows:
+        groups.setdefault(Block.of_batch(row).kind, []).append(row)
+    return list(groups.values())
+
+
+def _joined(batches: Sequence[Tensors]) -> Tensors:
+    return Block.join(list(map(Block.of_batch, batches))).tensors
+
+
+def _report_mixing(run: DryRun, recipe: Recipe, evidence: str) -> None:
+    """Warns that rows will be scored one at a time, or refuses the job.
+
+    For a function or a module, a row's answer by itself is the right one. An estimator is normally given the whole
+    table, so its answer for one row alone may mean nothing.
+    """
+    found = f"the model mixes rows: {evidence}. The likely cause is {_likely_cause(recipe)}"
+    if run.info.takes_missing and not run.steps.preprocess:
+        raise ConfigError(
+            f"the model mixes rows: {evidence}. Look for a step that learns from the rows that it is given, as "
+            "get_dummies, a mean, a rank or to_datetime without a format do, and give it fixed or fitted values. "
+            "Only if a row's answer by itself is the right one, pass batch_size=1"
+        )
+    if run.batch_size:
+        raise ConfigError(f"{found}. {_TO_GO_ON}")
+    warnings.warn(f"{found}. It is scored one row at a time, which is slower", stacklevel=2)
+
+
+def _likely_cause(recipe: Recipe) -> str:
+    module = getattr(recipe, "module", None)
+    for name, layer in module.named_modules() if module is not None else ():
+        where = f"{type(layer).__name__} {name!r}" if name else type(layer).__name__
+        if getattr(layer, "batch_first", True) is False:
+            return f"the {where}, which lacks batch_first=True and takes the batch for a sequence"
+        if "BatchNorm" in type(layer).__name__ and getattr(layer, "running_mean", 0) is None:
+            return f"the {where}, which has no running statistics"
+        if "Softm" in type(layer).__name__ and getattr(layer, "dim", None) == 0:
+            return f"the {where}, which works along the batch (dim=0)"
+    return "a mean, max, sort, softmax or attention over axis 0, or over the whole batch"
+
+
+# The batches for comparing engines
+
+
+def trials_for(run: DryRun, tested: TestedSignature, sample: Sequence[Tensors] = ()) -> Trials:
+    """The batches on which another engine must agree with torch: made-up ones, the job's rows, and the ``sample``."""
+    signature, specs = tested.signature, tested.signature.inputs
+    if any(spec.sparse for spec in specs.values()):
+        raise ValueError("it takes sparse tensors")
+    if table_in(specs):
+        raise ValueError("it takes a table")
+    by_cost = min(_TIMED_SECONDS / signature.seconds, MEMORY_BUDGET / max(signature.nbytes, 1))
+    trials = Trials(run.model, run.batch_size or int(min(max(by_cost, 4), 1024)))
+    has_free_axis = any(None in spec.shape or spec.dtype == STRING for spec in specs.values())
+    shapes = _FREE_SIZES if has_free_axis else _FREE_SIZES[:1] * 2
+    counts = (trials.usual_rows, 1, 2, 3)
+    varied = [
+        probes.made_up_batch(specs, count, *shape) for count, shape in zip(counts, shapes, strict=False)
+    ]
+    known = [probes.resized(tested.instance, count) for count in (2, 3, 1)]
+    trials.made_up = _model_batches(run, tested, [*varied, *known], trials)
+    # Each row is doubled, since an older torch exports a model only for batches of two or more.
+    trials.own = _model_batches(run, tested, (probes.resized(row, 2) for row in tested.rows), trials)
+    # The sample goes in small batches, since padding and dynamic scales make a row's error depend on its neighbours.
+    groups = (
+        rows[at : at + _SAMPLE_BATCH]
+        for rows in _by_kind(sample)
+        for at in range(0, len(rows), _SAMPLE_BATCH)
+    )
+    trials.sample = _model_batches(run, tested, map(_joined, groups), trials)
+    return trials
+
+
+def _model_batches(
+    run: DryRun, tested: TestedSignature, rows: Iterable[Tensors], trials: Trials
+) -> list[Tensors]:
+    """Preprocesses each batch, and keeps those that the model accepts."""
+    accepted = []
+    for some in rows:
+        with suppress_refusals():  # What preprocess refuses would never reach an engine.
+            block = run.model_inputs(tested.signature.inputs, some)[0]
+            batch = probes.resized(block.tensors, max(len(block), tested.signature.min_batch))
+            # A router cannot be called without keys, so its members try the batch later.
+            if run.is_safe(tested.signature.inputs, batch) and (run.info.key_columns or trials.accept(batch)):
+                accepted.append(batch)
+    return accepted
