@@ -18,6 +18,7 @@ from ..core.columns.table import (
     Table,
     TableSpec,
     conformed,
+    holds_null,
     is_missing,
     is_series,
     table_in,
@@ -132,9 +133,7 @@ def resized(batch: Tensors, count: int) -> Tensors:
 
 
 def varied(row: Tensors, scale: float, seed: int = 0) -> Tensors:
-    """Changes the values of a batch of one. Signs and the range of integers stay, so the model is likely to accept
-    it.
-    """
+    """Changes a batch of one. Signs and the range of integers stay, so the model is likely to accept it."""
     random = np.random.default_rng(seed)
     return {name: _varied(tensor, scale, random) for name, tensor in row.items()}
 
@@ -183,12 +182,25 @@ def _kept(cells: pa.Array, is_kept: np.ndarray) -> pa.Array:
     return cells.take(pa.array(np.arange(len(cells)), mask=~is_kept))
 
 
+def with_nulls_inside(row: Table, name: str) -> Table:
+    """A copy of a table of one row, in which each value inside one array, map or struct is null."""
+
+    def emptied(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: emptied(each) for key, each in value.items()}
+        if isinstance(value, tuple):  # an entry of a map
+            return value[0], emptied(value[1])
+        return list(map(emptied, value)) if isinstance(value, list) else None
+
+    return row.replacing({name: pa.array(emptied(row.columns[name].to_pylist()), row.columns[name].type)})
+
+
 def without_nulls(cells: pa.Array) -> pa.Array:
-    """Replaces each null by the column's first value."""
-    if not 0 < cells.null_count < len(cells):
-        return cells
-    is_there = np.asarray(cells.is_valid())
-    return cells.take(np.where(is_there, np.arange(len(cells)), is_there.argmax()))
+    """Replaces each cell that is or holds a null by the first that does not, or else by the first that is not null."""
+    is_whole = ~(is_missing(cells) if (has_null := holds_null(cells)).all() else has_null)
+    return (
+        cells.take(np.where(is_whole, np.arange(len(cells)), is_whole.argmax())) if is_whole.any() else cells
+    )
 
 
 def nulls_first(table: Table) -> Table:

@@ -25,6 +25,7 @@ from ..core.columns.frames import (
     AS_TEXT,
     CONVERSIONS,
     DOUBLES,
+    FLOATS_INSIDE,
     FORMS,
     NULL_AS_NAN,
     NULL_AS_NONE,
@@ -33,10 +34,19 @@ from ..core.columns.frames import (
     has_own_index,
     table_of,
 )
-from ..core.columns.table import NUMBER, TABLE, WHOLE_TABLE, Table, TableSpec, is_series, type_of_cells
+from ..core.columns.table import (
+    NUMBER,
+    TABLE,
+    WHOLE_TABLE,
+    Table,
+    TableSpec,
+    integer_parts,
+    is_series,
+    type_of_cells,
+)
 from ..core.errors import ConfigError
 from ..reading.base import Block, Failures
-from ..reading.tables import changes_with_nulls, fit_table
+from ..reading.tables import fit_table
 from ..scoring.dry_run import DryRun
 
 MOST_COLUMNS = 24
@@ -139,16 +149,18 @@ def affordable_rows(run: DryRun, spec: TableSpec, table: Table) -> Table:
 
 
 def whole_numbers(spec: TableSpec, table: Table) -> list[str]:
-    """The integer and boolean columns that reach the model uncast."""
-    names = (each.name for each in spec.columns if each.type in (None, NUMBER) and each.name in table.columns)
-    return [name for name in names if changes_with_nulls(table.columns[name])]
+    """The columns that reach the model with integers or booleans, whose dtype a null would change."""
+    cells = {each.name: table.columns.get(each.name) for each in spec.columns if each.type in (None, NUMBER)}
+    types = {name: each.type for name, each in cells.items() if isinstance(each, pa.Array)}
+    return [name for name, type in types.items() if integer_parts(type) or pa.types.is_boolean(type)]
 
 
 def as_beside_nulls(spec: TableSpec, table: Table, names: Sequence[str]) -> TableSpec:
     """Converts these columns as ``toPandas()`` does if they have a null: integers to floats, booleans to objects."""
     uncast = {each.name for each in spec.columns if each.type is None}
     flags = [name for name in names if pa.types.is_boolean(table.columns[name].type) and name in uncast]
-    return spec.converting(names, DOUBLES).converting(flags, NULL_AS_NONE)
+    nested = [name for name in names if pa.types.is_nested(table.columns[name].type)]
+    return spec.converting(names, DOUBLES).converting(flags, NULL_AS_NONE).converting(nested, FLOATS_INSIDE)
 
 
 def with_conversions(run: DryRun, spec: TableSpec, table: Table) -> TableSpec:

@@ -10,6 +10,7 @@ import contextlib
 import enum
 import functools
 import logging
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -96,8 +97,8 @@ class FirstRows:
     ) -> None:
         """``fetch(n)`` gives the input columns of up to ``n`` rows.
 
-        ``has_null`` searches all of the job's rows for a null: in one of the columns, or in one field of the only
-        column. Rows in this process need no search, since their sample holds each column's first null.
+        ``has_null`` has Spark search all of the job's rows for a null: in one of the columns, or in one field of
+        the only column.
         """
         self._fetch, self.cost, self.has_null = functools.cache(fetch), functools.cache(cost), has_null
 
@@ -118,6 +119,13 @@ class FirstRows:
         if len((few := self._fetch(FEW))[0]) < FEW:
             return few
         return self._fetch(min(max(int(most_bytes / _bytes_each(few)), FEW), _LARGEST_SAMPLE))
+
+    def everything(self) -> Sequence[Column] | None:
+        """All of the job's rows, if they are in this process or fit into a sample."""
+        if self.cost() is Cost.NOTHING:
+            return self._fetch(sys.maxsize)
+        count = len((columns := self.many())[0])
+        return columns if count < FEW or len(self._fetch(count + 1)[0]) == count else None
 
     def wide_sample(self) -> Sequence[Column]:
         """``MANY`` rows, drawn with a fixed seed. If kinds of rows alternate, evenly spaced ones could miss a kind."""

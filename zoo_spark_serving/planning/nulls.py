@@ -2,12 +2,17 @@
 
 In pandas one null turns a column's integers into floats. It does the same to integers that code derives, such as
 ``day.dt.month``. Most models cannot tell 3 from 3.0. For one that can, a row's answer must not depend on whether its
-batch happens to hold a null, so the driver chooses one dtype for the whole job, or asks the user.
+batch happens to hold a null, so the driver chooses one dtype for the whole job. Integers inside arrays, maps and
+structs are treated in the same way.
+
+One rule decides. If the model can tell, and neither its encoders nor the user's example show which it was fitted on,
+then all of the job's rows must be known to have no null in that column. Otherwise the job is refused.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+import contextlib
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,7 +20,16 @@ import pyarrow as pa
 
 from ..checks import probes
 from ..checks.comparing import TOLERANCE, TrialOutputs
-from ..core.columns.table import Table, TableSpec, is_missing, is_series
+from ..core.columns.reading import is_vector
+from ..core.columns.table import (
+    NOT_FOR_ARROW,
+    Table,
+    TableSpec,
+    holds_null,
+    integer_parts,
+    is_missing,
+    is_series,
+)
 from ..core.errors import ConfigError
 from ..reading.tables import changes_with_nulls
 from ..scoring.dry_run import DryRun
@@ -34,8 +48,8 @@ class NullTrials:
     run: DryRun
     table: Table
     """Some of the job's rows, unconverted."""
-    shown: TableSpec
-    """What the user's example shows."""
+    shown: Mapping[str, pa.DataType]
+    """The type of each column that has a value in the user's example."""
     has_null_later: Callable[[str], bool | None]
     """Searches all of the job's rows, so it is called only where that decides something. It gives None if it cannot."""
     untyped: Collection[str] = ()
@@ -48,7 +62,7 @@ class NullTrials:
         """
         run, table = self.run, self.table
         names = whole_numbers(spec, table)
-        with_null = [name for name in names if table.columns[name].null_count]
+        with_null = [name for name in names if _has_floats_anyway(table.columns[name])]
         settled = as_beside_nulls(spec, table, with_null)
         if not (in_code := [each.name for each in spec.columns if each.name in names and each.type is None]):
             return settled
@@ -74,7 +88,7 @@ class NullTrials:
     def _wants_floats(self, name: str, as_floats: Response, as_integers: Response) -> bool:
         """Chooses by the model's two responses. If both are plausible, the example decides, or the job is refused."""
         if as_floats.is_like(as_integers):
-            return bool(self.table.columns[name].null_count)
+            return _has_floats_anyway(self.table.columns[name])
         if as_floats.answers is None or as_integers.answers is None:
             return as_integers.answers is None
         if as_floats.knows_more_than(as_integers) or as_integers.knows_more_than(as_floats):
@@ -84,56 +98,63 @@ class NullTrials:
                 f"the model can tell 3 from 3.0 in the column {name!r}, and does not show which it was fitted on; "
                 "give a row of its training data as example= (--example)"
             )
+        type = self.table.columns[name].type
         if nulls := self._doubtful_nulls(name):
-            is_flag = pa.types.is_boolean(self.table.columns[name].type)
+            is_flag = pa.types.is_boolean(type)
+            value = "..." if pa.types.is_nested(type) else True if is_flag else 3
             raise ConfigError(
                 f"the column {name!r} {nulls}, with which pandas makes all its values "
                 f"{'objects' if is_flag else 'floats'}, and the model can tell the difference. If it had nulls when "
                 f"the model was fitted, {_FIT_AGAIN if is_flag else 'cast it to double'}. If not, give a row with a "
-                f"value there, as in example={{{name!r}: {True if is_flag else 3}, ...}}"
+                f"value there, as in example={{{name!r}: {value}, ...}}"
             )
-        return any(each.name == name and each.seen == pa.float64() for each in self.shown.columns)
+        if (seen := self.shown.get(name)) is None:
+            return False
+        if 0 < integer_parts(seen) < integer_parts(type):
+            raise ConfigError(
+                f"the model can tell 3 from 3.0 in the column {name!r}, and the example has floats in only some of "
+                "its integer fields; cast those to double"
+            )
+        return seen == pa.float64() or (pa.types.is_nested(seen) and not integer_parts(seen))
 
     def settle_others(self, spec: TableSpec) -> TableSpec:
-        """Finds the other columns in which a null changes its neighbours' answers, and sets ``nulls_go_apart`` for
-        them.
-        """
+        """Sets ``nulls_go_apart`` for each other column in which a null changes its neighbours' answers."""
         cells = {each.name: self.table.columns.get(each.name) for each in spec.columns if each.type is None}
         names = [name for name, each in cells.items() if _may_hide_integers(each)][:MOST_COLUMNS]
         rows = self._filled(list(self.table.columns))[:_NEIGHBOURS]
-        if not names or self.run.most_at_once(probes.as_batch(rows[:1])) < len(rows) + len(names):
+        with_nulls = [(name, row) for name in names for row in _with_nulls(rows[:1], name)]
+        if not names or self.run.most_at_once(probes.as_batch(rows[:1])) < len(rows) + len(with_nulls):
             return spec
-        beside_nulls, beside_values = (self._beside(spec, rows, names, is_null) for is_null in (True, False))
+        beside_values = self._beside(spec, rows, [rows[:1]] * len(with_nulls))
+        beside_nulls = self._beside(spec, rows, [row for _, row in with_nulls])
         if beside_values.answers is None or beside_values.is_like(beside_nulls):
             return spec
         alone = response_to(self.run, spec, rows)
-        if alone.answers is None or alone.answers.gaps(beside_values.answers).max() > TOLERANCE:
-            return spec  # It is random, or mixes rows with or without nulls.
-        apart = []
-        for name in names:
-            beside_null = self._beside(spec, rows, [name], True)
-            if beside_null.answers is None or alone.answers.gaps(beside_null.answers).max() <= TOLERANCE:
+        if not _is_alike(alone.answers, beside_values.answers):
+            return spec  # The model is random, or mixes rows with or without nulls.
+        apart = set()
+        for name, row in with_nulls:
+            answers, unknown = self._beside(spec, rows, [row])
+            if answers is None or _is_alike(alone.answers, answers):
                 continue
             # If an encoder knows fewer values beside a null, the model was fitted without nulls. One unknown value
             # does not show that, since it may be the null itself.
-            was_fitted_without = any(
-                count > alone.unknown.get(key, 0) + 1 for key, count in beside_null.unknown.items()
-            )
+            was_fitted_without = any(count > alone.unknown.get(key, 0) + 1 for key, count in unknown.items())
             if not was_fitted_without and (nulls := self._doubtful_nulls(name)):
                 raise ConfigError(
                     f"the column {name!r} {nulls}, and one null changes the answers of the rows around it, as where "
                     f"it turns the integers of .dt.month or .str.len() into floats. If the column had nulls when the "
                     f"model was fitted, {_FIT_AGAIN}. If not, give a row with a value there as example="
                 )
-            apart.append(name)
-        return spec.with_columns(replace(each, nulls_go_apart=each.name in apart) for each in spec.columns)
+            apart.add(name)
+        columns = (
+            replace(each, nulls_go_apart=True) if each.name in apart else each for each in spec.columns
+        )
+        return spec.with_columns(columns)
 
-    def _beside(self, spec: TableSpec, rows: Table, names: list[str], is_null: bool) -> Response:
-        """Scores ``rows`` in a batch with one more row for each of the columns, which has a null there if
-        ``is_null``.
-        """
-        extra = [probes.with_null(rows[:1], name, 0) if is_null else rows[:1] for name in names]
-        answers, unknown = response_to(self.run, spec, Table.joined([rows, *extra]))
+    def _beside(self, spec: TableSpec, rows: Table, others: list[Table]) -> Response:
+        """The response to ``rows``, in a batch that also holds the ``others``."""
+        answers, unknown = response_to(self.run, spec, Table.joined([rows, *others]))
         return Response(None if answers is None else answers[np.arange(len(rows))], unknown)
 
     def _filled(self, names: list[str]) -> Table:
@@ -147,11 +168,24 @@ class NullTrials:
         Nothing is in doubt if the example shows the column, if the column has no null, or if the model is a plain
         function, which was never fitted on any dtype.
         """
-        is_shown = any(each.name == name and each.seen is not None for each in self.shown.columns)
-        if is_shown or not self.run.info.takes_missing:
+        if name in self.shown or not self.run.info.takes_missing:
             return None
-        has_null = bool(self.table.columns[name].null_count) or self.has_null_later(name)
+        has_null = holds_null(self.table.columns[name]).any() or self.has_null_later(name)
         return "may have nulls" if has_null is None else "has nulls" if has_null else None
+
+
+def _has_floats_anyway(cells: pa.Array) -> bool:
+    """Whether the column gets floats if the model cannot tell. For a nested column that would only be slower."""
+    return bool(cells.null_count) and not pa.types.is_nested(cells.type)
+
+
+def _with_nulls(row: Table, name: str) -> list[Table]:
+    """The row with a null in the column, and for an array, a map or a struct also with nulls inside it."""
+    rows, type = [probes.with_null(row, name, 0)], row.columns[name].type
+    if pa.types.is_nested(type) and not is_vector(type):
+        with contextlib.suppress(*NOT_FOR_ARROW):  # A field may forbid nulls.
+            rows.append(probes.with_nulls_inside(row, name))
+    return rows
 
 
 def _may_hide_integers(cells: object) -> bool:

@@ -214,6 +214,7 @@ class Planner:
         is_edited = earlier and earlier.version != version and earlier.tested.reference
         if earlier and is_edited and not rescored(earlier.tested, finder.dry_run())[1]:
             earlier = None
+        # With a tolerance, the engine is chosen again until a job has had enough rows to judge a lower precision on.
         wants_sample = settings.tolerance and (earlier is None or earlier.engine.wants_rows)
         sample = _rows_to_calibrate_on(finder, given, tested) if wants_sample else ()
         wants_rows = sample or earlier is None or not earlier.tested.rows
@@ -222,17 +223,18 @@ class Planner:
         if earlier is None or rows:
             mixes_rows = finder.remembered.mixes_rows or (earlier and earlier.tested.signature.max_batch)
             tested = replace(tested.with_signature(max_batch=1) if mixes_rows else tested, rows=rows)
-            self._checked[key] = _CheckedModel(*self._tried(finder, tested, sample), version)
+            self._checked[key] = _CheckedModel(*self._check_anew(finder, tested, sample), version)
         else:
             self._checked[key] = earlier._replace(version=version)
         if self._checked[key].tested.signature.refuses_sparse:
             _refuse_sparse_rows(tested, given, rows or _rows_to_check_on(finder, given, tested, worth))
         return self._checked[key], earlier is None or bool(rows)
 
-    def _tried(
+    def _check_anew(
         self, finder: SignatureFinder, tested: TestedSignature, sample: Sequence[Tensors]
     ) -> tuple[TestedSignature, Choice]:
         settings, package, run = self.setup.settings, self.setup.package, finder.dry_run()
+        # Whether a sparse vector's zeros mean "missing" to XGBoost is in doubt, unless the user has said so.
         is_declared = self.setup.inputs or any(spec.sparse for spec in tested.signature.inputs.values())
         is_in_doubt = finder.info.may_skip_zeros and not (is_declared or finder.preprocess)
         tested = tested.with_signature(refuses_sparse=is_in_doubt)
@@ -496,9 +498,7 @@ class _PickleCache:
         return amended(model, self._content("changes", changes, pickled))
 
     def _content(self, slot: str, value: Any, pickled: Pickled) -> str:
-        """The digest of the value's content. That is slower than pickling, so it is reused while the pickle is the
-        same.
-        """
+        """Hashes the value's content. That is slower than pickling, so it is skipped if the pickle is the same."""
         before, digest = self._contents.get(slot, (None, ""))
         is_unchanged = before and before.digest == pickled.digest and pickled.has_own_code
         if before is not pickled and not is_unchanged:

@@ -194,6 +194,8 @@ class SignatureSearch:
         sample = Sample(source, columns, self.codec, DecodeOptions(self.limits, specs, self.names.orders, 1))
         self._problems += sample.problems
         self._unreachable += [] if sample.requests else sample.unreachable
+        # Only the example may give an order to names that a model with several named inputs does not know,
+        # unless the rows' protocol goes by order.
         own = list(specs or (() if self.run.steps.preprocess else self.run.info.input_names))
         takes_one = len(own) < 2 or (not specs and self.run.info.required_inputs < 2)
         if is_example:
@@ -206,9 +208,7 @@ class SignatureSearch:
         return sample
 
     def _refuse_unknown_names(self, sample: Sample, own: list[str]) -> None:
-        """Refuses the job if most rows have names that cannot be matched to the model's ``own``. If only some have,
-        those rows fail later.
-        """
+        """Refuses the job if most rows have names that do not match the model's ``own``. A few fail later, as rows."""
         shown = Counter(map(name_set, sample.vector_names + sample.tensor_names)).most_common(1)
         if not shown or 2 * shown[0][1] <= len(sample.requests):
             return

@@ -110,6 +110,7 @@ class SignatureFinder:
             given = replace(given, codec=RawCodec())
         info, source = self.info, given.source
         specs = self._fixed(given).signature.inputs if self.is_fixed else None
+        # As many scalar columns as the model has inputs feed one input each, and do not make one vector.
         count = len(specs) if specs else 0 if self.preprocess else info.required_inputs
         if source.kind == "features" and len(source.columns) == count > 1:
             given = replace(given, source=_as_named(source, list(specs or info.input_names)))

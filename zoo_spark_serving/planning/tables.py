@@ -17,8 +17,19 @@ import pyarrow as pa
 from .. import codecs
 from ..checks.probes import made_up_table
 from ..codecs.base import Cells, Codec, DecodeOptions
+from ..core.columns.frames import FLOATS_INSIDE
 from ..core.columns.reading import is_binary, is_number, is_text
-from ..core.columns.table import NOT_FOR_ARROW, TABLE, ColumnSpec, Table, TableSpec, column_of
+from ..core.columns.table import (
+    NOT_FOR_ARROW,
+    NUMBER,
+    TABLE,
+    ColumnSpec,
+    Table,
+    TableSpec,
+    column_of,
+    holds_null,
+    integer_parts,
+)
 from ..core.errors import ConfigError, DecodeError, InputError
 from ..core.tensors import Limits
 from ..models.outages import suppress_refusals
@@ -76,11 +87,36 @@ class TableSignatureFinder(SignatureFinder):
         return replace(given, source=source, names=self.names)
 
     def signature_for(self, given: JobInput) -> TestedSignature:
-        earlier = None if given.types else self._earlier(given)  # for a UDF, a stream or a model to save
-        if earlier and not _untyped(cast(TableSpec, earlier.signature.inputs[TABLE]), given):
-            return earlier
-        shown = self._with_example(given)
-        spec = self._with_later_columns(self._with_job(shown, given))
+        tested = None if given.types else self._earlier(given)  # for a UDF, a stream or a model to save
+        if tested is None or _untyped(cast(TableSpec, tested.signature.inputs[TABLE]), given):
+            tested = self._from_job(given)
+        return self._for_unseen_rows(tested, given) if given.types_come_later else tested
+
+    def _for_unseen_rows(self, tested: TestedSignature, given: JobInput) -> TestedSignature:
+        """Applies the rule of ``nulls.py`` again for a UDF or for events, whose rows the driver never sees.
+
+        The types may have come from an earlier job or a saved folder, and those say nothing of these rows' nulls.
+        A UDF may even be called with integers where they had doubles, so it is tried with integers there.
+        """
+        run, spec = self.dry_run(), cast(TableSpec, tested.signature.inputs[TABLE])
+        if not (run.calls_the_model and self.info.takes_missing):
+            return tested
+        rows, is_udf = tested.table or made_up_table(spec), not given.source.columns
+        doubles = [each.name for each in spec.columns if is_udf and each.type is None and each.seen == NUMBER]
+        with_integers = rows.replacing(dict.fromkeys(doubles, pa.array([1] * len(rows))))
+        nulls = NullTrials(run, with_integers, self._shown(given), lambda name: None)
+        converted = dict(nulls.settle_integers(spec).conversions).keys() - dict(spec.conversions).keys()
+        settled = replace(nulls, table=rows).settle_others(
+            spec.converting(converted & {*doubles}, FLOATS_INSIDE)
+        )
+        apart = [[each.nulls_go_apart for each in one.columns] for one in (spec, settled)]
+        if settled.conversions == spec.conversions and apart[0] == apart[1]:
+            return tested
+        # The planner knows a table's signature by the identity of its rows, so a changed one needs its own.
+        return replace(tested.with_signature(inputs={TABLE: settled}), table=rows[:])
+
+    def _from_job(self, given: JobInput) -> TestedSignature:
+        spec = self._with_later_columns(self._with_job(self._with_example(given), given))
         if not spec.columns:
             raise no_signature()
         tried: _Tried | None = self._memo.get(key := (spec, tuple(given.types), given.types_come_later))
@@ -97,9 +133,9 @@ class TableSignatureFinder(SignatureFinder):
 
             def has_null(name: str) -> bool | None:
                 searched.append(name)
-                return _has_null(name, spec, given)
+                return self._has_null(name, spec, given)
 
-            tested = self._try_model(spec, shown, rows, given, has_null)
+            tested = self._try_model(spec, rows, given, has_null)
             tried = self._memo[key] = _Tried(tested, len(rows or ()), with_nulls)
             if searched:  # What holds for one job's rows does not hold for the next.
                 del self._memo[key]
@@ -163,10 +199,44 @@ class TableSignatureFinder(SignatureFinder):
         block = max(extractor.extract(columns[: len(source.columns)], Failures()), key=len, default=None)
         return cast(Table, block.tensors[TABLE]) if block else None
 
+    def _has_null(self, name: str, spec: TableSpec, given: JobInput) -> bool | None:
+        """Whether any of the job's rows has a null in the column, or inside it. None if they cannot be searched."""
+        if not (given.types or given.types_come_later):
+            return False  # There is no job. The signature is only to be shown or saved.
+        if not given.rows or given.rows.cost() > Cost.WORK:
+            return None
+        source, found = given.source, named_columns(given.source, spec, given.types) or {}
+        is_field = source.kind == "column" and pa.types.is_struct(given.types[0])
+        is_flat = not pa.types.is_nested(spec.columns[spec.names.index(name)].likely_type)
+        if name in found and is_flat and given.rows.cost() > Cost.NOTHING:
+            return given.rows.has_null(found[name], is_field)
+        # Spark cannot search payloads or nested values for us, so we need all the rows here.
+        if (columns := given.rows.everything()) is None:
+            return None
+        extractor = TableExtractor(source, spec, given.codec, self._limits, many=True, most=None)
+        tables = (cast(Table, block.tensors[TABLE]) for block in extractor.extract(columns, Failures()))
+        return any(holds_null(table.columns[name]).any() for table in tables)
+
+    def _shown(self, given: JobInput) -> dict[str, pa.DataType]:
+        """The types of the columns that have a value in the user's example.
+
+        A saved folder keeps the example's values. It also keeps the types of its last job, which prove nothing.
+        """
+        models_own = (self.info.table, self.info.later_columns)
+        own = [(each.name, each.example) for spec in models_own if spec for each in spec.columns]
+        return {
+            each.name: each.seen
+            for each in self._with_example(given).columns
+            if each.seen is not None
+            and (
+                self.example is not None
+                or (each.example is not None and (each.name, each.example) not in own)
+            )
+        }
+
     def _try_model(
-        self, spec: TableSpec, shown: TableSpec, rows: Table | None, given: JobInput,
-        has_null: Callable[[str], bool | None],
-    ) -> TestedSignature:  # fmt: skip
+        self, spec: TableSpec, rows: Table | None, given: JobInput, has_null: Callable[[str], bool | None]
+    ) -> TestedSignature:
         """Finds the dtypes that the model needs, and then a row on which it runs."""
         search = self.search(given)
         if rows is None and self.example is not None and not given.types:
@@ -174,8 +244,7 @@ class TableSignatureFinder(SignatureFinder):
         rows = rows or _made_up_with_integers(spec)
         if search.run.calls_the_model:
             rows = affordable_rows(search.run, spec, rows)
-            shown = shown if self.example is not None else TableSpec()
-            nulls = NullTrials(search.run, rows, shown, has_null, _untyped(spec, given))
+            nulls = NullTrials(search.run, rows, self._shown(given), has_null, _untyped(spec, given))
             spec = nulls.settle_others(with_conversions(search.run, nulls.settle_integers(spec), rows))
         specs = {TABLE: spec}
         if self.example is not None and (not spec.is_open or not given.types):
@@ -195,17 +264,6 @@ def _untyped(spec: TableSpec, given: JobInput) -> list[str]:
     return [each.name for each in spec.columns if given.types_come_later and each.is_untyped]
 
 
-def _has_null(name: str, spec: TableSpec, given: JobInput) -> bool | None:
-    """Whether any of the job's rows has a null in the column. None if they cannot be searched."""
-    found = (given.types and named_columns(given.source, spec, given.types)) or {}
-    if name not in found:
-        return False
-    if not given.rows or given.rows.cost() > Cost.WORK:
-        return None
-    is_field = given.source.kind == "column" and pa.types.is_struct(given.types[0])
-    return given.rows.has_null(found[name], is_field)
-
-
 def _made_up_with_integers(spec: TableSpec) -> Table:
     """A made-up row with an integer in each column that may hold any number, as JSON could have it."""
 
@@ -220,9 +278,7 @@ def _made_up_with_integers(spec: TableSpec) -> Table:
 def _rows_may_decide_a_dtype(spec: TableSpec) -> bool:
     """Whether an uncast column has a dtype that changes with a null, or holds dates, which pandas has in two ways."""
     types = (each.seen for each in spec.columns if each.type is None and each.seen is not None)
-    return any(
-        pa.types.is_integer(each) or pa.types.is_boolean(each) or pa.types.is_date(each) for each in types
-    )
+    return any(integer_parts(each) or pa.types.is_boolean(each) or pa.types.is_date(each) for each in types)
 
 
 def _holds_cells(given: JobInput) -> bool:

@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..codecs.base import Codec
-from ..core.columns.frames import DOUBLES, NULL_AS_NAN, objects_of
+from ..core.columns.frames import DOUBLES, FLOATS_INSIDE, NULL_AS_NAN, objects_of
 from ..core.columns.reading import (
     group_equal,
     is_binary,
@@ -39,6 +39,7 @@ from ..core.columns.table import (
     can_feed,
     column_of,
     conformed,
+    holds_null,
     is_missing,
     is_series,
     mismatch,
@@ -237,7 +238,7 @@ def _refused_cells(
     """Masks of the cells that the model must not get, each with the reason."""
     if not column.nullable:
         yield is_missing(cells), "expected a value, got null" + _NEIGHBOURS_FILL_IT * (column.type is None)
-    if conversion == DOUBLES and type_of_cells(cells) in (pa.int64(), pa.uint64()):
+    if conversion in (DOUBLES, FLOATS_INSIDE) and type_of_cells(cells) in (pa.int64(), pa.uint64()):
         doubles = (column_of(cells) if is_series(cells) else cells).cast(pa.float64(), safe=False)
         yield np.abs(doubles.to_numpy(zero_copy_only=False)) >= 2**53, _TOO_WIDE
 
@@ -272,7 +273,7 @@ def _null_groups(table: Table, spec: TableSpec) -> Iterator[np.ndarray] | None:
     """
     apart = {each.name for each in spec.columns if each.nulls_go_apart}
     masks = [
-        is_missing(cells)
+        holds_null(cells)
         for name, cells in table.columns.items()
         if name in apart or (name not in table.conversions and changes_with_nulls(cells) and cells.null_count)
     ]

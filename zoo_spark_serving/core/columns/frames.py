@@ -17,11 +17,13 @@ import pyarrow as pa
 from ..errors import InputError
 from ..tensors import SparseTensor, Tensors
 from .reading import is_list, is_number, is_plain_number, is_text, is_vector
-from .table import TABLE, WHOLE_TABLE, Table, TableSpec, is_series, type_of_cells
+from .table import TABLE, WHOLE_TABLE, Table, TableSpec, integer_parts, is_series, type_of_cells
 from .writing import nest
 
 NULL_AS_NONE, NULL_AS_NAN, DOUBLES = "None for null", "NaN for null", "float64"
 AS_TEXT, AS_NUMBERS = "text", "numbers"
+FLOATS_INSIDE = "floats inside"
+"""Integers become floats, at any depth. Unlike ``DOUBLES``, it leaves a float32 or a decimal as it is."""
 WITH_INDEX = "with its index"
 """A conversion of the whole table: the model also gets the index of the DataFrame that the user passed."""
 
@@ -181,9 +183,7 @@ class Conversion(NamedTuple):
 
 
 def _objects(series: Any, missing: Any) -> Any:
-    """Converts to Python objects, with one for each distinct value. An encoder reads that faster than one for each
-    cell.
-    """
+    """Gives one Python object for each distinct value, which an encoder reads faster than one for each cell."""
     import pandas as pd
 
     codes, distinct = series.factorize()
@@ -192,7 +192,7 @@ def _objects(series: Any, missing: Any) -> Any:
 
 
 def _floats_inside(value: Any) -> Any:
-    """Turns the integers in a nested value into floats, as ``toPandas()`` does if any row has a null in there."""
+    """Turns the integers in a value into floats, as ``toPandas()`` does if any row has a null in their place."""
     if isinstance(value, dict):
         return {key: _floats_inside(each) for key, each in value.items()}
     if isinstance(value, np.ndarray) and value.dtype == object:
@@ -240,7 +240,9 @@ CONVERSIONS = {
     "the nearest decimals": Conversion(
         pa.types.is_float32, lambda series: series.astype(str).astype("float64")
     ),
-    "floats inside": Conversion(pa.types.is_nested, lambda series: series.map(_floats_inside)),
+    FLOATS_INSIDE: Conversion(
+        lambda type: integer_parts(type) > 0, lambda series: series.map(_floats_inside)
+    ),
     "category": Conversion(is_text, lambda series: series.astype("category")),
     AS_TEXT: Conversion(pa.types.is_integer, lambda series: series.astype(str)),
     AS_NUMBERS: Conversion(is_text, _numbers),

@@ -21,7 +21,7 @@ from ..errors import InputError
 from ..names import same_names
 from ..tensors import Specs, TensorSpec
 from .ddl import ddl_of
-from .reading import in_one_piece, is_binary, is_list, is_number, is_text
+from .reading import in_one_piece, is_binary, is_list, is_number, is_text, is_vector, lengths_of
 
 TABLE = "table"
 """The name of a table model's one input."""
@@ -185,6 +185,30 @@ def is_series(cells: Cells) -> bool:
 def is_missing(cells: Cells) -> np.ndarray:
     """A mask of the null cells. NaN counts too, as it does for pandas."""
     return np.asarray(cells.isna() if is_series(cells) else cells.is_null(nan_is_null=True))
+
+
+def holds_null(cells: Cells) -> np.ndarray:
+    """Like ``is_missing``, but a null at any depth inside an array, a map or a struct counts too."""
+    found = is_missing(cells)
+    if isinstance(cells, pa.StructArray) and not is_vector(cells.type):
+        return np.any([found, *map(holds_null, cells.flatten())], axis=0)
+    if isinstance(cells, pa.MapArray):
+        cells = pa.ListArray.from_arrays(cells.offsets, cells.values)
+    if not is_series(cells) and is_list(cells.type):
+        owners = np.repeat(np.arange(len(cells)), lengths_of(cells))
+        return found | np.isin(np.arange(len(cells)), owners[holds_null(cells.flatten())])
+    return found
+
+
+def integer_parts(type: pa.DataType) -> int:
+    """How many integer types there are in this type, at any depth. A map's keys and an ML vector's do not count."""
+    if is_vector(type):
+        return 0
+    if pa.types.is_map(type):
+        return integer_parts(type.item_type)
+    return pa.types.is_integer(type) + sum(
+        integer_parts(type.field(at).type) for at in range(type.num_fields)
+    )
 
 
 def column_of(values: Sequence[Any]) -> pa.Array:

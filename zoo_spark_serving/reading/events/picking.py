@@ -200,9 +200,7 @@ def _numbers(name: str, values: list[Any], dtype: np.dtype, failures: Failures) 
 
 
 def _arrays(values: list[Any], dtype: np.dtype) -> Column:
-    """An Arrow array, if all values are equally long lists of plain numbers. Otherwise they are read one by one
-    later.
-    """
+    """An Arrow array, if all values are equally long lists of plain numbers. Otherwise the values as they are."""
     if set(map(type, values)) != {list} or len(lengths := set(map(len, values))) > 1:
         return values
     plain = _plain_numbers(list(itertools.chain.from_iterable(values)), dtype)

@@ -1,5 +1,6 @@
 """A table model gets what its own library's route would give it, and is asked about what has two readings."""
 
+import copy
 import datetime
 import json
 from decimal import Decimal
@@ -338,6 +339,79 @@ def test_a_late_null_changes_no_neighbours_answer_in_silence(spark, value, spell
         with pytest.raises(zs.ConfigError, match=r"the column 'c' may have nulls.*example="):
             zs.Scorer(unproven).transform(unsearched)
         assert "prediction" in zs.Scorer(unproven, example={"c": example}).transform(unsearched).columns
+
+
+def spelling(value_of, known):
+    """A Pipeline that tells 3 from 3.0, and does not show which it was fitted on."""
+    length = Code(lambda frame: frame.c.map(value_of).astype(str).str.len().fillna(0).to_frame())
+    return chain(length, LinearRegression()).fit(known, np.arange(len(known)))
+
+
+def predictions(scorer, rows):
+    return scorer.predict(rows)["prediction"].to_pylist()
+
+
+@pytest.mark.parametrize(
+    ("type", "cell", "value_of"),
+    [
+        (pa.list_(pa.int64()), lambda n: [n], lambda cell: cell[0]),
+        (pa.struct({"x": pa.int64()}), lambda n: {"x": n}, lambda cell: cell["x"]),
+        (pa.map_(pa.string(), pa.int64()), lambda n: {"x": n}, lambda cell: cell["x"]),
+    ],
+    ids=["array", "struct", "map"],
+)
+def test_a_null_inside_a_cell_changes_no_neighbours_answer_in_silence(type, cell, value_of):
+    def rows(*values):
+        cells = [list(cell(n).items()) if pa.types.is_map(type) else cell(n) for n in values]
+        return pa.table({"c": pa.array(cells, type)})
+
+    whole, floats = (pd.DataFrame({"c": [cell(kind(n)) for n in (3, 50, 700)]}) for kind in (int, float))
+    model, with_null = spelling(value_of, whole), rows(*[3, 50, 700] * 700, None, 3)
+    scorer = zs.Scorer(model)
+    assert predictions(scorer, rows(3, 50, 700)) == pytest.approx(model.predict(whole))
+    with pytest.raises(zs.ConfigError, match=r"the column 'c' has nulls.*example="):
+        scorer.predict(with_null)
+    for example, known in ((cell(3), whole), (cell(3.0), floats)):
+        got = predictions(zs.Scorer(model, example={"c": example}), with_null)
+        assert got[:-2] == pytest.approx(list(model.predict(known)) * 700)
+
+
+def test_a_column_that_spark_cannot_search_for_nulls_needs_an_example(spark):
+    model = spelling(lambda cell: np.ravel(cell)[0], pd.DataFrame({"c": [3, 50, 700]}))
+    for column, example in (("to_json(struct(c))", 3), ("struct(array(c) c)", [3])):
+        rows = late_null(spark, "50").selectExpr(f"{column} value")
+        with pytest.raises(zs.ConfigError, match=r"the column 'c' may have nulls.*example="):
+            zs.Scorer(model).transform(rows, "value")
+        for scorer, some in (
+            (zs.Scorer(model), rows.limit(20)),
+            (zs.Scorer(model, example={"c": example}), rows),
+        ):
+            assert scorer.transform(some, "value").first().prediction == pytest.approx(1)
+
+
+def test_a_late_null_in_a_payload_is_found():
+    model = spelling(lambda cell: cell, pd.DataFrame({"c": [3, 50, 700]}))
+    payloads = ['{"c": 50}'] * 3000
+    assert predictions(zs.Scorer(model), payloads) == pytest.approx([1] * 3000)
+    with pytest.raises(zs.ConfigError, match=r"the column 'c' has nulls.*example="):
+        zs.Scorer(model).predict([*payloads[:2], '{"c": null}', *payloads])
+
+
+@pytest.mark.filterwarnings("ignore:.*trust=True")
+@pytest.mark.parametrize("kind", [int, float])
+def test_a_udf_does_not_go_by_the_types_of_an_earlier_job(spark, tmp_path, kind):
+    known = pd.DataFrame({"c": list(map(kind, (3, 50, 700)))})
+    model = spelling(lambda cell: cell, known)
+    used = zs.Scorer(model)
+    used.predict(pa.Table.from_pandas(known))
+    used.save(tmp_path / "used")
+    for scorer in (used, copy.deepcopy(used), zs.Scorer(tmp_path / "used", trust=True)):
+        with pytest.raises(zs.ConfigError, match=r"the column 'c' may have nulls.*example="):
+            scorer.udf()
+    zs.Scorer(model, example={"c": kind(3)}).save(tmp_path / "shown")
+    score = zs.Scorer(tmp_path / "shown", trust=True).udf()
+    rows = spark.createDataFrame([(50,), (None,)], "c long").coalesce(1)
+    assert rows.select(score("c").alias("y")).first().y.prediction == pytest.approx(1)
 
 
 def test_a_list_gets_the_floats_that_its_encoder_saw():
