@@ -394,7 +394,7 @@ def test_a_late_null_in_a_payload_is_found():
     payloads = ['{"c": 50}'] * 3000
     assert predictions(zs.Scorer(model), payloads) == pytest.approx([1] * 3000)
     with pytest.raises(zs.ConfigError, match=r"the column 'c' has nulls.*example="):
-        zs.Scorer(model).predict([*payloads[:2], '{"c": null}', *payloads])
+        zs.Scorer(model).predict([payloads[0], '{"c": null}', *payloads])
 
 
 @pytest.mark.filterwarnings("ignore:.*trust=True")
