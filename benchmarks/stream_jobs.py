@@ -20,7 +20,7 @@ import zoo_spark_serving as zs
 from zoo_spark_serving.streaming import KafkaSink, KafkaSource, ModelVersions, serve
 from zoo_spark_serving.streaming.kafka.broker import DevBroker, free_port
 from zoo_spark_serving.streaming.kafka.connector import with_connector
-from zoo_spark_serving.streaming.tuning import tuned_for_streams
+from zoo_spark_serving.streaming.serving import tuned_for_streams
 
 from . import datasets
 from .baseline import baseline_udf, zoo_json_decoder

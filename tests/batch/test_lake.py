@@ -9,7 +9,7 @@ import pytest
 
 from tests.conftest import ROOT
 from tests.released import uses
-from zoo_spark_serving.streaming.kafka.maven import fetch_jars
+from zoo_spark_serving.streaming.kafka.connector import fetch_jars
 
 JARS = ("io.delta:delta-spark_2.12:3.2.0", "org.apache.iceberg:iceberg-spark-runtime-3.5_2.12:1.9.2")
 EXTENSIONS = (

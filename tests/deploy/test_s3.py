@@ -10,7 +10,7 @@ import pytest
 
 from tests.conftest import ROOT
 from tests.deploy.servers import SPARK_HOME, free_port, running, spark_variables, wait_until
-from zoo_spark_serving.streaming.kafka.maven import fetch_jars
+from zoo_spark_serving.streaming.kafka.connector import fetch_jars
 
 pytestmark = pytest.mark.slow
 USER, PASSWORD = "scorer", "correct-horse-7731"

@@ -15,7 +15,7 @@ from tests.streaming.harness import PASSWORD, PATIENCE_SECONDS, Job, Kafka, Redi
 from zoo_spark_serving.core.errors import ConfigError
 from zoo_spark_serving.spark.java import find_java
 from zoo_spark_serving.storage.local_folders import cache_folder
-from zoo_spark_serving.streaming.kafka import connector, maven
+from zoo_spark_serving.streaming.kafka import connector
 from zoo_spark_serving.streaming.kafka.broker import KAFKA, DevBroker, free_port
 
 # With NumPy 1.25 or later the client fails in predict(), on comparing its own result with a string.
@@ -53,7 +53,7 @@ def _secure_listener(folder, port):
 @pytest.fixture(scope="session")
 def kafka(tmp_path_factory):
     try:
-        maven.fetch_jars(KAFKA)
+        connector.fetch_jars(KAFKA)
     except ConfigError as error:
         unavailable(str(error))
     folder, port = tmp_path_factory.mktemp("broker"), free_port()

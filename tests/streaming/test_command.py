@@ -19,11 +19,10 @@ from zoo_spark_serving.streaming import (
     KafkaSource,
     RedisSink,
     RedisSource,
-    supervision,
 )
 from zoo_spark_serving.streaming.kafka import connector
 from zoo_spark_serving.streaming.kafka.broker import free_port
-from zoo_spark_serving.streaming.kafka.cluster import Cluster
+from zoo_spark_serving.streaming.kafka.options import for_spark
 
 CONF = Path(__file__).parents[2] / "conf"
 NEEDED = ["--model", "m", "--checkpoint", "c"]
@@ -68,7 +67,7 @@ def test_a_route_that_makes_no_sense_is_refused(flags, message, capsys):
 
 def test_client_properties_get_the_prefix_and_stay_out_of_reprs():
     options = {"acks": "all", "ssl.key.password": PASSWORD, "kafka.client.id": "me", "failOnDataLoss": False}
-    assert Cluster("k:1", options).spark_options() == {
+    assert for_spark(options, "k:1") == {
         "kafka.acks": "all",
         "kafka.ssl.key.password": PASSWORD,
         "kafka.client.id": "me",
@@ -153,10 +152,10 @@ class EndedQuery:
     ],
 )
 def test_a_failed_query_starts_again_while_that_may_help(monkeypatch, queries, last_words):
-    monkeypatch.setattr(supervision, "RESTART_DELAYS", (0, 0))
+    monkeypatch.setattr(stream, "RESTART_DELAYS", (0, 0))
     waiting = iter(queries)
     with pytest.raises(RuntimeError, match=last_words) if last_words else contextlib.nullcontext():
-        supervision.supervise(waiting.__next__, lambda: False)
+        stream.run_with_restarts(waiting.__next__, lambda: False)
     assert next(waiting, None) is None
 
 
@@ -184,7 +183,7 @@ def test_a_stop_during_the_wait_for_a_restart_starts_nothing():
         started.append(EndedQuery("lost"))
         return started[-1]
 
-    supervision.supervise(start, lambda: True)
+    stream.run_with_restarts(start, lambda: True)
     assert len(started) == 1
 
 

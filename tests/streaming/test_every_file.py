@@ -13,7 +13,7 @@ from tests.streaming.harness import PATIENCE_SECONDS, wait_for
 from zoo_spark_serving import ConfigError, Scorer
 from zoo_spark_serving.storage.hadoop import HadoopLocation
 from zoo_spark_serving.streaming import FileSource, ForeachBatchSink, ParquetSink, serve
-from zoo_spark_serving.streaming.files.listing import list_files
+from zoo_spark_serving.streaming.files import list_files
 
 DAY = 86400
 

@@ -9,6 +9,7 @@ import numpy as np
 import pyspark
 import pytest
 
+from tests.scoring.test_answers import Metered
 from tests.streaming.harness import PASSWORD, RedisServer, Scale, export, request, wait_for
 from zoo_spark_serving import ConfigError, Scorer, decode
 from zoo_spark_serving.streaming import ForeachBatchSink, ModelVersions, RedisSink, RedisSource, serve
@@ -237,6 +238,14 @@ def test_an_events_kept_fields_stand_beside_its_result(spark, redis_server, tmp_
     assert (result[b"value"], result[b"keep"]) == (b"[[1,4.0]]", b'{"id":7}')
 
 
+def test_a_models_extra_columns_stand_beside_its_result(spark, redis_server, tmp_path):
+    redis_server.client.xadd("extras", {"uri": "a", "data": request(1, 3)})
+    route = RedisSource(redis_server.address, "extras"), RedisSink(redis_server.address, "extras")
+    serve_what_is_queued(Scorer(Metered()), *route, tmp_path)
+    result = answer(redis_server.client, "extras", "a")
+    assert result.keys() == {b"value", b"model_version", b"usage"} and result[b"usage"] == b"[10,30]"
+
+
 def test_a_cluster_and_a_replica_are_refused_and_a_demoted_primary_is_waited_out(tmp_path, redis_server):
     from zoo_spark_serving.streaming.redis.data_source import _ResultWriter
 
@@ -244,16 +253,17 @@ def test_a_cluster_and_a_replica_are_refused_and_a_demoted_primary_is_waited_out
         RedisServer(tmp_path, free_port(), "--cluster-enabled", "yes", "--cluster-port", free_port())
     ) as node:
         node.start()
-        assert "cluster mode" in Queue(node.address, "q").trouble()
+        assert "cluster mode" in Queue(node.address, "q").problem()
     queue, client = Queue(redis_server.address, "demoted"), redis_server.client
+    fields = {b"value": b"[1]", b"model_version": b"v1", b"keep": b'{"id":7}'}
     client.replicaof("127.0.0.1", free_port())
     try:
-        assert "is a replica" in queue.trouble()
+        assert "is a replica" in queue.problem()
         threading.Timer(0.7, client.replicaof, ("no", "one")).start()
-        _ResultWriter(queue, 0).write(iter([(b"a", b"[1]", None, "v1", b'{"id":7}', None)]))
+        _ResultWriter(queue, 0).write(iter([(b"a", fields)]))
     finally:
         client.replicaof("no", "one")
-    assert answer(client, "demoted", "a") == {b"value": b"[1]", b"model_version": b"v1", b"keep": b'{"id":7}'}
+    assert answer(client, "demoted", "a") == fields
 
 
 def test_set_up_faults_are_named_without_the_password(spark, redis_server, tmp_path):

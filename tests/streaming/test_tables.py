@@ -13,10 +13,10 @@ from pyspark.sql import functions as F
 import zoo_spark_serving as zs
 from tests.streaming.harness import drop_lines, get, metrics_at, serve_what_waits
 from zoo_spark_serving.cli.main import main
+from zoo_spark_serving.cli.stream import run_with_restarts
 from zoo_spark_serving.streaming import FileSource, ForeachBatchSink, Messages, ParquetSink, Source
-from zoo_spark_serving.streaming.job import StreamJob
 from zoo_spark_serving.streaming.kafka.broker import free_port
-from zoo_spark_serving.streaming.supervision import supervise
+from zoo_spark_serving.streaming.serving import StreamJob
 
 
 def noting(tally):
@@ -117,16 +117,16 @@ def test_the_endpoint_stays_up_while_the_query_restarts(spark, tmp_path):
         written.extend(row.prediction for row in rows.collect())
 
     def start():
-        if monitor.health.state != "starting":
+        if job.reporter.health.state != "starting":
             states.extend(get(f"http://127.0.0.1:{port}/{page}") for page in ("healthz", "readyz"))
-        return job.start(noting(tmp_path / "tally"), spark, monitor)
+        return job.start(noting(tmp_path / "tally"), spark)
 
     states, written, port = [], [], free_port()
     drop_events(tmp_path / "in" / "a", 7)
     route = FileSource(tmp_path / "in"), ForeachBatchSink(write)
     job = StreamJob(*route, tmp_path / "cp", ["amount", "age"], until_caught_up=True, metrics=port)
-    with contextlib.closing(job.monitor()) as monitor:
-        supervise(start, lambda: False)
+    with contextlib.closing(job):
+        run_with_restarts(start, lambda: False)
         shown = metrics_at(port)
     assert [(status, json.loads(text)["state"]) for status, text in states] == [
         (200, "restarting"),

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import weakref
+from collections import Counter
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -24,7 +25,7 @@ from zoo_spark_serving.storage.local_folders import ScratchFolder
 from zoo_spark_serving.streaming import FileSource, ForeachBatchSink, ModelVersions, ParquetSink, serve
 from zoo_spark_serving.streaming.checkpoint import Checkpoint
 from zoo_spark_serving.streaming.versions import rehearsal
-from zoo_spark_serving.streaming.versions.following import Follower
+from zoo_spark_serving.streaming.versions.following import FolderFollower, shown
 
 
 class Double(Scale):
@@ -40,8 +41,8 @@ def models(tmp_path):
 
 @pytest.fixture
 def follow(spark, models, tmp_path):
-    return lambda **options: Follower(
-        spark, ModelVersions(models, **options), Checkpoint(spark, str(tmp_path / "cp"))
+    return lambda **options: FolderFollower(
+        spark, ModelVersions(models, **options), Checkpoint(spark, str(tmp_path / "cp")), Counter()
     )
 
 
@@ -49,16 +50,16 @@ def serving(follower, batch_id):
     """After a change has been seen, and seen to be still."""
     follower.poll()
     follower.poll()
-    return follower.for_batch(batch_id).name
+    return shown(follower.for_batch(batch_id))
 
 
 def test_the_highest_name_serves_once_it_is_still_and_rolls_back_when_deleted(follow, models):
     follower = follow()
-    first = weakref.ref(follower.for_batch(0).versions[0].model.scorer)
+    first = weakref.ref(next(iter(follower.for_batch(0))).scorer)
     for name in ("v10.pt2", "v11.pt2.tmp", "_v12.pt2"):
         shutil.copy(models / "v9.pt2", models / name)
     follower.poll()
-    assert follower.for_batch(1).name == "v9"
+    assert shown(follower.for_batch(1)) == "v9"
     assert serving(follower, 2) == "v10"
     follower.poll()
     assert first() is None
@@ -101,7 +102,7 @@ def test_a_bad_version_is_refused_once_and_taken_when_mended(follow, models, cap
     write(models / "v10.pt2")
     assert serving(follower, 0) == serving(follower, 1) == "v9"
     (refusal,) = [record.message for record in caplog.records if "v10.pt2 is refused" in record.message]
-    assert reason in refusal and follower.refusals == 1
+    assert reason in refusal and follower.counts["refused"] == 1
     shutil.copy(models / "v9.pt2", models / "v10.pt2")
     assert serving(follower, 2) == "v10"
 
@@ -231,7 +232,7 @@ def test_current_may_give_two_versions_with_shares(follow, models, text, expecte
     (models / "broken.pt2").write_text("junk")
     (models / "CURRENT").write_text(text)
     try:
-        assert follow(isolate=False).for_batch(0).name == expected
+        assert shown(follow(isolate=False).for_batch(0)) == expected
     except ConfigError as error:
         assert expected in str(error)
 
@@ -260,7 +261,7 @@ def test_a_canary_by_key_and_a_rollback_that_costs_no_message(spark, models, tmp
 
     def point_at(text, name):
         (models / "CURRENT").write_text(text)
-        wait_for(lambda: query._flow._follower.newest.name == name, name)
+        wait_for(lambda: shown(query._flow.versions.latest) == name, name)
 
     def start():
         sink = ForeachBatchSink(lambda rows, _: batches.append(rows.collect()))
@@ -289,7 +290,7 @@ def test_a_canary_by_key_and_a_rollback_that_costs_no_message(spark, models, tmp
         assert "v11 is rolled back" in caplog.text and "index" in caplog.text
         query.stop()
         query = start()
-        assert query._flow._follower.newest.name == "v10"
+        assert shown(query._flow.versions.latest) == "v10"
     finally:
         query.stop()
 

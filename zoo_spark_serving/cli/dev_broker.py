@@ -1,4 +1,4 @@
-"""``dev-broker``: a real Kafka on this machine, for trying things out."""
+"""The ``dev-broker`` command, which runs a real Kafka on this machine for trying things out."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
             broker.create_topics(topics)
         print(f"Kafka is ready at {broker.address}; Ctrl-C stops it. Its log is {broker.log}", flush=True)
         while not stop.requested:
-            if not broker.running and not stop.requested:
-                raise ConfigError(f"the Kafka broker ended: {broker.last_words()}")
+            if not broker.running and not stop.requested:  # Ctrl-C reaches the broker too.
+                raise ConfigError(f"the Kafka broker ended: {broker.last_error()}")
             time.sleep(0.2)
     return 0

@@ -1,4 +1,8 @@
-"""Serve a model on a stream: ``serve(scorer, source, sink, checkpoint=...)``. See docs/streaming.md."""
+"""Serves a model on a stream: ``serve(scorer, source, sink, checkpoint=...)``. See docs/streaming.md.
+
+``serving.py`` sets a job up. Each micro-batch then goes from a source (``kafka/``, ``redis/``, ``files.py``)
+through ``flow.py`` on the driver and ``task.py`` on the workers, to a sink (``kafka/``, ``redis/``, ``tables.py``).
+"""
 
 from __future__ import annotations
 
@@ -6,13 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .base import Messages, Output, Sink, Source
-    from .files.sink import ParquetSink
-    from .files.source import FileSource
+    from .files import FileSource
     from .kafka.sink import KafkaSink
     from .kafka.source import KafkaSource
     from .redis.queue import RedisSink, RedisSource
     from .serving import serve
-    from .tables import ForeachBatchSink, TableSink
+    from .tables import ForeachBatchSink, ParquetSink, TableSink
     from .versions.folder import ModelVersions
 
 __all__ = [
@@ -22,7 +25,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """Imported on first use: the broker, the workers and Spark's data source processes need little of this."""
+    """Imports the public names on first use, since Spark's workers import this package and need few of them."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from . import base, serving, tables

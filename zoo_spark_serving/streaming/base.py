@@ -1,7 +1,8 @@
-"""What a source and a sink do. A source's ``open`` and a sink's ``open`` fail early and clearly."""
+"""The interfaces that every source and sink implements. docs/streaming.md has an example of each."""
 
 from __future__ import annotations
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -16,99 +17,107 @@ from ..codecs.base import Codec
 from ..codecs.formats.zoo_result import ZooResultCodec
 from ..reading.events.registry import Registry
 from ..scoring.plan import Reply
+from ..spark.schema import column_named
 from .checkpoint import Checkpoint
 
 FOR_ZOO_CLIENTS = ZooResultCodec("client")
-"""What ``reply="zoo-result"`` means in a sink, since Zoo's own clients read a queue's results."""
+"""The format of a sink with ``reply="zoo-result"``. It writes only what Zoo's own clients can read."""
 
 
 @dataclass(frozen=True)
 class Messages:
-    """A source's stream. The expressions are over the columns of ``frame``."""
+    """A source's streaming DataFrame, with expressions that say what its columns mean."""
 
     frame: DataFrame
     input: str | None
-    """The column that holds the message. None where the model's inputs are columns of their own."""
+    """The column that holds the message. It is None where each of the model's inputs has its own column."""
     key: Column
-    """Binary: what the sender knows the answer by."""
+    """The bytes by which the sender finds the answer."""
     origin: dict[str, Column]
-    """Where the message came from, by name. Together these tell one message from every other."""
+    """Where the message came from, such as its topic and offset. No two messages have the same origin."""
     headers: Column | None = None
     envelope: Column | None = None
-    """Binary: the message as it came, for the rows in which that is not ``input`` itself."""
+    """The bytes that arrived, in the rows where ``input`` holds something else. A dead letter gets these."""
     carried: tuple[str, ...] = ()
-    """Columns, other than the above, that belong in a table of results."""
+    """Further columns to copy into a table of results."""
     holds_requests: bool = True
-    """``input`` is an event or an encoded request, not one instance's tensor."""
+    """Whether ``input`` is an event or an encoded request. Otherwise it is a tensor."""
     named: tuple[str, ...] = ()
-    """The columns that ``fields`` and ``keep`` may name. Any other name is looked for in the event."""
+    """The columns that ``fields`` and ``keep`` may name. Any other name is looked up in the event."""
     registry: Registry | None = None
 
     def key_or_place(self) -> Column:
+        """The key, or the origin for a message that has no key."""
         return F.coalesce(self.key, F.concat_ws("/", *self.origin.values()).cast("binary"))
 
+    def request(self) -> Column:
+        """The bytes in ``input``, or null where that is not an event or a request."""
+        return (column_named(self.input) if self.input and self.holds_requests else F.lit(None)).cast(
+            "binary"
+        )
 
-class End(ABC):
-    """Either end of a stream."""
+
+class SourceOrSink(ABC):
+    """What sources and sinks have in common."""
 
     chosen_by: ClassVar[str]
-    """For those that the command offers: the job file's key, and so the flag, that asks for this one."""
+    """The option of the ``stream`` command that selects this class, if the command offers it."""
     needs_kafka_connector: ClassVar[bool] = False
 
     @classmethod
     def from_job(cls, job: Mapping[str, Any]) -> Any:
-        """From the settings of the ``stream`` command."""
+        """Builds an instance from the options of the ``stream`` command."""
         raise NotImplementedError
 
-    def trouble(self, spark: SparkSession) -> str | None:
-        """Why no batch has finished for a while, unless there is simply nothing to do."""
+    def check_reachable(self, spark: SparkSession) -> None:
+        """Raises a ``ScoringError`` if the server cannot be used. It is called while no batches finish."""
         return None
 
 
 class Tracker:
-    """Follows one query's way through its source. Its methods are called from several threads."""
+    """Follows a running query's position in its source. Several threads of ``query.py`` call it at once.
 
-    lost = 0
-    """Messages that the source dropped before they were scored."""
+    A ``ConfigError`` from any of its methods stops the query.
+    """
+
+    def __init__(self) -> None:
+        self.lost = 0
+        """How many messages the source has deleted before they were scored."""
+        self._lock, self._is_closed = threading.Lock(), False
 
     def batch_committed(self, progress: dict[str, Any]) -> int | None:
-        """Told of each finished batch with this source's progress. Returns the lag, where it is known."""
+        """Takes the source's part of a finished batch's progress report. Returns the lag, if it is known."""
         return None
 
     def lag(self) -> int | None:
-        """How many messages wait now. A ``ConfigError`` stops the query."""
+        """How many messages are waiting now, if that is known."""
         return None
 
     def audit(self) -> None:
-        """Looks for messages that the query passed over, and raises a ``ConfigError`` that names them.
-
-        It may take long. It is called now and then on a thread of its own, and once more when the query has ended.
-        """
+        """Raises if Spark has skipped any messages. It may be slow, and runs now and then and after the query."""
 
     def close(self) -> None:
-        pass
+        """A subclass changes things only under the lock and before this, since another job may start next."""
+        with self._lock:
+            self._is_closed = True
 
 
-class Source(End):
+class Source(SourceOrSink):
     """Where messages come from. Only ``open`` is required; docs/streaming.md has an example."""
 
     default_max_batch: ClassVar[int] = 10_000
     can_catch_up: ClassVar[bool] = True
-    """Whether it can tell where the messages that wait now end."""
+    """Whether the source supports ``until_caught_up``, which is Spark's ``availableNow`` trigger."""
 
     @abstractmethod
     def open(self, spark: SparkSession, max_batch: int) -> Messages: ...
 
-    def reads(self, sink: Sink) -> str | None:
-        """Names a place that the sink writes and this source reads."""
-        return None
-
     def check_apart(self, spark: SparkSession, sink: Sink, checkpoint: Checkpoint) -> None:
-        """Raises if the job would read what it writes. This is for what ``reads`` cannot tell without Spark."""
+        """Raises ``ConfigError`` if the job would read what it writes."""
         return None
 
     def unwrapped(self, messages: Messages) -> Messages:
-        """For a job whose messages may be requests of Zoo's clients, which come in an envelope."""
+        """Takes requests out of the envelope that Zoo's clients put around them for this kind of source."""
         return messages
 
     def track(self, spark: SparkSession, checkpoint: Checkpoint) -> Tracker:
@@ -116,60 +125,73 @@ class Source(End):
         return Tracker()
 
     def how_to_go_on(self, checkpoint: Checkpoint) -> str | None:
-        """The option by which a job with a new checkpoint starts where this one ended."""
+        """Names the option that makes a job with a new checkpoint start where this checkpoint ends."""
         return None
 
 
 @dataclass(frozen=True)
 class Records:
-    """How a sink makes its records in the Python worker, in the same pass as the scoring."""
+    """Tells the Python worker how to turn results into a sink's own records, in the same pass as the scoring."""
 
-    columns: list[Column]
-    """What ``make`` needs of each message."""
-    make: Callable[[pa.Array, list[pa.Array], dict[str, pa.Array]], dict[str, pa.Array]]
-    """From the scored column, those columns and the results by name. It is pickled to the workers.
+    columns: dict[str, Column]
+    """What ``make`` needs to know about each message."""
+    make: Callable[[dict[str, pa.Array], dict[str, pa.Array]], dict[str, pa.Array]]
+    """Builds the records' columns from two dicts of arrays. It is pickled and sent to the workers.
 
-    The results may have ``keep`` and ``shadow``: JSON that the reply's format has no place for. If it gives an
-    ``error``, that counts in place of the results' own.
+    The first dict has ``columns``, with ``request``, ``reply``, ``error`` and ``model_version``. The second has
+    JSON that is not in the reply: ``keep``, and the model's extra columns. If the sink cannot take an answer,
+    ``make`` also returns a new ``error`` column, so that the message counts as failed.
     """
     schema: pa.Schema
-    """Of what ``make`` gives."""
 
 
 class Output(ABC):
-    """An opened sink. It is given the messages' columns with the results added, or else its own ``records``."""
+    """An opened sink. It gets the messages' columns with the results added, or else its own ``records``."""
 
     reply: Codec | Reply | str | None = None
-    """The format of the column ``reply``. With None there is no such column."""
+    """The format of the result column ``reply``. With None there is no such column."""
     records: Records | None = None
 
     @abstractmethod
     def write_batch(self, scored: DataFrame, batch_id: int) -> None:
-        """After a crash it may get the same batch again, with the same id."""
+        """Writes one micro-batch. After a crash it may get the same batch again, with the same id."""
 
     def stream(self, scored: DataFrame) -> DataStreamWriter | None:
-        """A writer of Spark's own, which is quicker where the model is fixed. With None, ``write_batch`` serves."""
+        """May return one of Spark's own writers. A fixed model then uses that, which is faster."""
         return None
 
     def check(self, scored: DataFrame) -> None:
-        """Before the query starts, with the stream of results. Raises if their columns do not suit."""
+        """Is called before the query starts. Raises if the sink cannot take the columns of the results."""
         return None
+
+
+class RecordOutput(Output):
+    """An output that hands its ``records`` to the Spark data source called ``format``."""
+
+    def __init__(self, reply: Any, records: Records, format: str, options: dict[str, Any]) -> None:
+        self.reply, self.records, self._format, self._options = reply, records, format, options
+
+    def stream(self, scored: DataFrame) -> DataStreamWriter:
+        return scored.writeStream.format(self._format).options(**self._options)
+
+    def write_batch(self, scored: DataFrame, batch_id: int) -> None:
+        scored.write.format(self._format).options(**self._options).mode("append").save()
 
 
 @dataclass(frozen=True)
 class SinkSetup:
-    """What a sink is opened with."""
+    """What ``Sink.open`` is told about the job."""
 
     spark: SparkSession
     messages: Messages
     checkpoint: Checkpoint
     by_batch: bool
-    """``write_batch`` will be used, not ``stream``."""
+    """The model's versions may change, so ``Output.stream`` will not be used."""
     kept: dict[str, Column] = field(default_factory=dict)
-    """What ``keep`` asks for, by name, as expressions over the results. Not for an output with ``records``."""
+    """An expression over the results for each name in ``keep``. An output with ``records`` cannot use these."""
 
 
-class Sink(End):
+class Sink(SourceOrSink):
     """Where results go. Only ``open`` is required; docs/streaming.md has an example."""
 
     @abstractmethod
@@ -177,7 +199,7 @@ class Sink(End):
 
 
 def reply_format(reply: Any) -> Codec | Reply | str:
-    """From a sink's ``reply`` argument to ``Output.reply``."""
+    """Turns a sink's ``reply`` argument into its ``Output.reply``."""
     if reply == ZooResultCodec.name:
         return FOR_ZOO_CLIENTS
     if isinstance(reply, str) and reply.startswith("topN("):

@@ -1,4 +1,7 @@
-"""What a checkpoint says about its job, and the records that we add to it."""
+"""A job's checkpoint folder: reading Spark's own logs in it, and the records that this package adds.
+
+Everything here is a stored format, which later releases must still open.
+"""
 
 from __future__ import annotations
 
@@ -17,17 +20,17 @@ from ..storage.hadoop import HadoopLocation
 
 
 @dataclass(frozen=True)
-class Ledger:
-    """One JSON record. Each new state is a file with a higher number, since not every filesystem can replace one."""
+class CheckpointRecord:
+    """One JSON object. Each save makes a file with a higher number, since not every filesystem can replace one."""
 
     folder: HadoopLocation
     format: int
 
-    def latest(self) -> dict[str, Any] | None:
-        """With its ``format``, which may be an earlier one."""
-        if not (numbers := _numbers(self.folder)):
-            return None
-        file = self.folder / str(max(numbers))
+    def read(self) -> dict[str, Any]:
+        """Returns an empty dict if nothing was saved. The key ``format`` may name an earlier format."""
+        if (number := _highest_number(self.folder)) < 0:
+            return {}
+        file = self.folder / str(number)
         record = json.loads(file.read_text())
         if (found := record.get("format")) not in range(1, self.format + 1):
             raise ConfigError(
@@ -36,7 +39,7 @@ class Ledger:
         return record
 
     def save(self, record: dict[str, Any]) -> None:
-        earlier, number = self.folder.names(), max(_numbers(self.folder), default=-1) + 1
+        earlier, number = self.folder.names(), _highest_number(self.folder) + 1
         (self.folder / str(number)).create(json.dumps({**record, "format": self.format}).encode())
         for name in earlier:
             (self.folder / name).delete()
@@ -46,40 +49,50 @@ class Checkpoint:
     def __init__(self, spark: SparkSession, path: str) -> None:
         self.root = HadoopLocation(spark, path)
         self.versions = self.root / "model-versions"
-        self.pins = Ledger(self.versions / "pins", format=2)
+        self.pins = CheckpointRecord(self.versions / "pins", format=2)
         self.copies = self.versions / "copies"
         self._job = self.root / "job"
-        self.route = Ledger(self._job / "route", format=1)
-        self.topics = Ledger(self._job / "topics", format=1)
-        self.file_sizes = Ledger(self._job / "file-sizes", format=1)
-        self.redis_group = Ledger(self._job / "redis-group", format=1)
+        self.route = CheckpointRecord(self._job / "route", format=1)
+        self.topics = CheckpointRecord(self._job / "topics", format=1)
+        self.file_sizes = CheckpointRecord(self._job / "file-sizes", format=1)
+        self.redis_group = CheckpointRecord(self._job / "redis-group", format=1)
         self.source_log = self.root / "sources" / "0"
 
     @cached_property
     def query_id(self) -> str:
-        """Known once the query has started, and the same after every restart."""
+        """Spark writes this id when the query first starts, and keeps it over restarts."""
         return json.loads((self.root / "metadata").read_text())["id"]
 
     def has_had_a_query(self) -> bool:
         return (self.root / "metadata").exists()
 
+    def is_new(self) -> bool:
+        """Whether Spark has yet to plan the first batch."""
+        return self.last_planned_batch() < 0
+
     def last_planned_batch(self) -> int:
-        """-1 for a new job. No later batch can have written anything."""
-        return max(_numbers(self.root / "offsets"), default=-1)
+        """Is -1 for a new job. No later batch can have written anything, so only this one can be replayed."""
+        return _highest_number(self.root / "offsets")
 
     def last_committed_batch(self) -> int:
-        return max(_numbers(self.root / "commits"), default=-1)
+        return _highest_number(self.root / "commits")
 
-    def offsets_after(self, batch_id: int) -> Any:
-        """As the source wrote them. Batch -1 stands for the start, which a source may not have noted yet."""
-        file = self.root / "offsets" / str(batch_id) if batch_id >= 0 else self.source_log / "0"
-        line = file.read_text().strip().rpartition("\n")[2] if file.exists() else ""
-        return json.loads(line[line.index("{") :]) if "{" in line else None
+    def planned_offsets(self) -> Any:
+        """Where the last planned batch ends, as the source's own JSON. It is None if there is no such batch."""
+        return _offsets_in(self.root / "offsets" / str(self.last_planned_batch()))
+
+    def committed_offsets(self) -> Any:
+        return _offsets_in(self.root / "offsets" / str(self.last_committed_batch()))
+
+    def starting_offsets(self) -> Any:
+        """Where a Kafka source began. It is None until the source has noted that."""
+        return _offsets_in(self.source_log / "0")
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[Callable[[], bool]]:
-        """Gives a check that the claim still stands. A job that never started leaves nothing behind."""
-        is_new = not self.root.exists()
+        """Keeps other jobs off the checkpoint. Yields a function that says whether the claim still stands."""
+        # A job that fails to start leaves no folders behind.
+        made_here = [self._job] if self.root.exists() else [self._job, self.root]
         refusal = (
             f"another job is running on the checkpoint {self.root}; stop it first (in a notebook, with "
             "query.stop()), or give this one a checkpoint of its own"
@@ -88,9 +101,15 @@ class Checkpoint:
             with claimed(self._job, str(self.root), refusal) as stands:
                 yield stands
         finally:
-            for folder in [self._job, self.root][: 1 + is_new]:
+            for folder in made_here:
                 folder.delete_if_empty()
 
 
-def _numbers(folder: HadoopLocation) -> list[int]:
-    return [int(name) for name in folder.names() if name.isdigit()]
+def _highest_number(folder: HadoopLocation) -> int:
+    return max((int(name) for name in folder.names() if name.isdigit()), default=-1)
+
+
+def _offsets_in(file: HadoopLocation) -> Any:
+    """Spark puts a source's offsets on the last line of its log files."""
+    line = file.read_text().strip().rpartition("\n")[2] if file.exists() else ""
+    return json.loads(line[line.index("{") :]) if "{" in line else None

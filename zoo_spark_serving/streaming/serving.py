@@ -1,34 +1,47 @@
-"""``serve``: checks its arguments, and starts the job."""
+"""``serve`` and the job behind it: checks the arguments, opens the source, model and sink, and starts the query."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import logging
+import math
+import numbers
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from pyspark import SparkContext
 from pyspark.sql import SparkSession
 from pyspark.sql.streaming import StreamingQuery
 
-from ..scorer import Scorer
-from ..spark.session import launch_jvm, start_session, under_spark_submit
-from .base import Sink, Source
-from .files.sink import ParquetSink
-from .files.source import FileSource
-from .job import StreamJob
-from .kafka.connector import with_connector
+from ..core.errors import ConfigError, Retryable
+from ..scorer import Scorer, planner_of
+from ..spark.session import is_connect, launch_jvm, spark_settings, start_session, under_spark_submit
+from .base import Messages, Sink, SinkSetup, Source
+from .checkpoint import Checkpoint
+from .error_limits import ErrorLimits
+from .files import FileSource
+from .flow import Flow
+from .kafka.connector import has_class, with_connector
 from .kafka.sink import KafkaSink
 from .kafka.source import KafkaSource
+from .monitoring import StatusReporter
+from .prepare import Prepare, prepared
+from .query import QueryPoller, ServingQuery
 from .redis.queue import RedisSink, RedisSource
-from .scoring.preparing import Prepare
-from .scoring.selection import Fields
-from .tables import TableSink
+from .selection import Fields, Selection
+from .tables import ParquetSink, TableSink
+from .versions import FixedModel, VersionProvider
 from .versions.folder import ModelVersions
+from .versions.following import FolderFollower
+
+log = logging.getLogger(__name__)
 
 SOURCES: tuple[type[Source], ...] = (KafkaSource, FileSource, RedisSource)
 SINKS: tuple[type[Sink], ...] = (KafkaSink, ParquetSink, TableSink, RedisSink)
-"""Those that the command offers."""
+"""The sources and sinks that the ``stream`` command offers."""
 
 
 def serve(
@@ -89,9 +102,132 @@ def serve(
         optional,
     )
     with contextlib.ExitStack() as resources:
-        monitor = resources.enter_context(contextlib.closing(job.monitor()))
+        resources.callback(job.close)
         spark = spark or SparkSession.getActiveSession() or _new_session(job.needs_kafka_connector)
-        return job.start(model, spark, monitor, resources)
+        return job.start(model, spark, resources)
+
+
+@dataclass
+class StreamJob:
+    """The arguments of ``serve``. The command starts a job's query again after a failure, so a job also holds
+    what must outlast a query: the counts of recent failures, and the metrics endpoint."""
+
+    source: Source
+    sink: Sink
+    checkpoint: str | os.PathLike[str]
+    fields: Fields | None = None
+    keep: Fields | None = None
+    prepare: Prepare | None = None
+    max_batch: int | None = None
+    interval: float = 0
+    until_caught_up: bool = False
+    metrics: int | str | None = None
+    stall_seconds: float | None = None
+    optional: Fields | None = None
+
+    def __post_init__(self) -> None:
+        self._check_arguments()
+        self.needs_kafka_connector = self.source.needs_kafka_connector or self.sink.needs_kafka_connector
+        self.reporter = StatusReporter(self.metrics, self.stall_seconds, self.interval)
+        self._limits = ErrorLimits()
+
+    def close(self) -> None:
+        self.reporter.close()
+
+    def start(
+        self, model: Any, spark: SparkSession, resources: contextlib.ExitStack | None = None
+    ) -> ServingQuery:
+        """Starts a query. ``resources``, and all that is opened here, are closed when the query ends."""
+        if is_connect(spark):
+            raise ConfigError(
+                "serve needs a driver of its own, so run it locally or under spark-submit; over Spark Connect, "
+                "call scorer.transform on a streaming DataFrame"
+            )
+        with resources or contextlib.ExitStack() as opened:
+            messages = self.source.open(spark, self.max_batch or self.source.default_max_batch)
+            checkpoint = Checkpoint(spark, os.fspath(self.checkpoint))
+            self.source.check_apart(spark, self.sink, checkpoint)
+            has_claim = opened.enter_context(checkpoint.claimed())
+            route = self._checked_route(checkpoint)
+            tracker = opened.enter_context(contextlib.closing(self.source.track(spark, checkpoint)))
+            _check_registry(messages, checkpoint)
+
+            messages = messages if self.prepare is None else prepared(messages, self.prepare)
+            versions = opened.enter_context(contextlib.closing(self._versions(model, spark, checkpoint)))
+            selection = self._selection(messages, versions.newest().scorer)
+            setup = SinkSetup(spark, selection.messages, checkpoint, not versions.is_fixed, selection.kept())
+            flow = Flow(versions, selection, self.sink.open(setup), self._limits)
+            writer = flow.writer().option("checkpointLocation", os.fspath(self.checkpoint))
+
+            if not route.items() <= checkpoint.route.read().items():
+                checkpoint.route.save(route)
+            with tuned_for_streams(spark, checkpoint.root.is_local):
+                query = ServingQuery(writer.trigger(**self._trigger()).start(), flow)
+            poller = QueryPoller(query, flow, tracker, self.reporter, has_prepare=self.prepare is not None)
+            poller.start(spark, [self.source, self.sink], has_claim, opened.pop_all())
+        return query
+
+    def _check_arguments(self) -> None:
+        most, stall = self.max_batch, self.stall_seconds
+        for given, kind in (self.source, Source), (self.sink, Sink):
+            if not isinstance(given, kind):
+                name, got = kind.__name__, type(given).__name__
+                raise ConfigError(f"{name.lower()} must be a {name}, such as Kafka{name}, got {got}")
+        if self.until_caught_up and not self.source.can_catch_up:
+            name = type(self.source).__name__
+            raise ConfigError(f"until_caught_up does not work with a {name}, which has no end")
+        if not 0 <= self.interval < math.inf:
+            raise ConfigError(f"interval must be 0 or more seconds, got {self.interval!r}")
+        if self.until_caught_up and self.interval:
+            raise ConfigError("until_caught_up runs batches back to back, so it takes no interval")
+        if most is not None and (not isinstance(most, int) or most < 1):
+            raise ConfigError(f"max_batch must be a whole number of 1 or more, got {most!r}")
+        if stall is not None and not (isinstance(stall, numbers.Real) and float(stall) > 0):
+            raise ConfigError(f"stall_seconds must be more than 0, got {stall!r}")
+
+    def _checked_route(self, checkpoint: Checkpoint) -> dict[str, str]:
+        """Names the kinds of source and sink. They may not change, since a new sink would lack the earlier batches."""
+        route = {"source": type(self.source).__name__, "sink": type(self.sink).__name__}
+        before = {} if checkpoint.is_new() else checkpoint.route.read()
+        for end, kind in route.items():
+            if before and before[end] != kind:
+                option = end == "sink" and self.source.how_to_go_on(checkpoint)
+                raise ConfigError(
+                    f"the checkpoint {checkpoint.root} belongs to a job with a {before[end]}, and this one has a "
+                    f"{kind}. Give it a new checkpoint{f'; to skip what is done, add {option}' if option else ''}"
+                )
+        return route
+
+    def _versions(self, model: Any, spark: SparkSession, checkpoint: Checkpoint) -> VersionProvider:
+        if isinstance(model, ModelVersions):
+            return FolderFollower(spark, model, checkpoint, self.reporter.version_counts)
+        return FixedModel(model if isinstance(model, Scorer) else Scorer(model))
+
+    def _selection(self, messages: Messages, scorer: Scorer) -> Selection:
+        """Zoo's clients send ``{"uri": ..., "data": ...}``. That is unwrapped unless the job reads it as an event."""
+        selection = Selection.of(messages, self.fields, self.keep, self.optional)
+        setup = planner_of(scorer).setup
+        format, columns = setup.package.format, setup.table.names if setup.table else []
+        may_be_zoos = isinstance(format, str) and (format == "auto" or format.startswith("zoo-"))
+        is_event = self.fields is not None or {"uri", "data"} & {*columns, *selection.keep.values()}
+        if may_be_zoos and not is_event:
+            return dataclasses.replace(selection, messages=self.source.unwrapped(messages))
+        return selection
+
+    def _trigger(self) -> dict[str, Any]:
+        every = f"{round(self.interval * 1000)} milliseconds"
+        return {"availableNow": True} if self.until_caught_up else {"processingTime": every}
+
+
+def _check_registry(messages: Messages, checkpoint: Checkpoint) -> None:
+    """If the schema registry does not answer a new job, its address is probably wrong. Later that is an outage."""
+    try:
+        if messages.registry:
+            messages.registry.check()
+    except Retryable as error:
+        if checkpoint.is_new():
+            raise ConfigError(str(error)) from None
+        log.warning("%s; messages that need it will wait", error)
 
 
 def _new_session(needs_connector: bool) -> SparkSession:
@@ -99,3 +235,17 @@ def _new_session(needs_connector: bool) -> SparkSession:
         return SparkSession.builder.getOrCreate()
     jvm_is_up = SparkContext._gateway is not None or under_spark_submit()
     return start_session(launch_jvm(with_connector({}) if needs_connector and not jvm_is_up else {}))
+
+
+def tuned_for_streams(spark: SparkSession, local_checkpoint: bool) -> contextlib.AbstractContextManager[None]:
+    """Sets faster defaults for the length of the block. A query that starts in the block keeps them."""
+    # By default a task's rows would go to Python in one Arrow batch, and Python and the JVM would take turns.
+    wanted = {"spark.sql.execution.arrow.maxRecordsPerBatch": "1024"}
+    # On a local disk, Spark's usual checkpoint manager starts several processes for each rename, twice in every
+    # batch. The plainer manager's package depends on the release of Spark.
+    for package in ("streaming.checkpointing", "streaming"):
+        manager = f"org.apache.spark.sql.execution.{package}.FileSystemBasedCheckpointFileManager"
+        if local_checkpoint and has_class(spark, manager):
+            wanted["spark.sql.streaming.checkpointFileManagerClass"] = manager
+    chosen = spark._jsparkSession.sessionState().newHadoopConf()
+    return spark_settings(spark, {key: value for key, value in wanted.items() if chosen.get(key) is None})

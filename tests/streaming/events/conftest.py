@@ -11,8 +11,8 @@ from zoo_spark_serving.scorer import planner_of
 from zoo_spark_serving.scoring.pipeline import Pipeline
 from zoo_spark_serving.scoring.plan import Reply
 from zoo_spark_serving.streaming import Messages
-from zoo_spark_serving.streaming.scoring.extras import extras_of, with_extras
-from zoo_spark_serving.streaming.scoring.selection import Selection
+from zoo_spark_serving.streaming.selection import Selection
+from zoo_spark_serving.streaming.task import RecordStep
 
 
 @pytest.fixture(scope="session")
@@ -39,19 +39,14 @@ def reader(spark):
                 pa.array(values, pa.binary()),
                 *[pa.nulls(len(values), pa.string())] * (len(columns) - 1),
             ]
-            return [
-                row
-                for each in pipeline.score([batch])
-                for row in answers(each.results, each.results.values())
-            ]
+            step = RecordStep(lambda columns, extras: columns, [], job.plan.extras, is_default_answer=True)
+            return [row for each in step(pipeline.score([batch])) for row in answers(each.results)]
 
         return score
 
     return planned
 
 
-def answers(names, arrays):
-    results = dict(zip(names, arrays, strict=True))
-    replies = with_extras(results["reply"], extras_of(results, None)).to_pylist()
-    for reply, error in zip(replies, results["error"].to_pylist(), strict=True):
+def answers(results):
+    for reply, error in zip(results["reply"].to_pylist(), results["error"].to_pylist(), strict=True):
         yield json.loads(reply) | ({"stage": error["stage"]} if error else {})

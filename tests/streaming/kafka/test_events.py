@@ -13,6 +13,7 @@ from pyspark.sql import SparkSession
 from pyspark.sql import functions as F
 
 import zoo_spark_serving as zs
+from tests.scoring.test_answers import Metered
 from tests.streaming.harness import PASSWORD, get, metrics_at, serve_what_waits, wait_for
 from tests.streaming.registries import LoopbackRegistry, avro, json_schema, order_class, protobuf, record
 from tests.test_docs import blocks
@@ -313,3 +314,31 @@ def test_the_readmes_first_screen(kafka, driver, tmp_path):
     changes = {"localhost:9092": kafka.address, "state": str(tmp_path), **topics}
     assert driver(run_the_readmes_first_screen, changes) == ("leaves", 384)
     assert [record.json["predictions"] for record in kafka.read(topics["scores"])] == [["stays"]]
+
+
+@pytest.mark.parametrize("reply", [None, "auto"])
+def test_a_models_extra_columns_go_into_the_answer_or_a_header(kafka, driver, tmp_path, reply):
+    requests, answers = kafka.topic("in"), kafka.topic("out")
+    send(kafka, requests, [{"instances": [1, 3]}, {"instances": [-1]}])
+    route = KafkaSource(kafka.address, requests), KafkaSink(kafka.address, answers, reply=reply)
+    driver(serve_what_waits, {"model": zs.Shadow(Metered(), np.negative)}, *route, tmp_path)
+    good, bad = sorted(kafka.read(answers), key=lambda record: record.key)
+    usage, shadow = b"[10,30]", b'[{"prediction":-1.0},{"prediction":-3.0}]'
+    if reply:
+        assert (good.headers["zs.usage"], good.headers["zs.shadow"]) == (usage, shadow)
+    else:
+        assert good.value.endswith(b'","usage":%s,"shadow":%s}' % (usage, shadow))
+    assert "negative" in bad.json["error"] and "usage" not in bad.json and "zs.usage" not in bad.headers
+
+
+def with_amount(messages):
+    return messages.withColumn("amount", F.get_json_object("event", "$.amount").cast("double"))
+
+
+def test_a_dead_letter_is_the_message_where_the_model_reads_only_prepared_columns(kafka, driver, tmp_path):
+    requests, answers, dead = (kafka.topic(name) for name in ("in", "out", "dead"))
+    send(kafka, requests, [event(2), bad := b'{"amount": -1}'])
+    route = KafkaSource(kafka.address, requests), KafkaSink(kafka.address, answers, dead_letter_topic=dead)
+    driver(serve_what_waits, {"model": Metered()}, *route, tmp_path, fields="amount", prepare=with_amount)
+    assert [each.json["predictions"] for each in kafka.read(answers)] == [[4]]
+    assert [each.value for each in kafka.read(dead)] == [bad]

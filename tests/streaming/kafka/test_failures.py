@@ -15,7 +15,7 @@ import yaml
 import zoo_spark_serving
 from tests.isolation import deadly
 from tests.streaming.harness import PASSWORD, Scale, export, get, metrics_at, request
-from zoo_spark_serving.streaming.kafka import connector, maven
+from zoo_spark_serving.streaming.kafka import connector
 from zoo_spark_serving.streaming.kafka.broker import free_port
 
 
@@ -42,7 +42,7 @@ def spark_submit():
     jars = connector.with_connector({})["spark.jars"]
     script = Path(zoo_spark_serving.__file__).with_name("__main__.py")
     return (
-        str(maven.spark_jars_folder().parent / "bin" / "spark-submit"),
+        str(connector.spark_jars_folder().parent / "bin" / "spark-submit"),
         "--master",
         "local[2]",
         "--jars",

@@ -6,13 +6,12 @@ import pytest
 
 from zoo_spark_serving import ConfigError
 from zoo_spark_serving.streaming import KafkaSink, KafkaSource
-from zoo_spark_serving.streaming.job import StreamJob
-from zoo_spark_serving.streaming.kafka.options import for_writing, note
+from zoo_spark_serving.streaming.kafka.options import for_writing, log_once
 
 
 @pytest.fixture
 def options_for(caplog):
-    note.cache_clear()
+    log_once.cache_clear()
     caplog.set_level(logging.INFO, "zoo_spark_serving")
     return lambda **options: KafkaSource("k:1", "a, b", options=options)._spark_options(10_000)
 
@@ -73,10 +72,7 @@ def test_the_registrys_login_may_stand_in_the_clients_properties():
 
 def test_a_pattern_may_not_match_the_jobs_own_output():
     with pytest.raises(ConfigError, match="own messages from topic 'orders-dead'"):
-        StreamJob(
-            KafkaSource("k:1", pattern="orders.*"),
-            KafkaSink("k:1", "scores", dead_letter_topic="orders-dead"),
-            "c",
-        )
+        sink = KafkaSink("k:1", "scores", dead_letter_topic="orders-dead")
+        KafkaSource("k:1", pattern="orders.*").check_apart(None, sink, None)
     with pytest.raises(ConfigError, match="exactly one"):
         KafkaSource("k:1", "a", pattern="a.*")

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from zoo_spark_serving.scoring.plan import ERROR_TYPE
-from zoo_spark_serving.streaming.kafka.records import HEADER_TYPE, MIN_MESSAGE_BYTES, Outcomes, Topic, records
+from zoo_spark_serving.streaming.kafka.records import HEADER_TYPE, MIN_MESSAGE_BYTES, RecordMaker, Topic
 
 blobs = st.none() | st.sampled_from([0, 5, 3000, 5000, 7600, 7900, 20_000]).map(lambda size: b"x" * size)
 messages = st.fixed_dictionaries(
@@ -15,21 +15,25 @@ messages = st.fixed_dictionaries(
         "original": blobs,
         "reply": blobs.filter(lambda blob: blob is not None),
         "error": st.none() | st.sampled_from([("decode", "cut"), ("model", "\U0001f525" * 605)]),
-        "version": st.sampled_from(["1", "v" * 5000]),
+        "model_version": st.sampled_from(["1", "v" * 5000]),
     }
 )
 
 
-@given(st.lists(messages, min_size=1, max_size=6), st.booleans(), st.booleans())
-def test_every_record_fits_and_is_whole_unless_it_says_otherwise(rows, has_dead_topic, compacted):
-    types = {"headers": pa.list_(HEADER_TYPE), "error": ERROR_TYPE, "version": pa.string()}
+@given(st.lists(messages, min_size=1, max_size=6), st.booleans(), st.booleans(), st.sampled_from([0, 9]))
+def test_every_record_fits_and_is_whole_unless_it_says_otherwise(
+    rows, has_dead_topic, compacted, extra_count
+):
+    types = {"headers": pa.list_(HEADER_TYPE), "error": ERROR_TYPE, "model_version": pa.string()}
     columns = {
         name: pa.array([None, *(row[name] for row in rows)], types.get(name, pa.binary()))[1:]
         for name in rows[0]
     }
-    origin = {"file": pa.array(["f" * 2000] * len(rows)), "row": pa.array(range(len(rows)))}
+    columns |= {"source.file": pa.array(["f" * 2000] * len(rows)), "source.row": pa.array(range(len(rows)))}
+    columns |= {"request": columns["original"], "envelope": pa.nulls(len(rows), pa.binary())}
+    extras = {f"extra{n}": pa.array([b"x" * 500] * len(rows)) for n in range(extra_count)}
     dead = Topic("dead", MIN_MESSAGE_BYTES) if has_dead_topic else None
-    made = records(Outcomes(origin=origin, **columns), Topic("out", MIN_MESSAGE_BYTES, compacted), dead)
+    made = RecordMaker(Topic("out", MIN_MESSAGE_BYTES, compacted), dead)(columns, extras)
     for position, (row, record) in enumerate(zip(rows, pa.table(made).to_pylist(), strict=True)):
         headers = [(header["key"], header["value"]) for header in record["headers"]]
         parts = [record["key"], record["value"], *(part for header in headers for part in header)]

@@ -1,4 +1,4 @@
-"""``stream``: serve a model on Kafka, Redis or files until stopped."""
+"""The ``stream`` command: serves a model until it is stopped, and starts the query again after a failure."""
 
 from __future__ import annotations
 
@@ -7,9 +7,13 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import math
+import time
+from collections.abc import Callable
 from typing import Any
 
-from ...core.errors import ConfigError, NoSignatureError
+from ...core.errors import BadRowsError, ConfigError, ModelError, NoSignatureError, OutageError, describe
+from ...spark.failures import errors_from_workers, explain
 from ...spark.session import under_spark_submit
 from ..model_options import build_scorer, scorer_options, with_model_options
 from ..options import add_options, load_job
@@ -22,17 +26,8 @@ HELP = "serve a model on a stream: Kafka, Zoo's Redis queue, or files"
 
 log = logging.getLogger(__name__)
 
-_PASSED_TO_SERVE = (
-    "checkpoint",
-    "fields",
-    "optional",
-    "keep",
-    "max_batch",
-    "interval",
-    "until_caught_up",
-    "metrics",
-    "stall_seconds",
-)
+RESTART_DELAYS = (1, 5, 15, 30, 60)
+"""The seconds before each restart in a row. One more failure ends the command; a finished batch resets the count."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -59,20 +54,24 @@ def read_job(args: argparse.Namespace) -> StreamOptions:
 
 
 def _serve(options: StreamOptions, verbose: bool) -> None:
-    from ...streaming.job import StreamJob
-    from ...streaming.supervision import supervise
+    from ...streaming.kafka.connector import with_connector
+    from ...streaming.serving import StreamJob
 
+    source, sink = route_of(options)
     prepare = None if options.prepare is None else functools.partial(_selected, options.prepare)
-    given = {name: getattr(options, name) for name in _PASSED_TO_SERVE}
-    job = StreamJob(*route_of(options), prepare=prepare, **given)
-    catalog = LASTING_CATALOG if options.output_table or options.prepare else {}
-    with contextlib.closing(job.monitor()) as monitor:
-        settings = _spark_settings(options, job.needs_kafka_connector)
+    # Each of the job's other arguments is an option of the same name.
+    given: dict[str, Any] = vars(options) | {"source": source, "sink": sink, "prepare": prepare}
+    job = StreamJob(**{field.name: given[field.name] for field in dataclasses.fields(StreamJob)})
+    with contextlib.closing(job):
+        settings = options.spark_settings()
+        if job.needs_kafka_connector and not under_spark_submit():
+            settings = with_connector(settings, options.kafka_jars or ())
+        catalog = LASTING_CATALOG if options.output_table or options.prepare else {}
         with (
             stop_requests() as stop,
             spark_session("zoo-spark-serving stream", settings, catalog, verbose=verbose) as spark,
         ):
-            supervise(functools.partial(job.start, _model(options), spark, monitor), lambda: stop.requested)
+            run_with_restarts(functools.partial(job.start, _model(options), spark), lambda: stop.requested)
 
 
 def _selected(query: str, messages: Any) -> Any:
@@ -92,9 +91,50 @@ def _model(job: StreamOptions) -> Any:
     )
 
 
-def _spark_settings(job: StreamOptions, needs_connector: bool) -> dict[str, str]:
-    from ...streaming.kafka.connector import with_connector
+def run_with_restarts(start: Callable[[], Any], should_stop: Callable[[], bool]) -> None:
+    """A failure of the first ``start`` is a mistake in the set-up, and is raised. Later failures may be temporary."""
+    query, failures = start(), 0
+    log.info("serving; SIGTERM or Ctrl-C stops it")
+    while query or not should_stop():
+        try:
+            return _wait_for(query := query or start(), should_stop)
+        except Exception as error:
+            if not _may_pass(error):
+                raise
+            has_scored = query and any(batch["numInputRows"] for batch in query.recentProgress)
+            query, failures = None, 1 if has_scored else failures + 1
+            if failures > len(RESTART_DELAYS):
+                raise
+            delay = RESTART_DELAYS[failures - 1]
+            log.error(
+                "the stream failed and starts again in %d s: %s", delay, explain(error) or describe(error)
+            )
+        _sleep(delay, should_stop)
 
-    settings = job.spark_settings()
-    is_ours_to_add = needs_connector and not under_spark_submit()
-    return with_connector(settings, job.kafka_jars or ()) if is_ours_to_add else settings
+
+def _wait_for(query: Any, should_stop: Callable[[], bool]) -> None:
+    _sleep(math.inf, lambda: should_stop() or not query.isActive)
+    if query.isActive:
+        log.info("stopping after the batch under way")
+        query.stop()
+    else:
+        query.awaitTermination()
+
+
+def _may_pass(error: Exception) -> bool:
+    """A restart cannot help against too many bad rows, a broken model, a wrong setting or a JVM that has gone."""
+    from py4j.protocol import Py4JError, Py4JNetworkError
+
+    would_recur = any(
+        isinstance(ours, BadRowsError | ModelError | ConfigError) and not isinstance(ours, OutageError)
+        for ours in errors_from_workers(error)
+    )
+    lost_the_jvm = isinstance(error, ConnectionError) or type(error) in (Py4JError, Py4JNetworkError)
+    return not would_recur and not lost_the_jvm
+
+
+def _sleep(seconds: float, until: Callable[[], bool]) -> None:
+    """Waits in Python and in short steps, since a signal's handler cannot run during a call to the JVM."""
+    deadline = time.monotonic() + seconds
+    while not until() and time.monotonic() < deadline:
+        time.sleep(0.1)

@@ -1,4 +1,4 @@
-"""The options of ``stream``, and the source and sink that they describe."""
+"""Declares the flags and job-file keys of the ``stream`` command, and builds the source and sink from them."""
 
 import dataclasses
 import logging
@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from ...core.errors import ConfigError
+from ...core.text import decode_text
 from ..model_options import ModelOptions
 from ..options import (
     Checked,
@@ -27,7 +28,7 @@ from ..options import (
 from ..session import SparkOptions
 
 if TYPE_CHECKING:
-    from ...streaming.base import End, Sink, Source
+    from ...streaming.base import Sink, Source, SourceOrSink
 
 log = logging.getLogger(__name__)
 
@@ -40,10 +41,7 @@ _NEEDS = {
     "input_kind": "input",
     "column": "input",
 }
-
-
-_OF_KAFKA = ("kafka", "kafka_option", "kafka_properties", "kafka_jars")
-_OF_A_KAFKA_SOURCE = ("schema_registry", "group_id")
+"""Each of these options is refused without the one that it maps to."""
 
 
 def _one_field_each(value: Any) -> list[str] | dict[str, str]:
@@ -62,7 +60,7 @@ def _fields(value: Any) -> list[str] | dict[str, str]:
 
 
 def _kept(value: Any) -> list[str] | dict[str, str]:
-    """Some may have a name of their own, and others not."""
+    """A list may mix FIELD and NAME=FIELD, as in ``id,who=user.name``."""
     given = _one_field_each(value)
     if isinstance(given, dict) or not any("=" in each for each in given):
         return given
@@ -151,31 +149,39 @@ def route_of(options: StreamOptions) -> tuple["Source", "Sink"]:
     for name, needed in _NEEDS.items():
         if job[name] is not None and job[needed] is None:
             raise ConfigError(f"{flag(name)} needs {flag(needed)}")
-    if job["input_pattern"] is not None:  # It chooses Kafka too.
+    if job["input_pattern"] is not None:  # A pattern selects the Kafka source, as a topic does.
         job["input_topic"] = job["input_topic"] or []
     either_end = {kind.chosen_by for kind in SOURCES} & {kind.chosen_by for kind in SINKS}
     source, sink = _one_of(SOURCES, job, either_end), _one_of(SINKS, job, either_end)
     for name in either_end - {source.chosen_by, sink.chosen_by}:
         if job[name]:
             raise ConfigError(f"{flag(name)} has no use: the job has another source and another sink")
-    _point_out_unused(options, source.chosen_by, sink.chosen_by)
+    for name in ("schema_registry", "group_id"):
+        if job[name] is not None and source.chosen_by != "input_topic":
+            raise ConfigError(f"{flag(name)} needs --input-topic or --input-pattern")
+    if job["reply"] and sink.chosen_by in ("output", "output_table"):
+        raise ConfigError("--reply needs --output-topic or --redis: a table holds typed predictions")
+    _warn_of_unused(options, source.chosen_by, sink.chosen_by)
     return source.from_job(job), sink.from_job(job)
 
 
-def _point_out_unused(job: StreamOptions, source: str, sink: str) -> None:
-    for name in _OF_A_KAFKA_SOURCE:
-        if getattr(job, name) is not None and source != "input_topic":
-            raise ConfigError(f"{flag(name)} needs --input-topic or --input-pattern")
-    unused = [] if "topic" in source + sink else list(_OF_KAFKA)
-    unused += ["redis_name"] * ("redis" not in (source, sink)) + ["redis_expire"] * (sink != "redis")
-    unused += ["poll_seconds"] * (not job.follow)
+def _warn_of_unused(job: StreamOptions, source: str, sink: str) -> None:
+    uses_kafka = source == "input_topic" or sink == "output_topic"
+    is_used = dict.fromkeys(("kafka", "kafka_option", "kafka_properties", "kafka_jars"), uses_kafka)
+    is_used |= {
+        "redis_name": "redis" in (source, sink),
+        "redis_expire": sink == "redis",
+        "poll_seconds": job.follow,
+    }
     for field in dataclasses.fields(job):
-        if field.name in unused and getattr(job, field.name) not in (field.default, {}):
+        if not is_used.get(field.name, True) and getattr(job, field.name) not in (field.default, {}):
             log.warning("%s has no use in this job, and is ignored", flag(field.name))
 
 
-def _one_of(kinds: Sequence[type["End"]], job: dict[str, Any], either_end: set[str]) -> type["End"]:
-    """An option that can stand for ``either_end``, as --redis can, takes whichever is left open."""
+def _one_of(
+    kinds: Sequence[type["SourceOrSink"]], job: dict[str, Any], either_end: set[str]
+) -> type["SourceOrSink"]:
+    """An option in ``either_end``, such as --redis, selects a source or a sink only if no other option does."""
     given = [kind for kind in kinds if job[kind.chosen_by] is not None]
     chosen = [kind for kind in given if kind.chosen_by not in either_end] or given
     if len(chosen) != 1:
@@ -192,4 +198,5 @@ def _kafka_options(job: StreamOptions) -> dict[str, str]:
         return job.kafka_option
     import javaproperties
 
-    return {**javaproperties.loads(Path(job.kafka_properties).read_text("utf-8-sig")), **job.kafka_option}
+    text = decode_text(Path(job.kafka_properties).read_bytes(), job.kafka_properties)
+    return javaproperties.loads(text) | job.kafka_option

@@ -1,4 +1,4 @@
-"""Analytics Zoo's and BigDL's ``config.yaml``, read as a job file."""
+"""Translates the ``config.yaml`` of Analytics Zoo and BigDL into a job file for the ``stream`` command."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _READ = (
 
 
 def translate(document: dict[str, Any], our_keys: Collection[str]) -> dict[str, Any]:
-    """Any other file is left as it is. Our own keys may stand among Zoo's, and win."""
+    """A document without ``modelPath`` is not Zoo's, and stays as it is. Our own keys override what Zoo's imply."""
     zoo = {str(key).lower(): value for key, value in document.items() if value is not None}
     if not any(str(key).lower() == "modelpath" for key in document):
         return document
@@ -73,7 +73,7 @@ def _reply(zoo: dict[str, Any]) -> str:
 
 
 def _image_steps(size: Any) -> list[Any]:
-    """As Zoo gives an image to a model: BGR, channels first, float32 from 0 to 255."""
+    """These steps give the model an image as Zoo does: BGR, channels first, float32 from 0 to 255."""
     if not (match := re.fullmatch(r"\s*([1-9]\d*)\s*,\s*([1-9]\d*)\s*", str(size))):
         raise ConfigError(f'Zoo\'s imageResize must be "height,width", got {size!r}')
     resize = {"size": [int(match[1]), int(match[2])], "antialias": False}

@@ -1,78 +1,84 @@
-"""Kafka's admin client in the JVM: the connector's own, so that one set of options serves."""
+"""Asks a Kafka cluster about topics, offsets and consumer groups, from the driver.
+
+This uses the Java admin client inside Spark's connector, so the user's SASL and TLS options work unchanged.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+import logging
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from py4j.protocol import Py4JJavaError
+from pyspark.errors import PySparkException
 from pyspark.sql import SparkSession
 
-from ...core.errors import ConfigError
+from ...core.errors import ConfigError, did_you_mean
 from .connector import require_connector
+from .options import for_spark, log_once
 
-PATIENCE_SECONDS = 8
+_TIMEOUT_SECONDS = 8
+_SECRET_OPTION = re.compile(r"password|secret|jaas|token|\.key$", re.IGNORECASE)
 
 Offsets = dict[tuple[str, int], int]
-"""By topic and partition."""
+"""An offset for each topic and partition."""
 
 
-@dataclass(frozen=True)
-class TopicFacts:
+class TopicFacts(NamedTuple):
     id: str
-    """A topic that is deleted and made again gets another."""
+    """A topic that is deleted and made again gets a new id."""
     partitions: int
 
 
-class Admin:
-    """Every method raises ``ConfigError`` within seconds if the cluster cannot answer."""
+class KafkaAdmin(contextlib.AbstractContextManager):
+    """Every method raises ``ConfigError`` within seconds if the cluster does not answer."""
 
-    def __init__(
-        self, spark: SparkSession, options: Mapping[str, str], explain: Callable[[Any], str]
-    ) -> None:
-        """``explain`` puts a Java exception into words."""
+    def __init__(self, spark: SparkSession, servers: str, options: Mapping[str, Any]) -> None:
+        self._servers, self._options, self._java = servers, options, spark._jvm.java
         self._kafka = functools.reduce(getattr, require_connector(spark).split("."), spark._jvm)
-        self._java, self._explain = spark._jvm.java, explain
-        self._isolation = options.get("kafka.isolation.level", "read_committed")
+        self._partition = (
+            self._kafka.common.TopicPartition
+        )  # Each such lookup takes several calls to the JVM.
+        given = for_spark(options, servers).items()
+        self._properties = {
+            name.removeprefix("kafka."): text for name, text in given if name.startswith("kafka.")
+        }
+        timeouts = dict.fromkeys(
+            ("request.timeout.ms", "default.api.timeout.ms"), str(_TIMEOUT_SECONDS * 1000)
+        )
         properties = self._java.util.Properties()
-        for name, value in options.items():
-            if name.startswith("kafka."):
-                properties.setProperty(name.removeprefix("kafka."), value)
-        for name in ("request.timeout.ms", "default.api.timeout.ms"):
-            properties.setProperty(name, str(PATIENCE_SECONDS * 1000))
+        for name, value in (self._properties | timeouts).items():
+            properties.setProperty(name, value)
         with self._explained():
             self._client = self._kafka.clients.admin.AdminClient.create(properties)
-        self._partition = self._kafka.common.TopicPartition  # Each such lookup is several calls to the JVM.
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def close(self) -> None:
         self._client.close(self._java.time.Duration.ZERO)
 
-    def known_properties(self) -> set[str]:
-        clients = self._kafka.clients
-        kinds = (
-            clients.consumer.ConsumerConfig,
-            clients.producer.ProducerConfig,
-            clients.admin.AdminClientConfig,
-        )
-        return {
-            name for kind in kinds for name in self._java.lang.String.join(" ", kind.configNames()).split()
-        }
+    def require_topics(self, names: Sequence[str], pattern: str | None = None) -> dict[str, TopicFacts]:
+        """Like ``describe``, but it explains a missing topic, and warns of properties that Kafka does not know."""
+        self._warn_of_unknown_properties()
+        known = self._topic_names(pattern)
+        if pattern is not None and not known:
+            raise ConfigError(
+                f"no topic on {self._servers} that this user may see matches {pattern!r} as a whole"
+            )
+        if missing := sorted(set(names) - set(known)):
+            raise ConfigError(
+                f"the topic {missing[0]!r} does not exist on {self._servers}, or this user may not see it; "
+                + did_you_mean(missing[0], known, "create it first")
+            )
+        return self.describe(names or known)
 
-    def topic_names(self, pattern: str | None = None) -> list[str]:
-        """``pattern`` is matched as Spark matches it."""
-        with self._explained():
-            names = self._client.listTopics().names().get()
-            if pattern is not None:
-                names = self._java.util.ArrayList(names)
-                names.removeIf(
-                    self._java.util.regex.Pattern.compile(f"^(?:{pattern})$").asPredicate().negate()
-                )
-            return self._java.lang.String.join(" ", names).split()
-
-    def describe(self, topics: list[str]) -> dict[str, TopicFacts]:
+    def describe(self, names: Sequence[str], pattern: str | None = None) -> dict[str, TopicFacts]:
+        """Describes the topics that are named, or else those that match the pattern."""
+        topics = list(dict.fromkeys(names)) or self._topic_names(pattern)
         with self._explained():
             found = self._client.describeTopics(topics).allTopicNames().get()
             return {
@@ -89,18 +95,15 @@ class Admin:
     def offsets(
         self, partitions: Iterable[tuple[str, int]], end: str, isolation: str | None = None
     ) -> Offsets:
-        """``end`` is "earliest" or "latest". What counts as the latest depends on the isolation level."""
+        """``end`` is "earliest" or "latest". The latest offset depends on the isolation level."""
+        isolation = isolation or self._properties.get("isolation.level", "read_committed")
         with self._explained():
             admin, asked = self._kafka.clients.admin, self._java.util.HashMap()
-            spec, keys = (
-                getattr(admin.OffsetSpec, end)(),
-                {each: self._partition(*each) for each in partitions},
-            )
+            spec = getattr(admin.OffsetSpec, end)()
+            keys = {each: self._partition(*each) for each in partitions}
             for key in keys.values():
                 asked.put(key, spec)
-            options = admin.ListOffsetsOptions(
-                self._kafka.common.IsolationLevel.valueOf((isolation or self._isolation).upper())
-            )
+            options = admin.ListOffsetsOptions(self._kafka.common.IsolationLevel.valueOf(isolation.upper()))
             found = self._client.listOffsets(asked, options).all().get()
             return {each: found.get(key).offset() for each, key in keys.items()}
 
@@ -109,7 +112,7 @@ class Admin:
             try:
                 return self._client.describeConsumerGroups([group]).all().get().get(group).members().size()
             except Py4JJavaError as error:
-                if "GroupIdNotFoundException" in str(error):
+                if _root_cause(error.java_exception)[0] == "GroupIdNotFoundException":
                     return 0
                 raise
 
@@ -120,15 +123,68 @@ class Admin:
                 committed.put(self._partition(*each), position(offset))
             self._client.alterConsumerGroupOffsets(group, committed).all().get()
 
+    def _topic_names(self, pattern: str | None) -> list[str]:
+        """Java matches the pattern, as it does for Spark's own subscription."""
+        with self._explained():
+            names = self._java.util.ArrayList(self._client.listTopics().names().get())
+            if pattern is not None:
+                names.removeIf(
+                    self._java.util.regex.Pattern.compile(f"^(?:{pattern})$").asPredicate().negate()
+                )
+            return self._strings(names)
+
+    def _strings(self, collection: Any) -> list[str]:
+        """Fetches names that have no spaces in one call to the JVM, where a loop would make a call for each."""
+        return self._java.lang.String.join(" ", collection).split()
+
+    def _warn_of_unknown_properties(self) -> None:
+        """They are not refused, since a plug-in may have properties of its own."""
+        clients = self._kafka.clients
+        kinds = (
+            clients.consumer.ConsumerConfig,
+            clients.producer.ProducerConfig,
+            clients.admin.AdminClientConfig,
+        )
+        known = {name for kind in kinds for name in self._strings(kind.configNames())}
+        for name in sorted(self._properties.keys() - known):
+            # A password that has slipped onto its own line of a properties file arrives here as a name.
+            shown = name if re.fullmatch(r"[a-z]+(\.[a-z]+)+", name) else "an option"
+            advice = did_you_mean(name, known, "it may be ignored")
+            log_once(logging.WARNING, f"Kafka's client does not know {shown}; {advice}")
+
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
+        """Turns Java exceptions into a ``ConfigError``. PySpark has wrapped some of them in classes of its own."""
         try:
             yield
-        except Exception as error:
-            # PySpark turns some Java exceptions into classes of its own.
-            cause = (
+        except (Py4JJavaError, PySparkException) as error:
+            thrown = (
                 error.java_exception if isinstance(error, Py4JJavaError) else getattr(error, "_origin", None)
             )
-            if cause is None:
+            if thrown is None:
                 raise
-            raise ConfigError(self._explain(cause)) from None
+            kind, message = _root_cause(thrown)
+            if kind == "TimeoutException":
+                raise ConfigError(
+                    f"no Kafka broker answered at {self._servers} within {_TIMEOUT_SECONDS} s; check the address, "
+                    "and security.protocol if the broker needs TLS or SASL"
+                ) from None
+            raise ConfigError(
+                f"cannot use Kafka at {self._servers}: {self._without_secrets(message)}"
+            ) from None
+
+    def _without_secrets(self, message: str) -> str:
+        """Kafka quotes the piece of a JAAS line that it cannot parse, and that piece may be the password."""
+        if "JAAS config" in message and any("jaas" in name for name in self._options):
+            return 'sasl.jaas.config cannot be parsed; expected: CLASS required name="value" ... ;'
+        for name, value in self._options.items():
+            if _SECRET_OPTION.search(name) and value:
+                message = message.replace(str(value), "[hidden]")
+        return message
+
+
+def _root_cause(thrown: Any) -> tuple[str, str]:
+    """The class name and the message of a Java exception's innermost cause."""
+    while thrown.getCause() is not None:
+        thrown = thrown.getCause()
+    return thrown.getClass().getSimpleName(), str(thrown.getMessage())

@@ -1,4 +1,4 @@
-"""A real single-node Apache Kafka on loopback, for development and tests."""
+"""Runs a real single-node Apache Kafka on loopback, for ``dev-broker``, the demo and the tests."""
 
 from __future__ import annotations
 
@@ -15,11 +15,12 @@ import javaproperties
 
 from ...core.errors import ConfigError, require
 from ...spark.java import find_java
-from .maven import fetch_jars, spark_jars_folder
+from .connector import fetch_jars, spark_jars_folder
 
 KAFKA = "org.apache.kafka:kafka_2.13:4.1.2"
 LOOPBACK = "127.0.0.1"
 START_SECONDS = 120
+"""A broker that is not ready after this long is stopped."""
 
 _LOG_SETTINGS = """\
 rootLogger.level = INFO
@@ -60,7 +61,7 @@ class DevBroker:
         return self._process is not None and self._process.poll() is None
 
     def start(self) -> None:
-        """Return once the broker takes requests."""
+        """Returns once the broker takes requests."""
         self._check_port()
         self.folder.mkdir(parents=True, exist_ok=True)
         properties = self.folder / "broker.properties"
@@ -105,7 +106,7 @@ class DevBroker:
             if error and error.args[0].code() != kafka.KafkaError.TOPIC_ALREADY_EXISTS:
                 raise ConfigError(f"cannot create the topic {name!r}: {error.args[0].str()}")
 
-    def last_words(self) -> str:
+    def last_error(self) -> str:
         lines = self.log.read_text(errors="replace").splitlines()
         causes = [line for line in lines if "Exception" in line or "Error" in line]
         return f"{(causes or lines or ['no output'])[-1].strip()} (the whole log is {self.log})"
@@ -117,7 +118,7 @@ class DevBroker:
             raise ConfigError(f"the broker cannot listen on {self.address}: {error}") from None
 
     def _java(self) -> list[str]:
-        # Kafka's artifacts bring no logging backend for their SLF4J 1; Spark's pair serves.
+        # Kafka's jars include no logging backend, so Spark's SLF4J jars replace Kafka's.
         patterns = "slf4j-api-*", "log4j-slf4j2-impl-*"
         logging = [jar for pattern in patterns for jar in spark_jars_folder().glob(pattern)]
         jars = [jar for jar in fetch_jars(KAFKA) if not jar.name.startswith("slf4j-api")] + logging
@@ -125,7 +126,7 @@ class DevBroker:
             find_java(),
             "-Xmx1g",
             "-XX:+UseSerialGC",
-            "-XX:TieredStopAtLevel=1",  # Starts sooner, and leaves the cores to the job.
+            "-XX:TieredStopAtLevel=1",  # With less compiling, it starts sooner and uses fewer cores.
             f"-Dlog4j2.configurationFile={(self.folder / 'broker-log4j2.properties').as_uri()}",
             "-cp",
             os.pathsep.join(map(str, jars)),
@@ -156,5 +157,5 @@ class DevBroker:
         deadline = time.monotonic() + START_SECONDS
         while b"Kafka Server started" not in self.log.read_bytes():
             if not self.running or time.monotonic() > deadline:
-                raise ConfigError(f"the Kafka broker did not start: {self.last_words()}")
+                raise ConfigError(f"the Kafka broker did not start: {self.last_error()}")
             time.sleep(0.1)

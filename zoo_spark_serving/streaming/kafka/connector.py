@@ -1,18 +1,32 @@
-"""Spark's Kafka connector: which one fits, and how a session gets it."""
+"""Gets the jars that Kafka needs: chooses the connector that fits this Spark, and downloads it from Maven.
+
+Ivy, which comes with Spark, resolves the dependencies. The jars then stay in the user's cache.
+"""
 
 from __future__ import annotations
 
+import logging
+import os
 import re
+import subprocess
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from xml.sax.saxutils import quoteattr
 
-from py4j.protocol import Py4JError
+from py4j.protocol import Py4JError, Py4JJavaError
+from pyspark.find_spark_home import _find_spark_home
 from pyspark.sql import SparkSession
 
 from ...core.errors import ConfigError
-from ..tuning import has_class
-from .maven import fetch_jars, spark_jars_folder
+from ...spark.java import find_java
+from ...storage.local_folders import cache_folder
 
+log = logging.getLogger(__name__)
+
+CACHE_FORMAT = 1
+MIRROR_VARIABLE = "DEFAULT_ARTIFACT_REPOSITORY"
+"""Spark itself reads a replacement for Maven Central from this environment variable."""
 ARTIFACT = "spark-sql-kafka-0-10"
 _PROVIDER = "org.apache.spark.sql.kafka010.KafkaSourceProvider"
 _OFFSET_RANGE = "org.apache.spark.sql.kafka010.KafkaOffsetRange"
@@ -31,7 +45,7 @@ def coordinate(scala_version: str, spark_version: str) -> str:
 
 
 def installed_coordinate() -> str:
-    """For the Spark that this process would start, which SPARK_HOME may make another than pyspark's."""
+    """The connector for the Spark that this process would start. With SPARK_HOME, that may not be pyspark's own."""
     folder = spark_jars_folder()
     for jar in folder.glob("spark-sql_*.jar"):
         return coordinate(*jar.stem.removeprefix("spark-sql_").split("-", 1))
@@ -39,7 +53,7 @@ def installed_coordinate() -> str:
 
 
 def with_connector(settings: Mapping[str, str], local_jars: Sequence[str] = ()) -> dict[str, str]:
-    """``settings`` for a session yet to start, with the connector unless they or Spark have one."""
+    """Adds the connector's jars to the settings of a new session, unless the settings or Spark already have it."""
     given = ",".join(settings.get(key, "") for key in ("spark.jars", "spark.jars.packages"))
     if local_jars:
         jars = [jar for path in local_jars for jar in _jars_at(Path(path))]
@@ -59,7 +73,7 @@ def _jars_at(path: Path) -> list[Path]:
 
 
 def require_connector(spark: SparkSession) -> str:
-    """Returns the Java package of the Kafka client that the connector uses."""
+    """Raises unless the session has the connector. Returns the Java package of the Kafka client that it uses."""
     if has_class(spark, _PROVIDER):
         for package in (_package_in_use(spark), *_USUAL_PACKAGES):
             if package and has_class(spark, f"{package}.clients.admin.AdminClient"):
@@ -73,10 +87,65 @@ def require_connector(spark: SparkSession) -> str:
 
 
 def _package_in_use(spark: SparkSession) -> str | None:
-    """A vendor may have moved Kafka's classes. The connector's own signatures say where."""
+    """A vendor may have renamed Kafka's package. The return type of one of the connector's methods shows the name."""
     try:
         loader = spark._jvm.java.lang.Thread.currentThread().getContextClassLoader()
         partition = loader.loadClass(_OFFSET_RANGE).getMethod("topicPartition", None).getReturnType()
     except Py4JError:
         return None
     return str(partition.getName()).removesuffix(".common.TopicPartition")
+
+
+def has_class(spark: SparkSession, name: str) -> bool:
+    try:
+        spark._jvm.java.lang.Thread.currentThread().getContextClassLoader().loadClass(name)
+    except Py4JJavaError:
+        return False
+    return True
+
+
+def spark_jars_folder() -> Path:
+    return Path(_find_spark_home()) / "jars"
+
+
+def fetch_jars(coordinate: str, skip_groups: Sequence[str] = ()) -> list[Path]:
+    """Gives the jar of ``group:artifact:version`` and those of its dependencies. They are downloaded only once."""
+    folder = cache_folder() / f"jars-v{CACHE_FORMAT}" / coordinate.replace(":", "-")
+    if not folder.is_dir():
+        log.info("downloading %s to %s (only this once)", coordinate, folder)
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as work:
+            jars = _resolve(coordinate, skip_groups, Path(work))
+            try:
+                jars.rename(folder)  # The folder appears whole or not at all.
+            except OSError:
+                if not folder.is_dir():  # If it exists, another process has finished the same download.
+                    raise
+    return sorted(folder.glob("*.jar"))
+
+
+def _resolve(coordinate: str, skip_groups: Sequence[str], work: Path) -> Path:
+    group, artifact, version = map(quoteattr, coordinate.split(":"))
+    mirror = os.environ.get(MIRROR_VARIABLE)
+    (work / "settings.xml").write_text(
+        f'<ivysettings><settings defaultResolver="maven"/><caches defaultCacheDir={quoteattr(str(work))}/>'
+        f'<resolvers><ibiblio name="maven" m2compatible="true" {f"root={quoteattr(mirror)}" if mirror else ""}/>'
+        "</resolvers></ivysettings>"
+    )
+    (work / "ivy.xml").write_text(
+        '<ivy-module version="2.0"><info organisation="local" module="jars"/><dependencies>'
+        f'<dependency org={group} name={artifact} rev={version} conf="default->default"/>'
+        + "".join(f"<exclude org={quoteattr(skipped)}/>" for skipped in skip_groups)
+        + "</dependencies></ivy-module>"
+    )
+    ivy = next(spark_jars_folder().glob("ivy-*.jar"))
+    command = [find_java(8), "-jar", str(ivy), "-settings", "settings.xml", "-ivy", "ivy.xml", "-warn"]
+    command += ["-retrieve", "jars/[artifact]-[revision](-[classifier]).[ext]", "-types", "jar", "bundle"]
+    done = subprocess.run(command, cwd=work, capture_output=True, text=True)
+    if done.returncode:
+        causes = [line.strip(" \t:") for line in done.stdout.splitlines() if "#" in line and "::" in line]
+        raise ConfigError(
+            f"could not download {coordinate} ({'; '.join(causes[:3]) or 'Ivy failed'}). "
+            f"To use a Maven mirror, set {MIRROR_VARIABLE} to its URL"
+        )
+    return work / "jars"

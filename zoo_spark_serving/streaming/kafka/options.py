@@ -1,4 +1,7 @@
-"""A user's Kafka options, sorted by who gets them. None is dropped without a word."""
+"""Sorts the user's Kafka options into those for Spark's connector, for Kafka's client and for the schema registry.
+
+An option that is not passed on is refused, or is named in the log.
+"""
 
 from __future__ import annotations
 
@@ -11,13 +14,13 @@ from ...core.errors import ConfigError, did_you_mean
 
 log = logging.getLogger(__name__)
 
-_CONNECTORS = (
+_OF_THE_CONNECTOR = (
     "startingOffsets", "startingOffsetsByTimestamp", "startingOffsetsByTimestampStrategy", "startingTimestamp",
     "endingOffsets", "endingOffsetsByTimestamp", "endingTimestamp", "failOnDataLoss", "groupIdPrefix",
     "maxOffsetsPerTrigger", "minOffsetsPerTrigger", "maxTriggerDelay", "minPartitions", "maxRecordsPerPartition",
     "kafkaConsumer.pollTimeoutMs", "fetchOffset.numRetries", "fetchOffset.retryIntervalMs",
 )  # fmt: skip
-_OURS = {
+_SET_BY_THE_JOB = {
     "subscribe": "name the topics as the source's own (--input-topic a,b)",
     "subscribePattern": "give the source pattern= (--input-pattern)",
     "assign": "a job reads whole topics",
@@ -26,7 +29,7 @@ _OURS = {
     "includeHeaders": "headers are always read",
     "checkpointLocation": "give checkpoint= (--checkpoint)",
 }
-_SPELLING = {name.lower(): name for name in (*_CONNECTORS, *_OURS)}
+_SPELLING = {name.lower(): name for name in (*_OF_THE_CONNECTOR, *_SET_BY_THE_JOB)}
 _WITHOUT_USE = {
     "enable.auto.commit": "the checkpoint records the progress, and group_id shows it to Kafka's tools",
     "auto.commit.interval.ms": "with group_id, offsets are committed after each batch",
@@ -40,84 +43,82 @@ _OF_THE_REGISTRY = ("schema.registry.", "basic.auth.", "bearer.auth.")
 
 
 def for_spark(options: Mapping[str, Any], servers: str) -> dict[str, str]:
-    """The connector's own options in its spelling, and the client's properties after ``kafka.``."""
+    """Spells the connector's own options as it does, and gives the client's properties the prefix ``kafka.``."""
     sorted_out = {}
     for name, value in options.items():
-        text, property = (
-            str(value).lower() if isinstance(value, bool) else str(value),
-            name.removeprefix("kafka."),
-        )
+        text = str(value).lower() if isinstance(value, bool) else str(value)
+        property = name.removeprefix("kafka.")
         if name.lower() in _SPELLING:
             sorted_out[_SPELLING[name.lower()]] = text
         elif property in _WITHOUT_USE:
-            note(logging.INFO, f"the Kafka option {property} has no use here: {_WITHOUT_USE[property]}")
+            log_once(logging.INFO, f"the Kafka option {property} has no use here: {_WITHOUT_USE[property]}")
         elif "." in name or name.islower():
             if not property.startswith(_OF_THE_REGISTRY):
                 sorted_out[f"kafka.{property}"] = text
         else:
-            advice = did_you_mean(name, _CONNECTORS, "Spark may ignore it")
-            note(
-                logging.WARNING,
-                f"{name[:60]} is no option of Spark's Kafka connector that is known here; {advice}",
-            )
+            advice = did_you_mean(name, _OF_THE_CONNECTOR, "Spark may ignore it")
+            unknown = f"{name[:60]} is no option of Spark's Kafka connector that is known here; {advice}"
+            log_once(logging.WARNING, unknown)
             sorted_out[name] = text
     if sorted_out.get("kafka.bootstrap.servers", servers) != servers:
-        note(logging.WARNING, f"the Kafka option bootstrap.servers gives way to the job's own, {servers}")
+        log_once(logging.WARNING, f"the Kafka option bootstrap.servers gives way to the job's own, {servers}")
     return {**sorted_out, "kafka.bootstrap.servers": servers}
 
 
 def for_writing(options: dict[str, str], topic: str) -> dict[str, str]:
-    """Each record names its own topic."""
+    """Leaves out ``topic``, which would override the topic that each record names."""
     return _without_ours(options, {"topic": topic, "path": topic, "checkpointLocation": ""})
 
 
 def _without_ours(options: dict[str, str], own: Mapping[str, str]) -> dict[str, str]:
-    """``own`` is what the job sets at this end. The user may repeat it, but not say otherwise."""
+    """``own`` has the options that the job sets. The user may repeat their values, but may not give others."""
     for name in sorted(options.keys() & own.keys()):
         if options[name].lower() != own[name].lower():
-            raise ConfigError(f"the Kafka option {name} is the job's to set: {_OURS[name]}")
-    return {name: value for name, value in options.items() if name not in _OURS}
+            raise ConfigError(f"the Kafka option {name} is the job's to set: {_SET_BY_THE_JOB[name]}")
+    return {name: value for name, value in options.items() if name not in _SET_BY_THE_JOB}
 
 
 def for_reading(options: dict[str, str], subscription: dict[str, str]) -> dict[str, str]:
-    """Spark refuses some of a consumer's properties, which a file that other tools share may well have."""
+    """Translates or drops the consumer properties that Spark refuses, since a shared properties file may have them."""
     own = subscription | {"includeHeaders": "true"}
     unset = dict.fromkeys(("subscribe", "subscribePattern", "assign", "checkpointLocation"), "")
     options = _without_ours(options, unset | own) | own
     if options.pop("kafka.interceptor.classes", None):
-        note(logging.WARNING, "Spark runs no interceptor.classes when it reads from Kafka")
+        log_once(logging.WARNING, "Spark runs no interceptor.classes when it reads from Kafka")
     if "kafka.group.id" in options:
-        note(
+        log_once(
             logging.INFO, "Spark commits no offsets for the Kafka option group.id; group_id (--group-id) does"
         )
     if (reset := options.pop("kafka.auto.offset.reset", None)) is not None:
         if any(name.startswith("starting") for name in options):
-            note(
+            log_once(
                 logging.INFO,
                 "the Kafka option auto.offset.reset gives way to the connector's own starting point",
             )
         elif reset.lower() in ("earliest", "latest"):
             options["startingOffsets"] = reset.lower()
-            note(logging.INFO, f"a new job starts at the {reset.lower()} offsets, as auto.offset.reset says")
+            log_once(
+                logging.INFO, f"a new job starts at the {reset.lower()} offsets, as auto.offset.reset says"
+            )
         else:
             raise ConfigError(f"the Kafka option auto.offset.reset must be earliest or latest, got {reset!r}")
     return options
 
 
 def for_registry(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The registry's properties, as a client.properties file has them, in the spelling of Confluent's Python client."""
+    """Picks the registry's properties out of a Java client's, and names them as Confluent's Python client does."""
     found = {
         name.removeprefix("schema.registry."): options[name]
         for name in options
         if name.startswith(_OF_THE_REGISTRY)
     }
-    found.pop("basic.auth.credentials.source", None)  # Only Java has several.
+    found.pop("basic.auth.credentials.source", None)  # The Python client has no such choice.
     if str(found.pop("ssl.truststore.type", "")).upper() == "PEM" and "ssl.truststore.location" in found:
         found["ssl.ca.location"] = found.pop("ssl.truststore.location")
     return found
 
 
 @functools.lru_cache(256)
-def note(level: int, message: str) -> None:
-    """Once, though source and sink share their options, and a query may start many times."""
+def log_once(level: int, message: str) -> None:
+    """The source and the sink share their options, and a query may start many times, so messages would repeat."""
     log.log(level, "%s", message)

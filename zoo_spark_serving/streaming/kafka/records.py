@@ -1,42 +1,39 @@
-"""Scored rows as Kafka records, each of which the broker is sure to take. This runs in the workers.
+"""Turns scored messages into Kafka records that the broker is sure to take. This runs in the workers.
 
-A record that the broker refuses would fail its batch on every retry, and so stop the stream for good.
-This is Python because Spark compiles a stream's expressions anew for each micro-batch, at more than the model's cost.
+A record that the broker refuses would fail its batch on every retry, and so stop the stream for good. The records
+are made in Python, because Spark compiles a stream's expressions again for each micro-batch, which is slower.
+Answers are made a column at a time, for speed. Failures are rarer, and are made one by one.
 """
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ...core.columns.reading import lengths_of
-from ...scoring.plan import ERROR_TYPE
-from ...scoring.replies import with_error_answers
+from ...codecs.wire import json_text
+from ...core.columns.reading import lengths_of, null_mask
 
 PREFIX = "zs."
-MIN_MESSAGE_BYTES = 8192
 HEADER_TYPE = pa.struct([("key", pa.string()), ("value", pa.binary())])
 RECORD_SCHEMA = pa.schema(
-    {
-        "topic": pa.string(),
-        "key": pa.binary(),
-        "value": pa.binary(),
-        "headers": pa.list_(HEADER_TYPE),
-    }
+    {"topic": pa.string(), "key": pa.binary(), "value": pa.binary(), "headers": pa.list_(HEADER_TYPE)}
 )
-_FRAMING_BYTES = 256
-"""More than the record batch's header, the record's own and a compressor's."""
-_HEADER_FRAMING_BYTES = 10
+MIN_MESSAGE_BYTES = 8192
+"""A topic must take records of this size. The limits below make our headers on a failure fit into it."""
 _MAX_LABEL_BYTES = 1024
-"""For a path, a version's name, or a key that has to be cut."""
+"""A path or a version's name is cut to this length, and so is a key that does not fit."""
 _MAX_REASON_BYTES = 2400
-_MAX_EXTRA_BYTES = 512
+_MAX_EXTRAS, _MAX_EXTRA_BYTES = 3, 512
+"""A failure has at most this many headers of JSON, such as ``zs.keep``, and none that is longer than this."""
 _NOTE_BYTES = 200
+"""The room that is left for the header ``zs.truncated``."""
+_FRAMING_BYTES, _HEADER_FRAMING_BYTES = 256, 10
+"""Upper bounds for the bytes that Kafka's format and a compressor add to a record, and to each of its headers."""
 
 
 @dataclass(frozen=True)
@@ -44,185 +41,144 @@ class Topic:
     name: str
     max_message_bytes: int
     needs_key: bool = False
+    """A compacted topic refuses a record without a key."""
 
     @property
     def room(self) -> int:
-        """For key, value and headers. Compression makes random bytes grow a little."""
+        """The bytes that key, value and headers may have. Compression makes random bytes grow by up to 0.5%."""
         return self.max_message_bytes - _FRAMING_BYTES - self.max_message_bytes // 200
 
 
 @dataclass(frozen=True)
-class Outcomes:
-    """Columns with an entry for each message."""
+class RecordMaker:
+    """The Kafka sink's ``Records.make``. It gives the columns of Spark's Kafka writer, and ``error``."""
 
-    key: pa.Array
-    headers: pa.Array
-    origin: dict[str, pa.Array]
-    original: pa.Array
-    reply: pa.Array
-    error: pa.Array
-    version: pa.Array
-    extras: dict[str, pa.Array] = field(default_factory=dict)
-    """JSON for headers of these names."""
+    answers: Topic
+    dead: Topic | None = None
+
+    def __call__(self, columns: dict[str, pa.Array], extras: dict[str, pa.Array]) -> dict[str, pa.Array]:
+        key, count = columns["key"].cast(pa.binary()), len(columns["key"])
+        origin = {
+            name: each.cast(pa.string()) for name, each in columns.items() if name.startswith("source.")
+        }
+        if self.answers.needs_key or (self.dead and self.dead.needs_key):
+            key = pc.coalesce(key, pc.binary_join_element_wise(*origin.values(), "/").cast(pa.binary()))
+        labels = origin | {"model_version": columns["model_version"]}
+        headers = [
+            _Headers.of_the_request(columns["headers"]),
+            *(_Headers.ours(name, _shortened(values)) for name, values in labels.items()),
+            *(_Headers.ours(name, values) for name, values in extras.items()),
+        ]
+        records = {
+            "topic": pa.repeat(self.answers.name, count),
+            "key": key,
+            "value": columns["reply"],
+            "headers": _as_lists(headers, count),
+            "error": columns["error"],
+        }
+        size = _lengths(key) + _lengths(columns["reply"]) + sum(each.bytes_by_row(count) for each in headers)
+        failed = np.flatnonzero(~null_mask(columns["error"]) | (size > self.answers.room))
+        if not len(failed):
+            return records
+
+        original = pc.coalesce(*(columns[name].cast(pa.binary()) for name in ("envelope", "request")))
+        facts = {"original": original, "version": columns["model_version"], "size": size}
+        rows = pa.table(records | facts).take(failed).to_pylist()
+        failures = [self._failure(row, [PREFIX + name for name in extras]) for row in rows]
+        order = np.arange(count)
+        order[failed] = count + np.arange(len(failed))
+        return {
+            name: pa.concat_arrays([column, pa.array([each[name] for each in failures], column.type)]).take(
+                order
+            )
+            for name, column in records.items()
+        }
+
+    def _failure(self, row: dict[str, Any], extras: Collection[str]) -> dict[str, Any]:
+        """Makes the dead letter or the error answer for a message that has failed, or whose answer is too large."""
+        key, value, error, topic = row["key"], row["value"], row["error"], self.dead or self.answers
+        if error is None:
+            message = (
+                f"the answer has {row['size']} bytes with its key and headers, too many for topic "
+                f"{self.answers.name} (at most {self.answers.max_message_bytes}, less the record's framing)"
+            )
+            error = {"stage": "reply", "message": message}
+            value = json_text.dump({"error": message, "model_version": row["version"]})
+        if self.dead:
+            value = row["original"]
+
+        headers = [(header["key"], header["value"]) for header in row["headers"]]
+        theirs = [(name, text) for name, text in headers if not (name or "").startswith(PREFIX)]
+        ours = [(name, text) for name, text in headers[len(theirs) :] if name not in extras]
+        small = [(name, text) for name, text in headers if name in extras and len(text) <= _MAX_EXTRA_BYTES]
+        ours += small[:_MAX_EXTRAS]
+        ours += [(f"{PREFIX}error.{part}", text.encode()[:_MAX_REASON_BYTES]) for part, text in error.items()]
+
+        room, used = topic.room - _size_of(ours), len(key or b"") + _size_of(theirs)
+        if used + len(value or b"") > room:
+            room, also_cut = room - _NOTE_BYTES, ""
+            if used > room:
+                key, theirs, used = key and key[:_MAX_LABEL_BYTES], [], _MAX_LABEL_BYTES
+                also_cut = f", at most {_MAX_LABEL_BYTES} of the key and no headers"
+            length, value = len(value or b""), value and value[: room - used]
+            note = (
+                f"kept {len(value or b'')} of the value's {length} bytes{also_cut}; "
+                f"the {PREFIX}source headers say where the original is"
+            )
+            ours.append((f"{PREFIX}truncated", note.encode()))
+        return {"topic": topic.name, "key": key, "value": value, "headers": theirs + ours, "error": error}
 
 
 @dataclass(frozen=True)
 class _Headers:
-    """Flat, each with the row that it belongs to."""
+    """Headers of many records in flat arrays. ``rows`` says which record each one belongs to."""
 
     rows: np.ndarray
     keys: pa.Array
     values: pa.Array
 
     @classmethod
-    def ours(cls, name: str, values: pa.Array, max_bytes: int = _MAX_LABEL_BYTES) -> _Headers:
-        """One for each row whose value is not null."""
-        texts = values.drop_null().cast(pa.string()).cast(pa.binary())
-        if _lengths(texts).max(initial=0) > max_bytes:
-            texts = pa.array([text[:max_bytes] for text in texts.to_pylist()], pa.binary())
-        return cls(np.flatnonzero(_mask(values.is_valid())), pa.repeat(PREFIX + name, len(texts)), texts)
+    def ours(cls, name: str, values: pa.Array) -> _Headers:
+        """Makes one header for each row whose value is not null."""
+        rows = np.flatnonzero(~null_mask(values))
+        return cls(rows, pa.repeat(PREFIX + name, len(rows)), values.drop_null())
 
     @classmethod
-    def theirs(cls, lists: pa.Array) -> _Headers:
-        """A replayed dead letter, or an answer from a job upstream, has headers of our names. Those go."""
+    def of_the_request(cls, lists: pa.Array) -> _Headers:
+        """Drops headers with our prefix, which a replayed dead letter or another job's answer has."""
         keys, values = lists.flatten().flatten()
         rows = np.repeat(np.arange(len(lists)), lengths_of(lists))
-        headers = cls(rows, keys.cast(pa.string()), values.cast(pa.binary()))
-        return headers.where(~_mask(pc.starts_with(headers.keys, PREFIX)))
-
-    def where(self, wanted: np.ndarray) -> _Headers:
-        mask = pa.array(wanted)
-        return _Headers(self.rows[wanted], self.keys.filter(mask), self.values.filter(mask))
+        kept = pc.invert(pc.starts_with(keys, PREFIX).fill_null(False))
+        keys, values = keys.filter(kept).cast(pa.string()), values.filter(kept).cast(pa.binary())
+        return cls(rows[kept.to_numpy(zero_copy_only=False)], keys, values)
 
     def bytes_by_row(self, count: int) -> np.ndarray:
         sizes = _lengths(self.keys) + _lengths(self.values) + _HEADER_FRAMING_BYTES
         return np.bincount(self.rows, sizes, count).astype(np.int64)
 
 
-@dataclass(frozen=True)
-class RecordMaker:
-    """The sink's ``Records.make``."""
-
-    origin_names: tuple[str, ...]
-    input_is_message: bool
-    answers: Topic
-    dead: Topic | None
-
-    def __call__(
-        self, input: pa.Array, columns: list[pa.Array], results: dict[str, pa.Array]
-    ) -> dict[str, pa.Array]:
-        key, headers, envelope, *origin = columns
-        original = envelope.cast(pa.binary())
-        if self.input_is_message:
-            original = pc.coalesce(original, input.cast(pa.binary()))
-        places = dict(zip(self.origin_names, origin, strict=True))
-        scored = results["reply"], results["error"], results["model_version"]
-        extras: dict[str, pa.Array] = {name: results[name] for name in ("keep", "shadow") if name in results}
-        outcomes = Outcomes(key.cast(pa.binary()), headers, places, original, *scored, extras)
-        return records(outcomes, self.answers, self.dead)
-
-
-def records(outcomes: Outcomes, answers: Topic, dead: Topic | None) -> dict[str, pa.Array]:
-    """The columns of Spark's Kafka sink, and ``error``, to which answers that are too large are added."""
-    count, failures = len(outcomes.key), dead or answers
-    key = _keys(outcomes, answers.needs_key or failures.needs_key)
-    theirs = _Headers.theirs(outcomes.headers)
-    ours = [_Headers.ours(f"source.{name}", values) for name, values in outcomes.origin.items()]
-    ours.append(_Headers.ours("model_version", outcomes.version))
-    label_bytes = _lengths(key) + theirs.bytes_by_row(count)
-    extras = [_Headers.ours(name, values, sys.maxsize) for name, values in outcomes.extras.items()]
-    size = label_bytes + _bytes_by_row(ours + extras, count) + _lengths(outcomes.reply)
-    error, oversized = _refuse_oversized(outcomes.error, size, answers)
-    failed, value = _mask(error.is_valid()), outcomes.reply
-    # A failure's report must fit whatever the message held.
-    ours += [each.where(~failed[each.rows] | (_lengths(each.values) <= _MAX_EXTRA_BYTES)) for each in extras]
-    if failed.any():
-        stage, message = error.flatten()
-        ours += [
-            _Headers.ours("error.stage", stage),
-            _Headers.ours("error.message", message, _MAX_REASON_BYTES),
-        ]
-        if dead:
-            value = pc.if_else(failed, outcomes.original, value)
-        else:
-            value = with_error_answers(
-                value, oversized, message.filter(pa.array(oversized)).to_pylist(), outcomes.version
-            )
-        room = failures.room - _bytes_by_row(ours, count)
-        cut = failed & (label_bytes + _lengths(value) > room)
-        if cut.any():
-            bare = cut & (label_bytes > room - _NOTE_BYTES)
-            theirs = theirs.where(~bare[theirs.rows])
-            value_room = room - _NOTE_BYTES - np.where(bare, _MAX_LABEL_BYTES, label_bytes)
-            key, value, notes = _cut(key, value, cut, bare, value_room)
-            ours.append(_Headers.ours("truncated", notes))
-    topic = pa.array([answers.name, failures.name]).take(failed.astype(np.int8))
-    headers = _by_row([theirs, *ours], count)
-    return {"topic": topic, "key": key, "value": value, "headers": headers, "error": error}
-
-
-def _keys(outcomes: Outcomes, required: bool) -> pa.Array:
-    """A compacted topic refuses a record without a key."""
-    if not required:
-        return outcomes.key
-    place = pc.binary_join_element_wise(*(part.cast(pa.string()) for part in outcomes.origin.values()), "/")
-    return pc.coalesce(outcomes.key, place.cast(pa.binary()))
-
-
-def _refuse_oversized(error: pa.Array, size: np.ndarray, to: Topic) -> tuple[pa.Array, np.ndarray]:
-    oversized = _mask(error.is_null()) & (size > to.room)
-    limit = f"too many for topic {to.name} (at most {to.max_message_bytes}, less the record's framing)"
-    reasons = [
-        ("reply", f"the answer has {n} bytes with its key and headers, {limit}") for n in size[oversized]
-    ]
-    if not reasons:
-        return error, oversized
-    positions = np.where(oversized, len(error) + np.cumsum(oversized) - 1, np.arange(len(error)))
-    return pa.concat_arrays([error, pa.array(reasons, ERROR_TYPE)]).take(positions), oversized
-
-
-def _cut(
-    key: pa.Array, value: pa.Array, cut: np.ndarray, bare: np.ndarray, value_room: np.ndarray
-) -> tuple[pa.Array, pa.Array, pa.Array]:
-    """A failure's record gives up its value's tail; a ``bare`` one, its headers and its key's tail too."""
-    keys, values, notes = [], [], []
-    for row in np.flatnonzero(cut):
-        label, whole = key[row].as_py(), value[row].as_py()
-        keys.append(label and label[:_MAX_LABEL_BYTES] if bare[row] else label)
-        values.append(whole and whole[: value_room[row]])
-        more = f", at most {_MAX_LABEL_BYTES} of the key and no headers" if bare[row] else ""
-        notes.append(
-            f"kept {len(values[-1] or b'')} of the value's {len(whole or b'')} bytes{more}; "
-            f"the {PREFIX}source headers say where the original is"
-        )
-    no_notes = pa.nulls(len(cut), pa.string())
-    return _replaced(key, cut, keys), _replaced(value, cut, values), _replaced(no_notes, cut, notes)
-
-
-def _by_row(parts: Sequence[_Headers], count: int) -> pa.Array:
+def _as_lists(parts: Sequence[_Headers], count: int) -> pa.Array:
+    """Gives each of ``count`` rows the list of its headers, in the order of ``parts``."""
     rows = np.concatenate([part.rows for part in parts])
-    order = np.argsort(rows, kind="stable")
-    keys, values = (
-        pa.concat_arrays([getattr(p, name) for p in parts]).take(order) for name in ("keys", "values")
+    keys, values = pa.concat_arrays([p.keys for p in parts]), pa.concat_arrays([p.values for p in parts])
+    headers = pa.StructArray.from_arrays([keys, values], fields=list(HEADER_TYPE))
+    offsets = np.append(0, np.cumsum(np.bincount(rows, minlength=count))).astype(np.int32)
+    return pa.ListArray.from_arrays(offsets, headers.take(np.argsort(rows, kind="stable")))
+
+
+def _shortened(labels: pa.Array) -> pa.Array:
+    texts = labels.cast(pa.binary())
+    if _lengths(texts).max(initial=0) <= _MAX_LABEL_BYTES:
+        return texts
+    return pa.array([text and text[:_MAX_LABEL_BYTES] for text in texts.to_pylist()], pa.binary())
+
+
+def _size_of(headers: list[tuple[str, bytes]]) -> int:
+    return sum(
+        len((name or "").encode()) + len(text or b"") + _HEADER_FRAMING_BYTES for name, text in headers
     )
-    offsets = np.concatenate([[0], np.cumsum(np.bincount(rows, minlength=count))]).astype(np.int32)
-    return pa.ListArray.from_arrays(
-        offsets, pa.StructArray.from_arrays([keys, values], fields=list(HEADER_TYPE))
-    )
-
-
-def _bytes_by_row(parts: Sequence[_Headers], count: int) -> np.ndarray:
-    return np.sum([part.bytes_by_row(count) for part in parts], axis=0)
-
-
-def _replaced(array: pa.Array, wanted: np.ndarray, values: Sequence[object]) -> pa.Array:
-    return pc.replace_with_mask(array, pa.array(wanted), pa.array(values, array.type))
 
 
 def _lengths(array: pa.Array) -> np.ndarray:
     lengths = pc.binary_length(array)
     return (lengths.fill_null(0) if lengths.null_count else lengths).to_numpy().astype(np.int64)
-
-
-def _mask(array: pa.Array) -> np.ndarray:
-    return (array.fill_null(False) if array.null_count else array).to_numpy(zero_copy_only=False)

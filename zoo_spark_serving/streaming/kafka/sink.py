@@ -1,23 +1,24 @@
-"""Answers to one Kafka topic and dead letters to another, in a single write."""
+"""The Kafka sink. Answers go to one topic and dead letters to another, in a single write by Spark's connector."""
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import SparkSession
 from pyspark.sql import functions as F
-from pyspark.sql.streaming import DataStreamWriter
 
-from ...codecs.base import Codec
 from ...core.errors import ConfigError
-from ...scoring.plan import Reply
-from ..base import Messages, Output, Records, Sink, SinkSetup, reply_format
-from .cluster import Cluster
-from .options import for_writing
+from ..base import Output, RecordOutput, Records, Sink, SinkSetup, reply_format
+from .admin import KafkaAdmin
+from .options import for_spark, for_writing
 from .records import MIN_MESSAGE_BYTES, RECORD_SCHEMA, RecordMaker, Topic
 
+log = logging.getLogger(__name__)
+
+_KAFKA_DEFAULT_MESSAGE_BYTES = 2**20
 _PRODUCER_BATCH_BYTES = 256 * 1024
 _PRODUCER_BUFFER_BYTES = 32 * 2**20
 
@@ -50,56 +51,51 @@ class KafkaSink(Sink):
         more = {"dead_letter_topic": job["dead_letter_topic"], "options": job["kafka_option"]}
         return cls(job["kafka"], job["output_topic"], reply=job["reply"] or None, **more)
 
+    @property
+    def topics(self) -> list[str]:
+        return [self.topic, self.dead_letter_topic] if self.dead_letter_topic else [self.topic]
+
     def open(self, setup: SinkSetup) -> Output:
-        cluster = Cluster(self.servers, self.options)
-        reply = reply_format(self.reply)
-        answers = _topic(cluster, setup.spark, self.topic)
-        dead = _topic(cluster, setup.spark, self.dead_letter_topic) if self.dead_letter_topic else None
-        sizes = [to.max_message_bytes for to in (answers, dead) if to]
-        options = {
+        given, messages = for_writing(for_spark(self.options, self.servers), self.topic), setup.messages
+        with KafkaAdmin(setup.spark, self.servers, self.options) as admin:
+            admin.require_topics(self.topics)
+            topics = [_with_its_limits(admin, name, given) for name in self.topics]
+        sizes = [topic.max_message_bytes for topic in topics]
+        defaults = {
             "kafka.max.request.size": str(max(sizes)),
             "kafka.buffer.memory": str(max(*sizes, _PRODUCER_BUFFER_BYTES)),
-            # The broker's limit is on a whole batch, and the producer retries a larger one without end.
+            # The broker's limit applies to a whole batch, and the producer would retry a larger one without end.
             "kafka.batch.size": str(min(*sizes, _PRODUCER_BATCH_BYTES)),
-            **for_writing(cluster.spark_options(), self.topic),
         }
-        return _KafkaOutput(reply, _records(setup.messages, answers, dead), options)
+        no_headers = F.lit(None).cast("array<struct<key: string, value: binary>>")
+        columns = {
+            "key": messages.key,
+            "headers": no_headers if messages.headers is None else messages.headers,
+            "envelope": F.lit(None).cast("binary") if messages.envelope is None else messages.envelope,
+            **{f"source.{name}": column for name, column in messages.origin.items()},
+        }
+        records = Records(columns, RecordMaker(*topics), RECORD_SCHEMA)
+        return RecordOutput(reply_format(self.reply), records, "kafka", defaults | given)
 
-    def trouble(self, spark: SparkSession) -> str | None:
-        return Cluster(self.servers, self.options).trouble(
-            spark, [self.topic, self.dead_letter_topic or self.topic]
-        )
+    def check_reachable(self, spark: SparkSession) -> None:
+        with KafkaAdmin(spark, self.servers, self.options) as admin:
+            admin.require_topics(self.topics)
 
 
-def _topic(cluster: Cluster, spark: SparkSession, topic: str) -> Topic:
-    rules = cluster.rules(spark, topic)
-    options = cluster.spark_options()
-    own_limits = [
+def _with_its_limits(admin: KafkaAdmin, topic: str, options: Mapping[str, str]) -> Topic:
+    """A record must fit both the topic and any limits that the user has given the producer."""
+    try:
+        settings = admin.settings(topic, ["max.message.bytes", "cleanup.policy"])
+    except ConfigError as error:
+        log.warning("cannot read the settings of topic %r, so Kafka's defaults are assumed: %s", topic, error)
+        settings = {}
+    limits = [
         int(options[key]) for key in ("kafka.max.request.size", "kafka.buffer.memory") if key in options
     ]
-    limit = min([rules.max_message_bytes, *own_limits])
+    limit = min([int(settings.get("max.message.bytes", _KAFKA_DEFAULT_MESSAGE_BYTES)), *limits])
     if limit < MIN_MESSAGE_BYTES:
         raise ConfigError(
             f"messages to topic {topic!r} may have only {limit:,} bytes; a failure's report needs "
             f"{MIN_MESSAGE_BYTES:,} (max.message.bytes, max.request.size)"
         )
-    return Topic(topic, limit, rules.needs_key)
-
-
-def _records(messages: Messages, answers: Topic, dead: Topic | None) -> Records:
-    envelope = F.lit(None).cast("binary") if messages.envelope is None else messages.envelope
-    no_headers = F.lit(None).cast("array<struct<key: string, value: binary>>")
-    headers = no_headers if messages.headers is None else messages.headers
-    make = RecordMaker(tuple(messages.origin), messages.holds_requests, answers, dead)
-    return Records([messages.key, headers, envelope, *messages.origin.values()], make, RECORD_SCHEMA)
-
-
-class _KafkaOutput(Output):
-    def __init__(self, reply: Codec | Reply | str, records: Records, options: dict[str, str]) -> None:
-        self.reply, self.records, self.options = reply, records, options
-
-    def stream(self, scored: DataFrame) -> DataStreamWriter:
-        return scored.writeStream.format("kafka").options(**self.options)
-
-    def write_batch(self, scored: DataFrame, batch_id: int) -> None:
-        scored.write.format("kafka").options(**self.options).mode("append").save()
+    return Topic(topic, limit, needs_key="compact" in settings.get("cleanup.policy", ""))

@@ -1,4 +1,8 @@
-"""Messages from Kafka topics."""
+"""The Kafka source, and the tracker that follows a job's position in its topics.
+
+Spark's connector reads the messages. The tracker measures the lag, refuses a checkpoint that no longer fits the
+topics, counts what retention has deleted, and commits offsets for Kafka's own tools to see.
+"""
 
 from __future__ import annotations
 
@@ -14,18 +18,19 @@ from typing import Any
 from pyspark.sql import SparkSession
 from pyspark.sql import functions as F
 
-from ...core.errors import ConfigError, ScoringError
+from ...core.errors import ConfigError
 from ...reading.events.registry import Registry
 from ..base import Messages, Sink, Source, Tracker
 from ..checkpoint import Checkpoint
-from .cluster import Cluster
-from .options import for_reading, for_registry, note
+from .admin import KafkaAdmin, Offsets, TopicFacts
+from .options import for_reading, for_registry, for_spark, log_once
 from .sink import KafkaSink
-from .tracking import KafkaTracker
 
 log = logging.getLogger(__name__)
 
-# Only a value that starts like BigDL's {"uri": "...", "data": "..."} is parsed in the JVM.
+_NO_ID = "AAAAAAAAAAAAAAAAAAAAAA"
+"""A broker that is too old to have topic ids gives this for every topic."""
+# This parses BigDL's {"uri": "...", "data": "..."}. To save time, it skips a value that starts in any other way.
 _ENVELOPE = """
 CASE WHEN startswith(value, X'7B') AND substring(value, 1, 32) RLIKE '^[{][ \t\r\n]*"(uri|data|serde)" *: *"'
 AND size(array_except(json_object_keys(CAST(value AS STRING)), array('uri', 'data', 'serde'))) = 0
@@ -74,26 +79,20 @@ class KafkaSource(Source):
         return cls(job["kafka"], topic, pattern=job["input_pattern"], options=job["kafka_option"], **more)
 
     @property
-    def _names(self) -> list[str]:
+    def names(self) -> list[str]:
+        """The topics that are named. The list is empty with a ``pattern``."""
         given = self.topic or self.topics or ()
-        return list(
-            dict.fromkeys(name.strip() for name in (given.split(",") if isinstance(given, str) else given))
-        )
-
-    def reads(self, sink: Sink) -> str | None:
-        if not isinstance(sink, KafkaSink) or sink.servers != self.servers:
-            return None
-        for name in filter(None, (sink.topic, sink.dead_letter_topic)):
-            with contextlib.suppress(re.error):  # Kafka's client has the last word on a pattern.
-                if name in self._names or (self.pattern and re.fullmatch(self.pattern, name)):
-                    return f"topic {name!r}"
-        return None
+        names = given.split(",") if isinstance(given, str) else given
+        return list(dict.fromkeys(name.strip() for name in names))
 
     def open(self, spark: SparkSession, max_batch: int) -> Messages:
         options, registry = self._spark_options(max_batch), self._registry()
-        topics = Cluster(self.servers, self.options).topics(spark, self._names, self.pattern)
-        if "minPartitions" not in options:
-            _advise_on_partitions(spark, sum(topic.partitions for topic in topics.values()))
+        partitions = sum(topic.partitions for topic in self._require_topics(spark).values())
+        if "minPartitions" not in options and partitions < (cores := spark.sparkContext.defaultParallelism):
+            log.info(
+                f"the input has {partitions} partition(s), so no more than that many of the {cores} cores will score; "
+                f"add partitions, or set the Kafka option minPartitions={cores} if answers may come in any order"
+            )
         return Messages(
             spark.readStream.format("kafka").options(**options).load().drop("timestampType"),
             input="value",
@@ -104,8 +103,19 @@ class KafkaSource(Source):
             registry=registry,
         )
 
+    def check_apart(self, spark: SparkSession, sink: Sink, checkpoint: Checkpoint) -> None:
+        for name in sink.topics if isinstance(sink, KafkaSink) and sink.servers == self.servers else ():
+            with contextlib.suppress(re.error):  # Java takes some patterns that Python does not.
+                if name in self.names or (self.pattern and re.fullmatch(self.pattern, name)):
+                    raise ConfigError(f"the job would read its own messages from topic {name!r} without end")
+
+    def check_reachable(self, spark: SparkSession) -> None:
+        self._require_topics(spark)
+        if registry := self._registry():
+            registry.check()
+
     def unwrapped(self, messages: Messages) -> Messages:
-        """The request and the key are the message's own, or an envelope's ``data`` and ``uri``."""
+        """In BigDL's envelope, ``data`` is the request and ``uri`` the key. Other messages stay as they are."""
         is_whole = F.expr("_parsed.uri IS NOT NULL AND _parsed.data IS NOT NULL")
         envelope = F.when(is_whole, F.col("value"))
         columns = {
@@ -119,58 +129,186 @@ class KafkaSource(Source):
         )
 
     def track(self, spark: SparkSession, checkpoint: Checkpoint) -> Tracker:
-        cluster = Cluster(self.servers, self.options)
-        accepts_loss = cluster.spark_options().get("failOnDataLoss", "").lower() == "false"
-        with contextlib.ExitStack() as unless_it_fits:
-            admin = unless_it_fits.enter_context(contextlib.closing(cluster.admin(spark)))
-            tracker = KafkaTracker(admin, checkpoint, self._names, self.pattern, self.group_id, accepts_loss)
-            tracker.check()
-            unless_it_fits.pop_all()
+        with contextlib.ExitStack() as on_failure:
+            admin = on_failure.enter_context(KafkaAdmin(spark, self.servers, self.options))
+            tracker = _KafkaTracker(self, admin, checkpoint)
+            on_failure.pop_all()
         return tracker
 
     def how_to_go_on(self, checkpoint: Checkpoint) -> str | None:
-        offsets = checkpoint.offsets_after(checkpoint.last_committed_batch())
+        offsets = checkpoint.committed_offsets() or checkpoint.starting_offsets()
         return offsets and f"the Kafka option startingOffsets={json.dumps(offsets, separators=(',', ':'))}"
 
-    def trouble(self, spark: SparkSession) -> str | None:
-        try:
-            Cluster(self.servers, self.options).topics(spark, self._names, self.pattern)
-            if registry := self._registry():
-                registry.check()
-        except ScoringError as error:
-            return str(error)
-        return None
+    def _require_topics(self, spark: SparkSession) -> dict[str, TopicFacts]:
+        with KafkaAdmin(spark, self.servers, self.options) as admin:
+            return admin.require_topics(self.names, self.pattern)
 
     def _spark_options(self, max_batch: int) -> dict[str, str]:
-        wanted = {"subscribePattern": self.pattern} if self.pattern else {"subscribe": ",".join(self._names)}
-        given = for_reading(Cluster(self.servers, self.options).spark_options(), wanted)
-        if given.get("maxOffsetsPerTrigger", str(max_batch)) != str(max_batch) != str(self.default_max_batch):
-            note(logging.WARNING, "max_batch gives way to the Kafka option maxOffsetsPerTrigger")
+        wanted = {"subscribePattern": self.pattern} if self.pattern else {"subscribe": ",".join(self.names)}
+        given = for_reading(for_spark(self.options, self.servers), wanted)
+        if max_batch != self.default_max_batch and given.get("maxOffsetsPerTrigger") not in (
+            None,
+            str(max_batch),
+        ):
+            log_once(logging.WARNING, "max_batch gives way to the Kafka option maxOffsetsPerTrigger")
         defaults = {
             "startingOffsets": "earliest",
             "maxOffsetsPerTrigger": str(max_batch),
             "kafka.isolation.level": "read_committed",
-            # Or the consumer would silently make anew a topic that someone deleted.
+            # Otherwise the consumer would silently create a topic again after someone has deleted it.
             "kafka.allow.auto.create.topics": "false",
         }
         return defaults | given
 
     def _registry(self) -> Registry | None:
         given, shared = self.schema_registry, for_registry(self.options)
-        if given is None:
-            if shared:
-                note(
-                    logging.WARNING,
-                    "the schema registry's options have no use without schema_registry (--schema-registry)",
-                )
-            return None
-        return Registry.of(shared | (dict(given) if isinstance(given, Mapping) else {"url": given}))
+        if given is not None:
+            return Registry.of(shared | (dict(given) if isinstance(given, Mapping) else {"url": given}))
+        if shared:
+            unused = "the schema registry's options have no use without schema_registry (--schema-registry)"
+            log_once(logging.WARNING, unused)
+        return None
 
 
-def _advise_on_partitions(spark: SparkSession, partitions: int) -> None:
-    if partitions < (cores := spark.sparkContext.defaultParallelism):
-        log.info(
-            "the input has %d partition(s), so no more than that many of the %d cores will score; add "
-            "partitions, or set the Kafka option minPartitions=%d if answers may come in any order",
-            *(partitions, cores, cores),
+class _KafkaTracker(Tracker):
+    def __init__(self, source: KafkaSource, admin: KafkaAdmin, checkpoint: Checkpoint) -> None:
+        """Raises unless the job can go on from its checkpoint."""
+        super().__init__()
+        self._source, self._admin, self._checkpoint, self._group = source, admin, checkpoint, source.group_id
+        self._accepts_loss = (
+            for_spark(source.options, source.servers).get("failOnDataLoss", "").lower() == "false"
         )
+        self._saved_ids: dict[str, str] = (
+            {} if checkpoint.is_new() else checkpoint.topics.read().get("ids", {})
+        )
+        self._ids = self._saved_ids
+        self._done = _parsed(checkpoint.committed_offsets())
+        self._committed: Offsets = {}
+        self._commit_failed = False
+        topics = admin.describe(source.names, source.pattern)
+        self._check_ids(topics)
+        if not checkpoint.is_new():
+            self._check_offsets(topics)
+        if self._group and (members := admin.members_of(self._group)):
+            raise ConfigError(
+                f"the consumer group {self._group!r} has {members} live member(s), whose offsets this job would "
+                "overwrite; give it a group_id of its own"
+            )
+
+    def batch_committed(self, progress: dict[str, Any]) -> int | None:
+        end, latest = _parsed(progress["endOffset"]), _parsed(progress.get("latestOffset"))
+        if self._accepts_loss:
+            start = _parsed(progress["startOffset"] or self._checkpoint.starting_offsets())
+            self._count_losses(start, end, progress["numInputRows"])
+        self._done = end
+        self._save_ids()
+        if (
+            not self._commit_failed
+        ):  # Only lag() tries again, so that reports do not wait for an absent broker.
+            self._commit()
+        return _distance(end, latest) if latest else None
+
+    def lag(self) -> int | None:
+        try:
+            topics = self._admin.describe(self._source.names, self._source.pattern)
+            partitions = [(name, at) for name, topic in topics.items() for at in range(topic.partitions)]
+            latest = self._admin.offsets(partitions, "latest")
+            if not (position := self._position()):
+                return None
+            unread = [each for each in partitions if each not in position]
+            earliest = self._admin.offsets(unread, "earliest") if unread else {}
+        except ConfigError:  # The broker is away. That is reported elsewhere, and must not stop the query.
+            return None
+        self._check_ids(topics)
+        self._save_ids()
+        self._commit()
+        return _distance(earliest | position | self._done, latest)
+
+    def close(self) -> None:
+        self._admin.close()
+        super().close()
+
+    def _position(self) -> Offsets:
+        return self._done or _parsed(self._checkpoint.starting_offsets())
+
+    def _check_ids(self, topics: dict[str, TopicFacts]) -> None:
+        ids = {name: topic.id for name, topic in topics.items() if topic.id != _NO_ID}
+        if changed := sorted(name for name in ids if self._ids.get(name, ids[name]) != ids[name]):
+            way_out = f"; if it holds the same messages at the same offsets, delete {self._checkpoint.topics.folder}"
+            raise self._recreated(changed[0], way_out)
+        self._ids = self._ids | ids
+
+    def _save_ids(self) -> None:
+        """This waits until the query runs, so that a job that fails to start leaves nothing behind."""
+        with self._lock:
+            if (ids := self._ids) != self._saved_ids and not self._is_closed:
+                self._checkpoint.topics.save({"ids": ids})
+                self._saved_ids = ids
+
+    def _check_offsets(self, topics: dict[str, TopicFacts]) -> None:
+        planned = _parsed(self._checkpoint.planned_offsets())
+        if not self._accepts_loss and (gone := sorted({topic for topic, _ in planned} - topics.keys())):
+            raise ConfigError(
+                f"the checkpoint has read the topic {gone[0]!r}, which this job no longer reads. Give the job a new "
+                "checkpoint, or start it once with the Kafka option failOnDataLoss=false"
+            )
+        # Where no id is saved, an offset beyond a topic's end is the only sign that it was made again.
+        without_id = [(name, at) for name, at in planned if name in topics and name not in self._saved_ids]
+        existing = [(name, at) for name, at in without_id if at < topics[name].partitions]
+        latest = self._admin.offsets(existing, "latest", "read_uncommitted")
+        if beyond := [each for each in without_id if planned[each] > latest.get(each, -1)]:
+            raise self._recreated(beyond[0][0])
+        if not self._accepts_loss and (lost := self._deleted_from(self._position())):
+            raise ConfigError(
+                f"retention has deleted {lost:,} messages that this job had not scored. To go on without them, "
+                "start it with the Kafka option failOnDataLoss=false"
+            )
+
+    def _recreated(self, topic: str, way_out: str = "") -> ConfigError:
+        return ConfigError(
+            f"the topic {topic!r} is not the one that the checkpoint {self._checkpoint.root} has read: it was "
+            f"deleted and made again, or this is another cluster. Going on would skip messages, so give the job a "
+            f"new checkpoint{way_out}"
+        )
+
+    def _deleted_from(self, start: Offsets, end: Offsets | None = None) -> int:
+        """Counts the offsets from ``start``, and before ``end``, that retention has deleted."""
+        earliest = self._admin.offsets(start, "earliest")
+        return _distance(
+            start, {each: min(first, (end or earliest)[each]) for each, first in earliest.items()}
+        )
+
+    def _count_losses(self, start: Offsets, end: Offsets, read: int) -> None:
+        """A batch may have fewer messages than offsets. Transaction markers and compaction cause that too."""
+        start = {each: offset for each, offset in start.items() if each in end}
+        if (gap := _distance(start, {each: end[each] for each in start}) - read) > 0:
+            with contextlib.suppress(ConfigError):
+                self.lost += min(gap, self._deleted_from(start, end))
+
+    def _commit(self) -> None:
+        """Only Kafka's tools read these offsets. The job never does, so a failure here does not stop it."""
+        with self._lock:
+            if not self._group or (position := self._position()) in ({}, self._committed):
+                return
+            try:
+                self._admin.commit(self._group, position)
+                self._committed, self._commit_failed = position, False
+            except ConfigError as error:
+                if not self._commit_failed:
+                    log.warning("the offsets of group %r are not up to date: %s", self._group, error)
+                self._commit_failed = True
+
+
+def _parsed(offsets: Any) -> Offsets:
+    """Reads Spark's ``{topic: {partition: offset}}``, or None."""
+    by_topic = offsets or {}
+    if not isinstance(by_topic, dict) or not all(isinstance(each, dict) for each in by_topic.values()):
+        raise ConfigError(
+            "the checkpoint belongs to a job with another kind of source; give this one a new checkpoint"
+        )
+    return {(topic, int(at)): offset for topic, each in by_topic.items() for at, offset in each.items()}
+
+
+def _distance(start: Offsets, end: Offsets) -> int:
+    """Counts the offsets between the two, over the partitions of ``end``."""
+    return sum(max(offset - start.get(each, 0), 0) for each, offset in end.items())

@@ -1,4 +1,4 @@
-"""One Zoo job's keys in Redis."""
+"""The connection to Redis, and the names of one Zoo job's keys there. The driver and the workers both use this."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ _TIMEOUT_SECONDS = 5
 
 @dataclass(frozen=True)
 class Queue:
+    """A Redis stream of requests called ``name``, and the hashes that hold its results."""
+
     url: str = field(repr=False)
     """``host:port``, or a ``redis://`` or ``rediss://`` URL, which may hold a password."""
     name: str
@@ -27,7 +29,7 @@ class Queue:
 
     @property
     def address(self) -> str:
-        """Safe to log."""
+        """The host and port without the password, for messages."""
         return urlsplit("//" + self._full_url.partition("://")[2].rpartition("@")[2]).netloc or "its socket"
 
     @property
@@ -37,10 +39,14 @@ class Queue:
     def result_name(self, uri: bytes) -> bytes:
         return f"{RESULT_PREFIX}{self.name}:".encode() + uri
 
-    def passing_errors(self) -> tuple[type[Exception], ...]:
-        errors = require("redis", "redis").exceptions
+    @property
+    def errors(self) -> Any:
+        """The module ``redis.exceptions``, which is imported only when Redis is used."""
+        return require("redis", "redis").exceptions
+
+    def temporary_errors(self) -> tuple[type[Exception], ...]:
         names = "ConnectionError", "TimeoutError", "OutOfMemoryError", "ExecAbortError", "ReadOnlyError"
-        return tuple(getattr(errors, name) for name in names)
+        return tuple(getattr(self.errors, name) for name in names)
 
     def reconnect(self) -> None:
         """After a failover the address leads to the new primary, but an open connection stays with the old."""
@@ -57,16 +63,20 @@ class Queue:
                 f"the checkpoint belongs to the Redis stream {offset['queue']!r}, not {self.name!r}; use a new one"
             )
 
-    def trouble(self) -> str | None:
-        redis = require("redis", "redis")
+    def check_usable(self) -> None:
+        if problem := self.problem():
+            raise ConfigError(problem)
+
+    def problem(self) -> str | None:
+        errors = self.errors
         try:
             server = self.client.info()
             if server.get("cluster_enabled"):
                 return f"Redis at {self.address} runs in cluster mode; Zoo's protocol needs a single primary"
             version, kind = server["redis_version"], self.client.type(self.name).decode()
-        except ValueError:  # Its text may quote the password.
+        except ValueError:  # The error's own text may quote the password.
             return "the Redis address must be HOST:PORT, or a redis:// or rediss:// URL with its password URL-encoded"
-        except redis.RedisError as error:
+        except errors.RedisError as error:
             return f"cannot use Redis at {self.address}: {error}"
         if tuple(map(int, str(version).split(".")[:2])) < _OLDEST_REDIS:
             return f"Redis at {self.address} is version {version}; trimming a stream by id needs 6.2 or later"

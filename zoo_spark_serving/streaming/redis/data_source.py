@@ -1,4 +1,7 @@
-"""Zoo's Redis protocol as a Spark data source: a stream of requests in, a hash for each result out."""
+"""A Python data source for Spark that reads requests from a Redis stream, and stores each result as a hash.
+
+Only Spark 4 can import this file. ``queue.py`` has the source and the sink that use it.
+"""
 
 from __future__ import annotations
 
@@ -20,14 +23,15 @@ from .client import OFFSET_FORMAT, Queue
 T = TypeVar("T")
 
 MAX_BATCH_BYTES = 64 * 2**20
+"""A micro-batch ends with the request that takes it over this size."""
 _ENTRIES_PER_READ = 100
 _RESULTS_PER_WRITE = 500
 _RETRY_SECONDS = 120
-_FIELDS = ("value", "error", "model_version", "keep", "shadow")
+"""If Redis is away or full for this long, the query fails."""
 
 
 class ZooRedis(DataSource):
-    """Options: ``url``, ``queue``, and ``max_batch`` to read or ``expire_seconds`` to write."""
+    """Its options are ``url`` and ``queue``, with ``max_batch`` for reading or ``expire_seconds`` for writing."""
 
     @classmethod
     def name(cls) -> str:
@@ -50,8 +54,8 @@ class ZooRedis(DataSource):
 
 
 class RequestReader(SimpleDataSourceStreamReader):
-    """An offset is the id of the last entry taken. Redis cannot count entries without sending them, so
-    the driver reads each batch and Spark hands it on."""
+    """An offset is the id of the last entry that was read. Redis cannot say where a batch would end without
+    sending it, so the driver reads each batch itself, and Spark passes it to the workers."""
 
     def __init__(self, queue: Queue, max_batch: int) -> None:
         self._queue = queue
@@ -77,17 +81,15 @@ class RequestReader(SimpleDataSourceStreamReader):
 
     def _entries(self, start: dict[str, Any], last: str) -> Iterator[tuple]:
         self._queue.check_offset(start)
-        after = start["id"]
-        while page := _patiently(
-            self._queue, self._queue.client.xrange, self._queue.name, f"({after}", last, _ENTRIES_PER_READ
-        ):
+        queue, after = self._queue, start["id"]
+        while page := _retried(queue, queue.client.xrange, queue.name, f"({after}", last, _ENTRIES_PER_READ):
             for entry_id, fields in page:
                 after = entry_id.decode()
                 yield after, fields.get(b"uri", entry_id), fields.get(b"data")
 
 
 class _ResultWriter:
-    """Takes rows of a key and ``_FIELDS``."""
+    """Takes rows of a key and a map, which has the fields of that key's hash."""
 
     def __init__(self, queue: Queue, expire_seconds: int) -> None:
         self._queue = queue
@@ -95,20 +97,16 @@ class _ResultWriter:
 
     def write(self, iterator: Iterator[Any]) -> WriterCommitMessage:
         while rows := list(itertools.islice(iterator, _RESULTS_PER_WRITE)):
-            _patiently(self._queue, self._store, rows)
+            _retried(self._queue, self._store, rows)
         return WriterCommitMessage()
 
     def _store(self, rows: list[Any]) -> None:
-        # One transaction, so that no client sees a result half replaced.
+        # In a transaction, no client can see a result that is half replaced.
         pipeline = self._queue.client.pipeline(transaction=True)
-        for key, *values in rows:
+        for key, fields in rows:
             name = self._queue.result_name(bytes(key))
-            fields = {
-                field: bytes(v) if isinstance(v, bytearray) else v
-                for field, v in zip(_FIELDS, values, strict=True)
-            }
             pipeline.delete(name)
-            pipeline.hset(name, mapping={field: text for field, text in fields.items() if text is not None})
+            pipeline.hset(name, mapping={field: bytes(value) for field, value in fields.items()})
             if self._expire_seconds:
                 pipeline.expire(name, self._expire_seconds)
         pipeline.execute()
@@ -122,15 +120,11 @@ class _StreamWriter(_ResultWriter, DataSourceStreamWriter):
     pass
 
 
-def _patiently(queue: Queue, call: Callable[..., T], *arguments: Any) -> T:
-    """Outlast a restart of Redis, a failover, or a spell in which it is full."""
-    passing, patience = (
-        tenacity.retry_if_exception_type(queue.passing_errors()),
-        tenacity.stop_after_delay(_RETRY_SECONDS),
-    )
+def _retried(queue: Queue, call: Callable[..., T], *arguments: Any) -> T:
+    """Keeps trying while Redis restarts, fails over or is full."""
     return tenacity.Retrying(
-        retry=passing,
-        stop=patience,
+        retry=tenacity.retry_if_exception_type(queue.temporary_errors()),
+        stop=tenacity.stop_after_delay(_RETRY_SECONDS),
         wait=tenacity.wait_fixed(0.5),
         reraise=True,
         before_sleep=lambda _: queue.reconnect(),

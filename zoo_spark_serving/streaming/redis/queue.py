@@ -1,36 +1,36 @@
-"""The source and the sink that Zoo's ``InputQueue`` and ``OutputQueue`` talk to."""
+"""The Redis source and sink, which speak the protocol of Zoo's ``InputQueue`` and ``OutputQueue``."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import SparkSession
 from pyspark.sql import functions as F
-from pyspark.sql.streaming import DataStreamWriter
 
-from ...codecs.base import Codec
 from ...core.errors import ConfigError
-from ...scoring.plan import Reply
-from ..base import FOR_ZOO_CLIENTS, Messages, Output, Records, Sink, SinkSetup, Source, Tracker, reply_format
+from ..base import (
+    FOR_ZOO_CLIENTS,
+    Messages,
+    Output,
+    RecordOutput,
+    Records,
+    Sink,
+    SinkSetup,
+    Source,
+    Tracker,
+    reply_format,
+)
 from ..checkpoint import Checkpoint
 from .client import Queue
 from .tracking import RedisTracker
 
 DEFAULT_NAME = "serving_stream"
-_RESULT_SCHEMA = pa.schema(
-    {
-        "key": pa.binary(),
-        "value": pa.binary(),
-        "reason": pa.string(),
-        "model_version": pa.string(),
-        "keep": pa.binary(),
-        "shadow": pa.binary(),
-    }
-)
+_RESULT_SCHEMA = pa.schema({"key": pa.binary(), "fields": pa.map_(pa.string(), pa.binary())})
 
 
 @dataclass(frozen=True)
@@ -56,10 +56,8 @@ class RedisSource(Source):
         return cls(job["redis"], job["redis_name"])
 
     def open(self, spark: SparkSession, max_batch: int) -> Messages:
-        kind = _prepare(spark, Queue(self.url, self.name))
-        frame = (
-            spark.readStream.format(kind).options(url=self.url, queue=self.name, max_batch=max_batch).load()
-        )
+        reader = spark.readStream.format(_data_source(spark, Queue(self.url, self.name)))
+        frame = reader.options(url=self.url, queue=self.name, max_batch=max_batch).load()
         # A batch arrives as one partition, which would leave every core but one idle.
         if (cores := spark.sparkContext.defaultParallelism) > 1:
             frame = frame.repartition(cores, "key")
@@ -69,8 +67,8 @@ class RedisSource(Source):
     def track(self, spark: SparkSession, checkpoint: Checkpoint) -> Tracker:
         return RedisTracker(Queue(self.url, self.name), checkpoint)
 
-    def trouble(self, spark: SparkSession) -> str | None:
-        return Queue(self.url, self.name).trouble()
+    def check_reachable(self, spark: SparkSession) -> None:
+        Queue(self.url, self.name).check_usable()
 
 
 @dataclass(frozen=True)
@@ -99,59 +97,44 @@ class RedisSink(Sink):
     def open(self, setup: SinkSetup) -> Output:
         if self.expire_seconds is not None and self.expire_seconds < 1:
             raise ConfigError(f"expire_seconds must be 1 or more, got {self.expire_seconds!r}")
-        kind = _prepare(setup.spark, Queue(self.url, self.name))
+        format, reply = _data_source(setup.spark, Queue(self.url, self.name)), reply_format(self.reply)
         options = {"url": self.url, "queue": self.name, "expire_seconds": int(self.expire_seconds or 0)}
-        return _RedisOutput(reply_format(self.reply), setup.messages, kind, options)
+        make = functools.partial(_hashes, escapes_keys=reply == FOR_ZOO_CLIENTS)
+        records = Records({"key": setup.messages.key_or_place()}, make, _RESULT_SCHEMA)
+        return RecordOutput(reply, records, format, options)
 
-    def trouble(self, spark: SparkSession) -> str | None:
-        return Queue(self.url, self.name).trouble()
+    def check_reachable(self, spark: SparkSession) -> None:
+        Queue(self.url, self.name).check_usable()
 
 
-def _prepare(spark: SparkSession, queue: Queue) -> str:
-    """Returns the data source's name."""
+def _data_source(spark: SparkSession, queue: Queue) -> str:
+    """Checks the server, registers our data source with Spark, and returns its format name."""
     if not hasattr(spark, "dataSource"):
         raise ConfigError(
             f"serving Redis needs the Python data sources of Spark 4; this is Spark {spark.version}"
         )
-    if trouble := queue.trouble():
-        raise ConfigError(trouble)
+    queue.check_usable()
     from .data_source import ZooRedis
 
     spark.dataSource.register(ZooRedis)
     return ZooRedis.name()
 
 
-def _results(input: pa.Array, columns: list[pa.Array], results: dict[str, pa.Array]) -> dict[str, pa.Array]:
-    """The sink's ``Records.make``."""
-    reason = pc.binary_join_element_wise(*results["error"].flatten(), ": ")
-    extras = {name: results.get(name, pa.nulls(len(reason), pa.binary())) for name in ("keep", "shadow")}
-    made = {
-        "key": columns[0].cast(pa.binary()),
-        "value": results["reply"].fill_null(b"NaN"),
-        "reason": reason,
-    }
-    return made | extras
-
-
-def _results_for_zoo(
-    input: pa.Array, columns: list[pa.Array], results: dict[str, pa.Array]
+def _hashes(
+    columns: dict[str, pa.Array], extras: dict[str, pa.Array], escapes_keys: bool
 ) -> dict[str, pa.Array]:
-    """Zoo's client decodes the name of every result as UTF-8, so other bytes in a key are written as escapes."""
-    made = _results(input, columns, results)
-    keys = [key.decode(errors="backslashreplace") for key in made["key"].to_pylist()]
-    return made | {"key": pa.array(keys, pa.binary())}
-
-
-class _RedisOutput(Output):
-    def __init__(
-        self, reply: Codec | Reply | str, messages: Messages, kind: str, options: dict[str, Any]
-    ) -> None:
-        self.reply, self._kind, self._options = reply, kind, options
-        make = _results_for_zoo if reply == FOR_ZOO_CLIENTS else _results
-        self.records = Records([messages.key_or_place()], make, _RESULT_SCHEMA)
-
-    def stream(self, scored: DataFrame) -> DataStreamWriter:
-        return scored.writeStream.format(self._kind).options(**self._options)
-
-    def write_batch(self, scored: DataFrame, batch_id: int) -> None:
-        scored.write.format(self._kind).options(**self._options).mode("append").save()
+    """The Redis sink's ``Records.make``. It gives each message's key, and the fields of its result."""
+    fields = {
+        "value": columns["reply"].fill_null(b"NaN"),
+        "error": pc.binary_join_element_wise(*columns["error"].flatten(), ": "),
+        "model_version": columns["model_version"],
+        **extras,
+    }
+    rows = zip(*(values.cast(pa.binary()).to_pylist() for values in fields.values()), strict=True)
+    hashes = [[pair for pair in zip(fields, row, strict=True) if pair[1] is not None] for row in rows]
+    keys = columns["key"].cast(pa.binary())
+    if (
+        escapes_keys
+    ):  # Zoo's client decodes the name of every result as UTF-8, and other bytes would crash it.
+        keys = pa.array([key.decode(errors="backslashreplace") for key in keys.to_pylist()], pa.binary())
+    return {"key": keys, "fields": pa.array(hashes, _RESULT_SCHEMA.field("fields").type)}

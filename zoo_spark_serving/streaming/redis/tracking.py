@@ -1,4 +1,4 @@
-"""A job's place in its Redis stream: the lag, and removing the entries that no reader needs any more.
+"""Follows a job's position in its Redis stream: measures the lag, and removes entries that no reader needs.
 
 The job reads by the offsets in its checkpoint. It also keeps a consumer group that it never reads from, and moves
 that group's position after each batch. So another job on the stream sees it as it sees any other reader.
@@ -9,12 +9,11 @@ from __future__ import annotations
 import contextlib
 import logging
 import re
-import threading
 import time
 import uuid
 from typing import Any
 
-from ...core.errors import ConfigError, require
+from ...core.errors import ConfigError
 from ..base import Tracker
 from ..checkpoint import Checkpoint
 from .client import Queue
@@ -24,25 +23,26 @@ log = logging.getLogger(__name__)
 EntryId = tuple[int, int]
 
 _ZOO_GROUP = b"serving"
-"""Zoo's clients make this group for Zoo's server. Until a consumer joins it, it stands for no reader."""
+"""Zoo's clients create this group for Zoo's own server. It keeps entries only once it has a consumer."""
 _MOST_COUNTED = 100
-"""Redis can count a part of a stream only by sending it, so the lag is cut at this while others keep entries."""
+"""While scored entries stay for another reader, the lag is counted up to this, since counting means fetching."""
 _PATIENCE_SECONDS = 60
 """A group that keeps entries and has not moved for this long is named in the log."""
 
 
 class RedisTracker(Tracker):
     def __init__(self, queue: Queue, checkpoint: Checkpoint) -> None:
-        self._queue, self._checkpoint, self._lock = queue, checkpoint, threading.Lock()
-        self._is_closed = False
+        super().__init__()
+        self._queue, self._checkpoint = queue, checkpoint
         self._waits_for: tuple[bytes, EntryId] | None = None
         self._warn_at = float("inf")
-        self._done = self._committed_id()
-        if (record := checkpoint.redis_group.latest()) is None:
+        if offset := checkpoint.committed_offsets():
+            queue.check_offset(offset)
+        self._done: str = offset["id"] if offset else "0-0"
+        if not (record := checkpoint.redis_group.read()):
             label = re.sub(r"[^\w.-]", "_", checkpoint.root.name, flags=re.ASCII)
-            checkpoint.redis_group.save(
-                record := {"name": f"zoo-spark-serving:{label}:{uuid.uuid4().hex[:12]}"}
-            )
+            record = {"name": f"zoo-spark-serving:{label}:{uuid.uuid4().hex[:12]}"}
+            checkpoint.redis_group.save(record)
         self._group: bytes = record["name"].encode()
         try:
             self.lag()
@@ -55,40 +55,31 @@ class RedisTracker(Tracker):
         return self.lag()
 
     def lag(self) -> int | None:
-        """Trims too, even while no batch runs: other readers move on, and Zoo's clients stop when Redis fills."""
+        """This also trims the stream, since other readers move on even while no batch runs."""
         try:
             with self._lock:
                 return None if self._is_closed else self._trim_and_count(self._done)
-        except self._queue.passing_errors():
+        except self._queue.temporary_errors():
             return None
-        except require("redis", "redis").exceptions.NoPermissionError as error:
+        except self._queue.errors.NoPermissionError as error:
             raise ConfigError(
                 f"Redis at {self._queue.address} must allow XGROUP, XINFO, XPENDING and XTRIM, by which the job "
                 f"removes only the entries that every reader is done with: {error}"
             ) from None
 
     def close(self) -> None:
-        """The group outlasts the query, and keeps the entries for its next start. One that never ran needs none."""
-        with self._lock:
-            self._is_closed = True
+        """The job's group stays, and keeps the entries for its next start. It is removed if no query ever ran."""
+        super().close()
         if not self._checkpoint.has_had_a_query():
-            with contextlib.suppress(require("redis", "redis").RedisError):
+            with contextlib.suppress(self._queue.errors.RedisError):
                 self._queue.client.xgroup_destroy(self._queue.name, self._group)
             self._checkpoint.redis_group.folder.delete()
-
-    def _committed_id(self) -> str:
-        batch = self._checkpoint.last_committed_batch()
-        offset = self._checkpoint.offsets_after(batch) if batch >= 0 else None
-        if offset is None:
-            return "0-0"
-        self._queue.check_offset(offset)
-        return offset["id"]
 
     def _trim_and_count(self, done: str) -> int:
         client, name = self._queue.client, self._queue.name
         groups = {group["name"]: group for group in client.xinfo_groups(name)} if client.exists(name) else {}
-        # A full Redis may refuse this, and trimming is what frees it.
-        with contextlib.suppress(require("redis", "redis").exceptions.OutOfMemoryError):
+        # A full Redis may refuse to move our group. The trim must still run, since that frees the memory.
+        with contextlib.suppress(self._queue.errors.OutOfMemoryError):
             self._show_position(groups.pop(self._group, None), done)
         needs = {
             group: self._first_needed_by(facts)
@@ -96,15 +87,13 @@ class RedisTracker(Tracker):
             if group != _ZOO_GROUP or facts["consumers"]
         }
         ours = _after(done)
-        slowest = min(needs.items(), key=lambda need: need[1], default=None)
-        if slowest is None or slowest[1] >= ours:
-            slowest = None
-        client.xtrim(name, minid="{}-{}".format(*(slowest[1] if slowest else ours)), approximate=False)
-        keeps_entries = slowest is not None and bool(client.xrange(name, "-", done, 1))
-        self._note_wait(slowest if keeps_entries else None)
-        return (
-            len(client.xrange(name, f"({done}", "+", _MOST_COUNTED)) if keeps_entries else client.xlen(name)
-        )
+        behind = {group: first for group, first in needs.items() if first < ours}
+        client.xtrim(name, minid="{}-{}".format(*min(behind.values(), default=ours)), approximate=False)
+        if not (behind and client.xrange(name, "-", done, 1)):  # No scored entry is left.
+            self._note_wait(None)
+            return client.xlen(name)
+        self._note_wait(min(behind.items(), key=lambda need: need[1]))
+        return len(client.xrange(name, f"({done}", "+", _MOST_COUNTED))
 
     def _show_position(self, group: dict[str, Any] | None, done: str) -> None:
         if group is None:
@@ -113,7 +102,7 @@ class RedisTracker(Tracker):
             self._queue.client.xgroup_setid(self._queue.name, self._group, done)
 
     def _first_needed_by(self, group: dict[str, Any]) -> EntryId:
-        """The group may read on meanwhile, but whatever it then takes lies after the position that we have seen."""
+        """The oldest entry that the group has not acknowledged. Whatever it reads meanwhile comes after that."""
         unread = _after(group["last-delivered-id"].decode())
         oldest = group["pending"] and self._queue.client.xpending(self._queue.name, group["name"])["min"]
         return min(unread, _parsed(oldest.decode())) if oldest else unread

@@ -1,4 +1,4 @@
-"""A folder of model versions, and which of them it asks for."""
+"""``ModelVersions``, and reading which versions its folder asks for: the highest name, or those in ``CURRENT``."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ POINTER = "CURRENT"
 _UNFINISHED = (".tmp", ".partial")
 _SHARE = re.compile(r"(.+?)\s*[\s=:]\s*(\d+\.?\d*|\.\d+)\s*%?")
 
-Shares = dict[str, float]
-"""By entry. They add up to 1."""
+_Choice = dict[str, float]
+"""One or two entries of the folder, each with its share of the messages. The shares add up to 1."""
 
 
 class ModelVersions:
@@ -47,8 +47,8 @@ class ModelVersions:
         return f"ModelVersions({self.folder!r})"
 
 
-def wanted_in(folder: HadoopLocation) -> list[Shares]:
-    """Best first. Raises ``ConfigError`` where there is nothing."""
+def wanted_in(folder: HadoopLocation) -> list[_Choice]:
+    """Lists the choices to try, the best first. Raises ``ConfigError`` if there are none."""
     names = folder.names() if folder.is_folder() else []
     entries = [
         n for n in names if n != POINTER and not n.startswith((".", "_")) and not n.endswith(_UNFINISHED)
@@ -60,8 +60,9 @@ def wanted_in(folder: HadoopLocation) -> list[Shares]:
     return [{entry: 1.0} for entry in sorted(entries, key=natural_order, reverse=True)]
 
 
-def _pointed_at(text: str, entries: list[str], folder: HadoopLocation) -> list[Shares]:
+def _pointed_at(text: str, entries: list[str], folder: HadoopLocation) -> list[_Choice]:
     def called(name: str) -> list[str]:
+        """A file may be named without its suffix."""
         files = (each for each in entries if Path(each).stem == name and not (folder / each).is_folder())
         return [name] if name in entries else sorted(files, key=natural_order, reverse=True)
 
@@ -76,8 +77,8 @@ def _pointed_at(text: str, entries: list[str], folder: HadoopLocation) -> list[S
     return [both, {next(iter(both)): 1.0}]
 
 
-def _shares_in(text: str) -> Shares:
-    """Without those of 0."""
+def _shares_in(text: str) -> _Choice:
+    """Parses the text of ``CURRENT``. A version with a share of 0 is left out."""
     parts = [part.strip() for part in re.split(r"[\r\n,;]+", text) if part.strip()]
     matches = [match for part in parts if (match := _SHARE.fullmatch(part))]
     if len(parts) < 2 and not matches:
@@ -98,4 +99,5 @@ def natural_order(name: str) -> list[Any]:
 
 
 def fingerprint_of(location: HadoopLocation) -> str:
+    """A hash of the names, sizes and modification times of a version's files."""
     return hashlib.sha256(repr(location.fingerprint()).encode()).hexdigest()[:16]

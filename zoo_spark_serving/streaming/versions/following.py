@@ -1,214 +1,234 @@
-"""Following a folder of model versions: handing over between batches, and rolling back."""
+"""Follows a folder of model versions: switches to a new one between two batches, and rolls a failing one back.
+
+``poll`` checks new versions on a background thread, so that no batch waits for a check. Each switch is saved in the
+checkpoint as a *pin* before its first batch runs, so a replay of that batch gets the same versions.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import logging
 import threading
+from collections import Counter
 
 from pyspark.sql import SparkSession
 
 from ...core.errors import ConfigError, describe
 from ...storage.hadoop import HadoopLocation
 from ..checkpoint import Checkpoint
-from .folder import ModelVersions, Shares, fingerprint_of, natural_order, wanted_in
-from .lineup import Lineup, Pin, Version, VersionCopy
-from .shelf import Shelf, StillChangingError
+from . import Version, VersionProvider
+from .folder import ModelVersions, fingerprint_of, natural_order, wanted_in
+from .store import StillChangingError, StoredVersion, VersionCopy, VersionStore
 
 log = logging.getLogger(__name__)
 
-_ROLLBACKS_REMEMBERED = 100
+_ROLLBACKS_KEPT = 100
+"""The pin remembers this many earlier rollbacks. A version that it has forgotten may serve again."""
+
+Shares = dict[StoredVersion, float]
+"""One version, or a canary's two in the order of their names, each with its share of the messages."""
 
 
-class Follower:
-    """``poll`` runs on one thread and the rest on another, so that no batch waits for a check."""
-
-    def __init__(self, spark: SparkSession, versions: ModelVersions, checkpoint: Checkpoint) -> None:
-        self.poll_seconds, self._checkpoint = versions.poll_seconds, checkpoint
+class FolderFollower(VersionProvider):
+    def __init__(
+        self, spark: SparkSession, versions: ModelVersions, checkpoint: Checkpoint, counts: Counter[str]
+    ) -> None:
+        """It counts the versions that are ``refused`` and ``rolled_back`` in ``counts``."""
+        self.poll_seconds, self._checkpoint, self.counts = versions.poll_seconds, checkpoint, counts
         self._folder = HadoopLocation(spark, versions.folder)
-        self._shelf = Shelf(self._folder, versions, checkpoint)
+        self._store = VersionStore(self._folder, versions, checkpoint, counts)
         self._last_replayable = checkpoint.last_planned_batch()
-        self._lock = threading.Lock()
-        self._seen: dict[str, str] = {}
-        self._complaint: str | None = None
-        self._serving: Lineup | None = None
-        self._next: Lineup | None = None
+        self._lock, self._is_closed = threading.Lock(), False
+        self._serving: Shares = {}
+        self._next: Shares = {}
         self._last_good: VersionCopy | None = None
-        self._standby: Version | None = None
-        """The last good version, while it is loaded."""
+        self._loaded_last_good: StoredVersion | None = None
         self._rolled_back: dict[str, str] = {}
-        self.rollbacks, self._is_tidy, self._is_closed = 0, False, False
+        """The fingerprint of each entry that has failed on real messages."""
+        self._seen: dict[str, str] = {}
+        """The fingerprints that the latest poll saw."""
+        self._folder_problem: str | None = None
         self._resume()
-        self._advance(settle=False)
-        self._tidy()
-        if not (self._next or self._serving):
-            raise self._shelf.no_usable_version(self._complaint)
+        self._choose_next(seen_before=None)
+        if not self.latest:
+            raise self._store.no_usable_version(self._folder_problem)
 
     @property
-    def newest(self) -> Lineup:
-        lineup = self._next or self._serving
-        assert lineup is not None
-        return lineup
+    def latest(self) -> Shares:
+        """The versions that will score the next new batch."""
+        return self._next or self._serving
 
-    @property
-    def refusals(self) -> int:
-        return self._shelf.refusals
+    def newest(self) -> Version:
+        return next(iter(self.latest))
 
-    def for_batch(self, batch_id: int) -> Lineup:
+    def for_batch(self, batch_id: int) -> dict[Version, float]:
         with self._lock:
-            if self._next is not None and (self._serving is None or batch_id > self._last_replayable):
-                self._hand_over(self._next, self._last_good_beside(self._next), batch_id)
-                log.info("model version %s serves from batch %d", self.newest.name, batch_id)
-            assert self._serving is not None
-            if self._standby and not any(version.is_on_trial for version in self._serving.versions):
-                self._drop_standby()
-            return self._serving
+            if self._next and (not self._serving or batch_id > self._last_replayable):
+                self._switch(self._next, self._last_good_for(self._next), batch_id)
+                log.info("model version %s serves from batch %d", shown(self._serving), batch_id)
+            if not any(version.is_on_trial for version in self._serving):
+                self._unload_last_good()
+            return dict(self._serving.items())
 
-    def stand_in_for(self, version: Version) -> Version | None:
-        """A canary's other version, or else the last good one."""
-        assert self._serving is not None
-        if others := [other for other in self._serving.versions if other is not version]:
+    def fallback_for(self, version: Version) -> StoredVersion | None:
+        """Gives a canary's other version, or else the last good one."""
+        if others := [other for other in self._serving if other is not version]:
             return others[0]
-        if self._last_good and self._standby is None and version in self._serving.versions:
+        if self._last_good and self._loaded_last_good is None:
             try:
-                self._standby = self._shelf.reopen(self._last_good)
-            except Exception as error:
-                log.warning(
-                    "the last good version, %s, no longer loads: %s", self._last_good.entry, describe(error)
-                )
-                self._last_good = None
-        return self._standby
+                self._loaded_last_good = self._store.reload(self._last_good)
+            except Exception as error:  # Loading the user's model may raise anything.
+                entry, self._last_good = self._last_good.entry, None
+                log.warning("the last good version, %s, no longer loads: %s", entry, describe(error))
+        return self._loaded_last_good
 
     def roll_back(self, version: Version, batch_id: int, reason: str) -> None:
-        """To its stand-in. It stays refused, after a restart too, until its files change."""
-        other = self.stand_in_for(version)
-        assert other is not None
+        """The version stays refused until its files change, even after a restart."""
+        fallback = self.fallback_for(version)
+        assert isinstance(version, StoredVersion) and fallback is not None
         with self._lock:
-            earlier = list(self._rolled_back.items())[-_ROLLBACKS_REMEMBERED:]
-            self._rolled_back = dict([*earlier, (version.stored.entry, version.stored.fingerprint)])
-            self._standby, self.rollbacks = None, self.rollbacks + 1
-            self._hand_over(Lineup((other,)), None, batch_id)
+            earlier = dict(list(self._rolled_back.items())[-_ROLLBACKS_KEPT:])
+            self._rolled_back = earlier | {version.stored.entry: version.stored.fingerprint}
+            self._loaded_last_good = None  # It is about to serve, so its files must not be removed.
+            self._switch({fallback: 1.0}, None, batch_id)
+        self.counts["rolled_back"] += 1
+        names = version.model.name, fallback.model.name
         log.error(
-            "model version %s is rolled back, and %s serves from batch %d: %s",
-            version.model.name,
-            other.model.name,
-            batch_id,
-            reason,
+            "model version %s is rolled back, and %s serves from batch %d: %s", *names, batch_id, reason
         )
 
     def poll(self) -> None:
         try:
-            self._advance(settle=True)
-            self._tidy()
-        except Exception as error:  # Such as a version deleted while it was read: look again next time.
-            self._complain(f"it cannot be read: {describe(error)}")
-        self._shelf.collect_garbage()
+            self._choose_next(seen_before=self._seen)
+        except Exception as error:  # Any filesystem may fail, as when a version is deleted while it is read.
+            self._note_problem(f"it cannot be read: {describe(error)}")
+        self._store.collect_garbage()
 
     def close(self) -> None:
         with self._lock:
-            self._is_closed = True  # A poll may be under way, and the checkpoint is soon another job's.
-        self._drop_standby()
-        for version in {*self._shelf.open, *self.newest.versions}:
-            version.staged.remove()
+            self._is_closed = (
+                True  # A running poll must delete no more copies, since another job may start next.
+            )
+        self._unload_last_good()
+        for version in {*self._store.loaded, *self._serving}:
+            version.local.remove()
+
+    # The pin
 
     def _resume(self) -> None:
-        if (record := self._checkpoint.pins.latest()) is None:
+        if not (pin := self._checkpoint.pins.read()):
             return
-        pin = Pin.from_record(record)
+        if pin["format"] == 1:
+            only = {name: pin[name] for name in VersionCopy._fields}
+            pin = {"serving": [only], "shares": [1.0], "last_good": None, "rolled_back": {}}
+        copies = [VersionCopy(**each) for each in pin["serving"]]
         try:
-            self._shelf.open = list(map(self._shelf.reopen, pin.serving))
-        except Exception as error:
+            self._store.loaded = list(map(self._store.reload, copies))
+        except Exception as error:  # Loading the user's model may raise anything.
             raise ConfigError(
-                f"version {' or '.join(each.entry for each in pin.serving)}, which this checkpoint last served, no "
+                f"version {' or '.join(each.entry for each in copies)}, which this checkpoint last served, no "
                 f"longer loads: {describe(error)}. To go on without it, delete {self._checkpoint.versions}"
             ) from error
-        self._serving = Lineup(tuple(self._shelf.open), tuple(pin.shares))
-        self._last_good, self._rolled_back = pin.last_good, pin.rolled_back
+        self._serving = dict(zip(self._store.loaded, pin["shares"], strict=True))
+        self._last_good = pin["last_good"] and VersionCopy(**pin["last_good"])
+        self._rolled_back = pin["rolled_back"]
 
-    def _hand_over(self, lineup: Lineup, last_good: VersionCopy | None, batch_id: int) -> None:
-        serving = [version.stored for version in lineup.versions]
-        self._checkpoint.pins.save(
-            Pin(batch_id, serving, list(lineup.shares), last_good, self._rolled_back).to_record()
-        )
-        if last_good != self._last_good:
-            self._drop_standby()
-        self._serving, self._next, self._last_good, self._is_tidy = lineup, None, last_good, False
-
-    def _last_good_beside(self, new: Lineup) -> VersionCopy | None:
-        """None when the user goes back to it, since what they leave is then no place to roll back to."""
-        old, good = self._serving.versions if self._serving else (), self._last_good
-        if good and all(good.is_of(each.stored.entry, each.stored.fingerprint) for each in new.versions):
-            return None
-        if not old or set(new.versions) <= set(old):
-            return good
-        incumbent = max(old, key=lambda version: version.answered)
-        return incumbent.stored if incumbent.answered or incumbent.is_resumed or not good else good
-
-    def _drop_standby(self) -> None:
-        if self._standby:
-            self._standby.staged.remove()
-        self._standby = None
-
-    def _advance(self, settle: bool) -> None:
-        try:
-            wanted = wanted_in(self._folder)
-        except ConfigError as error:
-            return self._complain(str(error))
-        self._complain(None)
-        self._shelf.refused = {
-            n: why for n, why in self._shelf.refused.items() if any(n in each for each in wanted)
+    def _switch(self, shares: Shares, last_good: VersionCopy | None, batch_id: int) -> None:
+        """Spark replays only the latest batch, so the new pin can replace the old one."""
+        pin = {
+            "first_batch": batch_id,
+            "serving": [version.stored._asdict() for version in shares],
+            "shares": list(shares.values()),
+            "last_good": last_good and last_good._asdict(),
+            "rolled_back": self._rolled_back,
         }
-        before, self._seen = self._seen if settle else None, {}
-        with contextlib.suppress(StillChangingError):
-            if lineup := next(filter(None, (self._lineup(shares, before) for shares in wanted)), None):
-                self._offer(lineup)
+        self._checkpoint.pins.save(pin)
+        if last_good != self._last_good:
+            self._unload_last_good()
+        self._serving, self._next, self._last_good = shares, {}, last_good
 
-    def _lineup(self, shares: Shares, seen_before: dict[str, str] | None) -> Lineup | None:
-        """None if one of them is refused."""
-        self._seen |= {entry: fingerprint_of(self._folder / entry) for entry in shares}
-        versions = {}
-        for entry in shares:
-            if (version := self._version(entry, self._seen[entry], seen_before)) is None:
-                return None
-            versions[entry] = version
-        entries = sorted(shares, key=natural_order)
-        return Lineup(tuple(map(versions.__getitem__, entries)), tuple(map(shares.__getitem__, entries)))
+    def _last_good_for(self, new: Shares) -> VersionCopy | None:
+        """Chooses the version to roll back to if the ``new`` ones fail."""
+        good = self._last_good
+        if good and all(good.is_of(each.stored.entry, each.stored.fingerprint) for each in new):
+            return None  # The user is going back to it, so the version that they leave is no fallback.
+        if not self._serving or new.keys() <= self._serving.keys():
+            return good
+        best = max(self._serving, key=lambda version: version.answered)
+        return best.stored if best.answered or best.is_resumed or not good else good
 
-    def _version(self, entry: str, fingerprint: str, seen_before: dict[str, str] | None) -> Version | None:
-        newest, refusal = self._next or self._serving, self._shelf.refused.get(entry)
-        in_use = newest.versions if newest else ()
-        if self._rolled_back.get(entry) != fingerprint and not (
-            refusal and refusal.fingerprint == fingerprint
-        ):
-            for version in (*in_use, *self._shelf.open):
+    def _unload_last_good(self) -> None:
+        if self._loaded_last_good:
+            self._loaded_last_good.local.remove()
+        self._loaded_last_good = None
+
+    # Choosing the next versions
+
+    def _choose_next(self, seen_before: dict[str, str] | None) -> None:
+        """Sets ``_next`` to the folder's best usable choice, and drops the versions that are no longer needed."""
+        try:
+            choices = wanted_in(self._folder)
+        except ConfigError as error:
+            self._note_problem(str(error))
+        else:
+            self._note_problem(None)
+            entries, self._seen = set().union(*choices), {}
+            self._store.refused = {
+                entry: why for entry, why in self._store.refused.items() if entry in entries
+            }
+            with contextlib.suppress(StillChangingError):
+                self._offer(next(filter(None, (self._load(each, seen_before) for each in choices)), {}))
+        with self._lock:
+            if not self._is_closed:
+                self._store.keep_only(self._serving | self._next, self._last_good)
+
+    def _offer(self, shares: Shares) -> None:
+        with self._lock:  # A batch may have rolled one of them back during the check.
+            if shares and not any(
+                self._is_rolled_back(each.stored.entry, each.stored.fingerprint) for each in shares
+            ):
+                self._next = {} if shares == self._serving else shares
+
+    def _load(self, choice: dict[str, float], seen_before: dict[str, str] | None) -> Shares:
+        """Gives nothing if one of the entries is refused."""
+        self._seen |= {entry: fingerprint_of(self._folder / entry) for entry in choice}
+        shares = {}
+        for entry, share in choice.items():
+            if (version := self._usable(entry, self._seen[entry], seen_before)) is None:
+                return {}
+            shares[version] = share
+        return dict(sorted(shares.items(), key=lambda pair: natural_order(pair[0].stored.entry)))
+
+    def _usable(
+        self, entry: str, fingerprint: str, seen_before: dict[str, str] | None
+    ) -> StoredVersion | None:
+        """New files are checked only once two polls have seen the same fingerprint. At the start there is no wait."""
+        in_use = list(self.latest)
+        if not (self._is_rolled_back(entry, fingerprint) or self._store.has_refused(entry, fingerprint)):
+            for version in (*in_use, *self._store.loaded):
                 if version.stored.is_of(entry, fingerprint):
                     return version
             if seen_before is not None and seen_before.get(entry) != fingerprint:
                 raise StillChangingError
-            self._is_tidy = False
-            if checked := self._shelf.check_in(entry, fingerprint, in_use[0].model if in_use else None):
-                return checked
-        # Damage to the files of a serving version is no reason to go back to an older one.
+            if added := self._store.add(entry, fingerprint, in_use[0].model if in_use else None):
+                return added
+        # If a serving version's files are damaged, its copy serves on. That is better than an older version.
         return next((version for version in in_use if version.stored.entry == entry), None)
 
-    def _offer(self, lineup: Lineup) -> None:
-        with self._lock:
-            is_condemned = any(
-                self._rolled_back.get(v.stored.entry) == v.stored.fingerprint for v in lineup.versions
-            )
-            if not is_condemned and lineup != (self._next or self._serving):
-                self._next, self._is_tidy = None if lineup == self._serving else lineup, False
+    def _is_rolled_back(self, entry: str, fingerprint: str) -> bool:
+        return self._rolled_back.get(entry) == fingerprint
 
-    def _tidy(self) -> None:
-        with self._lock:
-            if not (self._is_tidy or self._is_closed):
-                in_use = [
-                    version for each in (self._serving, self._next) if each for version in each.versions
-                ]
-                self._shelf.keep_only(in_use, [self._last_good] if self._last_good else [])
-                self._is_tidy = True
+    def _note_problem(self, problem: str | None) -> None:
+        """Logs each problem with the folder once. At the start, ``no_usable_version`` reports it instead."""
+        if problem and problem != self._folder_problem and self.latest:
+            log.warning("no new model version can come from %s: %s", self._folder, problem)
+        self._folder_problem = problem
 
-    def _complain(self, complaint: str | None) -> None:
-        if complaint and complaint != self._complaint and (self._next or self._serving):
-            log.warning("no new model version can come from %s: %s", self._folder, complaint)
-        self._complaint = complaint
+
+def shown(shares: Shares) -> str:
+    """For example ``v9``, or ``v9 (90%) and v10 (10%)``."""
+    names = (
+        each.model.name + (f" ({100 * share:.4g}%)" if len(shares) > 1 else "")
+        for each, share in shares.items()
+    )
+    return " and ".join(names)

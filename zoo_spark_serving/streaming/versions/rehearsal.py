@@ -18,7 +18,7 @@ from ...sandbox.stopwatch import TimeLimit
 from ...scoring.settings import Settings
 from ...scoring.shipped import libraries_in_use
 from ...spark.surroundings import surroundings
-from .vetting import Vetted, outputs_for, vet
+from .validation import ValidatedModel, outputs_for, validate
 
 CALL_SECONDS = 120
 """In a job without a ``timeout``, a version is refused if one call of its model takes longer than this."""
@@ -26,7 +26,9 @@ TOTAL_SECONDS = 600
 """A version is refused if its whole check takes longer than this, with loading and an engine's conversion."""
 
 
-def check_in_sandbox(path: Path, model: Model, options: Mapping[str, Any], before: Vetted | None) -> None:
+def check_in_sandbox(
+    path: Path, model: Model, options: Mapping[str, Any], before: ValidatedModel | None
+) -> None:
     """Raises if the driver's own check of the version would crash or hang."""
     settings = Settings(timeout=options.get("timeout"), isolate=options.get("isolate", "auto"))
     if not settings.may_isolate:
@@ -49,6 +51,6 @@ def _check(arguments: bytes) -> None:
     # The driver's own check will meet any exception again, and report it.
     with contextlib.suppress(Exception), without_waiting():
         path, model, options, sample = unpickle(arguments)
-        job = vet(path, model, options, None).job
+        job = validate(path, model, options, None).job
         if sample is not None:
             outputs_for(job, *sample)

@@ -1,4 +1,4 @@
-"""``prepare``: the user's own DataFrame steps, between the source and the model."""
+"""Runs ``prepare``, the user's own filters and joins, between the source and the model."""
 
 from __future__ import annotations
 
@@ -11,23 +11,24 @@ from pyspark.errors import AnalysisException
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
-from ...core.errors import ConfigError
-from ...core.tensors import Limits
-from ...reading.events.fields import texts_of
-from ...reading.events.reader import DocumentReader
-from ...reading.events.registry import Registry
-from ...spark.schema import column_named
-from ..base import Messages
+from ..core.errors import ConfigError
+from ..core.tensors import Limits
+from ..reading.events.fields import texts_of
+from ..reading.events.reader import DocumentReader
+from ..reading.events.registry import Registry
+from ..spark.schema import column_named
+from .base import Messages
 
 Prepare = Callable[[DataFrame], DataFrame]
 
 EVENT = "event"
 _ORIGINAL = "_original"
 _UP_TO_A_BARE_WORD = r'\G((?:[^"NI-]++|-(?!I)|"(?:[^"\\]++|\\.)*+")*+)(NaN|-?Infinity)'
+"""This Java pattern matches JSON up to the next NaN or infinity that is not inside a string."""
 
 
 def prepared(messages: Messages, prepare: Prepare) -> Messages:
-    """``prepare`` also sees the column ``event``, the message as JSON text, which costs nothing unless it is used."""
+    """``prepare`` also sees the column ``event``: the message as JSON text. Spark computes it only if it is used."""
     frame, helpers = messages.frame, {}
     if messages.input and messages.holds_requests:
         helpers[_ORIGINAL] = value = column_named(messages.input)
@@ -36,9 +37,8 @@ def prepared(messages: Messages, prepare: Prepare) -> Messages:
     result = _checked(prepare, frame.withColumns(helpers) if helpers else frame, frame.columns)
     added = [name for name in result.columns if name not in (*frame.columns, *helpers)]
     envelope = messages.envelope
-    if (
-        _ORIGINAL in result.columns
-    ):  # A dead letter holds the message as it came, whatever prepare made of it.
+    # A dead letter holds the message as it came, even if prepare has changed it.
+    if _ORIGINAL in result.columns:
         envelope = F.when(~value.eqNullSafe(F.col(_ORIGINAL)), F.col(_ORIGINAL).cast("binary"))
     result = result.drop(EVENT) if EVENT in helpers else result
     return dataclasses.replace(messages, frame=result, envelope=envelope, named=(*messages.named, *added))
@@ -72,7 +72,7 @@ def _checked(prepare: Prepare, frame: DataFrame, needed: list[str]) -> DataFrame
 
 
 def _as_spark_reads_it(text: Column) -> Column:
-    """``get_json_object`` finds no field at all in JSON that has a bare NaN or a byte order mark."""
+    """Quotes NaN and the infinities, and drops a byte order mark. With those, ``get_json_object`` finds no field."""
     quoted = F.regexp_replace(F.regexp_replace(text, "^\ufeff", ""), _UP_TO_A_BARE_WORD, '$1"$2"')
     return F.when(
         text.contains("NaN") | text.contains("Infinity") | text.startswith("\ufeff"), quoted
@@ -92,5 +92,5 @@ def _as_json(value: Column, registry: Registry | None) -> Column:
 
 @functools.lru_cache(8)
 def _reader_of(registry: Registry) -> DocumentReader:
-    """A worker keeps its schemas from one task to the next."""
+    """The reader is cached so that a worker keeps its schemas from one task to the next."""
     return DocumentReader(Limits(), registry)

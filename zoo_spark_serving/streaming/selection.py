@@ -1,4 +1,8 @@
-"""``fields`` and ``keep``: which names are columns, and which are looked for in each event."""
+"""Turns ``fields``, ``keep`` and ``optional`` into a plan for scoring the messages.
+
+Each name in them is either a column of the stream, which Spark passes on, or a field that the worker looks up in
+each event. A job that names no field of an event is planned like any DataFrame.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ import contextlib
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,23 +18,27 @@ import pyarrow as pa
 from pyspark.sql import Column, SparkSession
 from pyspark.sql import functions as F
 
-from ...core.columns.table import table_in
-from ...core.errors import ConfigError, concerning, did_you_mean
-from ...core.tensors import BYTES, STRING, Specs, show_specs
-from ...planning.job import Job
-from ...planning.planner import Planner
-from ...reading.base import InputColumns
-from ...reading.events.fields import Events, parts_of
-from ...reading.tables import named_columns
-from ...spark.schema import column_named, find_column, input_column
-from ...spark.transform import plan_for, source_in
-from ..base import Messages
+from ..core.columns.table import table_in
+from ..core.errors import ConfigError, concerning, did_you_mean
+from ..core.tensors import BYTES, STRING, Specs, show_specs
+from ..planning.job import Job
+from ..planning.planner import Planner
+from ..reading.base import InputColumns
+from ..reading.events.fields import Events, parts_of
+from ..reading.tables import named_columns
+from ..scoring.plan import Plan
+from ..spark.schema import column_named, find_column, input_column
+from ..spark.transform import plan_for, source_in
+from .base import Messages
+from .task import KEPT
 
 Fields = str | Sequence[str] | Mapping[str, str]
 
-KEPT = "_kept"
-"""The result column that holds the fields kept from an event."""
-_IN_AN_ANSWER = ("predictions", "model_version", "error", "shadow")
+_IN_AN_ANSWER = ("predictions", "model_version", "error")
+"""The keys of a default answer, which a kept field may not have as its name."""
+_IN_A_RECORD = ("predictions", "value", "keep")
+"""The names that Kafka's and Redis's records use for themselves, which a model's extra column may not have."""
+_TIMESTAMPS = "yyyy-MM-dd'T'HH:mm:ss.SSSSSSXXX"
 
 
 @dataclass(frozen=True)
@@ -38,35 +46,41 @@ class Selection:
     messages: Messages
     fields: Fields | None
     keep: dict[str, str]
-    """The field or column to copy under each name."""
+    """Maps each name in the answer to the field or column that is copied there."""
     optional: tuple[str, ...] = ()
 
     @classmethod
     def of(
         cls, messages: Messages, fields: Fields | None, keep: Fields | None, optional: Fields | None = None
     ) -> Selection:
-        if fields is not None:
-            _names_in(fields, "fields")
-        return cls(
-            messages,
-            fields,
-            {} if keep is None else _by_output_name(keep),
-            tuple(_names_in(optional or [], "optional")),
-        )
+        if fields is not None and not _names_in(fields, "fields"):
+            raise ConfigError("fields is empty; name those that the model takes, or leave it out")
+        kept = {} if keep is None else _by_output_name(keep)
+        return cls(messages, fields, kept, tuple(_names_in(optional or [], "optional")))
 
     def kept(self) -> dict[str, Column]:
-        """As a table has them."""
-        columns = self.kept_columns()
-        return {name: columns[name] if name in columns else F.col(KEPT)[name] for name in self.keep}
+        """An expression over the results for each name in ``keep``."""
+        return {name: F.col(KEPT)[name] for name in self.keep} | self._kept_columns()
 
-    def kept_columns(self) -> dict[str, Column]:
-        frame = self.messages.frame
-        return {
-            n: find_column(frame, path, "keep")[0] for n, path in self.keep.items() if self._is_column(path)
-        }
+    def columns_for_records(self, plan: Plan) -> dict[str, Column]:
+        """What a worker needs besides the model's inputs to make any sink's records."""
+        needed, messages = {}, self.messages
+        if not (messages.holds_requests and plan.source.columns[0] == messages.input):
+            needed["request"] = messages.request()
+        if kept := [column.alias(name) for name, column in self._kept_columns().items()]:
+            needed[KEPT] = F.to_json(
+                F.struct(*kept), {"ignoreNullFields": "false", "timestampFormat": _TIMESTAMPS}
+            )
+        return needed
+
+    def check_extras(self, plan: Plan) -> None:
+        """A model's extra columns go into each answer, so their names must still be free there."""
+        _check_distinct(self.keep.items(), [extra.name for extra in plan.extras])
+        if plan.replies and (clashes := [each.name for each in plan.extras if each.name in _IN_A_RECORD]):
+            raise ConfigError(f"the model adds a column {clashes[0]!r}, a name that the sink's records need")
 
     def plan(self, planner: Planner, reply: Any) -> tuple[Job, list[Column]]:
-        """The job, and the columns that it reads."""
+        """Gives the job and the columns that it reads. The routing keys are the last of those."""
         messages, setup, frame = self.messages, planner.setup, self.messages.frame
         many = messages.holds_requests and (self.fields is None or reply is not None)
         options = {"many": many, "reply": reply, "timings": True, "is_served": True}
@@ -94,7 +108,7 @@ class Selection:
         self._check_optional(events.input_fields)
         inputs = [input_column(frame, name) for name in columns]
         dataclasses.replace(job.plan.events.source, columns=columns).check_types([type for _, type in inputs])
-        routing = (
+        routing = (  # The worker reads a key that is a field of the event, so Spark sends a null for it.
             F.lit(None) if n in keys else find_column(frame, n, "routing key")[0]
             for n in setup.info.key_columns
         )
@@ -104,6 +118,10 @@ class Selection:
             *(key.cast("string") for key in routing),
         ]
         return job, read
+
+    def _kept_columns(self) -> dict[str, Column]:
+        columns = {name: path for name, path in self.keep.items() if self._is_column(path)}
+        return {name: find_column(self.messages.frame, path, "keep")[0] for name, path in columns.items()}
 
     def _check_optional(self, fields: list[str]) -> None:
         for name in (name for name in self.optional if name not in fields):
@@ -116,6 +134,7 @@ class Selection:
         return not self.messages.holds_requests or name in named or name.partition(".")[0] in named
 
     def _reads_events(self, planner: Planner) -> bool:
+        """Whether any of the model's inputs is a field. Without ``fields``, a table model's own names are fields."""
         if not self.messages.holds_requests:
             return False
         if self.fields is not None:
@@ -124,6 +143,7 @@ class Selection:
         return self.messages.registry is not None or (table is not None and not table.by_position)
 
     def _events_for(self, planner: Planner) -> Events:
+        """A list of one field, which ``--fields a`` gives, means that field itself unless the model takes one value."""
         specs, fields = planner.signature().inputs, self.fields
         if not isinstance(fields, str | Mapping | None) and len(fields) == 1 and not _takes_one_value(specs):
             (fields,) = fields
@@ -131,6 +151,7 @@ class Selection:
         if isinstance(fields, str) and table and len(table.columns) == 1:
             fields = [fields]
         if fields is None or (table and isinstance(fields, str) and not self._is_column(fields)):
+            # The model names its inputs, and ``fields`` can only name the object that holds them.
             names = tuple(table.names if table else specs)
             source = InputColumns("named", names, names, for_table=bool(table))
             return Events(source, within=fields, or_requests=True)
@@ -138,7 +159,7 @@ class Selection:
 
 
 def _zone_of(spark: SparkSession) -> str:
-    """A region or an offset. Java also takes names such as PST and GMT+8."""
+    """The session's time zone as a region or an offset. Java also takes names such as PST, which Python does not."""
     zones = spark._jvm.java.time.ZoneId
     name = zones.of(spark.conf.get("spark.sql.session.timeZone"), zones.SHORT_IDS).normalized().getId()
     return "UTC" if name == "Z" else name
@@ -152,8 +173,6 @@ def _names_in(given: Any, argument: str) -> list[str]:
         raise ConfigError(
             f"{argument} must be a field's name, a list of them, or {{name: field}}, got {given!r}"
         )
-    if argument == "fields" and not names:
-        raise ConfigError("fields is empty; name those that the model takes, or leave it out")
     with concerning(argument):
         return [name for name in names if parts_of(name)]
 
@@ -163,15 +182,21 @@ def _by_output_name(keep: Fields) -> dict[str, str]:
     paths = _names_in(keep, "keep")
     paths = paths if isinstance(keep, Mapping) else list(dict.fromkeys(paths))
     names = list(map(str, keep)) if isinstance(keep, Mapping) else [parts_of(path)[-1] for path in paths]
-    counts = Counter(name.lower() for name in [*names, *_IN_AN_ANSWER])
-    for name, path in reversed(list(zip(names, paths, strict=True))):
+    pairs = list(zip(names, paths, strict=True))
+    _check_distinct(pairs, _IN_AN_ANSWER)
+    return dict(pairs)
+
+
+def _check_distinct(kept: Collection[tuple[str, str]], taken: Sequence[str]) -> None:
+    """``kept`` has the name and the path of each kept field."""
+    counts = Counter(name.lower() for name in [*(name for name, _ in kept), *taken])
+    for name, path in reversed(list(kept)):
         if counts[name.lower()] > 1:
             other = path.replace(".", "_") if "." in path else f"event_{path}"
             raise ConfigError(
                 f"keep: the answer would have two fields called {name!r}; give each its name, as in "
                 f"{{{other!r}: {path!r}}} (--keep {other}={path})"
             )
-    return dict(zip(names, paths, strict=True))
 
 
 def _takes_one_value(specs: Specs) -> bool:
@@ -182,7 +207,7 @@ def _takes_one_value(specs: Specs) -> bool:
 
 
 def _with_own_names(source: InputColumns, specs: Specs) -> InputColumns:
-    """``user.age`` feeds ``age``, unless the model has a ``user.age``."""
+    """The field ``user.age`` feeds the model's input ``age``, unless the model has one called ``user.age``."""
     if source.kind != "features":
         return source
     known = table.names if (table := table_in(specs)) else list(specs)
@@ -192,7 +217,7 @@ def _with_own_names(source: InputColumns, specs: Specs) -> InputColumns:
 
 
 def _check_count(source: InputColumns, specs: Specs) -> None:
-    """A DataFrame's rows would show these faults to the driver. In a stream they would fail every message."""
+    """Refuses fields that do not match the model's inputs. A stream has no first rows that would show this."""
     if table := table_in(specs):
         named_columns(source, table, [pa.null()] * len(source.columns))
     elif source.kind == "features":

@@ -1,4 +1,7 @@
-"""Whether a model version may take over from another."""
+"""Checks that a new model version may take over from the serving one.
+
+``store.py`` calls this on the driver, after ``rehearsal.py`` has run the same checks in a separate process.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,7 @@ from ...scoring.plan import Steps
 
 
 @dataclasses.dataclass(frozen=True)
-class Vetted:
+class ValidatedModel:
     name: str
     scorer: Scorer
     job: Job
@@ -30,17 +33,19 @@ class Vetted:
         return self.job.plan.signature.inputs, self.job.instance
 
 
-def vet(path: Path, model: Model, options: Mapping[str, Any], before: Vetted | None) -> Vetted:
+def validate(
+    path: Path, model: Model, options: Mapping[str, Any], before: ValidatedModel | None
+) -> ValidatedModel:
     """Raises unless the version loads, keeps the signature, and scores the sample that ``before`` did."""
     name = path.name if path.is_dir() else path.stem
     package = dataclasses.replace(
         opener(options.get("trust", False)).open(dataclasses.replace(model, source=path)), version=name
     )
-    # The stream's steps are the same for every version. As the package's own, they leave its name as it is.
+    # The stream's steps go into the package. As arguments of Scorer they would change its model_version.
     steps = {key: options[key] for key in ("format", "preprocess", "postprocess") if key in options}
     scorer = Scorer(with_steps(package, **steps), **{k: v for k, v in options.items() if k not in steps})
-    # An engine's export or a pickle that fails must do so here, and not in the version's first batch.
-    new = Vetted(name, scorer, planner_of(scorer).plan(ONE_COLUMN))
+    # Planning and pickling now makes a failed conversion or pickle show here, and not in the first batch.
+    new = ValidatedModel(name, scorer, planner_of(scorer).plan(ONE_COLUMN))
     new.job.pickled()
     if before is not None:
         _check_signature(new, before)
@@ -49,9 +54,9 @@ def vet(path: Path, model: Model, options: Mapping[str, Any], before: Vetted | N
     return new
 
 
-def _check_signature(new: Vetted, before: Vetted) -> None:
+def _check_signature(new: ValidatedModel, before: ValidatedModel) -> None:
     now, then = new.job.plan.signature, before.job.plan.signature
-    # Requests without names meet the inputs by order, so the order is part of the signature.
+    # A request's unnamed tensors are matched to the inputs by position, so the order matters too.
     if list(now.inputs.items()) != list(then.inputs.items()):
         raise ConfigError(
             f"it takes {show_specs(now.inputs)}, but {before.name} takes {show_specs(then.inputs)}"
@@ -63,9 +68,9 @@ def _check_signature(new: Vetted, before: Vetted) -> None:
         raise ConfigError(f"it routes on the columns {list(keys)}, but {before.name} on {list(earlier_keys)}")
 
 
-def _check_sample(new: Vetted, before: Vetted) -> None:
+def _check_sample(new: ValidatedModel, before: ValidatedModel) -> None:
     (now, raw_now), (then, raw_then) = (outputs_for(version.job, *before.sample) for version in (new, before))
-    # After postprocess, a length may rightly depend on the scores.
+    # Shapes are compared only without postprocess, whose output may rightly have a length that varies.
     if raw_now is now and raw_then is then and _shape(now) != _shape(then):
         raise ConfigError(f"it gives the shape {_shape(now)}, but {before.name} gives {_shape(then)}")
     if _has_nan(raw_now) and not _has_nan(raw_then):
@@ -73,19 +78,16 @@ def _check_sample(new: Vetted, before: Vetted) -> None:
 
 
 def outputs_for(job: Job, specs: Specs, instance: Tensors) -> tuple[Any, Any]:
-    """The prediction, and the model's own output, since a step such as argmax hides NaN."""
+    """Gives the prediction, and also the output before ``postprocess``, since a step such as argmax hides NaN."""
     run = job.dry_run
     arguments = specs, instance, job.plan.signature.min_batch
     prediction = run.score(*arguments)[0].as_py()
     if run.steps.postprocess is None:
         return prediction, prediction
+    without_postprocess = dataclasses.replace(run, steps=Steps(run.steps.preprocess), output_type=None)
     try:
-        return prediction, [
-            dataclasses.replace(run, steps=Steps(run.steps.preprocess), output_type=None)
-            .score(*arguments)[0]
-            .as_py()
-        ]
-    except Exception:  # Some outputs fit no column until postprocess has had them.
+        return prediction, [without_postprocess.score(*arguments)[0].as_py()]
+    except Exception:  # The user's model may give something that fits no column until postprocess has run.
         return prediction, [prediction]
 
 

@@ -12,10 +12,9 @@ import zoo_spark_serving as zs
 from tests.streaming.harness import drop_lines, serve_what_waits
 from zoo_spark_serving.core.errors import BadRowsError, ModelError
 from zoo_spark_serving.core.tally import Tally
-from zoo_spark_serving.streaming import FileSource, ParquetSink
-from zoo_spark_serving.streaming.scoring.breaker import Breaker
-from zoo_spark_serving.streaming.scoring.tally import _is_not_finite
-from zoo_spark_serving.streaming.watching import health
+from zoo_spark_serving.streaming import FileSource, ParquetSink, monitoring
+from zoo_spark_serving.streaming.error_limits import ErrorLimits
+from zoo_spark_serving.streaming.task import _is_not_finite
 
 
 def batch(good=0, junk=0, failing=0):
@@ -24,10 +23,10 @@ def batch(good=0, junk=0, failing=0):
 
 def judged(batches, limit=None):
     """How many batches pass."""
-    breaker = Breaker()
+    limits = ErrorLimits()
     for count, tally in enumerate(batches):
         try:
-            breaker.judge([("v1", tally)], limit)
+            limits.judge([("v1", tally)], limit)
         except (BadRowsError, ModelError) as error:
             return count, type(error)
     return len(batches), None
@@ -96,8 +95,8 @@ def test_health_through_a_jobs_life(monkeypatch):
         return job.state, job.page(asks_readiness=False)[0], job.page(asks_readiness=True)[0]
 
     now = [1.0]
-    monkeypatch.setattr(health.time, "monotonic", lambda: now[0])
-    job = health.Health(None, interval=30)
+    monkeypatch.setattr(monitoring.time, "monotonic", lambda: now[0])
+    job = monitoring.Health(None, interval=30)
     assert after(999) == ("starting", True, False)
     job.query_started()
     assert after(9999) == ("idle", True, True)
@@ -106,7 +105,7 @@ def test_health_through_a_jobs_life(monkeypatch):
     assert after(20) == ("stalled", False, False)
     job.batch_finished(160, lag=0)
     assert after(700, is_in_a_batch=True) == ("working", True, True)
-    job.trouble = "no broker"
+    job.outage = "no broker"
     assert after(700, is_in_a_batch=True) == ("waiting", True, False)
     job.query_ended()
     assert after(999) == ("restarting", True, False)

@@ -1,1 +1,0 @@
-"""A running stream as its operator sees it: the log, metrics and health."""
