@@ -105,9 +105,8 @@ class FileSource(Source):
         reader = spark.readStream.options(**options)
         if self.kind == "parquet":
             return self._parquet_rows(spark, reader, folder)
-        reader = reader.options(
-            **WITHOUT_CHECKSUMS
-        )  # Such files often have a time, with colons, in their names.
+        # Such files often have a time in their names, and Hadoop's checksums cannot take the colons.
+        reader = reader.options(**WITHOUT_CHECKSUMS)
         if self.kind == "whole":
             frame = reader.format("binaryFile").schema(_BINARY_FILE_SCHEMA).load(path)
             frame = frame.selectExpr("content AS value", "path AS file")

@@ -69,7 +69,7 @@ class Flow:
         self.counted_fields = self._scorer_for(versions.newest()).counted_fields
 
     def writer(self) -> DataStreamWriter:
-        """Plans the whole stream, so that a fault in the set-up is raised here and not in the first batch."""
+        """Chooses between the shortcut and ``foreachBatch``. A fault in the set-up is raised here, before any batch."""
         messages, scorer = self._selection.messages.frame, self._scorer_for(self.versions.newest())
         scored = scorer.score(messages, judges_itself=True)
         self._output.check(scored.drop(TALLY))
@@ -202,22 +202,17 @@ class MessageScorer:
     def __init__(self, scorer: Scorer, selection: Selection, output: Output, slot: str | None) -> None:
         planner, frame = planner_of(scorer), selection.messages.frame
         job, self._inputs = selection.plan(planner, output.reply)
-        selection.check_extras(plan := job.plan)
-        self.version, self.max_error_rate, self.slot = (
-            plan.version,
-            planner.setup.settings.max_error_rate,
-            slot,
-        )
+        plan = job.plan
+        self.version, self.slot = plan.version, slot
+        self.max_error_rate = planner.setup.settings.max_error_rate
         self.counted_fields: list[str] = plan.events.counted if plan.events else []
-        if output.records:
-            passed = selection.columns_for_records(plan) | output.records.columns
+        if records := output.records:
+            passed = selection.columns_for_records(plan) | records.columns
             columns = enumerate([*self._inputs, *passed.values()])
             self._inputs = [column.alias(f"c{position}") for position, column in columns]
-            step = RecordStep(
-                output.records.make, list(passed), plan.extras, output.reply is Reply.PREDICTIONS
-            )
-            results = output.records.schema
-        else:
+            step = RecordStep(records.make, list(passed), plan.extras, output.reply is Reply.PREDICTIONS)
+            results = records.schema
+        else:  # The timings and the absences reach the driver in the tally, so they are no columns.
             step, fields = None, (field for field in plan.schema if field.name not in ("timings", "absent"))
             results = pa.schema(field.with_name(KEPT) if field.name == "kept" else field for field in fields)
             result_names("prediction", results.names, frame.columns)  # This refuses names that clash.

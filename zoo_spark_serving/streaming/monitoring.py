@@ -191,9 +191,8 @@ class _Endpoint:
         states = metric(gauge, "state", "1 for the state that the job is in", "state")
         for state in _STATES:
             states.labels(state).set_function(lambda state=state: health.state == state)
-        self._count(
-            Tally()
-        )  # An alert on a rate misses a series' first increase unless the series starts at 0.
+        # An alert on a rate misses a series' first increase unless the series starts at 0.
+        self._count(Tally())
         self._server = _http_server(address, client.MetricsHandler.factory(registry), health)
         threading.Thread(target=self._server.serve_forever, daemon=True).start()
 

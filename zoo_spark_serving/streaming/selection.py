@@ -38,7 +38,7 @@ _IN_AN_ANSWER = ("predictions", "model_version", "error")
 """The keys of a default answer, which a kept field may not have as its name."""
 _IN_A_RECORD = ("predictions", "value", "keep")
 """The names that Kafka's and Redis's records use for themselves, which a model's extra column may not have."""
-_TIMESTAMPS = "yyyy-MM-dd'T'HH:mm:ss.SSSSSSXXX"
+_JSON_OPTIONS = {"ignoreNullFields": "false", "timestampFormat": "yyyy-MM-dd'T'HH:mm:ss.SSSSSSXXX"}
 
 
 @dataclass(frozen=True)
@@ -68,38 +68,44 @@ class Selection:
         if not (messages.holds_requests and plan.source.columns[0] == messages.input):
             needed["request"] = messages.request()
         if kept := [column.alias(name) for name, column in self._kept_columns().items()]:
-            needed[KEPT] = F.to_json(
-                F.struct(*kept), {"ignoreNullFields": "false", "timestampFormat": _TIMESTAMPS}
-            )
+            needed[KEPT] = F.to_json(F.struct(*kept), _JSON_OPTIONS)
         return needed
-
-    def check_extras(self, plan: Plan) -> None:
-        """A model's extra columns go into each answer, so their names must still be free there."""
-        _check_distinct(self.keep.items(), [extra.name for extra in plan.extras])
-        if plan.replies and (clashes := [each.name for each in plan.extras if each.name in _IN_A_RECORD]):
-            raise ConfigError(f"the model adds a column {clashes[0]!r}, a name that the sink's records need")
 
     def plan(self, planner: Planner, reply: Any) -> tuple[Job, list[Column]]:
         """Gives the job and the columns that it reads. The routing keys are the last of those."""
-        messages, setup, frame = self.messages, planner.setup, self.messages.frame
+        messages, frame = self.messages, self.messages.frame
         many = messages.holds_requests and (self.fields is None or reply is not None)
         options = {"many": many, "reply": reply, "timings": True, "is_served": True}
+        # These are the routing keys and the kept names that are fields of the event.
         keys = [
-            name for name in setup.info.key_columns if messages.holds_requests and name not in frame.columns
+            n for n in planner.setup.info.key_columns if messages.holds_requests and n not in frame.columns
         ]
         keep = {name: path for name, path in self.keep.items() if not self._is_column(path)}
-        if not (keys or keep or self._reads_events(planner)):
+        if keys or keep or self._reads_events(planner):
+            job, columns = self._plan_for_events(planner, keys, keep, options)
+        else:
             self._check_optional([])
-            source = source_in(frame, self.fields or messages.input, setup)
+            source = source_in(frame, self.fields or messages.input, planner.setup)
             source = dataclasses.replace(source, text_is_literal=self.fields is not None)
-            return plan_for(planner, frame, source, **options)[:2]
+            job, columns, _ = plan_for(planner, frame, source, **options)
+        extras = [extra.name for extra in job.plan.extras]
+        _check_distinct(self.keep.items(), extras)
+        if reply is not None and (clashes := [name for name in extras if name in _IN_A_RECORD]):
+            raise ConfigError(f"the model adds a column {clashes[0]!r}, a name that the sink's records need")
+        return job, columns
+
+    def _plan_for_events(
+        self, planner: Planner, keys: list[str], keep: dict[str, str], options: dict[str, Any]
+    ) -> tuple[Job, list[Column]]:
+        """The worker gets the message, then the inputs that are columns, and then the routing keys."""
+        messages, frame = self.messages, self.messages.frame
         assert messages.input is not None
         with concerning("fields") if self.fields else contextlib.nullcontext():
             events = self._events_for(planner)
             columns = tuple(dict.fromkeys(name for name in events.source.columns if self._is_column(name)))
             events = dataclasses.replace(
                 events, message=messages.input, columns=columns, optional=self.optional, keys=tuple(keys), keep=keep,
-                keeps_json=reply is not None, registry=messages.registry, zone=_zone_of(frame.sparkSession),
+                keeps_json=options["reply"] is not None, registry=messages.registry, zone=_zone_of(frame.sparkSession),
             )  # fmt: skip
             job = planner.plan(events.source, events=events, **options)
             assert job.plan.events is not None
@@ -108,26 +114,20 @@ class Selection:
         self._check_optional(events.input_fields)
         inputs = [input_column(frame, name) for name in columns]
         dataclasses.replace(job.plan.events.source, columns=columns).check_types([type for _, type in inputs])
-        routing = (  # The worker reads a key that is a field of the event, so Spark sends a null for it.
-            F.lit(None) if n in keys else find_column(frame, n, "routing key")[0]
-            for n in setup.info.key_columns
-        )
-        read = [
-            column_named(messages.input),
-            *(column for column, _ in inputs),
-            *(key.cast("string") for key in routing),
+        routing = [  # The worker reads a key that is a field of the event, so Spark sends a null for it.
+            (F.lit(None) if name in keys else find_column(frame, name, "routing key")[0]).cast("string")
+            for name in planner.setup.info.key_columns
         ]
-        return job, read
+        return job, [column_named(messages.input), *(column for column, _ in inputs), *routing]
 
     def _kept_columns(self) -> dict[str, Column]:
         columns = {name: path for name, path in self.keep.items() if self._is_column(path)}
         return {name: find_column(self.messages.frame, path, "keep")[0] for name, path in columns.items()}
 
     def _check_optional(self, fields: list[str]) -> None:
-        for name in (name for name in self.optional if name not in fields):
-            raise ConfigError(
-                f"optional: {name!r} is no field that the model takes; {did_you_mean(name, fields)}"
-            )
+        if unknown := [name for name in self.optional if name not in fields]:
+            advice = did_you_mean(unknown[0], fields)
+            raise ConfigError(f"optional: {unknown[0]!r} is no field that the model takes; {advice}")
 
     def _is_column(self, name: str) -> bool:
         named = self.messages.named
@@ -166,9 +166,8 @@ def _zone_of(spark: SparkSession) -> str:
 
 
 def _names_in(given: Any, argument: str) -> list[str]:
-    names = (
-        [given] if isinstance(given, str) else list(given.values()) if isinstance(given, Mapping) else given
-    )
+    names = list(given.values()) if isinstance(given, Mapping) else given
+    names = [names] if isinstance(names, str) else names
     if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
         raise ConfigError(
             f"{argument} must be a field's name, a list of them, or {{name: field}}, got {given!r}"
@@ -211,9 +210,8 @@ def _with_own_names(source: InputColumns, specs: Specs) -> InputColumns:
     if source.kind != "features":
         return source
     known = table.names if (table := table_in(specs)) else list(specs)
-    return dataclasses.replace(
-        source, inputs=tuple(n if n in known else parts_of(n)[-1] for n in source.columns)
-    )
+    inputs = tuple(name if name in known else parts_of(name)[-1] for name in source.columns)
+    return dataclasses.replace(source, inputs=inputs)
 
 
 def _check_count(source: InputColumns, specs: Specs) -> None:

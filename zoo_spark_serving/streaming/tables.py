@@ -34,9 +34,8 @@ class _RowOutput(Output):
     def __init__(self, setup: SinkSetup) -> None:
         messages, self._checkpoint = setup.messages, setup.checkpoint
         self._origin = {f"source_{name}": value for name, value in messages.origin.items()}
-        ours = (
-            {"key": messages.key} if "file" not in messages.origin else {}
-        )  # A file's key is its source_file.
+        # A file's key would only repeat its source_file.
+        ours = {} if "file" in messages.origin else {"key": messages.key}
         ours |= self._origin | {name: F.col(name) for name in ("prediction", "error", "model_version")}
         original = (each for each in (messages.envelope, messages.request()) if each is not None)
         ours["original"] = F.when(F.col("error").isNotNull(), F.coalesce(*original))

@@ -136,7 +136,7 @@ class RecordStep:
 
     def _records(self, scored: ScoredSlice) -> dict[str, pa.Array]:
         columns = {"request": scored.inputs[0]}  # If the message is not the first input, ``passed`` has it.
-        columns.update(zip(reversed(self.passed), reversed(scored.inputs), strict=False))
+        columns.update(zip(self.passed, scored.inputs[len(scored.inputs) - len(self.passed) :], strict=True))
         columns |= {name: scored.results[name] for name in ("reply", "error", "model_version")}
         kept = kept_as_json(scored.results.get("kept"), columns.pop(KEPT, None))
         extras = {extra.name: extra_as_json(extra, scored.results[extra.name]) for extra in self.extras}

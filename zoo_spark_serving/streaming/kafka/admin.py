@@ -39,9 +39,7 @@ class KafkaAdmin(contextlib.AbstractContextManager):
     def __init__(self, spark: SparkSession, servers: str, options: Mapping[str, Any]) -> None:
         self._servers, self._options, self._java = servers, options, spark._jvm.java
         self._kafka = functools.reduce(getattr, require_connector(spark).split("."), spark._jvm)
-        self._partition = (
-            self._kafka.common.TopicPartition
-        )  # Each such lookup takes several calls to the JVM.
+        self._partition = self._kafka.common.TopicPartition  # Each such lookup is several calls to the JVM.
         given = for_spark(options, servers).items()
         self._properties = {
             name.removeprefix("kafka."): text for name, text in given if name.startswith("kafka.")
@@ -158,9 +156,7 @@ class KafkaAdmin(contextlib.AbstractContextManager):
         try:
             yield
         except (Py4JJavaError, PySparkException) as error:
-            thrown = (
-                error.java_exception if isinstance(error, Py4JJavaError) else getattr(error, "_origin", None)
-            )
+            thrown = getattr(error, "java_exception" if isinstance(error, Py4JJavaError) else "_origin", None)
             if thrown is None:
                 raise
             kind, message = _root_cause(thrown)

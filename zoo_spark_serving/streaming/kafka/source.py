@@ -175,15 +175,13 @@ class _KafkaTracker(Tracker):
         """Raises unless the job can go on from its checkpoint."""
         super().__init__()
         self._source, self._admin, self._checkpoint, self._group = source, admin, checkpoint, source.group_id
-        self._accepts_loss = (
-            for_spark(source.options, source.servers).get("failOnDataLoss", "").lower() == "false"
-        )
-        self._saved_ids: dict[str, str] = (
-            {} if checkpoint.is_new() else checkpoint.topics.read().get("ids", {})
-        )
+        options, record = for_spark(source.options, source.servers), checkpoint.topics.read()
+        self._accepts_loss = options.get("failOnDataLoss", "").lower() == "false"
+        self._saved_ids: dict[str, str] = {} if checkpoint.is_new() else record.get("ids", {})
         self._ids = self._saved_ids
         self._done = _parsed(checkpoint.committed_offsets())
         self._committed: Offsets = {}
+        """What the consumer group was last told. ``_done`` is where the last finished batch ends."""
         self._commit_failed = False
         topics = admin.describe(source.names, source.pattern)
         self._check_ids(topics)
@@ -202,9 +200,8 @@ class _KafkaTracker(Tracker):
             self._count_losses(start, end, progress["numInputRows"])
         self._done = end
         self._save_ids()
-        if (
-            not self._commit_failed
-        ):  # Only lag() tries again, so that reports do not wait for an absent broker.
+        # After a failure only lag() tries again, so that the reports do not wait for an absent broker.
+        if not self._commit_failed:
             self._commit()
         return _distance(end, latest) if latest else None
 

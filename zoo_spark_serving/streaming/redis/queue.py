@@ -133,8 +133,7 @@ def _hashes(
     rows = zip(*(values.cast(pa.binary()).to_pylist() for values in fields.values()), strict=True)
     hashes = [[pair for pair in zip(fields, row, strict=True) if pair[1] is not None] for row in rows]
     keys = columns["key"].cast(pa.binary())
-    if (
-        escapes_keys
-    ):  # Zoo's client decodes the name of every result as UTF-8, and other bytes would crash it.
+    # Zoo's client decodes the name of every result as UTF-8, and other bytes would crash it.
+    if escapes_keys:
         keys = pa.array([key.decode(errors="backslashreplace") for key in keys.to_pylist()], pa.binary())
     return {"key": keys, "fields": pa.array(hashes, _RESULT_SCHEMA.field("fields").type)}
