@@ -163,7 +163,10 @@ def _stream_demo(verbose: bool) -> None:
         _say(f"Sending events such as {_event(0, digits.images[0][:3]).replace(']', ', ...]')}")
         _send_all_digits(client, digits)
 
-        (letter,) = client.ask(['{"scan_id": "scan-500", "image": {"width": 8}}'])
+        # A good event goes with the bad one, or the job would warn that most events lack the field.
+        letter, _ = client.ask(
+            ['{"scan_id": "scan-500", "image": {"width": 8}}', _event(0, digits.images[0])]
+        )
         reason = dict(letter.headers())["zs.error.message"].decode()
         _say(f"An event without pixels went to the topic {letter.topic()!r}: {reason}")
 
