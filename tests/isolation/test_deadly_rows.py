@@ -16,7 +16,7 @@ from tests.isolation import deadly
 from tests.isolation.deadly import EXIT, INPUTS, RAISE, SEGFAULT, SLEEP, double, expected, outcomes, rows
 from tests.nets import Recommender, messages, mlp, zoo_json
 from zoo_spark_serving.codecs.base import Layout, Request
-from zoo_spark_serving.planning.dry_run import supervised
+from zoo_spark_serving.planning import supervised
 from zoo_spark_serving.reading.base import ONE_COLUMN
 from zoo_spark_serving.scorer import planner_of
 from zoo_spark_serving.scoring.plan import Steps

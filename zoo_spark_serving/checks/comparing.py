@@ -203,7 +203,7 @@ def _concatenated(arrays: list[pa.Array]) -> pa.Array:
 
 
 Score = Callable[[np.ndarray], TrialOutputs | None]
-"""TrialOutputs the rows at these positions in one batch, or gives None where the model refuses that batch."""
+"""Scores the rows at these positions in one batch, or gives None where the model refuses that batch."""
 
 _RANDOM = 1e-3
 """A model counts as random if scoring the same batch again moves an answer by more than this share."""

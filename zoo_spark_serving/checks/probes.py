@@ -227,3 +227,13 @@ def accepted_and_refused(
         else:
             pending += [rows[len(rows) // 2 :], rows[: len(rows) // 2]]
     return np.concatenate(accepted), refused
+
+
+def values_up_to(size: float, like: np.ndarray) -> np.ndarray:
+    """Random numbers with the shape and dtype of ``like``. Floats have either sign, and integers are not negative."""
+    random = np.random.default_rng(0)
+    if like.dtype.kind == "f":
+        largest = min(size, float(np.finfo(like.dtype).max))
+        return np.asarray(random.uniform(-1, 1, like.shape) * largest, like.dtype)
+    largest = min(int(size), np.iinfo(like.dtype).max)
+    return random.integers(largest, size=like.shape, dtype=like.dtype, endpoint=True)

@@ -7,7 +7,9 @@ import json
 from .errors import ConfigError, ScoringError
 
 
-def decode_text(content: bytes, what: str, error: type[ScoringError] = ConfigError, encoding: str = "") -> str:
+def decode_text(
+    content: bytes, what: str, error: type[ScoringError] = ConfigError, encoding: str = ""
+) -> str:
     """Reads UTF-8, or the UTF-16 and UTF-32 that Windows tools save, and drops a byte order mark.
 
     No other encoding is guessed, since a wrong guess would change the text in silence. ``what`` names the

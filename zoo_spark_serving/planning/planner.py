@@ -54,11 +54,11 @@ from ..scoring.plan import Plan, Reply, Signature, Steps
 from ..scoring.settings import Settings
 from ..scoring.shipped import ShippedModel
 from .checking import checked, rescored, trials_for
-from .dry_run.supervised import DeadlyRowFilter, SupervisedRun, TrialProcess
 from .first_rows import MANY, Cost, FirstRows, JobInput
 from .job import Description, Job, Setup
 from .search import TestedSignature
 from .signature import Remembered, SignatureFinder, pair_inputs, takes_pairs
+from .supervised import DeadlyRowFilter, SupervisedRun, TrialProcess
 from .tables import TableSignatureFinder
 
 
@@ -240,17 +240,17 @@ class Planner:
         tested = tested.with_signature(refuses_sparse=is_in_doubt)
         if package.traits.may_be_compared:
             tested = checked(tested, run, package.recipe, self._pickles.libraries)
-        trials = functools.partial(trials_for, run, tested, sample)
-        engine = choose_engine(
-            package.recipe, settings.engine, settings.precision, settings.tolerance, trials
-        )
-        if (
-            engine.recipe is not package.recipe
-        ):  # An exported graph takes only the dtype that it was made for.
+        engine = Choice(package.recipe, getattr(package.recipe, "runs_on", "torch"))
+        if settings.engine != "torch" or settings.precision:
+            trials = functools.partial(trials_for, run, tested, sample)
+            engine = choose_engine(
+                package.recipe, settings.engine, settings.precision, settings.tolerance, trials
+            )
+        # An exported graph takes only the dtype that it was made for.
+        if engine.recipe is not package.recipe:
             tested = tested.with_signature(wider={})
-        if (
-            settings.precision or settings.tolerance
-        ):  # The engine has made its own check of a lower precision.
+        # The engine has made its own check of a lower precision.
+        if settings.precision or settings.tolerance:
             tested = replace(tested.with_signature(rounding=math.inf), reference=None)
         return tested, engine
 
@@ -364,9 +364,8 @@ class Planner:
         package, settings = self.setup.package, self.setup.settings
         output_type = parse_ddl(package.output_type) if package.output_type else None
         arguments = self.setup.info, steps, settings.fixed_batch_size, output_type
-        load = functools.partial(
-            self._load, package.recipe, Placement()
-        )  # A cluster's driver seldom has a GPU.
+        # Trials run on the CPU, since a cluster's driver seldom has a GPU.
+        load = functools.partial(self._load, package.recipe, Placement())
         if package.traits.costly:
             return NoTrialCalls(LoadedModel.of(dict), *arguments)
         if not settings.always_isolates:

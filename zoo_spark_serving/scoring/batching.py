@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..core.columns.table import table_in
+from ..core.columns.table import TABLE
 from ..core.tensors import SparseTensor
 from ..reading.base import MEMORY_BUDGET, Block
 from .plan import Plan
@@ -46,7 +46,7 @@ class BatchSizer:
 
     def __init__(self, plan: Plan, device: str) -> None:
         fixed, signature = plan.settings.fixed_batch_size, plan.signature
-        is_table = table_in(signature.inputs) or plan.info.takes_missing  # Estimators of arrays count too.
+        is_table = TABLE in signature.inputs or plan.info.takes_missing  # Estimators of arrays count too.
         smallest, largest = (_SMALLEST_TABLE, _LARGEST_TABLE) if is_table else (_SMALLEST, _LARGEST)
         self._ceiling = min(fixed or signature.max_batch or largest, plan.info.max_batch or math.inf)
         self._budget = math.inf if fixed else MEMORY_BUDGET * (1 if device == "cpu" else 4)

@@ -30,6 +30,7 @@ import xxhash
 from pyspark.sql import Column
 from pyspark.sql import functions as F
 
+from ..core.columns.ddl import type_named
 from ..core.columns.reading import (
     in_one_piece,
     is_binary,
@@ -39,7 +40,6 @@ from ..core.columns.reading import (
     lengths_of,
     null_mask,
 )
-from ..core.errors import ConfigError
 from .schema import call_name, spark_struct, wraps_udf
 from .task import Work
 
@@ -210,60 +210,6 @@ def _with_binary(type: pa.DataType) -> pa.DataType:
     if is_list(type):
         return pa.list_(_with_binary(type.value_type))
     return pa.large_binary() if is_text(type) else type
-
-
-# Type names, as Spark's typeof gives them. They are not DDL, since the names of fields are not quoted.
-
-_LEAF_TYPES = {
-    "boolean": pa.bool_(),
-    "tinyint": pa.int8(),
-    "smallint": pa.int16(),
-    "int": pa.int32(),
-    "bigint": pa.int64(),
-    "float": pa.float32(),
-    "double": pa.float64(),
-    "string": pa.large_string(),
-    "binary": pa.large_binary(),
-    "void": pa.null(),
-    "date": pa.date32(),
-    "timestamp_ntz": pa.timestamp("us"),
-    "timestamp": pa.timestamp("us"),  # Both pandas and JSON give it in the session's time zone.
-}
-_LEAF = rf"(?:({'|'.join(_LEAF_TYPES)})(?: collate [\w.]+)?|decimal\((\d+),(\d+)\))(?=[,>]|$)"
-# A field's name ends at the first colon that is followed by a type.
-_FIELD = re.compile(rf"(.*?):(?=array<|struct<|{_LEAF})", re.DOTALL)
-_REFUSED = re.compile(r":(?:array<)*(?:map<|interval |(?:time|variant|geo\w+)(?:\(\w+\))?[,>])")
-
-
-@functools.cache
-def type_named(name: str) -> pa.DataType:
-    try:
-        if not _REFUSED.search(name):
-            return _parse(name)[0]
-    except ValueError:
-        pass
-    raise ConfigError(
-        f"a column of type {name} cannot be a model's input; expected numbers, arrays, ML vectors, images, "
-        "strings or binary"
-    )
-
-
-def _parse(text: str) -> tuple[pa.DataType, str]:
-    """The type at the start of the text, and the rest of the text."""
-    if text.startswith("array<"):
-        element, rest = _parse(text.removeprefix("array<"))
-        return pa.list_(element), rest[1:]
-    if text.startswith("struct<"):
-        fields, rest = [], text.removeprefix("struct")
-        while not rest.startswith(">") and (field := _FIELD.match(rest, 1)):
-            type, rest = _parse(rest[field.end() :])
-            fields.append((field[1], type))
-        if rest.startswith(">"):
-            return pa.struct(fields), rest[1:]
-    elif leaf := re.match(_LEAF, text):
-        type = _LEAF_TYPES[leaf[1]] if leaf[1] else pa.decimal128(int(leaf[2]), int(leaf[3]))
-        return type, text[leaf.end() :]
-    raise ValueError(text)
 
 
 # Result columns

@@ -11,7 +11,7 @@ from ...core.errors import ConfigError
 from ...models.options import Model
 from ...models.outages import without_waiting
 from ...models.pickling import Pickled, unpickle
-from ...planning.dry_run.supervised import FIRST_CALL_GRACE
+from ...planning.supervised import FIRST_CALL_GRACE
 from ...sandbox.channel import ProcessEnded
 from ...sandbox.client import Sandbox
 from ...sandbox.stopwatch import TimeLimit

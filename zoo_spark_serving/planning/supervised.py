@@ -15,25 +15,25 @@ from typing import Any, ClassVar
 import numpy as np
 import pyarrow as pa
 
-from ...checks.comparing import TrialOutputs
-from ...checks.encoders import Unknown
-from ...checks.probes import rows_of
-from ...codecs.base import Codec, DecodeOptions
-from ...core.errors import ModelError
-from ...core.tensors import Specs, Tensors
-from ...models.base import ModelInfo, Placement
-from ...models.outages import is_connection_failure
-from ...models.pickling import Pickled
-from ...reading.base import ONE_COLUMN, Block, Column, holds_payloads, payloads_of, spread_positions, unpack
-from ...reading.payloads import is_envelope, is_payload, read_value
-from ...sandbox.channel import ProcessEnded
-from ...sandbox.client import Loaded, Sandbox, SandboxPool
-from ...sandbox.stopwatch import TimeLimit
-from ...sandbox.surroundings import Surroundings
-from ...scoring.dry_run import DryRun
-from ...scoring.plan import Steps
-from ...scoring.shipped import LocalPickle, ShippedModel
-from ...scoring.supervisor import Rows
+from ..checks.comparing import TrialOutputs
+from ..checks.encoders import Unknown
+from ..checks.probes import rows_of
+from ..codecs.base import Codec, DecodeOptions
+from ..core.errors import ModelError
+from ..core.tensors import Specs, Tensors
+from ..models.base import ModelInfo, Placement
+from ..models.outages import is_connection_failure
+from ..models.pickling import Pickled
+from ..reading.base import ONE_COLUMN, Block, Column, holds_payloads, payloads_of, spread_positions, unpack
+from ..reading.payloads import is_envelope, is_payload, read_value
+from ..sandbox.channel import ProcessEnded
+from ..sandbox.client import Loaded, Sandbox, SandboxPool
+from ..sandbox.stopwatch import TimeLimit
+from ..sandbox.surroundings import Surroundings
+from ..scoring.dry_run import DryRun
+from ..scoring.plan import Steps
+from ..scoring.shipped import LocalPickle, ShippedModel
+from ..scoring.supervisor import Rows
 
 FIRST_CALL_GRACE = 20
 """The extra seconds for a first call, which may load what the model has put off."""
