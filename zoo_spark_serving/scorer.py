@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import pyarrow as pa
 
 from .codecs.base import Codec
-from .composition.member import opener
+from .composition.kind import ALL_KINDS
 from .core.columns.writing import show_type
 from .core.tensors import Limits, TensorSpec, show_specs
 from .models.base import Package
-from .models.opening import with_steps
+from .models.opening import Opener, with_steps
 from .models.saved import save_folder
 from .planning import local, stored
 from .planning.planner import Planner, overrides_among
-from .scoring.settings import Settings
+from .scoring.plan import Settings
 from .spark.surroundings import surroundings
 
 if TYPE_CHECKING:
@@ -104,7 +104,7 @@ class Scorer:
             isolate,
             tolerance,
         )
-        opened = opener(trust).open(model)
+        opened = Opener(ALL_KINDS, trust).open(model)
         package = with_steps(opened, format, preprocess, postprocess)
         overrides = overrides_among(model, opened, format, preprocess, postprocess)
         self._planner = Planner(package, settings, inputs, example, allowed_root, overrides)
@@ -257,7 +257,9 @@ class Scorer:
             path: A local path, or a URI on any filesystem that Spark reads.
             overwrite: Replace a saved model that is there.
         """
-        save_folder(self._planner.as_package(needs_signature=True), os.fspath(path), overwrite, opener())
+        save_folder(
+            self._planner.as_package(needs_signature=True), os.fspath(path), overwrite, Opener(ALL_KINDS)
+        )
 
     def __getstate__(self) -> stored.State:
         return stored.state_of(self._planner) | {"attributes": self._attributes()}

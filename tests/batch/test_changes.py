@@ -18,7 +18,7 @@ from tests.batch.jobs import INPUTS, check_changing_table, expected, frame, outc
 from zoo_spark_serving.batch.keyed import recheck
 from zoo_spark_serving.batch.keyed.hashing import kept_hash
 from zoo_spark_serving.codecs.formats.zoo_result import ZooResultCodec
-from zoo_spark_serving.scoring.settings import Settings
+from zoo_spark_serving.scoring.plan import Settings
 
 
 def test_a_table_that_changes_in_every_way(spark, tmp_path):
@@ -234,6 +234,8 @@ def test_answers_of_any_type_are_compared_as_spark_collects_them():
     assert verdict(stored) is None
     for change in ({"m": {1: 0.5, 2: 0.3}}, {"m": {1: 0.5, 3: 0.25}}, {"b": bytearray(b"b")}, {"t": None}):
         assert verdict(stored | change)
+    stored["m"] = {1: 1e6, 2: 0.25}
+    assert verdict(stored | {"m": {1: 1e6, 2: 0.3}})
 
 
 def test_a_row_that_turns_bad_costs_that_row_and_many_stop_the_run(spark, tmp_path):

@@ -12,7 +12,7 @@ import requests
 import zoo_spark_serving as zs
 from tests.isolation.deadly import INPUTS, expected, outcomes, rows
 from zoo_spark_serving.codecs.base import Layout, Request
-from zoo_spark_serving.models import outages
+from zoo_spark_serving.models import blame
 from zoo_spark_serving.streaming.kafka.broker import free_port
 
 
@@ -20,7 +20,7 @@ from zoo_spark_serving.streaming.kafka.broker import free_port
 def waits(monkeypatch):
     """The back-off's delays. They are noted, and not slept."""
     noted = []
-    monkeypatch.setattr(outages, "_wait", lambda seconds, error: noted.append(seconds))
+    monkeypatch.setattr(blame, "_wait", lambda seconds, error: noted.append(seconds))
     return noted
 
 
@@ -171,6 +171,6 @@ def test_a_service_that_stalls_under_a_timeout_blames_no_row(tmp_path, waits, mo
             raise TimeoutError
         return x * 2
 
-    monkeypatch.setattr(outages, "_wait", lambda *_: (tmp_path / "ended").touch())
+    monkeypatch.setattr(blame, "_wait", lambda *_: (tmp_path / "ended").touch())
     scorer = zs.Scorer(model, inputs=INPUTS, timeout=0.3, batch_size=4)
     assert outcomes(scorer.predict(rows(300, {}))) == expected(300, {})

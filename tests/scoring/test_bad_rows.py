@@ -198,3 +198,17 @@ def test_limits_hold_before_anything_is_allocated():
     small = scorer_of("float32", (None,), limits=zs.Limits(max_payload_bytes=8, max_elements=3))
     assert "max_payload_bytes" in messages(small.predict(["[1, 2]"] * 10 + ["[1,      2]"]))[-1]
     assert "max_elements" in messages(small.predict(np.ones((1, 4))))[0]
+
+
+def test_a_package_that_a_users_codec_lacks_fails_the_job():
+    class Lacking:
+        name = "lacking"
+
+        def decode(self, payload, options):
+            import not_installed_anywhere  # noqa: F401
+
+        encode = reply = decode
+
+    scorer = zs.Scorer(np.abs, inputs={"x": zs.TensorSpec("float32")}, format=Lacking())
+    with pytest.raises((ImportError, zs.ModelError), match="not_installed_anywhere"):
+        scorer.predict([b"1"])

@@ -7,7 +7,7 @@ from pyspark.sql import functions as F
 import zoo_spark_serving as zs
 from tests.scoring.test_answers import Metered
 from tests.streaming.harness import Scale, drop_lines, request, serve_what_waits
-from zoo_spark_serving.streaming import FileSource, ForeachBatchSink, ModelVersions, ParquetSink
+from zoo_spark_serving.streaming import FileSource, ForeachBatchSink, ModelVersions, ParquetSink, TableSink
 from zoo_spark_serving.streaming.task import extra_as_json
 
 SHADOW = pa.struct([("prediction", pa.list_(pa.list_(pa.float32()))), ("error", pa.string())])
@@ -61,3 +61,24 @@ def test_only_one_version_of_a_canary_may_have_the_column(spark, tmp_path):
     versions = ModelVersions(tmp_path / "models", isolate=False)
     serve_what_waits(versions, FileSource(tmp_path / "in"), sink, tmp_path / "cp")
     assert rows == {("v1", None), ("v2", 2)}
+
+
+def test_a_table_gains_the_column_of_a_later_version_and_keeps_it_after_a_rollback(spark, tmp_path):
+    first, second = (zs.Scorer(Scale(factor), example=[1.0, 2.0]) for factor in (1, 2))
+    first.save(tmp_path / "models" / "v1")
+    zs.Scorer(zs.Shadow(first, second)).save(tmp_path / "models" / "v2")
+    spark.sql(f"CREATE DATABASE extras LOCATION '{tmp_path}/db'")
+    try:
+        for number, version in enumerate(["v1", "v2", "v1"]):
+            (tmp_path / "models" / "CURRENT").write_text(version)
+            drop_lines(tmp_path / "in" / str(number), b"[1, 1]")
+            versions = ModelVersions(tmp_path / "models", isolate=False)
+            serve_what_waits(versions, FileSource(tmp_path / "in"), TableSink("extras.out"), tmp_path / "cp")
+        rows = spark.table("extras.out").orderBy("micro_batch")
+        assert rows.select("model_version", F.col("shadow")[0]["prediction"][0]).collect() == [
+            ("v1", None),
+            ("v2", 2),
+            ("v1", None),
+        ]
+    finally:
+        spark.sql("DROP DATABASE extras CASCADE")

@@ -107,7 +107,7 @@ def scorer_options(job: ModelOptions) -> dict[str, Any]:
     from ..core.config import check_arguments, parse_yaml
     from ..core.tensors import Limits, TensorSpec
     from ..processing.saving import steps_from_spec
-    from ..scoring.settings import Settings
+    from ..scoring.plan import Settings
 
     # This refuses a wrong timeout before Spark starts.
     Settings(timeout=job.timeout, isolate="auto" if job.isolate is None else job.isolate)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from ..core.errors import DecodeError, describe
 from ..core.names import name_set
 from ..core.tensors import BYTES, STRING, TensorSpec
-from .base import Cells, Codec, DecodeOptions, Request
+from .base import Cells, Codec, DecodeOptions, Request, is_built_in
 from .formats import BUILT_IN, CODECS
 from .formats.base import Format, JsonCodec, PayloadStart
 from .formats.seldon import FIRST_BYTES
@@ -49,6 +49,8 @@ def read(payload: bytes | str, codec: Codec | None, options: DecodeOptions) -> t
     except DecodeError:
         raise
     except Exception as error:  # A user's codec, or a library under one of ours, may raise anything.
+        if isinstance(error, ImportError) and codec and not is_built_in(codec):
+            raise  # A package is missing on this worker, and that is no row's fault.
         raise DecodeError(
             f"cannot read the payload as {codec.name if codec else 'any format'}: {describe(error)}"
         ) from error

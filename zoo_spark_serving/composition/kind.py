@@ -13,9 +13,10 @@ from ..checks.probes import made_up
 from ..core.columns.table import table_in
 from ..core.errors import ConfigError, InputError, concerning
 from ..core.tensors import Specs, Tensors, TensorSpec, dtype_of
-from ..models.base import Package, Recipe
+from ..models.base import Package, Recipe, row_specs
+from ..models.kinds import KINDS
 from ..models.opening import ModelKind, Opener
-from ..models.samples import model_samples, preprocessed, row_specs
+from ..models.samples import model_samples, preprocessed
 from ..models.saved import open_folder, read_pickle, write_folder, write_pickle
 from ..planning.signature import with_float_dtype
 from ..processing.saving import is_built_in
@@ -108,3 +109,6 @@ def _with_signature(member: Member, whole: Package, specs: Specs | None, samples
     fitting = [sample for sample in samples if set(sample) == set(specs)]
     renamed = [{own: sample[name] for own, name in own_names.items()} for sample in fitting]
     return dataclasses.replace(member.package, inputs=inputs, samples=member.package.samples or renamed)
+
+
+ALL_KINDS = (*KINDS, ComposedKind())

@@ -25,16 +25,14 @@ from ..core.columns.table import TableSpec, table_in
 from ..core.errors import ConfigError, concerning
 from ..core.secret import Secret
 from ..core.tensors import Specs
-from ..models.base import ModelInfo, Package
+from ..models.base import ModelInfo, Package, row_specs, row_table
 from ..models.files import MANIFEST, chunks_of, weights_beside
-from ..models.kinds import KINDS
 from ..models.opening import Opener, existing_path, fetch
 from ..models.pickling import dumps, loads
 from ..models.pickling.content import content_digest
-from ..models.samples import row_specs, row_table
 from ..models.saved import is_saving, secrets_named_in
 from ..planning.planner import Planner
-from ..scoring.settings import Settings
+from ..scoring.plan import Settings
 from ..storage.remote import explained, location_of
 
 _IGNORED_IN_A_MEMBER = {
@@ -46,9 +44,9 @@ _IGNORED_IN_A_MEMBER = {
 
 def opener(trust: bool = False) -> Opener:
     """Returns an ``Opener`` that knows every kind of model, including composed ones."""
-    from .kind import ComposedKind
+    from .kind import ALL_KINDS
 
-    return Opener((*KINDS, ComposedKind()), trust)
+    return Opener(ALL_KINDS, trust)
 
 
 def label(name: str) -> str:

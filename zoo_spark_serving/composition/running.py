@@ -22,9 +22,8 @@ from ..core.columns.writing import as_declared, to_arrow
 from ..core.errors import InputError, ModelError, OutageError, SpoiltProcessError, describe
 from ..core.tensors import Limits, SparseTensor, Specs, Tensor, Tensors, TensorSpec, dtype_of
 from ..models.base import Answer, Placement
-from ..models.blame import is_out_of_memory, raise_if_fatal
+from ..models.blame import is_out_of_memory, raise_if_fatal, suppress_refusals
 from ..models.loaded import Batch, load_model
-from ..models.outages import suppress_refusals
 from ..reading.base import Block, Failures
 from ..reading.fit import Fitter
 from ..scoring.calls import ModelCall, preprocessed

@@ -17,9 +17,8 @@ import pyarrow as pa
 from ..core.columns.writing import as_declared, to_arrow
 from ..core.errors import ConfigError, describe
 from ..models.base import SHADOW, Answer, Package, Placement, Step
-from ..models.blame import isolate
+from ..models.blame import isolate, without_waiting
 from ..models.loaded import Batch, LoadedModel
-from ..models.outages import without_waiting
 from .answers import owned, take_outputs
 from .base import Composed
 from .member import Member, Sealed, label, open_member

@@ -10,10 +10,10 @@ from .errors import ConfigError, ScoringError
 def decode_text(
     content: bytes, what: str, error: type[ScoringError] = ConfigError, encoding: str = ""
 ) -> str:
-    """Reads UTF-8, or the UTF-16 and UTF-32 that Windows tools save, and drops a byte order mark.
+    """Reads UTF-8, UTF-16 or UTF-32, as Python's JSON reader tells them apart, and drops a byte order mark.
 
-    No other encoding is guessed, since a wrong guess would change the text in silence. ``what`` names the
-    content in the ``error`` that is raised. Pass ``encoding`` where the content's format states it.
+    There is no fallback to another encoding, since a wrong guess would change the text in silence. ``what`` names
+    the content in the ``error`` that is raised. Pass ``encoding`` where the content's format states it.
     """
     try:
         return content.decode(encoding or json.detect_encoding(content))

@@ -19,10 +19,9 @@ import numpy as np
 
 from ..core.errors import ModelError, SpoiltProcessError
 from ..models.base import Answer
-from ..models.blame import is_out_of_memory, raise_if_fatal
+from ..models.blame import is_out_of_memory, raise_if_fatal, suppress_refusals, without_waiting
 from ..models.calling import ListReader
 from ..models.loaded import Batch
-from ..models.outages import suppress_refusals, without_waiting
 from ..reading.base import MEMORY_BUDGET, Block
 from ..sandbox.channel import Call, ProcessEnded, Tag
 from ..sandbox.client import Loaded, Sandbox

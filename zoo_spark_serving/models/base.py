@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeAlias, runtime_checkable
 import numpy as np
 import pyarrow as pa
 
-from ..core.columns.table import TableSpec
+from ..core.columns.table import TableSpec, table_in
 from ..core.errors import InputError, describe
 from ..core.tensors import Specs, Tensors
 
@@ -228,3 +228,24 @@ class Package:
             for each in fields(self)
             if each.name not in ("samples", "rows", "traits")
         }
+
+
+def row_specs(package: Package) -> Specs | None:
+    """The tensors of one row, as the package declares them, or else as whatever gets the row first does."""
+    if package.inputs or package.preprocess is None:
+        return package.inputs or package.recipe.describe().inputs
+    return getattr(package.preprocess, "inputs", None)
+
+
+def row_table(package: Package, declared: Specs | None = None) -> TableSpec | None:
+    """The columns that a row must have, or None if rows hold tensors. ``declared`` is the Scorer's ``inputs``."""
+    if specs := declared or package.inputs or getattr(package.preprocess, "inputs", None):
+        return table_in(specs)
+    info = package.recipe.describe()
+    if package.preprocess is None or info.table is None:
+        return info.table
+    if info.later_columns is not None and not info.later_columns.columns:
+        return None  # The estimator records no columns at all, so it may as well take arrays.
+    if getattr(package.recipe, "from_old_pickle", False):
+        return None  # Early releases gave an MLflow model's step tensors, and could store it without a signature.
+    return TableSpec(is_open=True)  # A step in front of a table model gets a DataFrame with any columns.

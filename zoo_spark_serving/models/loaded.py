@@ -16,8 +16,7 @@ from ..core.errors import ModelError, reraised
 from ..core.stages import UNTIMED, doing
 from ..core.tensors import Tensors
 from .base import KEY_PREFIX, Answer, Placement, Predict, Recipe
-from .blame import note_use_of_a_gpu
-from .outages import patiently
+from .blame import note_use_of_a_gpu, patiently
 
 
 @dataclass(frozen=True)

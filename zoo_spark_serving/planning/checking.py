@@ -21,9 +21,9 @@ from ..core.errors import ConfigError, ContractError, OutageError
 from ..core.tensors import STRING, Tensors, TensorSpec, as_batch_of_one
 from ..engines.base import Trials
 from ..models.base import Placement, Recipe
+from ..models.blame import suppress_refusals
 from ..models.libraries import environment
 from ..models.loaded import load_model
-from ..models.outages import suppress_refusals
 from ..reading.base import MEMORY_BUDGET, Block
 from ..scoring.dry_run import DryRun
 from .converting import fitted_parts, without_harmful_casts

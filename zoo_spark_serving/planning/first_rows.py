@@ -26,7 +26,7 @@ from ..core.errors import DecodeError, InputError, describe
 from ..core.names import Order, are_numbered, name_set, overlap, same_names, settled_positions
 from ..core.tensors import SparseTensor, Tensor
 from ..core.text import decode_text
-from ..models.outages import is_connection_failure
+from ..models.blame import is_connection_failure
 from ..reading.base import (
     MEMORY_BUDGET,
     ONE_COLUMN,

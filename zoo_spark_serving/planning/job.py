@@ -15,8 +15,7 @@ from ..models.base import ModelInfo, Package, Placement, Recipe
 from ..models.loaded import LoadedModel
 from ..models.pickling import Pickled
 from ..scoring.dry_run import DryRun
-from ..scoring.plan import Plan, Steps
-from ..scoring.settings import Settings
+from ..scoring.plan import Plan, Settings, Steps
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from ..reading.tables import table_source
 from ..sandbox.launch import Executor
 from ..scoring.observers import ErrorPolicy
 from ..scoring.pipeline import Pipeline
-from ..scoring.shipped import ShippedModel, usable_model
+from ..scoring.shipped import ShippedModel, load_on_gpu
 from ..scoring.supervisor import SupervisedJob, Supervisor, SupervisorState
 from .first_rows import Cost, FirstRows, spread
 from .job import Job, Setup
@@ -48,7 +48,10 @@ def predict(planner: Planner, values: Any, many: bool, reply: str | Codec | None
 
 
 def _in_this_process(job: Job, placement: Placement) -> Pipeline:
-    model = usable_model(job.load, placement, job.plan, job.steps, job.sample)
+    if placement.device == "cpu":
+        model = job.load(placement)
+    else:
+        model = load_on_gpu(job.load, placement, job.plan, job.steps, job.sample)
     return Pipeline(job.plan, job.steps, model, placement, sample=lambda: job.sample)
 
 
@@ -58,13 +61,15 @@ def _supervisor(planner: Planner, job: Job, placement: Placement) -> Supervisor 
     if not settings.isolates(on_gpu=placement.device != "cpu"):
         return None
     try:
-        cargo = ShippedModel.pack(job.recipe, job.pickled(), job.steps, job.sample, reference=job.reference())
+        shipped = ShippedModel.pack(
+            job.recipe, job.pickled(), job.steps, job.sample, reference=job.reference()
+        )
     except ConfigError:  # The model cannot be pickled, which predict needs only if isolation was asked for.
         if settings.always_isolates:
             raise
         return None
-    assignment = SupervisedJob(job.plan, cargo, placement, planner.surroundings(), Executor.here())
-    return Supervisor(assignment, planner.pool, SupervisorState.start(job.plan))
+    supervised = SupervisedJob(job.plan, shipped, placement, planner.surroundings(), Executor.here())
+    return Supervisor(supervised, planner.pool, SupervisorState.start(job.plan))
 
 
 def _columns_of(values: Any, setup: Setup) -> tuple[InputColumns, list[Column]]:

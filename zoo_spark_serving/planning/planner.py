@@ -37,12 +37,11 @@ from ..core.tensors import SparseTensor, Tensors
 from ..engines.base import Choice
 from ..engines.choice import choose_engine
 from ..engines.tolerance import FEWEST_ROWS
-from ..models.base import Package, Placement, Recipe
+from ..models.base import Package, Placement, Recipe, row_table
+from ..models.blame import patiently, suppress_refusals
 from ..models.loaded import LoadedModel, load_model
-from ..models.outages import patiently, suppress_refusals
 from ..models.pickling import Pickled
 from ..models.pickling.content import UNPICKLABLE, amended, content_digest, short_digest
-from ..models.samples import row_table
 from ..reading.base import InputColumns
 from ..reading.events.fields import Events
 from ..reading.fit import sparse_question
@@ -50,8 +49,7 @@ from ..reading.payloads import field_names
 from ..sandbox.client import SandboxPool
 from ..sandbox.surroundings import Surroundings
 from ..scoring.dry_run import DryRun, NoTrialCalls
-from ..scoring.plan import Plan, Reply, Signature, Steps
-from ..scoring.settings import Settings
+from ..scoring.plan import Plan, Reply, Settings, Signature, Steps
 from ..scoring.shipped import ShippedModel
 from .checking import checked, rescored, trials_for
 from .first_rows import MANY, Cost, FirstRows, JobInput

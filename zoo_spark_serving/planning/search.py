@@ -49,8 +49,8 @@ from ..core.tensors import (
     show_specs,
 )
 from ..models.base import ModelInfo
+from ..models.blame import is_connection_failure, suppress_refusals
 from ..models.calling import input_names_for
-from ..models.outages import is_connection_failure, suppress_refusals
 from ..reading.base import MEMORY_BUDGET, Block, Column, Failures, InputColumns, payloads_of
 from ..reading.fit import Extracted, Fitter, cast_tensor, inputs_fed, vector_positions
 from ..reading.reader import InputReader

@@ -28,8 +28,8 @@ from ..core.errors import ConfigError, DecodeError, InputError, ModelError
 from ..core.names import Order, match_names, same_names, settled_positions
 from ..core.tensors import BYTES, STRING, Limits, Specs, Tensors, TensorSpec
 from ..models.base import Package, Recipe
+from ..models.blame import suppress_refusals
 from ..models.calling import input_names_for
-from ..models.outages import suppress_refusals
 from ..reading.base import ONE_COLUMN, InputColumns, payloads_of
 from ..reading.fit import inputs_fed, show_names, vector_positions
 from ..reading.payloads import field_names

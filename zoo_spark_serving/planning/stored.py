@@ -14,7 +14,7 @@ from ..codecs.paths import PathCodec
 from ..core.columns.table import NOT_FOR_ARROW, Table
 from ..core.errors import ConfigError
 from ..core.tensors import Limits, Tensors
-from ..scoring.settings import Settings
+from ..scoring.plan import Settings
 from .planner import Planner
 from .signature import Remembered
 

@@ -22,7 +22,7 @@ from ..codecs.base import Codec, DecodeOptions
 from ..core.errors import ModelError
 from ..core.tensors import Specs, Tensors
 from ..models.base import ModelInfo, Placement
-from ..models.outages import is_connection_failure
+from ..models.blame import is_connection_failure
 from ..models.pickling import Pickled
 from ..reading.base import ONE_COLUMN, Block, Column, holds_payloads, payloads_of, spread_positions, unpack
 from ..reading.payloads import is_envelope, is_payload, read_value

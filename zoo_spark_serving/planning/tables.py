@@ -32,7 +32,7 @@ from ..core.columns.table import (
 )
 from ..core.errors import ConfigError, DecodeError, InputError
 from ..core.tensors import Limits
-from ..models.outages import suppress_refusals
+from ..models.blame import suppress_refusals
 from ..reading.base import ONE_COLUMN, Column, Failures, InputColumns
 from ..reading.records import RecordReader, TableRow
 from ..reading.tables import TableExtractor, check_types, named_columns, values_of

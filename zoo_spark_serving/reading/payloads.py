@@ -24,7 +24,7 @@ from ..core.errors import DecodeError, InputError, OutageError, describe
 from ..core.names import Order
 from ..core.stages import doing
 from ..core.tensors import SparseTensor, Tensor, Tensors, as_batch_of_one
-from ..models.outages import patiently
+from ..models.blame import patiently
 from .base import Block, Column, regroup
 from .fit import Fitter, needs_many
 

@@ -16,8 +16,7 @@ from typing import Any, ClassVar, NoReturn
 
 from ..core.errors import ScoringError, SpoiltProcessError, redacted
 from ..core.stages import watch_with
-from ..models.blame import is_out_of_memory
-from ..models.outages import is_connection_failure
+from ..models.blame import is_connection_failure, is_out_of_memory
 from .channel import Call, Channel, ProcessEnded, Tag
 from .stopwatch import Stopwatch, TimeLimit
 from .surroundings import reseed

@@ -15,10 +15,9 @@ from ..core.errors import ContractError, InputError, describe
 from ..core.stages import doing
 from ..core.tensors import SparseTensor, Specs, Tensors, as_batch_of_one
 from ..models.base import Answer, ModelInfo, Step
-from ..models.blame import blaming_content, is_out_of_memory, raise_if_fatal
+from ..models.blame import blaming_content, is_out_of_memory, patiently, raise_if_fatal
 from ..models.calling import ListReader, input_names_for
 from ..models.loaded import Batch, LoadedModel
-from ..models.outages import patiently
 from ..processing.steps import run_preprocess
 from ..reading.base import Block, regroup
 from ..reading.fit import cast_tensor

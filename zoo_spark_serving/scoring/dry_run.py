@@ -20,9 +20,8 @@ from ..core.columns.writing import as_declared
 from ..core.errors import InputError, ModelError, OutageError
 from ..core.tensors import Specs, Tensors
 from ..models.base import ModelInfo
-from ..models.blame import is_out_of_memory
+from ..models.blame import is_connection_failure, is_out_of_memory, suppress_refusals
 from ..models.loaded import LoadedModel
-from ..models.outages import is_connection_failure, suppress_refusals
 from ..processing.saving import is_built_in
 from ..processing.steps import parts_of
 from ..reading.base import MEMORY_BUDGET, Block

@@ -13,8 +13,13 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from ..core.errors import ModelError, Retryable, SpoiltProcessError, describe
-from ..models.blame import broken_gpu, mentions_a_broken_gpu
-from ..models.outages import is_connection_failure, suppress_refusals, without_waiting
+from ..models.blame import (
+    broken_gpu,
+    is_connection_failure,
+    mentions_a_broken_gpu,
+    suppress_refusals,
+    without_waiting,
+)
 from ..reading.base import Column, Failures, row_at, spread_positions
 
 T = TypeVar("T")

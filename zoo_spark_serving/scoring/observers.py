@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 
 from ..core.errors import BadRowsError
 from ..core.tally import MEANINGFUL_ROWS, Tally, too_many_bad_rows
+from .plan import Settings
 from .results import ScoredSlice
-from .settings import Settings
 
 Observer = Callable[[Iterator[ScoredSlice]], Iterator[ScoredSlice]]
 
@@ -44,8 +44,9 @@ class ErrorPolicy:
                     self._start_afresh()
             first_row += len(scored)
             yield scored
-        # Bad rows often sit together, and other tasks may make up for them. So one short stretch is excused.
-        self._judge(excused=0 if self._sees_whole_input else min(self._longest_stretch, _MOST_EXCUSED))
+        if has_limit:
+            # Bad rows often sit together, and other tasks may make up for them. So one short stretch is excused.
+            self._judge(excused=0 if self._sees_whole_input else min(self._longest_stretch, _MOST_EXCUSED))
 
     def _start_afresh(self) -> None:
         self._tally = Tally()

@@ -25,9 +25,8 @@ from ..core.columns.writing import as_declared
 from ..core.errors import OutageError, Retryable, describe
 from ..core.tensors import Tensors, show_shape
 from ..models.base import Placement
-from ..models.blame import isolate
+from ..models.blame import isolate, patiently
 from ..models.loaded import Batch, LoadedModel
-from ..models.outages import patiently
 from ..reading.base import (
     MEMORY_BUDGET,
     Block,

@@ -23,7 +23,7 @@ from ..core.columns.reading import (
 )
 from ..core.errors import OutageError, describe
 from ..core.stages import doing
-from ..models.outages import patiently
+from ..models.blame import patiently
 from ..reading.base import Failures
 from ..reading.payloads import Origin, is_payload
 from .plan import Reply, Steps

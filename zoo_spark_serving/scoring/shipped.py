@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 import warnings
 from collections.abc import Callable, Hashable, Iterable
@@ -15,10 +16,9 @@ from ..core.errors import ModelError, OutageError, describe
 from ..core.secret import SecretValues
 from ..core.tensors import Tensors
 from ..models.base import Placement, Recipe
-from ..models.blame import is_out_of_memory, raise_if_fatal
+from ..models.blame import is_connection_failure, is_out_of_memory, raise_if_fatal
 from ..models.libraries import difference, environment, refuse_misreading, suspecting
 from ..models.loaded import LoadedModel, failing_the_job, load_model
-from ..models.outages import is_connection_failure
 from ..models.pickling import Pickled, map_file, unpickle
 from ..sandbox.channel import PickleHandle
 from .cache import Cache
@@ -163,9 +163,8 @@ class ShippedModel:
         if plan is None or placement.device == "cpu":
             return load_model(recipe, placement), steps
         around = steps or self.load_steps()
-        return usable_model(
-            lambda where: load_model(recipe, where), placement, plan, around, self.open_sample()
-        ), steps
+        load = functools.partial(load_model, recipe)
+        return load_on_gpu(load, placement, plan, around, self.open_sample()), steps
 
 
 class _NoEvidence(ModelError):
@@ -193,7 +192,7 @@ def _reproduces(
     return False
 
 
-def usable_model(
+def load_on_gpu(
     load: Callable[[Placement], LoadedModel],
     placement: Placement,
     plan: Plan,
@@ -201,8 +200,6 @@ def usable_model(
     sample: Tensors | None,
 ) -> LoadedModel:
     """Loads the model, and tries it on its GPU. One that only works on a CPU would otherwise fail every row."""
-    if placement.device == "cpu":
-        return load(placement)
     try:
         model = load(placement)
         if sample is not None:

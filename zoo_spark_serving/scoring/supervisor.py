@@ -18,9 +18,8 @@ import cloudpickle
 
 from ..core.errors import ModelError, Retryable, SpoiltProcessError
 from ..models.base import Placement
-from ..models.blame import raise_if_fatal
+from ..models.blame import patiently, raise_if_fatal
 from ..models.loaded import LoadedModel
-from ..models.outages import patiently
 from ..reading.base import MEMORY_BUDGET, Column, row_at, spread_positions
 from ..sandbox.channel import ProcessEnded
 from ..sandbox.client import Loaded, Sandbox, SandboxPool

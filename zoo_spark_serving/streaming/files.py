@@ -26,6 +26,7 @@ from pyspark.sql.streaming import DataStreamReader
 from ..core.errors import ConfigError
 from ..spark.schema import column_named
 from ..storage.hadoop import MARKERS, WITHOUT_CHECKSUMS, HadoopLocation, is_missing
+from ..storage.hidden import is_hidden
 from .base import Messages, Sink, Source, Tracker
 from .checkpoint import Checkpoint
 from .tables import SINK_LOG, ParquetSink
@@ -286,11 +287,6 @@ def _refusal(folder: HadoopLocation, faults: dict[str, list[str]]) -> ConfigErro
 def _named(paths: Collection[str]) -> str:
     more = len(paths) - _MOST_NAMED
     return ", ".join(map(repr, sorted(paths)[:_MOST_NAMED])) + (f" and {more:,} more" if more > 0 else "")
-
-
-def is_hidden(name: str) -> bool:
-    """This is Spark's rule. ``_day=1`` may be a partition, and ``._COPYING_`` ends an upload by ``hadoop fs``."""
-    return name.startswith(".") or (name.startswith("_") and "=" not in name) or name.endswith("._COPYING_")
 
 
 def _is_visible_in(place: HadoopLocation, folder: HadoopLocation) -> bool:

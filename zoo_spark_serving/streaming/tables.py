@@ -18,7 +18,7 @@ from pyspark.sql.streaming import DataStreamWriter
 
 from ..batch.outputs.catalog import TableName, describe_table
 from ..core.errors import ConfigError
-from ..spark.schema import column_named
+from ..spark.schema import column_named, quoted
 from ..storage.hadoop import HadoopLocation
 from .base import Output, Sink, SinkSetup
 from .task import KEPT
@@ -146,8 +146,8 @@ class _TableOutput(_RowOutput):
         table.check_database(setup.spark)
         super().__init__(setup)
         self._table, self._name, self._spark = table, str(table), setup.spark
+        self._follows_versions = setup.by_batch
         self._last_replayable = setup.checkpoint.last_planned_batch()
-        self._order: list[str] = []
 
     def check(self, scored: DataFrame) -> None:
         """Makes the table, or makes sure that it has the columns of the rows."""
@@ -158,24 +158,39 @@ class _TableOutput(_RowOutput):
         describe_table(spark, self._table)  # This refuses a view.
         table = spark.table(self._name)
         needed, found = ({column.lower(): type for column, type in df.dtypes} for df in (ours, table))
+        # Followed versions may differ in their extra columns, so only one side need have such a column.
+        may_be_absent = (needed.keys() ^ found.keys()) - self._taken if self._follows_versions else set()
+        may_be_absent -= {name.lower() for name in self._columns}
         if differences := [
             f"{column} is {found.get(column, 'absent')} there and {needed.get(column, 'absent')} here"
             for column in needed | found
-            if needed.get(column) != found.get(column)
+            if needed.get(column) != found.get(column) and column not in may_be_absent
         ]:
             raise ConfigError(
                 f"the table {'.'.join(self._table.parts[1:])} has other columns than this job writes "
                 f"({'; '.join(differences)}); alter it, or name a new table"
             )
-        self._order = table.columns
 
     def write_batch(self, scored: DataFrame, batch_id: int) -> None:
         batch = self._batch_name(batch_id)
         rows = self._rows(scored).withColumn(BATCH_COLUMN, F.lit(batch))
         if batch_id <= self._last_replayable:
             rows = self._not_yet_written(rows, batch)
-        rows.select(*map(column_named, self._order)).write.insertInto(self._name)
+        self._with_the_tables_columns(rows).write.insertInto(self._name)
         self._spark.catalog.refreshTable(self._name)  # Spark wrote the batch in a copy of the user's session.
+
+    def _with_the_tables_columns(self, rows: DataFrame) -> DataFrame:
+        """A later model version may bring an extra column, which the table then gains, or lack one, which is null."""
+        spark = rows.sparkSession
+        known = {name.lower() for name in spark.table(self._name).columns}
+        if added := [f"{quoted(name)} {type}" for name, type in rows.dtypes if name.lower() not in known]:
+            spark.sql(f"ALTER TABLE {self._name} ADD COLUMNS ({', '.join(added)})")
+        given = {name.lower() for name in rows.columns}
+        columns = (
+            column_named(field.name) if field.name.lower() in given else F.lit(None).cast(field.dataType)
+            for field in spark.table(self._name).schema
+        )
+        return rows.select(*columns)
 
     def _not_yet_written(self, rows: DataFrame, batch: str) -> DataFrame:
         """Before a crash, a plain Parquet table may have got some of a batch's files and not the others."""

@@ -17,7 +17,7 @@ from tests.streaming import registries
 from tests.streaming.harness import PASSWORD
 from tests.streaming.registries import LoopbackRegistry, avro, json_schema, order_class, protobuf, record
 from zoo_spark_serving.core.errors import OutageError
-from zoo_spark_serving.models import outages
+from zoo_spark_serving.models import blame
 from zoo_spark_serving.reading.events import registry as confluent
 from zoo_spark_serving.reading.events.registry import Registry
 from zoo_spark_serving.spark.session import spark_settings
@@ -32,7 +32,7 @@ NOON = datetime.datetime(2024, 5, 6, 12, tzinfo=datetime.timezone.utc)
 
 @pytest.fixture
 def registry(monkeypatch):
-    monkeypatch.setattr(outages, "RETRY_DELAYS", (0.01, 0.01, 0.01))
+    monkeypatch.setattr(blame, "RETRY_DELAYS", (0.01, 0.01, 0.01))
     with contextlib.closing(LoopbackRegistry(f"scorer:{PASSWORD}")) as server:
         yield server
 

@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from ...checks.comparing import NEAR_ZERO, NUMBERS, TOLERANCE, differences, usual_size
-from ...scoring.settings import Settings
+from ...scoring.plan import Settings
 
 SAMPLE_ROWS = 32
 """How many rows are scored again. A change that moves one answer in ten is then found in 97 runs of 100."""
@@ -44,14 +44,14 @@ def changed_answers(
     first = score(1)
     if not (rows := [row for row in stored if row in first]):
         return None
-    answers = [pa.array([stored[row] for row in rows], type), pa.array([first[row][0] for row in rows], type)]
+    answers = [_column([stored[row] for row in rows], type), _column([first[row][0] for row in rows], type)]
     # With a tolerance, two runs may choose engines that are each that far off, in opposite directions.
     allowed = max(2 * (settings.tolerance or 0), _LOW_PRECISION_ROUNDING * bool(settings.precision))
     if not (differing := np.count_nonzero(_distances(answers[0], answers[1], answers[0], allowed))):
         return None
     more = score(_REPEATS)
     for turn in range(_REPEATS):
-        answers.append(pa.array([more[row][turn] if row in more else first[row][0] for row in rows], type))
+        answers.append(_column([more[row][turn] if row in more else first[row][0] for row in rows], type))
     # The axes are one answer, another answer, and the row. Answer 0 is the stored one.
     distances = np.array(
         [[_distances(one, other, answers[0], allowed) for other in answers] for one in answers]
@@ -62,6 +62,17 @@ def changed_answers(
     if is_random and _chance_of_outliers(int(is_outlier.sum()), len(rows)) > _FALSE_ALARM:
         return None
     return f"{differing} of {len(rows)} unchanged rows now get another answer"
+
+
+def _column(answers: list[Any], type: pa.DataType | None) -> pa.Array:
+    """A map becomes a struct with a field for each key, so that each key's values are measured on their own scale."""
+
+    def with_fields(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {repr(key): with_fields(part) for key, part in value.items()}
+        return list(map(with_fields, value)) if isinstance(value, list) else value
+
+    return pa.array(with_fields(answers)) if "map<" in str(type) else pa.array(answers, type)
 
 
 def _chance_of_outliers(outliers: int, rows: int) -> float:

@@ -36,6 +36,16 @@ def protobuf_reader(text: str, referenced: Mapping[str, str]) -> Callable[[bytes
     *imported, file = _descriptors_of({**referenced, "the message's own schema.proto": text})
     for each in (*imported, file):
         pool.Add(each)
+    classes: dict[str, Any] = {}
+
+    def class_of(descriptor: Any) -> Any:
+        """Protobuf 4.24 crashes unless the classes of all inner messages are kept alive too."""
+        if descriptor.full_name not in classes:
+            classes[descriptor.full_name] = factory.GetMessageClass(descriptor)
+            for field in descriptor.fields:
+                if field.message_type is not None:
+                    class_of(field.message_type)
+        return classes[descriptor.full_name]
 
     @functools.lru_cache(64)
     def class_at(indexes: tuple[int, ...]) -> tuple[Any, Convert]:
@@ -45,7 +55,7 @@ def protobuf_reader(text: str, referenced: Mapping[str, str]) -> Callable[[bytes
                 raise DecodeError(f"the schema has no message type at {list(indexes)[:8]}")
             names, types = [*names, types[index].name], types[index].nested_type
         descriptor = pool.FindMessageTypeByName(".".join(names))
-        return factory.GetMessageClass(descriptor), _converter(descriptor, {})
+        return class_of(descriptor), _converter(descriptor, {})
 
     def read(body: bytes) -> Any:
         indexes, start = _indexes(body)

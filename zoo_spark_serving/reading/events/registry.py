@@ -20,7 +20,7 @@ from ...codecs.wire import json_text
 from ...core.errors import ConfigError, DecodeError, OutageError, Retryable, ScoringError, describe, require
 from ...core.stages import UNTIMED, doing
 from ...core.tensors import Limits
-from ...models.outages import patiently
+from ...models.blame import patiently
 from .protobuf import EXTRA, is_standard_file, protobuf_reader
 
 T = TypeVar("T")

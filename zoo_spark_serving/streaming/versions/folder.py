@@ -54,7 +54,7 @@ def wanted_in(folder: HadoopLocation) -> list[_Choice]:
         n for n in names if n != POINTER and not n.startswith((".", "_")) and not n.endswith(_UNFINISHED)
     ]
     if POINTER in names:
-        return _pointed_at((folder / POINTER).read_text().removeprefix("\ufeff").strip(), entries, folder)
+        return _pointed_at((folder / POINTER).read_text().strip(), entries, folder)
     if not entries:
         raise ConfigError("it is missing or empty")
     return [{entry: 1.0} for entry in sorted(entries, key=natural_order, reverse=True)]

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from ...core.errors import ConfigError
+from ...models.blame import without_waiting
 from ...models.options import Model
-from ...models.outages import without_waiting
 from ...models.pickling import Pickled, unpickle
 from ...planning.supervised import FIRST_CALL_GRACE
 from ...sandbox.channel import ProcessEnded
 from ...sandbox.client import Sandbox
 from ...sandbox.stopwatch import TimeLimit
-from ...scoring.settings import Settings
+from ...scoring.plan import Settings
 from ...scoring.shipped import libraries_in_use
 from ...spark.surroundings import surroundings
 from .validation import ValidatedModel, outputs_for, validate

@@ -25,10 +25,10 @@ from ....core.errors import ConfigError
 from ....core.tensors import BYTES, STRING, SparseTensor, Specs, Tensors, show_shape
 from ....processing.saving import is_built_in
 from ....processing.steps import parts_of
-from ...base import ModelInfo, Package, Placement, Predict
+from ...base import ModelInfo, Package, Placement, Predict, row_specs
+from ...blame import suppress_refusals
 from ...calling import caller, input_names_for
-from ...outages import suppress_refusals
-from ...samples import preprocessed, row_specs
+from ...samples import preprocessed
 from .files import open_torch_file, quiet_torch
 from .module import float_dtype_of, map_outputs
 from .programs import shapes_on_other_paths
