@@ -17,13 +17,16 @@ CONDA ?= $(firstword $(shell command -v micromamba mamba conda))
 pin = $(shell sed -n 's/^\(. \)*$(1)==//p' $<)
 
 .PRECIOUS: .venv-%/.installed
-.PHONY: zip demo test test-all test-deploy test-stack test-stacks test-old lint bench bench-peers gpu-check install java clean
+.PHONY: zip demo test test-long test-all test-deploy test-stack test-stacks test-old lint bench bench-peers gpu-check install java clean
 
 demo: java $(VENV)/.core
 	@$(BIN)/zoo-spark-serving demo
 
 test: java install
-	$(BIN)/python $(PYTEST) -m "not slow and not deploy" $(ARGS)
+	$(BIN)/python $(PYTEST) -m "not long and not slow and not deploy" $(ARGS)
+
+test-long: java install
+	$(BIN)/python $(PYTEST) -m "long and not slow and not deploy" $(ARGS)
 
 test-deploy: java install
 	$(BIN)/python $(PYTEST) -m deploy $(ARGS)
