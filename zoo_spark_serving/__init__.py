@@ -38,7 +38,8 @@ __all__ = [
     "encode", "ml", "predict_batch_udf", "processing", "streaming",
 ]  # fmt: skip
 
-# Imported on first use: the command's --help and Spark's worker daemon must not wait for pyarrow.
+# The module that defines each public name. It is imported when the name is first used, since the command's --help and
+# Spark's worker daemon must not wait for pyarrow.
 _HOMES = {
     "Scorer": "scorer",
     "Secret": "core.secret",

@@ -3,7 +3,7 @@
 import sys
 
 # Absolute, because spark-submit runs this file as a script.
-from .cli.main import main
+from zoo_spark_serving.cli.main import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -110,7 +110,10 @@ class _Writer(MLWriter):
         self._stage = stage
 
     def save(self, path: str) -> None:
-        """Whatever could refuse the model is tried first, since Spark deletes an older copy before it writes."""
+        """Saves the stage.
+
+        The checks that could refuse the model run first, since Spark deletes an older copy before it writes.
+        """
         scorer = self._stage.scorer
         planner_of(scorer).signature()
         # A secret in the Scorer is refused only if it would end up in the folder, which a trial save shows.
@@ -167,7 +170,10 @@ def _open_scorer(folder: str, saved: dict[str, Any]) -> Scorer:
 
 
 def _model_folder(spark: SparkSession, path: str) -> str:
-    """Spells out the folder's filesystem. To Spark a bare path is on the default one, but to a Scorer it is local."""
+    """Returns the path of the stage's ``model/`` folder, with its filesystem spelt out.
+
+    Spark takes a bare path to be on the default filesystem, but a Scorer takes it to be local.
+    """
     folder = f"{str(path).rstrip('/')}/model"
     if is_connect(spark):
         return folder

@@ -29,7 +29,11 @@ def requirements(extras: Collection[str] = ()) -> list[str]:
 
 
 def install_command(extra: str) -> str:
-    """Returns the pip command for an extra. An install that left out torch or pyspark does not get them back."""
+    """Returns the pip command that installs an extra.
+
+    If torch or pyspark is absent, the command lists only the extra's own dependencies, so that pip leaves those two
+    out.
+    """
     with contextlib.suppress(metadata.PackageNotFoundError):
         if not all(any(metadata.distributions(name=name)) for name in HEAVY):
             base = requirements()

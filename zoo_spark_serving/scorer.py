@@ -269,18 +269,18 @@ class Scorer:
         vars(self).update(self._unpickled["attributes"])
 
     def _attributes(self) -> dict[str, Any]:
-        """Those that a subclass or the user has added."""
+        """The attributes that a subclass or the user has added."""
         return {name: part for name, part in vars(self).items() if name not in ("_planner", "_unpickled")}
 
     @functools.cached_property
     def _planner(self) -> Planner:
-        """For an unpickled Scorer. This waits for its first use, when the rest of the pickle has been read."""
+        """Builds an unpickled Scorer's planner at its first use, when the rest of the pickle has been read."""
         planner = stored.planner_from(self._unpickled)
         planner.surroundings = surroundings
         return planner
 
     def _version_parts(self) -> stored.State:
-        """What counts for the version of a function that holds this Scorer. Using it changes none of that."""
+        """The state that goes into the version of a function that holds this Scorer. Scoring does not change it."""
         return stored.arguments_of(self._planner) | {"attributes": self._attributes()}
 
     def __repr__(self) -> str:
@@ -318,5 +318,5 @@ class Scorer:
 
 
 def planner_of(scorer: Scorer) -> Planner:
-    """For the layers above this one, and not for users."""
+    """The Scorer's planner. This accessor is for the package's higher layers, and not for users."""
     return scorer._planner

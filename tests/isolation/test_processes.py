@@ -175,7 +175,7 @@ def test_a_members_own_timeout_is_not_dropped_silently():
 def test_a_command_that_a_first_row_kills_names_the_flag(value):
     program = f"""
 import os, zoo_spark_serving as zs
-from zoo_spark_serving.cli.last_words import explain_a_crash
+from zoo_spark_serving.cli.process import explain_a_crash
 explain_a_crash("command")
 zs.Scorer(lambda x: os._exit(1) if 13 in x else x, example=1.0).predict([{value}])
 """

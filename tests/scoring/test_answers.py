@@ -95,3 +95,17 @@ def test_tallies_add_up_in_any_parts_and_keep_an_example_of_each_stage(parts):
 def test_a_rate_allows_exactly_its_share(percent):
     assert too_many_bad_rows(Tally(100, percent), percent / 100) is None
     assert too_many_bad_rows(Tally(100, percent + 1), percent / 100)
+
+
+def test_a_served_model_that_reports_errors_even_for_the_sample_fails_the_job():
+    job = planner_of(zs.Scorer(Metered())).plan(InputColumns("column", ("x",)), is_served=True)
+
+    def score(sample):
+        pipeline = Pipeline(
+            job.plan, job.steps, job.load(Placement()), Placement(), sample=lambda: {"x": sample}
+        )
+        return list(pipeline.score([[pa.array([-1.0, -2.0])]]))
+
+    assert len(score(np.ones(1))[0].failures) == 2
+    with pytest.raises(zs.ModelError, match="fails even on the sample"):
+        score(-np.ones(1))

@@ -59,9 +59,13 @@ class FailureBudget:
     """An observer on the workers. It fails a task that alone has more bad rows than the whole job may have."""
 
     limit: float | None
+    """The job's ``max_error_rate``."""
     rows: int
+    """The number of rows in the whole job, of which the share ``limit`` may fail."""
     excused: int
+    """How many more failures are allowed, since that many rows had failed in an earlier run already."""
     patience: float
+    """The seconds that must pass before a task or the job may be stopped."""
     tallies: Any
     """The accumulator that takes each finished task's tally to the driver. Spark Connect has none."""
 
@@ -99,7 +103,8 @@ def failure_budget(
 ) -> Iterator[FailureBudget]:
     """Cancels the Spark jobs of the ``with`` block once more than ``limit * rows + excused`` rows have failed.
 
-    The block must score with the observer that it is given. A thread on the driver adds up the finished tasks.
+    The block must score with the observer that this yields. A thread on the driver adds up the tallies of the finished
+    tasks. Under Spark Connect there is no such thread, and each task is judged only by its own rows.
     """
     if limit is None or is_connect(spark):
         yield FailureBudget(limit, rows, excused, PATIENCE_SECONDS, None)

@@ -60,7 +60,7 @@ class Report:
     """Rows in which only kept columns had changed. They keep their answers."""
     deleted: int = 0
     model_change: str | None = None
-    """Why every row was scored again, if the model had changed under its version."""
+    """Why every row was scored again, if the model had changed although its version had not."""
     guarded: int = 0
     """Cells of CSV that got a ``'`` in front, since a spreadsheet would have run them."""
 

@@ -102,7 +102,7 @@ def _first_keys(failed: DataFrame, causes: list[str]) -> dict[str, list[object]]
 
 
 def tally_of(totals: Mapping[str, Any], causes: tuple[Cause, ...]) -> Tally:
-    """``totals`` has the values of ``ResultColumns.totals``, and of any other aggregates that a writer added."""
+    """Makes a tally from the values of ``ResultColumns.totals``, and of any other aggregates that a writer added."""
     counts = Counter({name: value or 0 for name, value in totals.items()})
     rows, failed = counts.pop("rows"), counts.pop("failed")
     return Tally(rows, failed, causes=causes, counts=counts)
@@ -145,7 +145,10 @@ class InputRows:
 def join_on_keys(
     rows: DataFrame, other: DataFrame, keys: Sequence[str], how: str, taken: Sequence[str] = ()
 ) -> DataFrame:
-    """The columns of ``rows``, followed by those ``taken`` from ``other``. A join on names would move the keys."""
+    """Joins on ``keys``. The result has the columns of ``rows`` in order, and then those ``taken`` from ``other``.
+
+    Spark's own join on column names would move the keys to the front.
+    """
     aliases = {f"_zs_key{position}": column_named(key) for position, key in enumerate(keys)}
     other = other.select(*(key.alias(alias) for alias, key in aliases.items()), *map(column_named, taken))
     return rows.join(other, [key == F.col(alias) for alias, key in aliases.items()], how).drop(*aliases)

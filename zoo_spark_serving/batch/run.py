@@ -99,7 +99,7 @@ def _score_every_row(planner: Planner, source: InputRows, output: Destination) -
 
 
 def report_without_rows(target: Target, left_out: tuple[LeftOut, ...], seconds: float = 0.0) -> Report:
-    """A job with a key succeeds on an input without rows, unless that would empty the output."""
+    """The report of a job with a key whose input has no rows. It raises if the job would empty the output."""
     if target.removes_rows:
         option = "overwrite" if target.overwrite else "delete_missing"
         raise ConfigError(

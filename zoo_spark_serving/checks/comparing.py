@@ -47,7 +47,10 @@ NUMBERS, LABELS, SHAPES = "numbers", "labels", "shapes"
 
 
 def differences(wanted: pa.Array, got: pa.Array) -> dict[Path, Difference]:
-    """Floats differ by an amount. Labels and integers are right or wrong, and so are lengths and nulls."""
+    """How ``got`` differs from ``wanted``, for each output. A key is the output's path, followed by the ``kind``.
+
+    Floats differ by an amount. Labels and integers are right or wrong, and so are lengths and nulls.
+    """
     found: dict[Path, Difference] = {}
     for path, kind, owners, errors, sizes in _compared(wanted, got, np.arange(len(wanted)), ()):
         by_row = (_largest_by_row(each, owners, len(wanted)) for each in (errors, sizes))
@@ -233,7 +236,10 @@ class Dependence:
 class Finding:
     dependences: tuple[Dependence, ...] = ()
     rounding: float = 0.0
-    """The largest difference that was not due to a row's neighbours. It is infinite for a random model."""
+    """The largest finite gap between a row's answers in different batches, or infinity for a random model.
+
+    If there are no ``dependences``, this is the model's rounding error.
+    """
 
 
 def examine(
@@ -291,10 +297,11 @@ def _repeated(score: Score, count: int) -> tuple[TrialOutputs | None, float]:
 
 
 _LEAST_SIZE = 1e-3
-"""Smaller outputs may be nothing but rounding, which differs between machines."""
+"""An output counts as at least this large, since a smaller one may be only rounding, which varies by machine."""
 _ON_A_GPU = 1e-2
 """The least tolerance for a worker with a GPU, which rounds differently from the driver's CPU."""
 _FRESH_SECONDS = 3600
+"""For this long after the driver gave its answers, every worker must reproduce them. See ``Reference.fresh_until``."""
 
 
 @dataclass(frozen=True)
@@ -304,11 +311,15 @@ class Reference:
     cases: tuple[tuple[Tensors, TrialOutputs], ...]
     tolerance: float
     compares_labels: bool
+    """Whether labels, integers and shapes must match too. Otherwise only floats are compared, as always on a GPU."""
     output_type: pa.DataType | None
     environment: Mapping[str, str]
     """The driver's versions of Python and the libraries, and its time zone."""
     fresh_until: float = field(default_factory=lambda: time.time() + _FRESH_SECONDS)
-    """A model may read the date or a service. After this time, only a worker with other libraries is compared."""
+    """After this time, a worker is compared only if its ``environment`` differs from the driver's.
+
+    The driver's answers may be out of date by then, since a model may read the date or call a service.
+    """
 
     def with_cases(self, cases: Sequence[tuple[Tensors, TrialOutputs]]) -> Reference:
         return replace(self, cases=tuple(cases), fresh_until=time.time() + _FRESH_SECONDS)

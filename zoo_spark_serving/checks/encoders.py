@@ -76,12 +76,19 @@ def _count(pattern: re.Pattern[str], values: list[Any]) -> int:
 
 
 def _comparable(value: Any) -> Any:
-    """NaN equals nothing, so a marker stands in for it. None does not do, since an encoder tells it from NaN."""
+    """The value in a form that can be looked up in a set.
+
+    NaN does not equal itself, so this function stands in for it as a marker. None cannot be the marker, since an
+    encoder tells None from NaN.
+    """
     return _comparable if isinstance(value, float) and value != value else value
 
 
 def _misplaced_columns(booster: Any, data: Any) -> Unknown:
-    """LightGBM takes a DataFrame's columns by their order, and does not look at their names."""
+    """Counts 1 if ``data`` has the booster's columns in another order.
+
+    LightGBM takes a DataFrame's columns by their order, and does not look at their names.
+    """
     given, own = [re.sub(r"\s", "_", str(name)) for name in data.columns], booster.feature_name()
     return {tuple(own[:8]): int(given != own)} if sorted(given) == sorted(own) else {}
 

@@ -101,7 +101,7 @@ def made_up_table(spec: TableSpec) -> Table:
 def _made_up_cell(column: ColumnSpec) -> pa.Array:
     type = column.likely_type
     if column.example is not None:
-        with contextlib.suppress(InputError):  # It may be what a later step saw, after code had changed it.
+        with contextlib.suppress(InputError):  # The example may be a value that a step has already changed.
             return conformed(pa.array([column.example]), column, type)
     return _one_of(type.value_type if pa.types.is_dictionary(type) else type)
 
@@ -133,7 +133,10 @@ def resized(batch: Tensors, count: int) -> Tensors:
 
 
 def varied(row: Tensors, scale: float, seed: int = 0) -> Tensors:
-    """Changes a batch of one. Signs and the range of integers stay, so the model is likely to accept it."""
+    """A copy of a batch of one row with other values. Floats are multiplied by about ``scale``, and texts get longer.
+
+    A tensor's numbers keep their signs and its integers do not grow, so the model is likely to accept the copy.
+    """
     random = np.random.default_rng(seed)
     return {name: _varied(tensor, scale, random) for name, tensor in row.items()}
 
@@ -156,7 +159,10 @@ def _varied(tensor: Any, scale: float, random: np.random.Generator) -> Any:
 
 
 def _varied_cells(cells: Any, scale: float, random: np.random.Generator) -> Any:
-    """Fractions and times always vary. Integers may be categories, so they vary only at a large ``scale``."""
+    """A table's column with other values.
+
+    Floats, dates and timestamps always vary. Integers may be categories, so they vary only if ``scale`` is above 1.
+    """
     with contextlib.suppress(TypeError, ValueError, OverflowError, pa.ArrowException):
         type = pa.array(cells, from_pandas=True).type if is_series(cells) else cells.type
         values = np.array(cells) if is_series(cells) else cells.to_numpy(zero_copy_only=False)
@@ -196,7 +202,10 @@ def with_nulls_inside(row: Table, name: str) -> Table:
 
 
 def without_nulls(cells: pa.Array) -> pa.Array:
-    """Replaces each cell that is or holds a null by the first that does not, or else by the first that is not null."""
+    """Replaces each cell that is null or holds a null by the first cell that is free of nulls.
+
+    If no cell is free of nulls, only the null cells are replaced, by the first cell that is not null itself.
+    """
     is_whole = ~(is_missing(cells) if (has_null := holds_null(cells)).all() else has_null)
     return (
         cells.take(np.where(is_whole, np.arange(len(cells)), is_whole.argmax())) if is_whole.any() else cells

@@ -1,6 +1,7 @@
 """How a subcommand declares and reads its options. Each is a flag and a key of the YAML job file, and the flag wins.
 
-Options are fields of plain dataclasses, which pydantic checks when a command runs. So ``--help`` need not import it.
+Options are fields of plain dataclasses. pydantic checks them only when a command runs, so ``--help`` does not wait for
+pydantic's import.
 """
 
 import argparse
@@ -16,9 +17,10 @@ JOB_VERSION = 1
 
 
 class Checked:
-    """Goes into ``Annotated``. ``parse`` gets the value as written, and pydantic then checks its type and ``limits``.
+    """Says how an option's value is parsed and checked. It is used as metadata in ``Annotated``.
 
-    With ``is_path``, a relative path in a job file starts at the file's folder.
+    ``parse`` gets the value as written, and pydantic then checks the result's type and ``limits``. With ``is_path``,
+    a relative path in a job file starts at the file's folder.
     """
 
     def __init__(
@@ -78,7 +80,7 @@ def location(value: Any) -> str:
 
 
 Text = Annotated[str, Checked(text)]
-Count = Annotated[int, Checked(str, gt=0)]  # It is made text first, or true would pass for 1.
+Count = Annotated[int, Checked(str, gt=0)]  # The value is made text first, or True would be accepted as 1.
 Number = Annotated[float, Checked(str)]
 Switch = Annotated[bool, Checked(strict=True)]
 Names = Annotated[list[str], Checked(names)]

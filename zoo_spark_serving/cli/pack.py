@@ -1,4 +1,4 @@
-"""The ``pack`` subcommand. It has venv-pack or conda-pack make this environment an archive for ``--archives``."""
+"""The ``pack`` subcommand. It archives this environment for ``--archives``, using venv-pack or conda-pack."""
 
 from __future__ import annotations
 

@@ -173,7 +173,7 @@ def _score(spark: "SparkSession", job: ScoreOptions) -> Report:
 
 
 def _save(path: str | None, report: Report | None, error: str | None = None) -> None:
-    """Writes the ``--report`` file. A failed job writes it too, or an earlier run's file would pass for its own."""
+    """Writes the ``--report`` file. A failed job writes it too, so that an earlier run's file misleads no reader."""
     if path:
         content = (report.to_dict() if report else {"version": REPORT_VERSION}) | {"error": error}
         Path(path).write_text(json.dumps(content, indent=2) + "\n")

@@ -49,9 +49,9 @@ class DecodeOptions:
     inputs: Specs | None = None
     """The model's inputs, if known. They say what a payload does not, such as whether a string is an image."""
     name_orders: tuple[Order, ...] = ()
-    """Other names for the inputs, each list in the inputs' order, for requests that do not use the model's."""
+    """Lists of other names that a request may use for the model's inputs. Each list is in the order of the inputs."""
     most_instances: int | None = None
-    """A codec may leave a request's instances past this many unread, and count them in ``left_out``."""
+    """A codec need read only this many of a request's instances. It counts the rest in ``Request.left_out``."""
     cells: Cells = Cells.TENSORS
 
 

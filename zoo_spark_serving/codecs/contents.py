@@ -30,8 +30,9 @@ def is_image(item: Any) -> bool:
 def resolve_contents(
     request: Request, options: DecodeOptions, budget: Budget, strings_are_text: bool = False
 ) -> Request:
-    """An input that is declared as string or bytes gets that type. For any other, image files become pixels.
+    """Turns the request's strings and bytes into what the model takes.
 
+    An input that is declared as string or bytes gets that type. For any other input, image files become pixels.
     With ``strings_are_text``, a string is taken for an image only by an input that is declared numeric.
     """
     if options.cells is Cells.AS_THEY_ARE:
@@ -57,7 +58,7 @@ def bare_request(
 ) -> Request:
     """Finishes a request that is only tensors, with nothing around them that says where the instances are.
 
-    Its context is True if the tensors have a batch axis, so that the reply gets one too.
+    ``request.context`` is set to whether the tensors have a batch axis, so that the reply gets one too.
     """
     if not (tensors := request.instances[0]):
         raise DecodeError("payload holds no tensors")

@@ -89,12 +89,12 @@ def is_request(document: dict[str, Any]) -> bool:
 
 
 def is_bare_value(payload: str | bytes) -> bool:
-    """Whether the payload is a JSON value that is neither a list nor an object."""
+    """Whether the payload looks like one plain JSON value, such as a number."""
     return bool(_SCALAR.fullmatch(payload.encode(errors="replace") if isinstance(payload, str) else payload))
 
 
 def may_have_names(value: Any) -> bool:
-    """Whether a row's request may name the values of its vector. This is far quicker than reading the request."""
+    """Whether a request might name its features, as MLflow's and Seldon's can. This is far quicker than decoding."""
     if not isinstance(value, str | bytes):
         keys = ("dataframe_split", "dataframe_records", "inputs")
         return isinstance(value, Mapping) and any(key in value for key in keys)
@@ -153,7 +153,7 @@ def _detect_other_text(text: bytes, text_input: TensorSpec | None) -> Codec | No
 
 
 def _takes_mlflow_unread(options: DecodeOptions) -> bool:
-    """Saved models whose one input is bytes parse MLflow's requests themselves, so they get them as they are."""
+    """Whether a model of tensors has one input of bytes. It parses MLflow's requests itself, so it gets them whole."""
     spec = only_input(options)
     return spec is not None and spec.dtype == BYTES and options.cells is not Cells.AS_THEY_ARE
 

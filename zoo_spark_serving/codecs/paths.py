@@ -129,7 +129,7 @@ def _open_below(root: str, parts: tuple[str, ...]) -> int:
 
 
 def _read_remote(root: str, path: str, limits: Limits) -> bytes:
-    """The filesystem comes from the root alone, so a row cannot choose a host or its options."""
+    """Reads a file below a remote root. The root alone picks the filesystem, so a row cannot choose host or options."""
     prefix = root.partition("?")[0].rstrip("/") + "/"
     relative = _HADOOP_S3.sub("s3://", path).removeprefix(prefix)
     parts = re.split(r"[/\\]", unquote(relative))

@@ -73,7 +73,7 @@ def dtype_for(name: str, dtypes: Mapping[str, str], what: str) -> str:
 
 
 def reshape(values: np.ndarray, shape: Sequence[int], what: str) -> np.ndarray:
-    """The caller has checked ``shape`` against the limits."""
+    """Reshapes the values, or raises if their number does not fit. The caller must check ``shape`` against limits."""
     if values.size != math.prod(shape):
         raise DecodeError(
             f"{what}: shape {show_shape(shape)} needs {math.prod(shape)} values, found {values.size}"
@@ -106,7 +106,10 @@ def unpack(
 def sparse(
     indices: np.ndarray, values: np.ndarray, shape: tuple[int, ...], what: str, budget: Budget
 ) -> SparseTensor:
-    """``indices`` has a row for each axis and a column for each value. Whoever makes it dense checks its size."""
+    """Checks the parts of a sparse tensor and builds it. ``indices`` has a row per axis and a column per value.
+
+    The tensor's dense size is not checked against the limits here. The code that makes the tensor dense does that.
+    """
     budget.limits.check_shape([1] * len(shape), what)
     if not shape or values.ndim != 1 or values.dtype.kind not in "biuf":
         raise DecodeError(f"sparse {what} needs at least one axis and a flat list of numbers as its data")
@@ -131,7 +134,7 @@ def as_utf8(payload: bytes) -> bytes:
 
 
 def sniff_text(payload: bytes) -> bytes:
-    """Like ``as_utf8``, for a payload that may be binary. One that only starts like UTF-16 gives no text."""
+    """Like ``as_utf8``, for a payload that may be binary. Invalid data after a UTF-16 or UTF-32 mark gives ``b''``."""
     try:
         return as_utf8(payload)
     except DecodeError:
@@ -143,7 +146,10 @@ def utf8(data: bytes, what: str) -> str:
 
 
 def text_if_possible(items: Sequence[bytes]) -> np.ndarray:
-    """Some formats have one type for text and bytes. ``resolve_contents`` later converts to a declared type."""
+    """Returns the items as an array of strings if all are valid UTF-8, and otherwise as an array of bytes.
+
+    Some formats have one type for text and bytes. ``resolve_contents`` later converts the items to the declared type.
+    """
     try:
         return objects([item.decode() for item in items])
     except UnicodeDecodeError:

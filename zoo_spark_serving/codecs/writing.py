@@ -54,7 +54,7 @@ def items_as_bytes(array: np.ndarray) -> list[bytes]:
 
 
 def fits_float(array: np.ndarray, dtype: type) -> bool:
-    """Whether the values are numbers, and no integer among them changes as ``dtype``."""
+    """Whether the values are numbers, and a cast to the float type ``dtype`` would change no integer among them."""
     if array.dtype.kind in "iu":
         return cast_numbers(array, np.dtype(dtype))[1] is None
     return array.dtype.kind in "bf"
@@ -120,7 +120,7 @@ def stack(parts: list[np.ndarray]) -> np.ndarray:
 
 
 def is_single(answer: Answer) -> bool:
-    """Whether the reply to a ``bare_request`` has no batch axis. The context is True if the request had one."""
+    """Whether the reply to a ``bare_request`` has no batch axis. ``answer.context`` is True if the request had one."""
     return len(answer.outputs or []) == 1 and answer.context is not True
 
 

@@ -22,7 +22,10 @@ Part = tuple[str, np.ndarray, Answer]
 """A member's name, some positions in the batch, and the member's answer for the instances at those positions."""
 
 _KINDS = {"b": "booleans", "i": "integers", "u": "integers", "f": "floats"}
-"""Outputs of one kind agree whatever their width. Integers and floats do not, since a class index is not a score."""
+"""The word for each of NumPy's dtype kinds. Two outputs agree in type if they get the same word.
+
+So float32 agrees with float64. Integers do not agree with floats, since a class index is not a score.
+"""
 
 
 def owned(output: Any, count: int, name: str) -> Any:
@@ -61,7 +64,8 @@ def named(name: str, answer: Answer, count: int) -> Answer:
 def gather(parts: Sequence[Part], is_dry_run: bool = False) -> Answer:
     """Joins the parts into one answer, in the order of their positions.
 
-    It raises if their outputs disagree. The worker then halves the batch, until those rows are in separate calls.
+    It raises if the parts' outputs disagree. The worker then halves the batch again and again, until the rows whose
+    outputs disagree are in separate calls.
     """
     names, positions, answers = zip(*parts, strict=True)
     if len(answers) == 1:
@@ -86,7 +90,10 @@ def _joined_values(*batches: Any) -> Any:
 
 
 def _joined_extra(parts: list[tuple[Any, int]]) -> Any:
-    """Each part has a member's values for one extra column, or None if it has none, and its number of instances."""
+    """Joins the members' values for one extra column.
+
+    Each part is a member's values, or None if the member lacks that column, and the member's number of instances.
+    """
     some = next(extra for extra, _ in parts if extra is not None)
     if not isinstance(some, pa.Array):
         return some.join(parts)
@@ -96,7 +103,8 @@ def _joined_extra(parts: list[tuple[Any, int]]) -> Any:
 def require_agreement(outputs: Iterable[tuple[str, Any]], is_dry_run: bool, sizes: bool = True) -> None:
     """Raises if the members' outputs differ in structure, shape or kind. Each comes with its member's name.
 
-    In the dry run that fails the job. Afterwards the members are known to agree on other rows, so these are to blame.
+    In the dry run, a difference fails the job. After the dry run the members are known to agree on other rows, so the
+    error blames the rows of this batch.
     """
     (first_name, first), *others = outputs
     for name, other in others:
@@ -108,7 +116,11 @@ def require_agreement(outputs: Iterable[tuple[str, Any]], is_dry_run: bool, size
 
 
 def output_difference(one: Any, other: Any, sizes: bool = True, where: str = "") -> tuple[str, str] | None:
-    """Describes each output where they first differ. Without ``sizes``, the lengths of axes may differ."""
+    """Finds the first difference in structure, shape or kind of value between two outputs.
+
+    Returns a description of each side of it, or None if the outputs agree. If ``sizes`` is False, the lengths of axes
+    are not compared.
+    """
     if _structure(one) != _structure(other):
         return _structure(one) + where, _structure(other)
     if not isinstance(one, Mapping | tuple):

@@ -31,15 +31,15 @@ Choose = Callable[[Recipe, Callable[[], Trials]], Choice]
 class Composed(abc.ABC):
     """A recipe that is made of members.
 
-    By default the members are a list of open ones in ``_members``, and a worker loads them all at once. A subclass
-    that holds them in another way overrides ``_held``, ``_change_members`` and ``load``.
+    By default ``_members`` is a list of ``Member`` objects, and a worker loads them all at once. A subclass that holds
+    its members in another way overrides ``_held``, ``_change_members`` and ``load``.
 
     ``model_version`` is a hash of the attributes, so their names and the order in which they are set must not change.
     """
 
     _members: Any
     _only_routes = True
-    """A row's answer is one member's own answer, and so it has that member's ``output_type``."""
+    """True if each row's answer is one member's own answer, and so has that member's ``output_type``."""
 
     # Pickles of earlier releases lack these attributes.
     _name_orders: tuple[Order, ...] = ()
@@ -70,7 +70,7 @@ class Composed(abc.ABC):
 
     @abc.abstractmethod
     def _predict(self, members: Any, batch: Batch) -> Answer:
-        """``members`` is whatever ``load`` has passed to ``_loaded``."""
+        """Answers one batch on a worker. ``members`` is whatever ``load`` has passed to ``_loaded``."""
 
     @classmethod
     def from_saved(cls: Any, members: Any, **settings: Any) -> Composed:
@@ -108,11 +108,14 @@ class Composed(abc.ABC):
 
     @property
     def uses_gpu(self) -> bool:
-        """The members in memory decide this. If there are none, a GPU may be of use."""
+        """Whether any member in memory uses a GPU. If no member is in memory, it is True, since a GPU may be of use."""
         return any([uses_gpu(package.recipe) for package in self._packages_in_memory()] or [True])
 
     def with_engines(self, choose: Choose, make_trials: Callable[[], Trials]) -> Choice | None:
-        """Returns a copy in which each torch member runs on the engine chosen for it, or None if there is none."""
+        """Chooses an engine for each torch member. Returns None if there is no torch member.
+
+        The recipe in the ``Choice`` is a copy of this model, in which those members run on their engines.
+        """
         changed, choices = copy.copy(self), dict[str, Choice]()
 
         def on_its_engine(member: Member) -> Member:
@@ -135,7 +138,10 @@ class Composed(abc.ABC):
         )
 
     def plain_route(self, copied: bool) -> Composed | None:
-        """See ``Recipe``. It returns None if no member holds a copy of an object of the user's."""
+        """Returns a copy of this model in which the members take their own ``plain_route``, as ``Recipe`` describes it.
+
+        Returns None if no member holds a copy of an object of the user's.
+        """
         changed, found = copy.copy(self), []
 
         def with_own_object(member: Member) -> Member:

@@ -80,7 +80,7 @@ class Ensemble(Composed):
         return self._with_quorum(members, batch, self._quorum)
 
     def _with_quorum(self, members: list[LoadedMember], batch: Batch, quorum: int) -> Answer:
-        """Combines the rows in groups, each of which the same members have answered."""
+        """Groups the rows by which members answered them, and combines each group. Raises if a group lacks a quorum."""
         answers = {member.name: _answer_with_errors(member, batch) for member in members}
         errors = np.array([answer.errors for answer in answers.values()], object).T
         parts = []
@@ -120,7 +120,7 @@ class Ensemble(Composed):
         return _median(arrays) if self._combine == "median" else _mean(arrays, weights)
 
     def _who_answered(self, answers: dict[str, Answer], count: int) -> np.ndarray | None:
-        """Returns a name such as ``a+c`` for each instance, or None if it cannot differ from row to row."""
+        """Names the members that answered each instance, as in ``a+c``. Returns None if the names can never vary."""
         if self._quorum is None and all(answer.versions is None for answer in answers.values()):
             return None
         names: list[Any] = [named(name, answer, count).versions for name, answer in answers.items()]
@@ -165,7 +165,7 @@ def _vote(batches: list[np.ndarray], weights: Sequence[float]) -> np.ndarray:
 
 
 def _labels_of(batch: np.ndarray) -> np.ndarray:
-    """Float scores vote for their best class on the last axis. Anything else is a label already."""
+    """Turns float scores into labels, by taking the best class on the last axis. Other values are labels already."""
     if batch.dtype.kind != "f":
         return batch
     if batch.ndim < 2 or batch.shape[-1] < 2:

@@ -1,6 +1,6 @@
 """The ``ModelKind`` that opens and saves composed models.
 
-A YAML or JSON file goes on to ``spec_files.py``. In a saved folder, each member is a saved folder under ``members/``.
+``spec_files.py`` reads the YAML and JSON files. In a saved folder, each member is a saved folder under ``members/``.
 """
 
 from __future__ import annotations

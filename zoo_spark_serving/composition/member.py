@@ -129,7 +129,10 @@ class _Arrived:
         return loads(self.data, self.buffers)
 
     def _version_parts(self) -> dict[str, Any]:
-        """A member that cannot be unpickled here counts by its bytes, since it must fail only when a row needs it."""
+        """Returns what ``model_version`` hashes: the member, or its pickled bytes if it cannot be unpickled here.
+
+        Such a member must fail only when a row needs it.
+        """
         with contextlib.suppress(Exception):
             return {"member": self.open()}
         return vars(self)
@@ -166,7 +169,10 @@ class Stored:
 
     @classmethod
     def _of_files(cls, name: str, location: str, trust: bool, path: Path) -> Stored:
-        """For a saved folder only the manifest is hashed, since that has a digest of every other file."""
+        """Makes the ``Stored`` for ``location``, with a stamp that is hashed from the local files at ``path``.
+
+        For a saved folder only the manifest is hashed, since the manifest has a digest of every other file.
+        """
         path = path / MANIFEST if (path / MANIFEST).is_file() else path
         with explained("read", location, OSError):
             secrets = secrets_named_in(path) if trust and path.name == MANIFEST else ()
@@ -183,7 +189,7 @@ class Stored:
         return {"stamp": self.stamp}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A saved folder may outlive this member's files, so a pickle for one gets a copy of the member.
+        # A saved folder may outlive this member's files, so a pickle that goes into one holds the member itself.
         if is_saving():
             return Sealed(self.open()).__reduce__()
         return Stored, (self.name, self.location, self.trust, self.stamp, self.secrets)
@@ -194,7 +200,7 @@ def _fetched(uri: str) -> Iterator[Path]:
     copy = fetch(uri)
     try:
         yield copy
-    finally:  # A worker may fetch thousands of members, so the copies cannot wait for it to end.
+    finally:  # A worker may fetch thousands of members, so each copy is deleted now and not at exit.
         shutil.rmtree(copy.parent, ignore_errors=True)
 
 
@@ -231,7 +237,10 @@ def open_members(members: Any, kind: str, trust: bool) -> list[Member]:
 
 
 def by_name(members: Any, kind: str) -> dict[str, Any]:
-    """Checks the members' names. Those in a list are called "0", "1" and so on. ``kind`` begins each error."""
+    """Returns the members as a dict, with their names checked. Members in a list are called "0", "1" and so on.
+
+    ``kind`` is the name of the composed model's class, such as "Ensemble". Each error begins with it.
+    """
     if isinstance(members, list | tuple):
         members = dict(enumerate(members))
     if not isinstance(members, Mapping):

@@ -182,7 +182,7 @@ def _routed(shares: Iterable[tuple[LoadedMember, np.ndarray]], batch: Batch) -> 
 def _try_every_member(members: Iterable[LoadedMember], batch: Batch, sizes: bool = True) -> Answer:
     """A router's dry run, in which every member scores the whole batch and their outputs must agree.
 
-    It returns the first member's answer. Joining that with the others first gives it a type that holds them all.
+    It returns the first member's answer, widened to a type that can hold the other members' outputs too.
     """
     count = len(batch)
     answers = {member.name: named(member.name, member(batch), count) for member in members}

@@ -55,7 +55,7 @@ class LoadedMember:
             return self.answer(batch)
 
     def answer(self, batch: Batch) -> Answer:
-        # The driver asks for every key column that it knows of. It has not seen a member that only workers open.
+        # The batch has every key column that the driver knew of. A member that only workers open may need another.
         for column in set(self._info.key_columns) - set(batch.keys):
             raise ModelError(
                 f"it routes on the column {column!r}, but the first of the models per key does not"
@@ -106,7 +106,7 @@ class LoadedMember:
             alone = self._run(batch, 1)
         self._knows_min_batch = True
         if in_pair and (alone is None or output_difference(alone.outputs, in_pair.outputs)):
-            # An output of shape [2, batch] also looks right for two rows. With three rows it raises.
+            # An output of shape [2, batch] would also look right for two rows. This call with three rows raises for it.
             self._run(batch, 3)
             self._min_batch = 2
             return in_pair
@@ -120,7 +120,7 @@ class LoadedMember:
             outputs = as_declared(to_arrow(outputs, size), self._type)
         answer = dataclasses.replace(padded, outputs=owned(outputs, size, "the output"))
         answer = take(answer, np.arange(len(batch))) if size > len(batch) else answer
-        # Otherwise ``ModelCall`` has noted the output before that step.
+        # If there is a ``postprocess``, ``ModelCall`` has already noted the raw output, before running that step.
         if self._package.postprocess is None:
             batch.note_raw_output(answer.outputs)
         return answer

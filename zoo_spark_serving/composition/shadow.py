@@ -162,7 +162,10 @@ class ShadowAnswers:
 
 
 def _attempt(call: Callable[[np.ndarray], Any], count: int, may_repeat: bool = True) -> list[_Span]:
-    """Records what ``call(positions)`` returns or raises for ``count`` instances. ``isolate`` goes in their order."""
+    """Records what ``call(positions)`` returns or raises for ``count`` instances.
+
+    ``isolate`` reports successes and failures in the order of the instances, so the spans line up with the batch.
+    """
     spans: list[_Span] = []
     positions = np.arange(count)
 

@@ -39,7 +39,10 @@ def names_in(given: Sequence[str], info: ModelInfo) -> list[str]:
 
 
 def in_order(batch: dict[str, T], info: ModelInfo) -> dict[str, T]:
-    """Sorts inputs into the model's order. Members may bind by order, which must not follow the user's columns."""
+    """Sorts inputs into the model's order.
+
+    A member may take its inputs by position, so their order must not depend on the order of the user's columns.
+    """
     return {name: batch[name] for name in (*info.input_names, *batch) if name in batch}
 
 
@@ -89,7 +92,10 @@ def _shared_table(tables: Sequence[TableSpec]) -> TableSpec:
 
 
 def _shared_column(columns: list[ColumnSpec], is_open: bool) -> ColumnSpec:
-    """The shared column has a type to cast to only if all members that require the column want that same type."""
+    """Merges the members' specs for one column.
+
+    The result has a type to cast to only if all members that require the column want that same type.
+    """
     first = next((column for column in columns if column.example is not None), columns[0])
     types = {column.type for column in columns if not column.optional} or {first.type}
     known = [type for column in columns for type in (column.type, column.seen) if type is not None]
@@ -121,7 +127,10 @@ def shared_name_orders(members: Sequence[Member]) -> tuple[Order, ...]:
 
 
 def check_name_orders(member: Member, others: Mapping[Order, str]) -> None:
-    """``others`` maps each order that is already known to what the error should call its owner."""
+    """Raises if the member knows the same names as one of ``others``, but in a different order.
+
+    The keys of ``others`` are the orders known so far. Each value is what the error calls that order's owner.
+    """
     for order, (known, owner) in itertools.product(_orders_of(member), others.items()):
         if len(order) == len(known) and not agree_in_order(order, known):
             raise ConfigError(
@@ -170,7 +179,10 @@ def _shared_specs(members: Sequence[Member], leader: ModelInfo, float_dtype: str
 
 
 def _shared_spec(name: str, owners: dict[TensorSpec, str], float_dtype: str | None) -> TensorSpec:
-    """Returns a spec that holds all of ``owners``, which maps each member's spec for one input to that member."""
+    """Returns a spec for the input ``name`` that suits every member, or raises if their specs conflict.
+
+    ``owners`` maps each member's spec for that input to the member's name.
+    """
     for (spec, owner), (other, other_owner) in itertools.combinations(owners.items(), 2):
         if not _compatible(spec, other):
             raise ConfigError(

@@ -27,7 +27,7 @@ from .member import open_member, opener
 SPEC_VERSION = 1
 _WHAT = "composed-model file"
 _OPEN_FILES: ContextVar[tuple[Path, ...]] = ContextVar("_OPEN_FILES", default=())
-"""The files that are being opened, from the outermost inward. A file that names one of them would never finish."""
+"""The files that are being opened, outermost first. Opening one of them again as a member would recurse forever."""
 
 _SELDON_KEYS = {"apiVersion", "spec", "predictors", "graph", "children", "modelUri", "implementation"}
 """A document with any of these keys at its top is Seldon's."""
@@ -131,7 +131,7 @@ class _SeldonReader:
     key: str | None
     """The column that A/B tests split on."""
     is_mlserver: bool
-    """The deployment uses the V2 protocol, for which Seldon runs other servers with other default methods."""
+    """True if the deployment uses the V2 protocol. Seldon then runs MLServer, which has other default methods."""
 
     def deployment(self, predictors: dict[str, dict[str, Any]]) -> Any:
         graphs = {name: _mapping(p.get("graph"), f"the graph of {name!r}") for name, p in predictors.items()}
@@ -181,7 +181,7 @@ def _why_not_a_model(
         return f"({node.get('implementation', 'a container')}) has no modelUri"
     if children:
         return f"passes its output on to {list(children)}"
-    # Parameters tell Seldon's server what to call, so without them the answer could differ.
+    # Parameters tell Seldon's server what to call, so ignoring them could change the answer.
     return f"has the parameters {list(parameters)}, which would be ignored" if parameters else None
 
 

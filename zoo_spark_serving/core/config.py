@@ -41,7 +41,10 @@ def read_yaml(path: Path, what: str, exponents: bool = True, several: bool = Fal
 
 
 def parse_yaml(source: str, where: str, exponents: bool = True, several: bool = False) -> Any:
-    """Without ``exponents``, a name such as 12e34 stays text. With ``several``, it returns a list of documents."""
+    """Parses YAML text. ``where`` names the text in an error.
+
+    Without ``exponents``, a name such as 12e34 stays text. With ``several``, the result is a list of documents.
+    """
     loader = _ExponentLoader if exponents else yaml.SafeLoader
     try:
         for node in yaml.compose_all(source, yaml.SafeLoader):
@@ -59,7 +62,7 @@ def parse_yaml(source: str, where: str, exponents: bool = True, several: bool = 
 
 
 def _refuse_repeated_keys(node: Any, visited: set[int]) -> None:
-    """PyYAML lets the last of two equal keys win in silence."""
+    """Raises if a mapping has a key twice. PyYAML would silently keep the last value."""
     if not isinstance(node, yaml.CollectionNode) or id(node) in visited:
         return
     visited.add(id(node))

@@ -49,12 +49,14 @@ class NoSignatureError(ConfigError):
 
 
 class TrustError(ConfigError):
-    """Opening the model would run its code. A caller with no ``trust`` argument sets ``how_to_trust`` to its own
-    way.
+    """Opening the model would run its code, and the user has not allowed that.
+
+    A caller that has no ``trust`` argument sets ``how_to_trust``, so that the message says how to allow it there.
     """
 
     how_to_trust = "pass trust=True (--trust on the command line)"
     alternative = ""
+    """Another way to go on, which the message offers after ``how_to_trust``."""
 
     def __str__(self) -> str:
         ways = ", ".join(filter(None, (self.how_to_trust, self.alternative)))
@@ -121,7 +123,10 @@ def concerning(subject: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def reraised(kind: type[ScoringError], what: str, unless: Any = ()) -> Iterator[None]:
-    """Turns any error in the block, ``unless`` it is of those classes, into a ``kind`` that begins with ``what``."""
+    """Raises an error from the block again as a ``kind``, whose message begins with ``what``.
+
+    Errors of the classes in ``unless`` pass through unchanged.
+    """
     try:
         yield
     except unless:
@@ -131,7 +136,7 @@ def reraised(kind: type[ScoringError], what: str, unless: Any = ()) -> Iterator[
 
 
 def require_trust(trust: bool, reason: str, alternative: str = "") -> None:
-    """Must be called before any code or pickle from a model's files is run."""
+    """Raises ``TrustError`` unless ``trust`` is set. Call it before running code or a pickle from a model's files."""
     if not trust:
         error = TrustError(reason)
         error.alternative = alternative
@@ -159,7 +164,7 @@ def require(module: str, extra: str) -> ModuleType:
 
 
 def require_torch(extra: str | None = None) -> None:
-    """torch is a dependency, but an install may have left it out because of its size."""
+    """Imports torch, or says how to install it. It is a dependency, but may have been left out for its size."""
     try:
         importlib.import_module("torch")
     except ModuleNotFoundError as error:

@@ -23,14 +23,17 @@ from typing import Any
 from .errors import HIDDEN, ConfigError, MissingSecretError, hidden_values, hide
 
 _SALT = uuid.uuid4().bytes
-"""It keeps a digest from giving a value away. With the process id, it also tells this process from any other."""
+"""The salt keeps a digest from giving a value away. With the process id, it also identifies this process."""
 
 _names: set[str] = set()
-"""The name of every Secret made in this process. All are sent, since one in an installed package is in no pickle."""
+"""The name of every Secret made in this process.
+
+The driver sends the values of all of them, since a Secret that an installed package holds appears in no pickle.
+"""
 _received: dict[str, str | None] = {}
 """In a worker, the values that came from the driver. None stands for a variable that is not set there."""
 _noted: contextvars.ContextVar[tuple[set[str], ...]] = contextvars.ContextVar("_noted", default=())
-"""The set of each ``secrets_pickled`` block that is open."""
+"""For each open ``secrets_pickled`` block, the set in which it collects names."""
 
 
 _SHORTEST = 8
@@ -170,7 +173,10 @@ def _scrambled(data: bytes, pad: bytes) -> bytes:
 
 
 def masked(text: str, name: str = "") -> str:
-    """Returns ``text`` with ``<secret>`` in place of each secret. ``name`` is its variable, attribute or key."""
+    """Returns ``text`` with ``<secret>`` in place of each secret.
+
+    ``name`` is the variable, attribute or key under which the text is kept.
+    """
     if len(text) < _SHORTEST:
         return text
     for value in hidden_values():  # Any value that a zs.Secret has returned is a secret.

@@ -20,6 +20,7 @@ _timer: StageTimer | None = None
 
 
 def doing(stage: str, rows: int) -> AbstractContextManager[None]:
+    """Returns a context manager that marks its block as running ``stage`` on this many rows."""
     return _NOT_TIMED if _timer is None else _timer(stage, rows)
 
 

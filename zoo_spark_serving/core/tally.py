@@ -57,7 +57,7 @@ class Tally:
 
     @classmethod
     def of(cls, rows: int, errors: Iterable[tuple[str, str]], **counts: Any) -> Tally:
-        """``errors`` has the stage and the message of each row that failed."""
+        """Makes the tally of ``rows`` rows. ``errors`` has the stage and the message of each row that failed."""
         causes = [Cause(*error, times) for error, times in Counter(errors).items()]
         by_stage = Counter[str]()
         for cause in causes:
@@ -109,7 +109,7 @@ class Tally:
 def too_many_bad_rows(
     tally: Tally, max_error_rate: float | None, *, among: int | None = None, excused: int = 0
 ) -> str | None:
-    """The one judge of ``max_error_rate``. It gives a sentence for the error, or None if the rows pass.
+    """Returns an error message if the rows exceed ``max_error_rate``, or else None. Nothing else judges that rate.
 
     The rate is taken ``among`` that many rows, by default the tally's own. A caller that has seen only a part of
     a job passes the size of the whole, so that it stops only when no later rows could make up for the failures.

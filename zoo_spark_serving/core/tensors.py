@@ -143,7 +143,7 @@ class SparseTensor:
         return SparseTensor(self.indices.copy(), self.values.copy(), self.shape)
 
     def to_dense(self) -> np.ndarray:
-        """The caller must call ``Limits.check_shape`` first, since the result can be huge."""
+        """Returns the dense array. It can be huge, so the caller must call ``Limits.check_shape`` first."""
         dense = np.zeros(self.shape, self.dtype)
         np.add.at(dense, tuple(self.indices), self.values)
         return dense

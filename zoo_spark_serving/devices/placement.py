@@ -15,7 +15,11 @@ from ..sandbox.launch import may_have_gpu
 def place(
     device: str, threads: int | None = None, task_gpus: Sequence[str] | None = None, turn: int = 0
 ) -> Placement:
-    """``task_gpus`` are the addresses that Spark gave the task. Where it schedules none, ``turn`` picks the GPU."""
+    """Turns the ``device`` setting into the CPU or one GPU of this machine.
+
+    ``task_gpus`` are the addresses of the GPUs that Spark gave the task. If Spark does not schedule GPUs, ``turn``
+    picks one, modulo their number.
+    """
     if device == "cpu" or (device == "auto" and (task_gpus == [] or not _gpu_count())):
         return Placement("cpu", threads)
     count = _gpu_count()
@@ -36,7 +40,10 @@ def place(
 
 
 def device_for(recipe: Recipe, device: str) -> str:
-    """Keeps a model that cannot use a GPU out of the GPU's process, where all tasks would share one core."""
+    """Returns ``device``, with "cpu" in place of "auto" for a model that cannot use a GPU.
+
+    That keeps such a model out of the GPU's process, where all tasks would share one core.
+    """
     return "cpu" if device == "auto" and not uses_gpu(recipe) else device
 
 
@@ -50,7 +57,10 @@ def _gpu_count() -> int:
 
 
 def _index_of(address: str) -> int:
-    """Spark numbers all the GPUs of the host, while torch counts only the visible ones, from 0."""
+    """Returns torch's index for the GPU at Spark's ``address``.
+
+    Spark numbers all the GPUs of the host, while torch counts only the visible ones, from 0.
+    """
     visible = [entry.strip() for entry in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")]
     if address in visible:
         return visible.index(address)

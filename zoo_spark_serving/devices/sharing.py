@@ -43,7 +43,7 @@ _warmed_up = Cache(max_entries=64)
 
 
 def shared_as(name: str) -> Callable[[SupervisedJob], SharedModel | None]:
-    """A ``SupervisedJob.shared_model``. An executor's tasks that give the same name share one process."""
+    """Returns a value for ``SupervisedJob.shared_model``. An executor's tasks with one ``name`` share a process."""
     return functools.partial(SharedModel.connect, name)
 
 
@@ -74,7 +74,11 @@ class SharedModel:
         )
 
     def _call(self, function: Callable[..., Any], *args: Any) -> Any:
-        """If the process ends in another task's batch or in a joined one, this asks again, to be run alone."""
+        """Runs ``function`` in the GPU's process, and returns its result.
+
+        If that process ends during another task's batch or a joined batch, the call is sent again. It is then not
+        joined with other calls.
+        """
         supervisor = Caller.current
         for _ in range(_MOST_DEATHS):
             try:
@@ -96,6 +100,7 @@ class _Query:
 
     lists: ListReader = field(default_factory=ListReader)
     most_joined_rows: int = 16_384
+    """The most rows in a joined call. It is lowered when such a call runs out of memory."""
 
 
 def _query_of(job: SupervisedJob) -> _Query:
@@ -103,7 +108,7 @@ def _query_of(job: SupervisedJob) -> _Query:
 
 
 def _model_call(job: SupervisedJob) -> ModelCall:
-    """Asks the cache for the model each time, since another query's model may have pushed it out."""
+    """Makes the job's ``ModelCall``. The model is fetched each time, since another query's may have evicted it."""
     model, steps = job.shipped.load(job.placement, job.plan)
     return ModelCall.for_job(model, job.plan, steps, _query_of(job).lists)
 
@@ -133,7 +138,7 @@ def _predict(job: SupervisedJob, batch: Batch, min_batch: int) -> Answer:
 
 
 def _predict_or_join(job: SupervisedJob, batch: Batch, min_batch: int) -> Answer:
-    """``_serve`` may join the waiting calls of this function into one."""
+    """Does the same as ``_predict``, but tells ``_serve`` that it may join this call with other waiting ones."""
     return _predict(job, batch, min_batch)
 
 
@@ -156,13 +161,16 @@ class _Waiting:
 
     @functools.cached_property
     def kind(self) -> Hashable:
-        """It is equal for calls that may be joined."""
+        """A value that is equal for calls that may be joined."""
         is_joinable = self.call.function is _predict_or_join
         return (self.caller.loaded.plan.run, self.block.kind) if is_joinable else self
 
 
 def _serve(callers: Iterator[Caller]) -> None:
-    """A thread for each caller receives its next batch while the GPU works. Models run only on the main thread."""
+    """Answers the tasks' calls for as long as the process lives.
+
+    A thread for each caller receives its next batch while the GPU works. Models run only on the main thread.
+    """
     arrivals: queue.SimpleQueue[_Waiting] = queue.SimpleQueue()
 
     def accept() -> None:
@@ -209,7 +217,10 @@ def _answer(group: list[_Waiting]) -> None:
 
 
 def _joined_answers(group: list[_Waiting]) -> list[Answer] | None:
-    """Gives None if the joined call fails. Each batch then runs alone, so that an error reaches only its own task."""
+    """Runs the group's batches as one call, and returns an answer for each batch, or None if the call fails.
+
+    After a failure, ``_answer`` runs each batch alone, so that an error reaches only its own task.
+    """
     job, first, min_batch = group[0].call.args
     keys = {name: np.concatenate([each.batch.keys[name] for each in group]) for name in first.keys}
     ends = np.cumsum([len(each.batch) for each in group]).tolist()

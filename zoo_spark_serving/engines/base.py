@@ -73,7 +73,7 @@ class Verified:
 
 
 class Engine(Protocol):
-    """Both methods raise, with the reason, if the engine cannot run the model."""
+    """A way to run a model other than eager torch. Both methods raise, with the reason, if it cannot run the model."""
 
     name: str
     """The value of ``engine=`` that asks for it."""
@@ -83,7 +83,10 @@ class Engine(Protocol):
     """The values of ``precision=`` that it serves. If None is among them, ``engine="auto"`` tries it."""
 
     def convert(self, recipe: Recipe, trials: Trials, precision: str | None, cpu_only: bool) -> Any:
-        """``cpu_only`` means that it is chosen for its speed on a CPU, so a GPU should run the original model."""
+        """Returns the model in this engine's form, for ``verify`` to check.
+
+        ``cpu_only`` means that the engine is chosen for its speed on a CPU, so a GPU should run the original model.
+        """
 
     def verify(self, converted: Any, trials: Trials, precision: str | None) -> Verified: ...
 

@@ -28,7 +28,10 @@ MakeTrials = Callable[[], Trials]
 def choose_engine(
     recipe: Recipe, name: str, precision: str | None, tolerance: float | None, make_trials: MakeTrials
 ) -> Choice:
-    """``name`` is the Scorer's ``engine``. Any choice but the model's own engine is logged."""
+    """Chooses what runs the model, and logs any choice but the model's own engine.
+
+    ``name`` is the Scorer's ``engine`` argument.
+    """
     choice = _choice(name, precision, tolerance, recipe, make_trials)
     if choice.report != getattr(recipe, "runs_on", "torch"):
         log.log(logging.WARNING if choice.is_notable else logging.INFO, "engine: %s", choice.report)

@@ -93,10 +93,10 @@ def _as_rows(output: np.ndarray) -> np.ndarray:
 
 
 def deviation(comparisons: Sequence[Comparison], like: Sequence[Comparison] = ()) -> float:
-    """The worst row's error, as a share of its largest output.
+    """Returns the largest error of any row, as a share of that row's largest output.
 
-    A row near zero counts as a share of a usual row. The usual row is taken from these comparisons, or from those
-    ``like`` them if it is larger there.
+    If a row's outputs are near zero, its error is divided by ``NEAR_ZERO`` times the size of a usual row instead. That
+    size is taken from ``comparisons``, or from the comparisons in ``like`` if it is larger there.
     """
 
     def usual(among: Sequence[Comparison], path: Path) -> float:
@@ -127,7 +127,10 @@ class Accuracy:
 
     @classmethod
     def of(cls, predict: Predict, cases: Sequence[Case]) -> Accuracy:
-        """A row's error is that of its worst output, so that a large output cannot hide a small one's error."""
+        """Measures ``predict`` on the cases.
+
+        A row's error is that of its worst output, so that a large output cannot hide a small one's error.
+        """
         errors, same_labels = [], []
         for batch, expected in cases:
             with contextlib.suppress(HandedBack):
@@ -148,7 +151,7 @@ class Accuracy:
 
 
 def _relative_errors(wanted: np.ndarray, got: np.ndarray) -> np.ndarray:
-    """A wrong integer, or a NaN, is an infinite error."""
+    """Returns each row's relative L2 error. A wrong integer, or a NaN, counts as an infinite error."""
     wanted, got = _as_rows(wanted), _as_rows(got)
     is_same = (got == wanted).all(axis=1)
     if wanted.dtype.kind != "f":
@@ -159,7 +162,7 @@ def _relative_errors(wanted: np.ndarray, got: np.ndarray) -> np.ndarray:
 
 
 def _may_be_class_scores(output: np.ndarray) -> bool:
-    """Any vector may be, except an embedding, which has unit length and some negative entries."""
+    """Whether the rows may be class scores. An embedding, with unit length and some negative entries, is not."""
     if output.ndim != 2 or output.shape[1] < 2:
         return False
     return not (np.allclose(np.linalg.norm(output, axis=1), 1, atol=1e-3) and (output < 0).any())

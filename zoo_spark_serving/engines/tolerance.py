@@ -1,7 +1,7 @@
 """``tolerance=``: finding the fastest engine and precision whose error on the job's own rows stays within it.
 
 Every candidate is timed, and then they are judged from the fastest down until one passes. Half of the sampled rows
-calibrate static int8, and only the other half judge.
+are used to calibrate static int8. The error is measured only on the other half.
 """
 
 from __future__ import annotations
@@ -99,7 +99,7 @@ class ToleranceSearch:
 
     @functools.cached_property
     def _static_int8(self) -> GuardedOnnx:
-        """It is calibrated only on batches that the float32 graph takes, so none of them holds a NaN."""
+        """The static int8 graph. It is calibrated only on batches that the float32 graph takes, which hold no NaN."""
         exported = self._graph(OnnxRuntime(), "float32")
         pair = EnginePair(self._trials.eager, exported.load_graph(), self._trials.answers)
         if not (taken := [each.batch for each in pair.compare_taken(self._calibration)]):
@@ -137,6 +137,7 @@ class WithinTolerance:
     tolerance: float
     cases: Sequence[Case]
     drivers_cpu: frozenset[str]
+    """The ``cpu_features`` of the driver, on which the graph was judged."""
 
     def describe(self) -> ModelInfo:
         return self.graph.describe()

@@ -46,7 +46,10 @@ _TEXT_FORMATS = ("csv", "jsonl")
 def score_input(
     spark: SparkSession, job: InputJob, target: Target, model: object, make_planner: Callable[[], Planner]
 ) -> Report:
-    """``make_planner`` opens the ``model``. That may take long, so it is called only after the paths are checked."""
+    """Scores the job's input, writes the results to ``target``, and returns the report.
+
+    ``make_planner`` opens the ``model``. That may take long, so it is called only after the paths are checked.
+    """
     read = [] if is_connect(spark) else _paths_read(spark, job, model)
     try:
         format = (job.input_format or input_format(spark, job.input)) if job.input else "table"
@@ -89,8 +92,9 @@ def open_input(
     verbatim: bool,
     stored: Types | None = None,
 ) -> Iterator[InputRows]:
-    """``format`` is a file format, or "table". ``verbatim`` keeps every cell of a text file as text.
+    """Opens the input as the rows of a batch job.
 
+    ``format`` is a file format, or "table". ``verbatim`` keeps every cell of a text file as text.
     ``stored`` is given in a job with a key. It has the types of the output's columns, and is empty in the first run.
     """
     _note_idle_flags(job, format)

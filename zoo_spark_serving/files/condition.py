@@ -32,7 +32,11 @@ def mentions(condition: str | None, name: str) -> bool:
 
 
 def wants_number(condition: str, name: str) -> bool | None:
-    """True if the condition sets the column beside a number, False if it must equal a text, and otherwise None."""
+    """Whether the condition treats the column as a number.
+
+    The result is True if the column is compared or computed with a number. It is False if the column is matched against
+    a string, true or false. Otherwise it is None.
+    """
     column = _name_pattern(name)
     if _has(condition, rf"{column}{_OPERATOR}{_NUMBER}|(?<![\w.`]){_NUMBER}{_OPERATOR}{column}"):
         return True
@@ -77,12 +81,15 @@ def _number_type(values: list[str]) -> str:
 def filtered(
     rows: DataFrame, condition: str, seen_as: Mapping[str, Column] | None = None, anyway: Column | None = None
 ) -> DataFrame:
-    """Applies the condition, which sees some columns as ``seen_as`` gives them. Rows stay too if ``anyway`` holds."""
+    """Returns the rows for which the condition holds, and also those for which ``anyway`` holds.
+
+    ``seen_as`` maps a column's name to what the condition sees in its place. The result has the original columns.
+    """
     seen_as = seen_as or {}
     aside = {name: f"_zs_aside_{position}" for position, name in enumerate(seen_as)}
     if aside:  # While the condition is applied, the columns of ``seen_as`` have the names of the real ones.
         rows = _swapped(rows.withColumns({aside[name]: column for name, column in seen_as.items()}), aside)
-    with _explaining_errors(condition):  # The trial hides our own columns, so that no error suggests them.
+    with _explaining_errors(condition):  # This check hides our own columns, so that no error suggests them.
         _ = rows.drop(*(name for name in rows.columns if name.startswith("_zs_"))).where(condition).columns
     rows = rows.where(F.expr(condition) if anyway is None else anyway | F.expr(condition))
     return _swapped(rows, aside).drop(*aside.values()) if aside else rows

@@ -32,7 +32,10 @@ _MARKER = re.compile(
 """The files and folders that Spark, Hadoop and this package write beside data. The report does not mention them."""
 _AUTHORITY = re.compile(r"^file:(//)?|^[\w+.-]+://[^/]*")
 _FOR_COLONS = {"__globPaths__": "false", **WITHOUT_CHECKSUMS}
-"""Reader options for a name such as "a 10:00.csv", whose start Hadoop's patterns and checksums take for a scheme."""
+"""Reader options for a name with a colon, such as "a 10:00.csv".
+
+Hadoop's pattern matching and checksums would take the text before the colon for a URI scheme.
+"""
 
 
 class File(NamedTuple):
@@ -95,7 +98,7 @@ class Listing:
         return {folder: file.values for folder, file in one_each.items()}
 
     def folder_values(self, taken: Collection[str]) -> dict[str, set[str | None]]:
-        """All values of each column that folders give, unless a column of the files has ``taken`` its name."""
+        """Returns all values of each column that folders give. Columns whose names are in ``taken`` are left out."""
         found: dict[str, set[str | None]] = {}
         for values in self.values_by_folder().values():
             for name, value in values.items():
@@ -120,7 +123,10 @@ def sizes_in(files: DataFrame) -> dict[str, int]:
 
 
 def input_format(spark: SparkSession, path: str) -> str:
-    """Goes by the path's own name, or else by the names of the files in it, or else by those in its subfolders."""
+    """Returns the input's format. A Delta table is recognised first.
+
+    Otherwise the path's own name decides, or else the names of the files in it, or else those in its subfolders.
+    """
     if (table := table_folder_of(spark, path)) and table.format == "delta":
         return "delta"
     if found := format_by_name(path):
@@ -135,7 +141,7 @@ def input_format(spark: SparkSession, path: str) -> str:
 
 
 def list_files(spark: SparkSession, path: str) -> Listing:
-    """Raises ``NoRowsError`` where there is nothing to read."""
+    """Lists the files to read at ``path``, and those left out. Raises ``NoRowsError`` if there is nothing to read."""
     listing, roots, everything = (_through_spark if is_connect(spark) else _through_hadoop)(spark, path)
     sizes = sizes_in(listing.load("binaryFile"))
     files = tuple(File(uri, sizes[uri], _below(roots, name_of(uri))[1:-1]) for uri in sorted(sizes))
@@ -178,7 +184,10 @@ def _through_hadoop(spark: SparkSession, path: str) -> tuple[Listing, set[str], 
 
 
 def _through_spark(spark: SparkSession, path: str) -> tuple[Listing, set[str], set[str]]:
-    """The same under Spark Connect, whose client has no Hadoop. Spark's own list lacks the hidden files."""
+    """Does what ``_through_hadoop`` does, for Spark Connect, whose client has no Hadoop.
+
+    The files come from Spark's own list, which lacks the hidden ones.
+    """
     listing = Listing(spark, [_as_pattern(path)], {})
     everything = set(map(name_of, listing.load("binaryFile").inputFiles()))
     if any(":" in _AUTHORITY.sub("", name) for name in everything):

@@ -65,7 +65,7 @@ def _united(parts: list[DataFrame]) -> DataFrame:
 
 @dataclass(frozen=True)
 class FolderColumns:
-    """The columns that folders give. Each field is by the column's name. A table's input has none."""
+    """The columns that ``name=value`` folders give. Each field is keyed by column name, and is empty for a table."""
 
     values: Mapping[str, set[str | None]] = field(default_factory=dict)
     """The values as the folders spell them."""
@@ -78,8 +78,9 @@ class FolderColumns:
 
     @classmethod
     def of(cls, listing: Listing, schema: T.StructType, stored: Types | None) -> FolderColumns:
-        """``schema`` is Spark's guess. ``stored`` has the types in the output of a job with a key.
+        """Finds the folders' columns, and decides their types.
 
+        ``schema`` is Spark's guess. ``stored`` has the types in the output of a job with a key.
         With a key, no type may depend on the folders that one run happens to see. So a column is text, unless the
         output already has it in a type that holds this run's values.
         """
@@ -136,7 +137,7 @@ class FolderColumns:
         asked = needs.types(input)
 
         def type_for(name: str) -> T.DataType:
-            # This table model does not say, so no value is changed.
+            # The table model names no type for this column, so it gets one that changes no value.
             if name in asked and asked[name] is None:
                 return self.exact[name]
             if name in asked:

@@ -32,7 +32,7 @@ Named = Mapping[str, str | list[str]]
 Wanted = list[str] | Named
 """What the user gave as ``--column``. It may hold patterns."""
 Input = str | list[str] | Named
-"""The same with the names of the input's own columns."""
+"""A ``Wanted`` whose names and patterns have been replaced by the columns that they match."""
 _NUMBER = re.compile(r"\d+")
 
 
@@ -84,7 +84,8 @@ def select_input(wanted: Wanted, columns: Sequence[str]) -> Input:
 def in_file_order(pattern: str, names: Sequence[str], orders: Iterable[tuple[str, ...]]) -> list[str]:
     """Orders the ``names`` that a pattern matches, given the ``orders`` in which headers or JSON records list them.
 
-    If those that have all the names agree, their order is used. Otherwise names such as f1, f2 and f10 go by number.
+    If all the orders that hold every name are the same, that order is used. Otherwise names such as f1, f2 and f10
+    are sorted by their numbers.
     """
     complete, numbered = {order for order in orders if set(order) == set(names)}, _by_number(names)
     if len(complete) == 1:

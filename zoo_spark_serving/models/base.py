@@ -79,13 +79,14 @@ class ModelInfo:
     takes_missing: bool = False
     """A null among its numbers is a missing value, and reaches it as NaN."""
     efficient_batch: int = 0
-    """Smaller batches waste time even where a call is slow, as in generating text."""
+    """The smallest batch that uses the model well. Batches are not made smaller just because calls are slow."""
     kept_dtypes: tuple[str, ...] = ()
     """A column of one of these dtypes reaches it unchanged, whatever dtype its signature has."""
     later_columns: TableSpec | None = None
-    """The columns that a later step was fitted on, for a Pipeline whose first step records none.
+    """For a scikit-learn Pipeline whose first stage records no column names: the columns of a later stage.
 
-    Where the job and ``example`` show no columns, these are used as the model's, unless the spec is open.
+    They are taken for the model's own if neither the job nor ``example`` names any. That is not done if the spec
+    ``is_open``, which means that the model may take further columns.
     """
     may_skip_zeros: bool = False
     """It may have been fitted on a sparse matrix, in which case it treats a zero that is not stored as missing."""
@@ -98,7 +99,7 @@ class ModelInfo:
         vars(self).update(state | ({"extras": (SHADOW,)} if state.pop("has_shadow", False) else {}))
 
     def _version_parts(self) -> dict[str, Any]:
-        """A field that a later release adds must leave the versions of other models as they are."""
+        """What goes into ``model_version``. Fields at their default are left out, so a new one changes no version."""
         parts = {
             each.name: value for each in fields(self) if (value := getattr(self, each.name)) != each.default
         }
@@ -134,8 +135,9 @@ class Recipe(Protocol):
     - ``runs_on``: the name of the engine, which ``repr(scorer)`` shows.
     - ``uses_gpu``: false if it never runs on a GPU.
     - ``with_options(zs.Model)``: a recipe that honours ``method``, ``params`` and ``takes``.
-    - ``plain_route(copied)``: for a recipe that holds a copy of the user's object, a recipe that calls the object
-      itself, or with ``copied`` a new copy. The driver compares their answers. It is None once the object is gone.
+    - ``plain_route(copied)``: a recipe that holds a copy of the user's object has this method. It returns a recipe
+      that calls the original, or a fresh copy if ``copied`` is true, so that the driver can compare the answers.
+      It returns None if the original no longer exists.
     """
 
     def describe(self) -> ModelInfo: ...
@@ -210,7 +212,10 @@ class Package:
     samples: list[Tensors] = field(default_factory=list)
     """Instances that are known to score. The dry run uses them for a model that refuses zeros and ones."""
     name_orders: tuple[tuple[str, ...], ...] = ()
-    """For rows whose names are not the model's: each set of such names, in the order of the model's inputs."""
+    """A row may call its fields by other names than the model's inputs.
+
+    Each tuple lists one such set of names, in the order of the model's inputs.
+    """
     rows: tuple[Tensors, ...] = ()
     """Some of a job's own instances, on which to check an export. They are never stored or shipped."""
     output_type: str | None = None
@@ -231,7 +236,7 @@ class Package:
 
 
 def row_specs(package: Package) -> Specs | None:
-    """The tensors of one row, as the package declares them, or else as whatever gets the row first does."""
+    """The tensors of one row, as the package declares them, or else ``preprocess``, or without that the model."""
     if package.inputs or package.preprocess is None:
         return package.inputs or package.recipe.describe().inputs
     return getattr(package.preprocess, "inputs", None)
@@ -247,5 +252,5 @@ def row_table(package: Package, declared: Specs | None = None) -> TableSpec | No
     if info.later_columns is not None and not info.later_columns.columns:
         return None  # The estimator records no columns at all, so it may as well take arrays.
     if getattr(package.recipe, "from_old_pickle", False):
-        return None  # Early releases gave an MLflow model's step tensors, and could store it without a signature.
+        return None  # Early releases passed tensors to an MLflow model's preprocess, and stored no signature.
     return TableSpec(is_open=True)  # A step in front of a table model gets a DataFrame with any columns.

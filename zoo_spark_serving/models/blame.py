@@ -1,8 +1,11 @@
 """What an exception from the user's code costs: one row, a wait, or the job.
 
-It costs one row, which ``isolate`` finds by halving the batch, unless it shows that the machine or the set-up is at
-fault. ``raise_if_fatal`` is the test for that. A failure that may pass, such as a service that is down, is waited
-out by ``patiently``. Two kinds of exception could be either the row's or the machine's: a failed connection, and an
+An exception usually costs one row, which ``isolate`` finds by halving the batch. It costs the job if it shows that
+the machine or the set-up is at fault, which ``raise_if_fatal`` tests.
+
+A temporary failure, such as a service that is down, is waited out by ``patiently``.
+
+Two kinds of exception could be either the row's or the machine's: a failed connection, and an
 error that mentions a GPU. ``scoring/known_good.py`` settles those by trying a row that is known to work.
 """
 
@@ -150,7 +153,7 @@ def _quotes_a_row(error: Exception, batch: Tensors) -> bool:
 
 
 def _asks_for_more_than_all_memory(error: Exception) -> bool:
-    """Such an allocation means that the model has used a row's value as a size."""
+    """Whether the failed allocation exceeds the machine's memory. If so, the model has used a row's value as a size."""
     if not is_out_of_memory(error) or not hasattr(os, "sysconf"):
         return False
     if hasattr(error, "shape") and hasattr(
@@ -163,7 +166,7 @@ def _asks_for_more_than_all_memory(error: Exception) -> bool:
     return bool(wanted > os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
 
 
-# Failures that may pass
+# Temporary failures
 
 RETRY_DELAYS = (0.5, 1, 2, 4, 8, 16)
 """The seconds to wait before each new try."""
@@ -183,7 +186,10 @@ _may_wait = contextvars.ContextVar("may_wait", default=True)
 
 
 def is_connection_failure(error: BaseException) -> bool:
-    """Such an error may be an outage, or come from a row that names a dead host. Only other rows can tell."""
+    """Whether the error comes from a failed connection, or from a service that is busy or unavailable.
+
+    Such an error may be an outage, or come from a row that names a dead host. Only other rows can tell.
+    """
     return not isinstance(error, Retryable) and any(
         _status_of(cause) in _UNAVAILABLE
         or any(k.__name__ in _CONNECTION_FAILURES for k in type(cause).__mro__)
@@ -232,7 +238,10 @@ def without_waiting() -> Iterator[None]:
 
 @contextlib.contextmanager
 def suppress_refusals() -> Iterator[None]:
-    """For a trial call that the model may refuse. An outage says nothing about the model, so it is still raised."""
+    """Ignores an error from a trial call, which the model may refuse.
+
+    An outage says nothing about the model, so it is still raised.
+    """
     try:
         yield
     except OutageError:

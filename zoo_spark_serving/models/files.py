@@ -18,7 +18,10 @@ from .pickling import CODE_LOCK
 MANIFEST = "zoo-model.json"
 """The file that marks a folder as a model that this package saved."""
 WEIGHTS = "weights"
-"""The subfolder for its model file. At the top, a half-copied folder could open as a bare model without its steps."""
+"""The subfolder that holds a saved model's own file.
+
+If that file were at the top, a half-copied folder could open as a bare model without its steps.
+"""
 
 _FOREIGN = {
     ".pb": "TensorFlow", ".h5": "Keras", ".keras": "Keras", ".tflite": "TensorFlow Lite", ".params": "MXNet",
@@ -60,7 +63,10 @@ def visible_entries(folder: Path) -> list[Path]:
 
 
 def only_model_file(folder: Path, suffixes: tuple[str, ...], found: list[Path] | None = None) -> Path:
-    """Returns the folder's one model file, or says why there is none. ``found`` are candidates that are known."""
+    """Returns the folder's one model file, and raises if it has none or several.
+
+    If the caller passes the candidates as ``found``, they are used in place of the files with these ``suffixes``.
+    """
     entries = visible_entries(folder)
     found = found or [path for path in entries if path.is_file() and path.suffix.lower() in suffixes]
     if len(found) == 1:

@@ -35,7 +35,7 @@ _BEHIND_OUR_CLASSES = {
 """The classes in these modules of ours hold a model as bytes, so their pickles do not name its library."""
 _NOT_RECORDED = {_PACKAGE, "cloudpickle", *sys.stdlib_module_names}
 _MISREAD_BEFORE = {"xgboost": "3.1"}
-"""An older version loads a model from this version or later without an error, but loses the model's intercept."""
+"""For each library: the first version whose models lose their intercept, without an error, in earlier versions."""
 
 
 def release(version: str) -> list[int]:

@@ -27,7 +27,8 @@ class Batch:
     keys: Mapping[str, np.ndarray] = field(default_factory=dict)
     """The routing keys by column: strings, and None for null."""
     is_dry_run: bool = False
-    """The driver is trying the model. Keys are None then, and a router runs all its branches to compare them."""
+    """True if the driver is trying the model. Every key is None then, and a router runs all its branches to compare
+    them."""
     raw_outputs: list[pa.Array | None] | None = None
     """The driver collects outputs here before ``postprocess``, since a step such as argmax hides small differences."""
 
@@ -50,7 +51,10 @@ class Batch:
 
 
 class LoadedModel:
-    """``on_close`` lets go of what the model holds outside Python's memory, such as files or a process."""
+    """A model that is ready to be called. ``answer`` takes a ``Batch`` and returns an ``Answer``.
+
+    ``on_close`` lets go of what the model holds outside Python's memory, such as files or a process.
+    """
 
     def __init__(self, answer: Callable[[Batch], Answer], on_close: Callable[[], Any] | None = None) -> None:
         self.answer, self._on_close = answer, on_close
@@ -62,7 +66,7 @@ class LoadedModel:
 
     @classmethod
     def of(cls, predict: Predict, on_close: Callable[[], Any] | None = None) -> LoadedModel:
-        """For a plain function of the tensors."""
+        """Wraps a plain function of a batch's tensors. The routing keys reach it as further tensors."""
 
         def answer(batch: Batch) -> Answer:
             output = predict(
@@ -90,7 +94,10 @@ class LoadedModel:
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        """One task can run two models in turn, and loading the second may push the first out of the cache."""
+        """Puts off ``on_close`` until the block has ended.
+
+        One task can run two models in turn, and loading the second may push the first out of the cache.
+        """
         self._users += 1
         try:
             yield
@@ -133,7 +140,7 @@ def _on_gpu(device: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def failing_the_job(what: str) -> Iterator[None]:
-    """No row is to blame for what goes wrong while ``what`` is unpickled or loaded."""
+    """Turns the block's errors into ``ModelError``. No row is to blame if ``what`` cannot be unpickled or loaded."""
     with reraised(ModelError, f"{what} could not be loaded", unless=ModelError), doing("loading", UNTIMED):
         try:
             yield

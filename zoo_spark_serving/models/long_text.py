@@ -24,7 +24,7 @@ _PIECES_AT_ONCE = 16  # The pieces of long texts go to the model's library in ba
 
 
 def with_long_text(package: Package, how: str) -> Package:
-    """``how`` is "error", "cut" or "chunk"."""
+    """Returns the package with the option ``long_text`` applied. ``how`` is "error", "cut" or "chunk"."""
     recipe: Any = package.recipe
     step = package.preprocess if isinstance(package.preprocess, Tokenize) else None
     takes_text = set((package.inputs or {}).values()) == set(Tokenize.inputs.values())
@@ -98,7 +98,7 @@ class Measured(_RecipeWrapper):
 
 @dataclass(frozen=True)
 class Chunked(_RecipeWrapper):
-    """Splits each text into pieces that fit, and gives a list with a ``struct<start, end, prediction>`` for each."""
+    """Splits each text into pieces that fit. Returns a list with one ``struct<start, end, prediction>`` per piece."""
 
     package: Package
     measure: Tokenize

@@ -43,7 +43,10 @@ class ModelKind:
     uri_prefixes: tuple[str, ...] = ()
 
     def holds_model(self, path: Path) -> bool:
-        """Looks inside a file. This is asked only in a folder where no file has any kind's ``suffixes``."""
+        """Whether the file holds a model of this kind, to judge by its content or the files beside it.
+
+        The ``Opener`` asks this only in a folder where no file has any kind's ``suffixes``.
+        """
         return False
 
     def open_object(self, model: Any, opener: Opener) -> Recipe | Package | None:
@@ -80,7 +83,7 @@ class Opener:
     kinds: tuple[ModelKind, ...]
     trust: bool = False
     options: Model = _NO_OPTIONS
-    """The options of the ``zs.Model`` being opened. They are applied afterwards, but may decide how to open it."""
+    """The options of the ``zs.Model`` being opened. They are applied after opening, but a kind may read them first."""
 
     @property
     def suffixes(self) -> tuple[str, ...]:

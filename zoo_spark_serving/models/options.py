@@ -77,7 +77,10 @@ class Model:
         return None
 
     def over(self, method: str | None, params: Mapping[str, Any] | None) -> Model:
-        """Lays these options over a model's own. If they name another method, the model's ``params`` are dropped."""
+        """Returns these options merged with a model's own ``method`` and ``params``. Where both set a value, these win.
+
+        If these options name another method, the model's own ``params`` are dropped.
+        """
         inherited = params if self.method in (None, method) else None
         merged = {**(inherited or {}), **(self.params or {})}
         return replace(self, method=self.method or method, params=merged)
@@ -132,5 +135,5 @@ def with_params(
 
 
 def _has_method(owner: Any, name: str) -> bool:
-    """This takes care not to run a property."""
+    """Whether the owner has this attribute. A property does not count, and is not run."""
     return not isinstance(inspect.getattr_static(owner, name, None), property) and hasattr(owner, name)

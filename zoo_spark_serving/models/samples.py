@@ -12,7 +12,7 @@ from .blame import suppress_refusals
 
 
 def model_samples(package: Package) -> list[Tensors]:
-    """The package's samples, or else a made-up one, after ``preprocess``. Those that it refuses are left out."""
+    """The package's samples, or else a made-up one, after ``preprocess``. A sample that it refuses is left out."""
     specs = row_specs(package)
     samples = []
     for sample in package.samples or ([made_up(specs)] if specs else []):

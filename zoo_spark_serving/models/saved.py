@@ -95,7 +95,8 @@ def write_folder(package: Package, folder: Path, kinds: Sequence[ModelKind]) -> 
     with secrets_pickled() as secrets:
         format = package.format
         content: dict[str, Any] = {
-            # A name is kept. A digest is worked out again on opening, or it would outlive a change to the folder.
+            # A version that is a name is saved. A version that is a digest is worked out again on opening, since a
+            # saved digest would stay the same after a change to the folder.
             "version": None if is_digest(package.version) else package.version,
             "inputs": {name: _spec_to_json(spec) for name, spec in (package.inputs or {}).items()} or None,
             "format": format if isinstance(format, str) else _write_own_code(folder, "format", format),
@@ -150,7 +151,7 @@ def _read_package(folder: Path, manifest: dict[str, Any], opener: Opener) -> Pac
 
 
 def write_manifest(folder: Path, content: dict[str, Any], libraries: Versions) -> None:
-    """This must come last, since it records a digest of each file that is there."""
+    """Writes the manifest. Call this last, since the manifest records a digest of each file in the folder."""
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     digests = {path.relative_to(folder).as_posix(): _sha256(path) for path in files}
     writer = {"zoo-spark-serving": __version__, "python": platform.python_version(), "libraries": libraries}
@@ -231,7 +232,10 @@ def _read_model(folder: Path, entry: dict[str, Any], opener: Opener) -> Recipe:
 
 
 def write_pickle(folder: Path, stem: str, value: Any, reason: str) -> dict[str, Any]:
-    """Returns the manifest's entry. ``reason`` tells the user why this part could not be saved as plain data."""
+    """Pickles the value into the folder, and returns the manifest's entry for it.
+
+    ``reason`` tells the user why this part could not be saved as plain data.
+    """
     token = _is_saving.set(True)
     try:
         pickled = dumps(value, f"the {stem}")
@@ -249,7 +253,11 @@ def _write_own_code(folder: Path, stem: str, value: Any) -> dict[str, Any]:
 
 
 def _refuse_plain_secrets(value: Any, what: str, stored: bytes | None = None) -> None:
-    """``stored`` is the value's pickle. A secret that is not in it, as in a module that it only names, is allowed."""
+    """Raises ``ConfigError`` if the value holds what looks like an API key or a password.
+
+    ``stored`` is the value's pickle, if it has one. A secret that is not in the pickle is allowed, such as one in a
+    module that the pickle refers to only by name.
+    """
     for secret in plain_secrets_in(value):
         if stored is None or secret.holder in stored:
             raise ConfigError(

@@ -35,7 +35,7 @@ _QUICK_SECONDS = 0.01
 _MOST_PARTS = 4
 """A table's rows may fall into several blocks with different dtypes. Only this many are checked."""
 _REFERENCE_BYTES = 2**14
-"""The reference travels with every task, so it holds more than one row only within this size."""
+"""The reference travels with every task, so it takes further rows only while they fit into this many bytes."""
 _BETWEEN_MACHINES, _IN_HALF_PRECISION = 1e-3, 0.1
 """By what share a worker's answers may differ from the driver's: in general, and for a half-precision model."""
 _TO_GO_ON = (
@@ -62,7 +62,7 @@ def checked(
     checker = _ModelChecker(run, tested)
     if not (cases := checker.cases()):
         return tested
-    # A model that is already limited to one row at a time has no neighbours to depend on.
+    # If the model is already limited to one row at a time, a row has no neighbours to depend on.
     finding = Finding() if tested.signature.max_batch else checker.neighbours(*cases[0])
     if finding.dependences:
         first = finding.dependences[0]

@@ -1,8 +1,9 @@
 """Finding the columns of a table that a model needs in another dtype than ``toPandas()`` gives them.
 
 Nothing is guessed from the model's class. The driver tries each of ``frames.CONVERSIONS`` on some of the job's rows.
-It keeps one if the model then accepts rows that it refused, or its encoders know values that they did not know, and
-nothing else gets worse. It repeats that until the model is content or no conversion helps.
+A conversion helps if the model then accepts rows that it refused, or its encoders know values that they did not know.
+The driver keeps a conversion that helps and makes nothing worse. It repeats that until the model accepts every row and
+knows every value, or until no conversion helps.
 """
 
 from __future__ import annotations
@@ -50,7 +51,7 @@ from ..reading.tables import fit_table
 from ..scoring.dry_run import DryRun
 
 MOST_COLUMNS = 24
-"""No more columns than this are tried one by one. More are converted all together or not at all."""
+"""At most this many columns are tried one by one. If there are more, they are converted all together or not at all."""
 _MOST_CONVERSIONS = 4
 """The search stops after it has found this many conversions, each for any number of columns."""
 _ROWS_TRIED = (8, 64, 512)
@@ -70,6 +71,7 @@ class Response(NamedTuple):
     answers: TrialOutputs | None
     """None if the model refused the rows."""
     unknown: Unknown
+    """How many values each of the model's encoders did not know, by column."""
 
     @property
     def is_perfect(self) -> bool:
@@ -129,7 +131,10 @@ def accepted_rows(run: DryRun, spec: TableSpec, table: Table) -> tuple[np.ndarra
 
 
 def affordable_rows(run: DryRun, spec: TableSpec, table: Table) -> Table:
-    """As many of the rows as the model scores in a moment. Most models take hundreds in the time of one."""
+    """Returns as many of the rows as the model can score quickly.
+
+    Most models score hundreds of rows in about the time that they need for one.
+    """
     table, before = probes.nulls_first(table), _FIRST_CALL_SECONDS / 2
     # In a supervised process any row may hang or crash, which is slow, so few are tried there.
     most = _ROWS_TRIED[-1] if run.is_in_this_process else _ROWS_TRIED[0]
@@ -189,7 +194,7 @@ class _ConversionSearch:
     """Looks for one more conversion that improves on ``spec``."""
 
     def __init__(self, run: DryRun, spec: TableSpec, table: Table) -> None:
-        """One bad row makes the model refuse a whole batch, so refused rows get trials of their own."""
+        """Sets up the trials. Refused rows are tried alone, since one bad row makes the model refuse a whole batch."""
         self._run, self._spec = run, spec
         self._trials = [self._trial(table)]
         if self._trials[0].before.answers is None:
@@ -201,6 +206,7 @@ class _ConversionSearch:
             self._trials += self._trials_with_nulls(self._trials[0].rows[:1])
 
     def better_spec(self) -> TableSpec | None:
+        """Returns the spec with one more change that helps, or None if no change is needed or none helps."""
         if all(trial.before.is_perfect for trial in self._trials):
             return None
         for other in self._other_forms():
@@ -209,7 +215,7 @@ class _ConversionSearch:
         for conversion in CONVERSIONS:
             if not (names := self._columns_that_need(conversion)):
                 continue
-            if conversion in (AS_TEXT, AS_NUMBERS):  # This is not safe to do: 1067 may have been "01067".
+            if conversion in (AS_TEXT, AS_NUMBERS):  # The user must cast, since 1067 may have been "01067".
                 raise ConfigError(
                     f"column {names[0]!r}: expected {conversion}, as the model was fitted on; cast it first, or for "
                     "CSV or JSON give a row with such a value as example= (--example)"
@@ -221,7 +227,10 @@ class _ConversionSearch:
         return _Trial(rows, response_to(self._run, self._spec, rows), has_added_nulls)
 
     def _trials_with_nulls(self, row: Table) -> list[_Trial]:
-        """A later row may have a null, and the model may know that only as None, or only as NaN."""
+        """Makes trials from copies of the row, each with a null in one column.
+
+        A later row of the job may have a null, and the model may recognise a null only as None, or only as NaN.
+        """
         rows = [
             probes.with_null(row, name, 0) for name in self._convertible(NULL_AS_NONE, row)[:MOST_COLUMNS]
         ]
@@ -230,7 +239,11 @@ class _ConversionSearch:
         return [self._trial(each, True) for each in rows]
 
     def _other_forms(self) -> Iterator[TableSpec]:
-        """For a Pipeline whose first step keeps no names: other orders of the columns, and then the ``FORMS``."""
+        """Yields other specs to try for a Pipeline whose first step records no column names.
+
+        The first ones put the columns in the order of a later step. If the model accepts no row, they are followed by
+        one for each of the ``FORMS``.
+        """
         spec, later = self._spec, self._run.info.later_columns
         if later is None or not spec.is_open or self._run.steps.preprocess:
             return
@@ -243,7 +256,7 @@ class _ConversionSearch:
             yield from (spec.converting([WHOLE_TABLE], form) for form in FORMS)
 
     def _columns_that_need(self, conversion: str) -> list[str]:
-        """As few columns as will do. There are none if the conversion does not help."""
+        """Returns the fewest columns for which the conversion helps. The list is empty if it does not help."""
         is_of_nulls = conversion in _OF_NULLS
 
         def helps(names: list[str]) -> bool:
@@ -265,7 +278,10 @@ class _ConversionSearch:
         return names
 
     def _with_dates_and_decimals(self) -> TableSpec | None:
-        """A model that was fitted outside Spark may refuse both, so that neither conversion helps alone."""
+        """Returns the spec with both dates and decimals converted, or None if that does not help.
+
+        A model that was fitted outside Spark may refuse both types, so that neither conversion helps alone.
+        """
         types = {name: type_of_cells(cells) for name, cells in self._trials[0].rows.columns.items()}
         dates = [name for name, type in types.items() if pa.types.is_date(type)]
         decimals = [name for name, type in types.items() if pa.types.is_decimal(type)]
@@ -305,7 +321,10 @@ class _ConversionSearch:
 
 
 def without_harmful_casts(run: DryRun, spec: TableSpec, table: Table) -> TableSpec:
-    """Casting columns to their fitted types must give the answers of ``toPandas()``. If not, none is cast."""
+    """Returns ``spec``, or a spec without casts if casting the columns to their fitted types does harm.
+
+    A cast does harm if the answers then differ from those for the frame that ``toPandas()`` gives.
+    """
     uncast = spec.with_columns(replace(each, type=None, seen=each.likely_type) for each in spec.columns)
     part = max(fitted_parts(table, spec), key=len, default=None)
     if part is None or WHOLE_TABLE in dict(spec.conversions):

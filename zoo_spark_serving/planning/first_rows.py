@@ -43,14 +43,14 @@ from ..reading.fit import check_dense_size, show_names
 from ..reading.payloads import read_value
 
 FEW, MANY = 16, 64
-"""The rows in the first fetch, and the rows on which an engine with a lower precision is judged."""
+"""``FEW`` rows are in the first fetch. An engine with a lower precision is judged on ``MANY`` rows."""
 _SAMPLE_BYTES = MEMORY_BUDGET // 4
 _LARGEST_SAMPLE = 1024
 """A sample has at most this many rows, and fewer if they would exceed ``_SAMPLE_BYTES``."""
 _LONGER_RUNS = (256, 4096, 65_536)
 """The numbers of rows that are fetched in turn if the model accepts no row of the sample."""
 _ORDERS_PER_JOB, _ORDERS_KEPT = 8, 64
-"""How many sets of names one job may add, the commonest first, and how many a Scorer keeps, the latest last."""
+"""One job may add its ``_ORDERS_PER_JOB`` commonest sets of names. A Scorer keeps the latest ``_ORDERS_KEPT`` sets."""
 
 
 Fetch = Callable[[int], Sequence[Column]]
@@ -107,7 +107,7 @@ class FirstRows:
         return FirstRows(wrap(self._fetch), self.cost, self.has_null)
 
     def sample(self) -> Sequence[Column]:
-        """A few rows of typed columns, which are all alike. Many rows of payloads, which may each differ."""
+        """Returns a few rows if the columns are typed, since such rows are alike. For payloads it returns many."""
         few = self._fetch(FEW)
         parts = (part for column in few for part in unpack(ONE_COLUMN, [column])[1])
         return self.many() if any(map(holds_payloads, parts)) else few
@@ -128,7 +128,10 @@ class FirstRows:
         return columns if count < FEW or len(self._fetch(count + 1)[0]) == count else None
 
     def wide_sample(self) -> Sequence[Column]:
-        """``MANY`` rows, drawn with a fixed seed. If kinds of rows alternate, evenly spaced ones could miss a kind."""
+        """Returns up to ``MANY`` rows, drawn at random with a fixed seed.
+
+        Evenly spaced rows could miss a kind of row, if the kinds alternate.
+        """
         if len((columns := self.many(most_bytes=MEMORY_BUDGET))[0]) < FEW:
             return columns
         return rows_at(columns, np.random.default_rng(0).permutation(len(columns[0]))[:MANY].tolist())
@@ -203,7 +206,10 @@ class Sample:
                     yield row, request
 
     def _payloads(self, column: Column) -> Iterator[tuple[int, Request]]:
-        """Stops early if the requests take too much memory, or if the codec's service seems to be down."""
+        """Yields the position and the request of each usable payload.
+
+        It stops early if the requests take too much memory, or if the codec's service seems to be down.
+        """
         count = held = 0
         holds_text = not (isinstance(column, list) or is_binary(column.type))
         for row, value in enumerate(payloads_of(column)):
@@ -280,9 +286,9 @@ class NameOrders:
         self.fitted: Order = ()
         """The columns that the model was fitted on."""
         self.declared = tuple(order for order in declared if order)
-        """From the model's folder or ``example``."""
+        """The orders that come from the model's folder or from ``example``."""
         self.learnt: tuple[Order, ...] = ()
-        """From the rows of jobs so far."""
+        """The orders that the rows of earlier jobs have shown."""
         self._logged = set() if logged is None else logged
 
     @property
@@ -337,6 +343,7 @@ class NameOrders:
         return job
 
     def declare_learnt(self) -> None:
+        """Makes the orders that were learnt so far count as declared."""
         self.declared, self.learnt = self.declared + self.learnt, ()
 
     def foreign(self, inputs: Sequence[str]) -> tuple[Order, ...]:

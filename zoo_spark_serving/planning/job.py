@@ -58,7 +58,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Description:
-    """What ``repr(scorer)`` shows: all that is known without looking at rows, as of the latest job."""
+    """What ``repr(scorer)`` shows: all that is known after the latest job, without fetching more rows."""
 
     inputs: Specs | None
     prediction: pa.DataType | None

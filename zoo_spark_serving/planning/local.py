@@ -1,6 +1,7 @@
 """``Scorer.predict``: scoring in this process, without Spark.
 
-The user's values are turned into the columns that Spark would have sent. They then take the same way as on a worker.
+The user's values are turned into the columns that Spark would have sent. The columns are then scored as
+on a worker.
 """
 
 from __future__ import annotations
@@ -56,7 +57,7 @@ def _in_this_process(job: Job, placement: Placement) -> Pipeline:
 
 
 def _supervisor(planner: Planner, job: Job, placement: Placement) -> Supervisor | None:
-    """Scores in a supervised process, if the settings or the device call for one."""
+    """Returns a ``Supervisor`` if the settings or the device call for a supervised process, and otherwise None."""
     settings = job.plan.settings
     if not settings.isolates(on_gpu=placement.device != "cpu"):
         return None
@@ -115,7 +116,7 @@ def _users_frame(frame: Any, setup: Setup) -> tuple[InputColumns, list[Column]] 
 
 
 def _source_of_table(names: tuple[str, ...], table: TableSpec) -> InputColumns:
-    """A lone column that is not one of the model's holds whole rows."""
+    """Decides how these columns feed a table model. A lone column that the model does not know holds whole rows."""
     if names == (_UNNAMED,) or (len(names) == 1 and table.columns and not table.find(names)):
         return table_source(names[0], table, names)
     return table_source(list(names) if table.by_position else None, table, names)
@@ -135,7 +136,7 @@ def _source_of(inputs: dict[str, Column], is_table: bool, setup: Setup) -> Input
 
 
 def _table_column(values: Any) -> Column:
-    """One column for a table model, in which NaN is a missing value."""
+    """Converts the values to one column for a table model. NaN counts as a missing value."""
     if isinstance(values, pa.Array | pa.ChunkedArray) or getattr(values, "ndim", 1) > 1:
         return _column(values)
     if isinstance(values, list | tuple) and not {dict}.isdisjoint(map(type, values)):
@@ -148,7 +149,7 @@ def _table_column(values: Any) -> Column:
 
 
 def _column(values: Any) -> Column:
-    """One column for a model of tensors, in which NaN is a number."""
+    """Converts the values to one column for a model of tensors. NaN counts as a number, not as a missing value."""
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return in_one_piece(values)
     if hasattr(values, "detach"):  # a torch tensor
@@ -170,7 +171,10 @@ def _column(values: Any) -> Column:
 
 
 def _as_arrow_if_payloads(values: list[Any]) -> Column:
-    """Payloads go through Arrow, as Spark's do. Anything else is read row by row, so no row can spoil another."""
+    """Returns an Arrow array if the values are all strings or all bytes, since Spark sends payloads that way.
+
+    Other values stay a list. A list is read row by row, so that no row can spoil another.
+    """
     types = set(map(type, values)) - {type(None)}
     try:
         if types == {str}:

@@ -51,14 +51,18 @@ class NullTrials:
     shown: Mapping[str, pa.DataType]
     """The type of each column that has a value in the user's example."""
     has_null_later: Callable[[str], bool | None]
-    """Searches all of the job's rows, so it is called only where that decides something. It gives None if it cannot."""
+    """Says whether any row of the job has a null in the named column, or gives None if the rows cannot be searched.
+
+    It searches all of the rows, so it is called only where the result decides something.
+    """
     untyped: Collection[str] = ()
     """The columns whose types only the workers will see."""
 
     def settle_integers(self, spec: TableSpec) -> TableSpec:
-        """Decides for each integer or boolean column whether it always comes as it would beside a null.
+        """Decides for each integer or boolean column whether it always gets the dtype that a null would give it.
 
-        If it does not, its rows with a null are scored in calls of their own, which is slower.
+        That dtype is float for integers, and object for booleans. If a column keeps its own dtype, its rows with a
+        null are scored in calls of their own, which is slower.
         """
         run, table = self.run, self.table
         names = whole_numbers(spec, table)
@@ -86,7 +90,11 @@ class NullTrials:
         return settled
 
     def _wants_floats(self, name: str, as_floats: Response, as_integers: Response) -> bool:
-        """Chooses by the model's two responses. If both are plausible, the example decides, or the job is refused."""
+        """Whether the column should reach the model as floats, judging by the model's responses to both dtypes.
+
+        If the responses differ and both are plausible, the example decides. If the example does not show the column,
+        the column keeps its integers, unless it may have nulls or its type is unknown. The job may then be refused.
+        """
         if as_floats.is_like(as_integers):
             return _has_floats_anyway(self.table.columns[name])
         if as_floats.answers is None or as_integers.answers is None:
@@ -175,7 +183,10 @@ class NullTrials:
 
 
 def _has_floats_anyway(cells: pa.Array) -> bool:
-    """Whether the column gets floats if the model cannot tell. For a nested column that would only be slower."""
+    """Whether the column gets floats when the model cannot tell them from integers.
+
+    It does if it has a null. A nested column never does, since converting it would only be slower.
+    """
     return bool(cells.null_count) and not pa.types.is_nested(cells.type)
 
 

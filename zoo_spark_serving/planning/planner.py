@@ -99,7 +99,7 @@ class Planner:
         arguments = package, settings.limits, inputs, example, self._dry_run
         own = SignatureFinder(*arguments) if table is None else TableSignatureFinder(table, *arguments)
         self._finders: dict[object, SignatureFinder] = {"own": own}
-        """One for each way in which the model can take rows. See ``_finders_for``."""
+        """One finder for each way in which the model can take rows. See ``_finders_for``."""
         if takes_either and example is None and not package.preprocess:
             self._finders["tensors"] = SignatureFinder(*arguments)
         self.setup: Final = Setup(
@@ -162,7 +162,11 @@ class Planner:
         )  # fmt: skip
 
         def reference() -> Reference | None:
-            """An earlier job's answers are renewed, since the model may read a file or a secret that has changed."""
+            """Returns the reference for the workers.
+
+            A reference from an earlier job is scored again, since the model may read a file or a secret that has
+            changed.
+            """
             is_current = is_new and generation == self.generation
             return tested.reference if is_current else rescored(tested, finder.dry_run())[0]
 
@@ -186,7 +190,10 @@ class Planner:
         raise refusals[0]
 
     def _finders_for(self, given: JobInput) -> list[SignatureFinder]:
-        """Most models have one way. A text model may take a pair of columns, and a Pipeline a table or an array."""
+        """Returns a finder for each way in which the model could take this job's rows, in the order to try them.
+
+        Most models have one way. A text model may take a pair of columns, and a Pipeline may take a table or an array.
+        """
         own, setup, package = self._finders["own"], self.setup, self.setup.package
         may_be_a_pair = setup.inputs is None and setup.example is None and takes_pairs(package.recipe)
         if may_be_a_pair and (pair := pair_inputs(given.source.names(given.types), setup.declared_inputs)):
@@ -202,10 +209,10 @@ class Planner:
     def _check_and_choose_engine(
         self, finder: SignatureFinder, given: JobInput, tested: TestedSignature
     ) -> tuple[_CheckedModel, bool]:
-        """Steps 3 and 4, and whether they were taken now.
+        """Takes steps 3 and 4. Returns their result, and whether that result is new and not from an earlier job.
 
-        They are taken once for each signature. They are taken again when real rows come after made-up ones, or when
-        the model is a function that has been edited and now gives other answers.
+        The steps are taken once for each signature. They are taken again when real rows come after made-up ones, or
+        when the model is a function that has been edited and now gives other answers.
         """
         settings, version, key = self.setup.settings, self.version(), _key(tested)
         earlier = self._checked.get(key)
@@ -330,7 +337,7 @@ class Planner:
 
     @property
     def version_suffix(self) -> str:
-        """Spells out the options that change answers.
+        """The end of ``model_version``, which spells out the options that change answers.
 
         It names the tolerance and not the precision that was chosen for it, so that a job can resume on another CPU.
         """
@@ -368,7 +375,8 @@ class Planner:
             return NoTrialCalls(LoadedModel.of(dict), *arguments)
         if not settings.always_isolates:
             return DryRun(load(), *arguments)
-        # Pickling and reading the secrets may fail. Inside a trial call, that would pass for the model refusing a row.
+        # Pickling and reading the secrets may fail, so both are done here. Inside a trial call, such a failure would
+        # look as if the model had refused a row.
         pickled = self._pickles.of(package.recipe)
         SecretValues(pickled.secrets)
         pack = functools.partial(ShippedModel.pack, package.recipe, pickled, steps)
@@ -386,7 +394,7 @@ class Planner:
 
 
 def _key(tested: TestedSignature) -> object:
-    """Equal for signatures that need no separate check. A table's rows count by their identity."""
+    """Returns a key that is equal for signatures that can share one check. A table's rows are compared by identity."""
     signature = tested.signature
     return tuple(signature.inputs.items()), signature.prediction, signature.min_batch, tested.table
 
@@ -415,7 +423,10 @@ def _rows_to_calibrate_on(
 
 
 def _refuse_sparse_rows(tested: TestedSignature, given: JobInput, rows: Sequence[Tensors]) -> None:
-    """Asks the user once, on the driver. Otherwise every sparse row would get the same question as its error."""
+    """Raises ``ConfigError`` if the job has sparse rows, or may have, to ask the user what their zeros mean.
+
+    Without this check on the driver, every sparse row would get the same question as its error.
+    """
     ((name, spec),) = tested.signature.inputs.items()
     has_sparse_rows = any(isinstance(tensor, SparseTensor) for row in rows for tensor in row.values())
     if has_sparse_rows or (given.types and is_vector(given.types[0]) and not rows):

@@ -65,7 +65,7 @@ _FAMILIES_TRIED, _ROWS_TRIED = 4, 8
 _DTYPE_COMBINATIONS = 32
 """For a model of several inputs, about this many combinations of dtypes are guessed for one row."""
 _VALUES_SEEN = 2**20
-"""A dtype is preferred if it holds the sample's values exactly. Only this many of each row are looked at."""
+"""A dtype is preferred if it holds the sample's values exactly. Only this many values of each row are checked."""
 _NARROW_INTEGERS = {"int8", "int16", "int32", "uint8", "uint16", "uint32"}
 
 _HOW_TO_DECLARE = "example=<one row's value>, or inputs={name: zs.TensorSpec(dtype, shape)}"
@@ -103,7 +103,11 @@ class SignatureSearch:
     _unreachable: list[Exception] = field(default_factory=list)
 
     def first_working(self, candidates: Iterable[Candidate]) -> TestedSignature | None:
-        """Tries the candidates in batches. Only if none runs are they tried alone, as a wrong shape often can be."""
+        """Returns the signature of the first candidate on which the model runs, or None.
+
+        Each candidate is first tried in batches of several instances. Only if none runs are they tried one instance at
+        a time, since a wrong shape often runs that way too.
+        """
         retry = []
         for specs, instance in candidates:
             try:
@@ -208,7 +212,10 @@ class SignatureSearch:
         return sample
 
     def _refuse_unknown_names(self, sample: Sample, own: list[str]) -> None:
-        """Refuses the job if most rows have names that do not match the model's ``own``. A few fail later, as rows."""
+        """Refuses the job if most rows have names that do not match ``own``, the model's input names.
+
+        If only a few rows have such names, the job goes on and those rows fail later.
+        """
         shown = Counter(map(name_set, sample.vector_names + sample.tensor_names)).most_common(1)
         if not shown or 2 * shown[0][1] <= len(sample.requests):
             return
@@ -239,7 +246,8 @@ class SignatureSearch:
         is_literal = not self.codec and source.kind == "column" and (is_example or source.text_is_literal)
         if not is_literal or info.float_dtype or (as_text := self._as_text(columns[0], info)) is None:
             return decoded
-        # Arithmetic such as x * 2 runs on text too. It shows by giving text, where the numbers give numbers.
+        # Arithmetic such as x * 2 runs on text too. Such a model gives text for text and numbers for numbers, and in
+        # that case the strings are read as numbers.
         gives_text = [each is not None and is_text(each.signature.prediction) for each in (as_text, decoded)]
         return decoded if decoded and gives_text == [True, False] else as_text
 
@@ -271,7 +279,10 @@ class SignatureSearch:
         return None
 
     def _raw_inputs(self) -> Specs | None:
-        """The format ``raw`` needs a dtype before it can read a row. This takes it from the model's weights."""
+        """Returns the specs with which the format ``raw`` reads a row, or None for any other format.
+
+        That format needs a dtype, which is taken from the model's likely inputs or from its weights.
+        """
         if not isinstance(self.codec, RawCodec):
             return None
         likely = next(iter((self.run.info.likely_inputs or {}).values()), None)
@@ -290,7 +301,10 @@ def no_signature() -> ConfigError:
 
 @contextlib.contextmanager
 def refusing_wrong_names() -> Iterator[None]:
-    """Names that do not match are a row's error on a worker. On the driver they mean that the job is set up wrongly."""
+    """Turns an ``InputError`` about names that do not match into a ``ConfigError``.
+
+    On a worker, such names are one row's error. On the driver they mean that the job is set up wrongly.
+    """
     try:
         yield
     except InputError as error:
@@ -321,7 +335,10 @@ def _in_model_order(request: Request, orders: Sequence[Order], info: ModelInfo, 
 
 
 def _first_instances(request: Request, many: bool) -> list[Tensors]:
-    """The request's first instance as a batch of one. Axis 0 may or may not count instances, so there can be two."""
+    """Returns each possible reading of the request's first instance, as a batch of one.
+
+    There can be two readings, since axis 0 may count instances or may belong to the instance.
+    """
     tensors = request.instances[0]
     whole = as_batch_of_one(tensors)
     if request.layout is Layout.INSTANCES or not all(t.ndim and len(t) for t in tensors.values()):
@@ -424,7 +441,7 @@ def _typed(names: list[str], tensors: list[np.ndarray], choices: list[list[str]]
 
 
 def _with_free_axes(tested: TestedSignature, run: DryRun, seen: Sequence[Request]) -> TestedSignature:
-    """Leaves the size of each axis open on which the model also takes another size."""
+    """Sets an axis to None in the signature if the model also accepts another size on that axis."""
     signature, specs = tested.signature, tested.signature.inputs
     axes = {(name, axis): size for name, spec in specs.items() for axis, size in enumerate(spec.shape)}
     seen_sizes = Counter(size for request in seen for t in request.instances[0].values() for size in t.shape)

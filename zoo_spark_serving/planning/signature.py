@@ -48,6 +48,7 @@ class Remembered:
 
     inputs: Specs | None = None
     wider: Mapping[str, str] = field(default_factory=dict)
+    """See ``Signature.wider``."""
     instance: Tensors = field(default_factory=dict)
     """A batch of one that fits ``inputs`` and is known to score. The model may refuse made-up ones."""
     name_orders: tuple[Order, ...] = ()
@@ -71,7 +72,7 @@ class SignatureFinder:
         """The signatures found so far, by what each was found from, so that like jobs need no new trial calls."""
         self._names = NameOrders(package.name_orders)
         self._wants_names = True
-        """The first payloads should be read for their names. An example with names makes that needless."""
+        """Whether to read the job's first payloads for their fields' names. It is false if the example gave those."""
         self._names_are_likely = True
         """False once a job's payloads have turned out to hold no names."""
         self._whole_inputs: list[str] = []
@@ -110,14 +111,14 @@ class SignatureFinder:
             given = replace(given, codec=RawCodec())
         info, source = self.info, given.source
         specs = self._fixed(given).signature.inputs if self.is_fixed else None
-        # As many scalar columns as the model has inputs feed one input each, and do not make one vector.
+        # If there are as many scalar columns as inputs, each column feeds one input. They do not make a vector.
         count = len(specs) if specs else 0 if self.preprocess else info.required_inputs
         if source.kind == "features" and len(source.columns) == count > 1:
             given = replace(given, source=_as_named(source, list(specs or info.input_names)))
         has_names = count > 1 or (not specs and not self.preprocess and len(info.input_names) > 1)
         names = self.names.for_job(source, given.types, has_names and given.source.kind != "features")
         given = replace(given, names=names)
-        # The null type stands for a list of Python values.
+        # A Python list that was given to predict has the null type here, and may hold payloads too.
         has_payloads = any(is_text(type) or is_binary(type) or pa.types.is_null(type) for type in given.types)
         if specs and self._wants_names and has_payloads:
             self._learn_names(given, specs)
@@ -131,7 +132,7 @@ class SignatureFinder:
         return tested
 
     def shown_by_example(self, given: JobInput) -> list[Any]:
-        """The types, shapes and orders of names that only the example has settled. They count for the version."""
+        """The dtypes, shapes and orders of fields that only ``example`` has shown. They go into ``model_version``."""
         signature, names = self._fixed(given).signature, self.names
         orders = [order for order in names.foreign(list(signature.inputs)) if order in names.declared]
         shown: list[Any] = [order for order in orders if order not in self._package.name_orders]
@@ -346,7 +347,10 @@ def with_float_dtype(specs: Specs, dtype: str | None) -> Specs:
 
 
 def _as_named(source: InputColumns, inputs: Sequence[str]) -> InputColumns:
-    """Gives each listed column to one input: by name, or by order if expressions match only some inputs' names."""
+    """Assigns each listed column to one input, by name.
+
+    It goes by position if two columns share a name, or if there are expressions and only some names match inputs.
+    """
     names = source.names(())
     is_partial = 0 < len(same_names(names, inputs)) < len(names)
     if len(set(names)) < len(names) or (is_partial and names != source.columns):
@@ -362,7 +366,7 @@ def takes_pairs(recipe: Recipe) -> bool:
 def pair_inputs(names: Sequence[str], declared: Specs | None) -> Specs | None:
     """Two text columns as the inputs of such a model, in their own order unless a name says otherwise.
 
-    Gives None if the ``declared`` inputs fit the columns as they are.
+    Gives None unless there are two distinct columns and the ``declared`` inputs are texts that do not fit them yet.
     """
     if len(set(names)) != 2 or not declared or set(declared.values()) != {TensorSpec(STRING)}:
         return None

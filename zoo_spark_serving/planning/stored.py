@@ -70,9 +70,9 @@ def in_todays_format(state: State) -> State:
 
 
 def _from_old_planner(planner: dict[str, Any]) -> State:
-    """Reads the pickles of releases cfe4df5 and 1fa88b9, which held the whole planner.
+    """Reads the pickles of releases cfe4df5 and 1fa88b9, which hold the whole planner.
 
-    Those classes are gone, so the unpickler gives plain objects that only have their attributes.
+    Their classes do not exist here, so the unpickler gives plain objects that only have their attributes.
     """
     if "setup" in planner:
         setup, contract = vars(planner["setup"]), vars(planner["_contract"])
@@ -100,7 +100,10 @@ def _from_old_planner(planner: dict[str, Any]) -> State:
 
 
 def _plain(instance: Tensors) -> dict[str, Any]:
-    """Copies a table's one row. A slice of an Arrow array would be pickled with all the rows around it."""
+    """Returns the instance in the form in which it is pickled.
+
+    A table's row is copied, since a slice of an Arrow array would be pickled with all the rows around it.
+    """
     parts: dict[str, Any] = instance
     try:
         return {

@@ -36,11 +36,14 @@ from ..scoring.shipped import LocalPickle, ShippedModel
 from ..scoring.supervisor import Rows
 
 FIRST_CALL_GRACE = 20
-"""The extra seconds for a first call, which may load what the model has put off."""
+"""The extra seconds for a first call, in which the model may finish loading."""
 _MOST_DEATHS, _MOST_TIME_OUTS = 24, 4
 """Planning gives up when the process has ended, or timed out, this often before any row has been scored."""
 _ROWS_ASKED = 8
-"""If this many rows all end the process, or more than this many in turn cannot reach a service, no row is at fault."""
+"""The number of rows that it takes to show that a failure is not the fault of a row.
+
+That is shown if this many rows each end the process, or if more than this many in turn cannot reach a service.
+"""
 
 
 class TrialProcess:
@@ -51,13 +54,15 @@ class TrialProcess:
     ) -> None:
         self.pool, self.timeout, self.surroundings = pool, timeout, surroundings
         self.tried_alone: set[Hashable] = set()
+        """The fingerprints of the rows that have been scored alone, to see whether they hang."""
         self._hanging_rows: set[Hashable] = set()
         self._good_arguments: tuple[Any, ...] | None = None
-        """Those of the latest ``_score_block`` that has succeeded."""
+        """The arguments of the latest call of ``_score_block`` that succeeded."""
         self._deaths = self._time_outs = 0
         self._is_cold = False
         """Whether the process has ended, and its successor has not called the model yet."""
         self._gave_up: str | None = None
+        """Why planning has given up, if it has. Every later call raises this message."""
 
     def call(self, run: SupervisedRun, tensors: Tensors, function: Callable[..., Any], *args: Any) -> Any:
         """Calls ``function`` with the sandbox's own ``DryRun`` and ``args``. ``tensors`` are the rows among them."""
@@ -78,7 +83,10 @@ class TrialProcess:
         return result
 
     def _warm_up(self, sandbox: Sandbox, loaded: Loaded) -> None:
-        """After a restart this repeats a good call, so that the next row is not timed for the model's first call."""
+        """Loads the model in the sandbox, and after a restart repeats a call that succeeded before.
+
+        A model's first call is slow, and would otherwise count against the next row's time limit.
+        """
         try:
             sandbox.load(loaded)
         except ModelError as error:
@@ -102,7 +110,10 @@ class TrialProcess:
 
 @dataclass(frozen=True, eq=False)
 class SupervisedRun(DryRun):
-    """Its ``model`` is loaded on the driver only if an engine is to be compared with it."""
+    """A ``DryRun`` that calls the steps and the model in a sandbox.
+
+    Its ``model`` is loaded on the driver only if an engine is to be compared with that model.
+    """
 
     process: TrialProcess = field(kw_only=True)
     pack: Callable[[], ShippedModel] = field(kw_only=True)
@@ -167,14 +178,20 @@ def _load(
     batch_size: int | None,
     output_type: pa.DataType | None,
 ) -> DryRun:
-    """A copy of a run may have dropped its ``postprocess``, to see the model's own outputs."""
+    """Makes the sandbox's own ``DryRun``.
+
+    ``has_postprocess`` is false for a run that has dropped its ``postprocess`` to see the model's own outputs.
+    """
     model, steps = shipped.load(Placement())
     steps = steps if has_postprocess else replace(steps, postprocess=None)
     return DryRun(model, info, steps, batch_size, output_type)
 
 
 def _score_block(run: DryRun, specs: Specs, block: Block, min_batch: int, raw: Any) -> tuple[pa.Array, Any]:
-    """Also returns the list of raw outputs, since the driver does not see that this process has filled it."""
+    """Scores the block in the sandbox, and returns the predictions and ``raw``.
+
+    ``raw`` is the list of raw outputs. It is returned because the sandbox fills only its own copy of the list.
+    """
     return run.score_block(specs, block, min_batch, raw), raw
 
 

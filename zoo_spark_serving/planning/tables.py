@@ -49,7 +49,7 @@ _ENOUGH_ROWS = 256
 
 
 class _Tried(NamedTuple):
-    """A signature, with the number of job rows that it was found from, and their columns that had a null."""
+    """A signature, the number of job rows that it was found from, and the columns in which those rows had a null."""
 
     tested: TestedSignature
     rows: int
@@ -95,8 +95,8 @@ class TableSignatureFinder(SignatureFinder):
     def _for_unseen_rows(self, tested: TestedSignature, given: JobInput) -> TestedSignature:
         """Applies the rule of ``nulls.py`` again for a UDF or for events, whose rows the driver never sees.
 
-        The types may have come from an earlier job or a saved folder, and those say nothing of these rows' nulls.
-        A UDF may even be called with integers where they had doubles, so it is tried with integers there.
+        The types may have come from an earlier job or a saved folder, and so say nothing of these rows' nulls.
+        A UDF may even be called with integers in a column that had doubles, so such columns are tried with integers.
         """
         run, spec = self.dry_run(), cast(TableSpec, tested.signature.inputs[TABLE])
         if not (run.calls_the_model and self.info.takes_missing):
@@ -112,7 +112,8 @@ class TableSignatureFinder(SignatureFinder):
         apart = [[each.nulls_go_apart for each in one.columns] for one in (spec, settled)]
         if settled.conversions == spec.conversions and apart[0] == apart[1]:
             return tested
-        # The planner knows a table's signature by the identity of its rows, so a changed one needs its own.
+        # The planner tells checked signatures apart by the identity of ``table``, so a changed signature gets a new
+        # ``Table`` object.
         return replace(tested.with_signature(inputs={TABLE: settled}), table=rows[:])
 
     def _from_job(self, given: JobInput) -> TestedSignature:
@@ -307,7 +308,7 @@ def _as_the_model_gets_it(type: pa.DataType, source: InputColumns) -> pa.DataTyp
 def _types_of_mixed_columns(
     found: dict[str, int], types: dict[str, pa.DataType], given: JobInput
 ) -> dict[str, pa.DataType]:
-    """A column of Python values of several kinds has no Arrow type, so this gives it the commonest."""
+    """Returns the commonest type in each column that has no Arrow type because its Python values are mixed."""
     mixed = [name for name, type in types.items() if pa.types.is_null(type) and given.source.kind != "column"]
     columns = given.rows.sample() if mixed and given.rows else None
     return {name: _commonest_type(values_of(columns[found[name]])) for name in mixed} if columns else {}
@@ -345,7 +346,7 @@ def _having_seen(spec: TableSpec, records: Sequence[TableRow], keep_values: bool
 
 
 def _commonest_type(values: Sequence[Any]) -> pa.DataType:
-    """If there are floats among the values, the integers count as floats too."""
+    """The commonest Arrow type among the values. If some of them are floats, the integers count as floats too."""
     types: Counter[pa.DataType] = Counter()
     for value in values[:_RECORDS_SEEN]:
         with contextlib.suppress(*NOT_FOR_ARROW):

@@ -19,7 +19,7 @@ def refuse(step: Any, name: str, expected: str) -> NoReturn:
 
 
 def set_field(step: Any, name: str, value: Any) -> None:
-    """A step is a frozen dataclass, so a plain assignment would raise."""
+    """Sets a field of the step. A plain assignment would raise, since a step is a frozen dataclass."""
     object.__setattr__(step, name, value)
 
 

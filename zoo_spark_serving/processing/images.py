@@ -39,7 +39,7 @@ class _ImageStep:
             raise InputError(f"expected an image, got an empty one of shape {show_shape(images.shape[1:])}")
         else:
             return images
-        # This costs only the row, since a user's step may have given, say, one grey image among RGB ones.
+        # Only the row fails, not the job, since a user's step may have given one grey image among RGB ones.
         raise InputError(_not_an_image(self, got))
 
     def _target(self, height: int, width: int) -> tuple[int, int]:
@@ -232,8 +232,9 @@ def enlarged_size(height: int, width: int, shorter_side: int) -> tuple[int, int]
 def check_growth(images: np.ndarray, height: int, width: int, count: int = 1) -> None:
     """Raises if ``count`` images of this batch would take too much memory when enlarged to this size.
 
-    Strips have a lower limit, which they share. A Scorer halves a batch that is refused, so in the end only a
-    strip that is too large by itself is an error.
+    Strips (see ``_STRIP_RATIO``) have a lower limit, which applies to all ``count`` images together. Other images are
+    checked one by one. A Scorer halves a batch that is refused, so in the end only a strip that is too large by itself
+    is an error.
     """
     old_height, old_width = images.shape[1:3]
     is_strip = max(old_height, old_width) > _STRIP_RATIO * min(old_height, old_width)

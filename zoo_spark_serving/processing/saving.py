@@ -55,5 +55,5 @@ def step_from_spec(spec: Any) -> Step:
 
 
 def steps_from_spec(specs: Any) -> Step | None:
-    """A job file may give one spec or a list of them."""
+    """Makes one step from a spec or from a list of specs, since a job file may give either."""
     return chain([step_from_spec(spec) for spec in (specs if isinstance(specs, list) else [specs])])

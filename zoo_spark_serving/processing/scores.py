@@ -136,7 +136,10 @@ def _floats(values: np.ndarray) -> np.ndarray:
 
 
 def _check_labels(step: Argmax | TopK) -> None:
-    """Labels may also be a dict from each index to its label, as Hugging Face's ``id2label`` is."""
+    """Checks the step's labels, and stores them as a tuple of strings.
+
+    The labels may be a list, or a dict from each index to its label, as Hugging Face's ``id2label`` is.
+    """
     labels: Any = step.labels
     if labels is None:
         return

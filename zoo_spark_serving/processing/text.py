@@ -36,7 +36,9 @@ _FIELDS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_i
 _MAX_PADDING = 2**23  # A batch that would need more padding tokens is returned unpadded, as a list of rows.
 _MAX_PAIR_TOKENS = 2**19  # A pair is an error if truncating it would make the tokenizer hold more tokens.
 _LONG = 2**15  # A text of more characters than this is shortened before it is tokenized.
-_CHARACTERS_PER_TOKEN = 32  # So is a text with more characters than this for each token of ``max_length``.
+_CHARACTERS_PER_TOKEN = (
+    32  # A text is also shortened if it has more characters than this per token of ``max_length``.
+)
 _SEPARATORS = r"[\s,\uff0c\u3002]"  # The last two are the Chinese comma and full stop.
 _WORD_END = re.compile(rf"(?<=[^\W_]){_SEPARATORS}")
 
@@ -101,7 +103,7 @@ class Tokenize:
         arguments.set_field(self, "tokenizer", backend.to_str())
 
     def __call__(self, texts: Any) -> Any:
-        # We go one by one, since encode_batch starts a thread for each core, however few the Spark task was given.
+        # Texts are encoded one by one. encode_batch would use every core, however few cores the Spark task was given.
         with panics_as_errors():
             rows = [self._encode(*parts) for parts in _texts_or_pairs(texts)]
         return self._as_batch(rows)
@@ -187,7 +189,10 @@ def _backend(source: Any) -> Any:
 
 
 def _truncation(source: Any, backend: Any) -> dict[str, Any]:
-    """The tokenizer's own settings. In transformers, the backend holds only what the last call asked for."""
+    """Returns the tokenizer's own truncation settings.
+
+    For a tokenizer of transformers they are not read from the backend, which holds only what the last call asked for.
+    """
     if hasattr(source, "truncation_side"):
         return {"direction": source.truncation_side}
     return backend.truncation or {}
@@ -280,9 +285,9 @@ class _TextCutter:
             first, start = last, position_of(last)
 
     def _shortened_pair(self, pair: Sequence[str], max_length: int) -> tuple[str, ...]:
-        """The text with more tokens must still have more afterwards.
+        """Shortens both texts of a pair, in such a way that the text with more tokens still has more afterwards.
 
-        When the tokenizer truncates both texts to an odd total, it gives the extra token to the longer one.
+        That matters because the tokenizer gives the extra token to the longer text when it truncates to an odd total.
         """
         texts, counts = list(pair), [0, 0]
         small, large = (0, 1) if len(pair[0]) <= len(pair[1]) else (1, 0)
@@ -304,14 +309,20 @@ class _TextCutter:
         return tuple(texts)
 
     def _encodings_for_pair(self, counts: Sequence[int], max_length: int) -> int:
-        """The library splits what it truncates into pieces, and encodes every pairing of the two texts' pieces."""
+        """Estimates how many encodings the library makes for a pair of texts with these token counts.
+
+        The library splits what it truncates into pieces, and encodes every pairing of the two texts' pieces.
+        """
         room = max_length - self._tokenizer.num_special_tokens_to_add(True)
         fewer, more = sorted(counts)
         kept = max(min(fewer, room // 2) if self._cuts_both else fewer, 1)
         return max(math.ceil(fewer / kept), 1) * math.ceil(more / max(room - kept, 1))
 
     def _kept(self, text: str, tokens: int) -> str:
-        """A part of the text with more than this many tokens, from the side that truncation keeps, or all of it."""
+        """Returns a part of the text that has more than ``tokens`` tokens, from the side that truncation keeps.
+
+        It returns the whole text if no such part can be cut off.
+        """
         size = tokens
         while self._can_cut and size < min(len(text), MAX_BYTES):
             start = max(len(text) - 2 * size, 0) if self._keeps_end else size
@@ -326,12 +337,16 @@ class _TextCutter:
         return len(self._tokenizer.encode(text, add_special_tokens=False))
 
     def _count_unchanged(self, part: str) -> int:
-        """The two words next to the cut are not counted, since they may have other tokens in the whole text."""
+        """Counts the tokens of ``part`` that are sure to be the same in the whole text.
+
+        The two words next to the cut are not counted, since they may have other tokens in the whole text.
+        """
         words = self._tokenizer.encode(part, add_special_tokens=False).word_ids
         next_to_cut = list(dict.fromkeys(words if self._keeps_end else reversed(words)))[:2]
         return sum(word not in next_to_cut for word in words)
 
     def _whole(self, text: str) -> str:
+        """Returns the text unchanged, or raises ``InputError`` if it is too long to be tokenized."""
         if not self._fits(text):
             raise InputError(
                 f"expected a text of at most {MAX_BYTES:,} bytes, or one that max_length lets the tokenizer "

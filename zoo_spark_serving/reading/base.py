@@ -43,14 +43,18 @@ class InputColumns:
     """Which columns feed the model, and how."""
 
     kind: Literal["column", "features", "named"]
-    """One column holds the whole row; or scalar columns make one feature vector; or each column is a named input."""
+    """How the columns feed the model.
+
+    With ``column``, one column holds the whole row. With ``features``, scalar columns make one feature vector. With
+    ``named``, each column is a named input.
+    """
     columns: tuple[str, ...]
     inputs: tuple[str, ...] = ()
     """For ``named``: the model input that each column feeds. For ``features``: other names for the columns."""
     is_list: bool = False
     """The user listed the columns, and so chose their order."""
     for_table: bool = False
-    """They feed a model that takes a table, and so may be of any type."""
+    """The columns feed a model that takes a table, and so may be of any type."""
     local_times: bool = False
     """Timestamps lose their zone, as they do when Spark makes a pandas DataFrame."""
     text_is_literal: bool = False
@@ -155,7 +159,7 @@ def _is_struct_of_inputs(type: pa.DataType) -> bool:
 
 
 def type_of(column: Column) -> pa.DataType:
-    """A list of Python values has the null type."""
+    """Returns the column's Arrow type. A list of Python values has the null type."""
     if isinstance(column, pa.Array):
         return column.type
     return pa.null() if isinstance(column, list) else type_of_cells(column)
@@ -213,7 +217,7 @@ class Block:
 
     @property
     def kind(self) -> Any:
-        """Equal for blocks that can be joined."""
+        """A key made of the tensors' names, dtypes and instance shapes. Blocks with equal keys can be joined."""
         return tuple(
             (name, type(t), dtype_of(t) if t.dtype == object else getattr(t, "layout", t.dtype), t.shape[1:])
             for name, t in self.tensors.items()

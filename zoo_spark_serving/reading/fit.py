@@ -41,7 +41,7 @@ from ..models.base import ModelInfo
 from .base import Block, Failures
 
 _MOST_EMPTY_INSTANCES = 2**20
-"""A request with more instances than this must have a byte for each. A shape alone can claim any number."""
+"""A request with more instances than this must hold a byte for each, since an empty tensor can claim any number."""
 
 
 Refusals = dict[int, str]
@@ -71,12 +71,14 @@ class Fitter:
     """A row may hold any number of instances."""
     failures: Failures
     orders: tuple[Order, ...] = ()
+    """The name orders that the driver has settled."""
     wider: Mapping[str, str] = field(default_factory=dict)
     """See ``Signature.wider``."""
     takes_missing: bool = False
     kept_dtypes: tuple[str, ...] = ()
     """See ``ModelInfo.kept_dtypes``."""
     refuses_sparse: bool = False
+    """See ``Signature.refuses_sparse``."""
 
     @classmethod
     def of(
@@ -88,7 +90,7 @@ class Fitter:
         info: ModelInfo | None,
         **more: Any,
     ) -> Fitter:
-        """``info`` is None if a ``preprocess`` step gets the rows, and not the model."""
+        """Makes a fitter with no failures yet. ``info`` is None if the rows go to ``preprocess`` before the model."""
         more |= {"takes_missing": info.takes_missing, "kept_dtypes": info.kept_dtypes} if info else {}
         return cls(specs, limits, many, Failures(), orders, **more)
 
@@ -302,7 +304,10 @@ def cast_tensor(tensor: Tensor, dtype: str, name: str) -> tuple[Tensor, Refusals
 def _cast_values(
     values: np.ndarray, dtype: str, name: str, owners: np.ndarray | None
 ) -> tuple[np.ndarray, Refusals]:
-    """``owners`` says which instance each value of a sparse tensor belongs to. For a dense one, axis 0 says so."""
+    """Casts numbers to ``dtype``, and names the instances whose values the cast has changed.
+
+    ``owners`` says which instance each value of a sparse tensor belongs to. For a dense tensor, axis 0 says so.
+    """
     if values.dtype.name == dtype:
         return values, {}
     result, changed = cast_numbers(values, np.dtype(dtype))
@@ -319,7 +324,7 @@ def _cast_values(
 
 
 def _overflowing_sums(tensor: SparseTensor, name: str) -> Refusals:
-    """Entries at one index add up, and their sum may not fit where each of them does."""
+    """Finds the instances whose entries at one index add up to more than the dtype holds, though each entry fits."""
     dtype, values = tensor.dtype, tensor.values
     if dtype.kind == "b":
         return {}

@@ -31,7 +31,7 @@ from .fit import Fitter, needs_many
 _MAX_TEMPLATES = 4
 """How many templates a reader keeps. A further one replaces the one that has matched the fewest rows."""
 _MAX_TRIES = 4
-"""How many rows of a slice a template is learnt from, so that a column without a common layout pays little."""
+"""The most tries to learn a template in one slice. The limit saves time on a column without a common layout."""
 _WORTH_A_TEMPLATE = 8
 """No template is learnt once fewer rows than this are left."""
 _PLAIN_GROUP = 1024
@@ -50,7 +50,7 @@ _ENVELOPES = {
 """The keys of the JSON protocols. A dict with no other keys is a request, and not a set of named tensors."""
 
 _Tagged = tuple[tuple[Layout, Order, bool], Block]
-"""A block, after the ``layout``, ``columns`` and ``has_order`` that an ``Extracted`` needs."""
+"""A pair of a tag and a block. The tag holds the ``layout``, ``columns`` and ``has_order`` of an ``Extracted``."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class PayloadReader:
     def read(
         self, column: Column, fitter: Fitter, origins: dict[int, Origin] | None = None
     ) -> Iterator[Block]:
-        """``origins``, if given, is filled in for every row that could be read."""
+        """Yields the column's fitted blocks. ``origins``, if given, is filled in for every row that could be read."""
         for (layout, columns, has_order), block in regroup(
             self._extract(column, fitter, origins), _PLAIN_GROUP
         ):
@@ -205,7 +205,7 @@ def _read_payload(payload: bytes | str, codec: Codec | None, options: DecodeOpti
         return reader, request
     except (DecodeError, ImportError, MemoryError, OutageError):
         raise
-    except Exception as error:  # a user's codec that trips over a row costs that row too
+    except Exception as error:  # Any other error from a user's codec also fails only this row.
         raise DecodeError(describe(error)) from error
 
 

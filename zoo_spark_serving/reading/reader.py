@@ -35,7 +35,10 @@ from .tables import TableExtractor, fit_table
 
 
 class InputReader:
-    """A worker keeps one for a whole query, since it remembers the payloads' layouts from slice to slice."""
+    """Reads a job's input columns into blocks that fit the model's signature.
+
+    A worker keeps one reader for a whole query, since the reader remembers the payloads' layouts from slice to slice.
+    """
 
     def __init__(
         self, source: InputColumns, codec: Codec | None, fitter: Fitter, most_instances: int | None = None
@@ -53,7 +56,7 @@ class InputReader:
     def read(
         self, columns: Sequence[Column], failures: Failures, origins: dict[int, Origin] | None = None
     ) -> Iterator[Block]:
-        """Reads lazily, and adds bad rows to ``failures``. ``origins``, if given, learns each request's format."""
+        """Yields blocks lazily, and adds bad rows to ``failures``. Any ``origins`` dict gets each request's format."""
         if (table := self._table) is not None:
             blocks = table.extract(columns, failures, origins)
             return (fitted for block in blocks for fitted in fit_table(block, table.spec, failures))
@@ -168,7 +171,7 @@ def _extract_features(source: InputColumns, columns: Sequence[Column], fitter: F
 
 
 def _joined_dtype(columns: Sequence[Column], kept: tuple[str, ...]) -> np.dtype:
-    """The dtype that NumPy gives these columns together, if the model takes that as it is."""
+    """The dtype that NumPy gives these columns together, if the model takes that as it is. Otherwise float64."""
     dtype = np.result_type(*(leaf_values(column[:0]).dtype for column in columns))
     has_no_null = dtype.kind == "f" or not any(column.null_count for column in columns)
     return dtype if dtype.name in kept and has_no_null else np.dtype(np.float64)

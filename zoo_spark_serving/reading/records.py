@@ -22,7 +22,7 @@ from ..core.tensors import BYTES, STRING, Limits, SparseTensor, Tensors, TensorS
 from .payloads import Origin, field_names, is_envelope, read_value
 
 _BYTES_AN_OBJECT = 64
-"""What one value is taken to cost as a Python object, when a tensor's size is held against the ``Limits``."""
+"""The assumed size of one value as a Python object. It is used to check a tensor's size against the ``Limits``."""
 
 
 class TableRow(NamedTuple):
@@ -121,7 +121,7 @@ class RecordReader:
         return self._is_one_list or name in self._lists
 
     def _named(self, names: tuple[str, ...], cells: Sequence[Any]) -> TableRow:
-        """The names "0", "1" and so on only give an order, unless the model's own columns have such names."""
+        """Makes a row. The names "0", "1" and so on only order its cells, unless the model's columns have them too."""
         are_numbers = names and names[0].isdigit() and are_numbered(names)
         if are_numbers and (self.spec.by_position or not self.spec.find(names)):
             return TableRow((), [cells[position] for position in np.argsort(list(map(int, names)))])

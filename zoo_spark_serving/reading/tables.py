@@ -126,7 +126,7 @@ class TableExtractor:
         many: bool,
         most: int | None,
     ) -> None:
-        """With ``many``, a request may hold several rows, of which at ``most`` so many are read."""
+        """With ``many``, a request may hold several rows. ``most`` limits how many of them are read."""
         self._source, self.spec, self._many = source, spec, many
         self._records = RecordReader(spec, codec, limits, most if many else 2)
         self._positions = functools.lru_cache(256)(self._positions_of)
@@ -224,7 +224,7 @@ def fit_table(block: Block, spec: TableSpec, failures: Failures) -> Iterator[Blo
         if not is_series(cells) and _needs_a_cast(cells.type, column.type, has_float32):
             cells = _converted_or_null(functools.partial(_cast, cells, column), block, failures)
         if not is_series(cells) and column.type == pa.string() and _has_text_dtype():
-            # This changes no answer, and makes an encoder quicker.
+            # The text dtype of pandas 3 changes no answer, and makes an encoder quicker.
             conversions.setdefault(column.name, NULL_AS_NAN)
         columns[column.name] = cells
     for whole in _without_failed(block, Table(columns, conversions), failures):
@@ -251,7 +251,11 @@ def _has_text_dtype() -> bool:
 
 
 def _needs_a_cast(given: pa.DataType, fitted: pa.DataType | None, has_float32: bool) -> bool:
-    """Floats stay as wide as they are, since trees behind a scaler can tell a float32 from a double."""
+    """Whether a column must be cast to the type that the model was fitted on.
+
+    Where the model takes any number, floats keep their width. Trees that follow a scaler can answer differently for a
+    float32 and a double.
+    """
     if fitted == NUMBER and (pa.types.is_floating(given) or (has_float32 and given in _NARROW)):
         return False
     return fitted is not None and given != fitted
@@ -262,7 +266,7 @@ def _cast(cells: pa.Array, column: ColumnSpec, span: slice) -> pa.Array:
 
 
 def changes_with_nulls(cells: Cells) -> bool:
-    """NumPy has no null for integers and booleans, so one null changes the dtype of the whole column."""
+    """Whether one null would change the whole column's dtype. NumPy has no null for integers and booleans."""
     return not is_series(cells) and (pa.types.is_integer(cells.type) or pa.types.is_boolean(cells.type))
 
 
@@ -332,7 +336,7 @@ def _converted_or_null(convert: Callable[[slice], pa.Array], block: Block, failu
 
 
 def _checked_text(array: pa.Array, name: str) -> pa.Array:
-    """Spark's strings need not be UTF-8."""
+    """Returns the array, or raises if it holds text that is not valid UTF-8, which Spark allows."""
     if is_text(array.type) and not is_valid(array):
         raise InputError(f"column {name!r}: expected text, got bytes that are not valid UTF-8")
     return array

@@ -27,6 +27,7 @@ from .surroundings import Surroundings
 
 _SOCKET_BYTES = 4 * 2**20
 _STAGES = {"decode": "decoding", "model": "the model", "reply": "the reply's codec"}
+"""What an error message calls each stage."""
 
 _receiving: contextvars.ContextVar[Channel] = contextvars.ContextVar("_receiving")
 """The channel whose message is being unpickled."""

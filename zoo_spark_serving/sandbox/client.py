@@ -58,8 +58,9 @@ class Sandbox:
     pool: SandboxPool = field(default_factory=SandboxPool)
     executor: Executor = field(default_factory=Executor.here)
     shared_as: str | None = None
-    """An executor's sandboxes that give the same name share one process. It needs a ``main`` that serves them all."""
+    """An executor's sandboxes that give the same name share one process. Their ``main`` must serve several callers."""
     main: Callable[[Iterator[Caller]], None] = serve_one_caller
+    """The main loop of the supervised process. It gets each caller as that caller connects."""
 
     def __post_init__(self) -> None:
         self._process: _Process | None
@@ -86,7 +87,8 @@ class Sandbox:
         """Gives the result of ``function(*args)``, or for a generator function its items as they come.
 
         Raises what the function raises, or ``ProcessEnded``. The function must be importable by its name.
-        ``limit`` holds for each call of the user's code within it, and ``total_seconds`` for the wait for its answer.
+        ``limit`` applies to each call that the function makes of the user's code. ``total_seconds`` limits each wait
+        for a message from the process, whatever the process is doing.
         """
         if args and isinstance(args[0], Loaded):
             process, call = self.load(args[0]), Call(function, [Tag.LOADED, *args[1:]], limit)
@@ -186,7 +188,9 @@ class _Process:
         readable = _readable([self._channel.socket, self._keeper], seconds)
         if not readable:
             raise ProcessEnded(timed_out=True, stage="loading")
-        if self._channel.socket.fileno() not in readable:  # Only the keeper speaks, so the process has ended.
+        if (
+            self._channel.socket.fileno() not in readable
+        ):  # The keeper writes only when the process has ended.
             raise EOFError
         return self._channel.receive()
 

@@ -53,10 +53,11 @@ class _Child:
     callers: dict[socket.socket, int] = field(default_factory=dict)
     """Each caller's connection to the keeper, with the number by which the child knows that caller."""
     wanted_at: float = field(default_factory=time.monotonic)
+    """The last time that a shared process had a caller, and was not working for a caller that has gone."""
     timed_out: bool = False
 
     def kill(self) -> None:
-        """Also kills the processes that the child has started."""
+        """Kills the child and the processes that it has started."""
         for send in (os.kill, os.killpg):
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 send(self.pid, signal.SIGKILL)
@@ -151,7 +152,10 @@ class Keeper:
         return child
 
     def _close_in_a_child(self, *others: socket.socket) -> None:
-        """A child that kept copies of the keeper's sockets would hide from their other ends that they were closed."""
+        """Closes a new child's copies of the keeper's sockets, and undoes the keeper's signal handling.
+
+        While a copy of a socket is open, the other end cannot see that the keeper has closed that socket.
+        """
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         files: list[Any] = [key.fileobj for key in self._selector.get_map().values()]
@@ -218,7 +222,7 @@ def main(descriptor: str, owner: str) -> None:
     address = listener.getsockname()
     try:
         keeper = Keeper(listener, int(owner))
-        # Up to here a failure shows on the caller's standard error. The keeper must not keep that open.
+        # Up to here a failure shows on the caller's standard error. The keeper must not hold that stream open.
         with open(os.devnull, "w") as nowhere:
             os.dup2(nowhere.fileno(), 2)
         keeper.run()

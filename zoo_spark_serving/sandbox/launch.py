@@ -41,7 +41,10 @@ class Executor:
 
 
 def connect_to_keeper(executor: Executor) -> socket.socket:
-    """Raises an ``OSError`` if a keeper is just starting or ending. Another try will then succeed."""
+    """Connects to the executor's keeper, and starts one if there is none.
+
+    Raises an ``OSError`` if a keeper is just starting or ending. The caller should then try again.
+    """
     address = _address_of(executor)
     try:
         return _connect(address)
@@ -54,7 +57,10 @@ def connect_to_keeper(executor: Executor) -> socket.socket:
 
 
 def is_our_user(connection: socket.socket) -> bool:
-    """On Linux anyone can connect, so both ends check. Elsewhere the mode of the socket's folder keeps others out."""
+    """Whether the process at the other end belongs to the same user.
+
+    On Linux anyone can connect, so both ends check. Elsewhere the mode of the socket's folder keeps other users out.
+    """
     if not IS_LINUX:
         return True
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3I"))
@@ -82,7 +88,7 @@ def modules_to_preload(wanted: Sequence[str]) -> list[str]:
 
 
 def _address_of(executor: Executor) -> str:
-    """On Linux this is an abstract socket name, which is no file and disappears with the keeper."""
+    """The keeper's socket address. On Linux it is an abstract name, which is no file and disappears with the keeper."""
     started = psutil.Process(executor.pid).create_time()  # The system may give the same pid out again.
     identity = executor.pid, started, os.getuid(), sys.executable, __file__
     digest = hashlib.sha256(repr(identity).encode()).hexdigest()
@@ -105,7 +111,7 @@ def _connect(address: str) -> socket.socket:
 
 
 def _start_keeper(address: str, owner: int) -> None:
-    """Only the caller that binds the address starts it, so tasks that come at the same moment get one keeper."""
+    """Starts a keeper unless another caller has bound the address, so tasks that come at once get one keeper."""
     with socket.socket(socket.AF_UNIX) as listener:
         try:
             listener.bind(address)

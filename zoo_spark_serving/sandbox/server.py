@@ -36,7 +36,7 @@ class Caller:
         self.loaded: Any = None
 
     def receive(self) -> Call:
-        """Raises ``EOFError`` once the caller has gone. So do ``answer`` and ``send``."""
+        """Waits for the next call. Raises ``EOFError`` once the caller has gone, as ``answer`` and ``send`` do."""
         call: Call = self.channel.receive()
         call.args = [self.loaded if each is Tag.LOADED else each for each in call.args]
         return call
@@ -53,7 +53,7 @@ class Caller:
 
     @contextlib.contextmanager
     def working(self, limit: TimeLimit, alone: bool = True) -> Iterator[None]:
-        """Tells the keeper whose work is running. Unless ``alone``, it is that of several callers together."""
+        """Tells the keeper that this caller's work is running. ``alone=False`` marks work for several callers."""
         Caller.current, self.stopwatch.limit = self, limit
         self.stopwatch.page.caller = self._number if alone else 0
         yield

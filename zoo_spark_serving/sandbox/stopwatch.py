@@ -25,7 +25,7 @@ class TimeLimit:
     timeout: float | None = None
     """The seconds that one row of the call may take."""
     row_seconds: float = math.inf
-    """The seconds that each further row adds, up to ``timeout``."""
+    """The seconds that each row after the first adds to the limit. No row adds more than ``timeout``."""
     grace: float = 0.0
     """Extra seconds for a first call, which may compile the model or load what it has put off."""
 
@@ -47,7 +47,11 @@ class _Page(ctypes.Structure):
 
 
 class Stopwatch:
-    """The keeper makes it before it forks. The child then calls ``doing``, and the keeper the other methods."""
+    """Records the stage and the deadline of a child's work, in memory that the child shares with the keeper.
+
+    The keeper makes the stopwatch before it forks. The child then calls ``doing``, and the keeper calls the other
+    public methods.
+    """
 
     def __init__(self) -> None:
         self.page = _Page.from_buffer(mmap.mmap(-1, ctypes.sizeof(_Page)))
@@ -57,9 +61,9 @@ class Stopwatch:
 
     @contextlib.contextmanager
     def doing(self, stage: str, rows: int) -> Iterator[None]:
-        """Times the block. A block inside another only changes the stage's name, and the outer clock runs on.
+        """Times a ``with`` block. A block inside another only changes the stage's name, and the outer clock runs on.
 
-        A block for no rows stops the clock, which starts again from zero when that block ends.
+        A ``with`` block with ``rows=0`` stops the clock, which starts again from zero when that block ends.
         """
         is_outermost = getattr(self._thread, "slot", None) is None
         if is_outermost:

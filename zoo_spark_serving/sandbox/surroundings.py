@@ -30,7 +30,7 @@ class Surroundings:
     folder: str | None
     settings: dict[str, Any]
     extra: Callable[[], None] | None
-    """It sets up what this layer does not know of, such as Spark's ``TaskContext``."""
+    """A function that sets up state which the sandbox does not know of, such as Spark's ``TaskContext``."""
 
     @classmethod
     def here(cls, extra: Callable[[], None] | None = None) -> Surroundings:
@@ -40,7 +40,11 @@ class Surroundings:
         return cls(list(sys.path), dict(os.environ), folder, changed_settings(), extra)
 
     def enter(self) -> None:
-        """Applies only what has changed since the last time, so that what a model set while it loaded stays."""
+        """Makes this process take over these surroundings.
+
+        Only the differences from the last surroundings are applied. So anything else that a model set while it loaded
+        stays as it is.
+        """
         global _entered
         before = _entered or Surroundings.here()
         if self.path != before.path:
@@ -63,7 +67,7 @@ class Surroundings:
 
 
 def reseed() -> None:
-    """A forked process must call this, or it would draw the same random numbers as its siblings."""
+    """Reseeds NumPy and torch. Without this, a forked process would draw the same random numbers as its siblings."""
     if (random := sys.modules.get("numpy.random")) is not None:
         random.seed()
     if (torch := sys.modules.get("torch")) is not None:
@@ -112,14 +116,17 @@ def _of_sklearn(name: str, default: Any) -> _Setting:
 
 
 def _of_pandas(name: str, is_in_version_3: bool = False) -> _Setting:
-    """None stands for the default, which differs between versions. pandas 3 has dropped some of these options."""
+    """The setting for a pandas option. Its value is None for the default, which differs between versions.
+
+    pandas 3 has dropped the option unless ``is_in_version_3``.
+    """
 
     def has_it(pandas: Any) -> bool:
         return pandas.__version__ >= "2.2" and (pandas.__version__ < "3" or is_in_version_3)
 
     def read(pandas: Any) -> Any:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)  # pandas warns even where one is only read.
+            warnings.simplefilter("ignore", DeprecationWarning)  # pandas warns even on reading the option.
             is_changed = has_it(pandas) and pandas.get_option(name) != (pandas.__version__ >= "3")
             return pandas.get_option(name) if is_changed else None
 

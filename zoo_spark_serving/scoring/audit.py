@@ -15,11 +15,13 @@ from .plan import Plan
 _FIRST_ROWS = 1024
 """The first audit comes after this many rows, which is about as many as the driver has checked."""
 _LONGEST_INTERVAL = 2**20
+"""The interval between audits grows with the rows scored so far, up to this many rows."""
 _SHARE, _ALLOWANCE_SECONDS = 0.01, 0.01
-"""The audits may take this share of the time that the worker has been busy, and this much more."""
+"""All audits together may take ``_SHARE`` of the time that the worker has been busy, plus ``_ALLOWANCE_SECONDS``."""
 _LONGEST_WAIT_SECONDS = 0.05
 """A pause between slices counts as work up to this length, since Spark reads and writes rows in it."""
 _MOST_ROWS, _CALL_SECONDS = 128, 0.002
+"""An audit picks as many rows as the model scores in ``_CALL_SECONDS``, but at least 2 and at most ``_MOST_ROWS``."""
 
 
 class Audit:

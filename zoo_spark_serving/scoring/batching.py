@@ -18,11 +18,14 @@ _SMALLEST_TABLE, _LARGEST_TABLE = 4096, 16_384
 _CALL_SECONDS = 0.1  # Past this, a larger batch saves no overhead and only spills out of the CPU's caches.
 
 OUTPUT_WEIGHT = 4
-"""What an output byte counts against the budget: it is copied on its way out, and leaves holes in the heap."""
+"""An output byte counts this many times against the memory budget, since it is copied and fragments the heap."""
 
 
 class Growth:
-    """Learns how many bytes a call makes of one instance, for each power of two of the instance's own size."""
+    """Learns how many bytes of output a call makes from one instance of a given size.
+
+    Instances are grouped by the power of two of their size in bytes. Each group keeps its largest output.
+    """
 
     def __init__(self, given: float, made: float) -> None:
         self._seen: dict[int, tuple[float, float]] = {}
@@ -34,7 +37,11 @@ class Growth:
             self._seen = {**self._seen, like: (max(given, 1), made)}  # Another thread may read the old dict.
 
     def expected(self, given: float) -> float:
-        """For a size not yet seen, assume that the output grows with its square, as attention maps do."""
+        """The bytes of output to expect from an instance of ``given`` bytes.
+
+        Beyond a size that has been seen, the output is assumed to grow with the square of the input, as attention maps
+        do.
+        """
         like = self._seen.get(int(given).bit_length())
         return min(
             made * max(given / seen, 1) ** 2 for seen, made in ([like] if like else self._seen.values())
@@ -42,7 +49,11 @@ class Growth:
 
 
 class BatchSizer:
-    """Starts from the dry run's timing, doubles while calls are quick, and halves on slow ones and out-of-memory."""
+    """Chooses how many instances go into one call.
+
+    The size starts from the dry run's timing. It doubles while calls are quick, and halves when a call is slow or runs
+    out of memory.
+    """
 
     def __init__(self, plan: Plan, device: str) -> None:
         fixed, signature = plan.settings.fixed_batch_size, plan.signature
@@ -61,7 +72,7 @@ class BatchSizer:
         self.in_preprocess, self.in_model = Growth(row, model_input), Growth(model_input, prediction)
 
     def batches(self, block: Block, growth: Growth) -> Iterator[Block]:
-        """Neither what goes into a call nor what comes out may exceed the budget."""
+        """Cuts a block into batches, so that neither a call's input nor its output exceeds the memory budget."""
         each, start = self.bytes_each(block), 0
         while start < len(block):
             fitting = min(self._budget / max(each, OUTPUT_WEIGHT * growth.expected(each), 1), len(block))
@@ -88,7 +99,7 @@ class BatchSizer:
 
 
 def shortest_first(block: Block) -> Block:
-    """Texts of like length share a batch, so that a tokenizer adds little padding."""
+    """Sorts the instances by the length of their texts, so that a tokenizer adds little padding to a batch."""
     texts = [
         t for t in block.tensors.values() if isinstance(t, np.ndarray) and t.dtype == object and t.ndim == 1
     ]

@@ -17,9 +17,10 @@ class _Entry:
 
 
 class Cache:
-    """Drops the least recently used past either bound. A new entry also replaces any in the same ``slot``.
+    """A cache that drops its least recently used entries to stay within ``max_entries`` and ``max_bytes``.
 
-    ``on_drop`` gets each value that goes.
+    A new entry also replaces any entry in the same ``slot``. ``on_drop`` is called with each value that is dropped.
+    With ``freeze``, each load is followed by ``gc.freeze()``.
     """
 
     def __init__(

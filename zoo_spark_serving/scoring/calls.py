@@ -25,11 +25,11 @@ from .plan import Plan, Steps
 
 
 class PostprocessError(InputError):
-    """Tells the ``postprocess`` stage from the model's, since the two are retried together."""
+    """An error in ``postprocess``. That step is retried together with the model, so only this class shows the stage."""
 
 
 def materialise(tensors: Tensors, specs: Specs) -> Tensors:
-    """Makes each tensor dense or sparse, as declared. It is a copy, so code that works in place spoils no retry."""
+    """Copies each tensor, dense or sparse as declared. Code that changes a copy in place cannot spoil a retry."""
     result: Tensors = {}
     for name, tensor in tensors.items():
         wants_sparse = name in specs and specs[name].sparse
@@ -97,7 +97,7 @@ class ModelCall:
     specs: Specs
     """These say which inputs are sparse. They are empty after ``preprocess``, whose results are left as they are."""
     prediction_type: pa.DataType | None = None
-    """A trial call does not know it yet, and so gives no extras."""
+    """This is None in a trial call, where the type is not yet known. Such a call gives no extras."""
     _lists: ListReader = field(default_factory=ListReader)
 
     @classmethod

@@ -68,7 +68,7 @@ class DryRun:
             raw: list[pa.Array | None] = []
             predictions = self.score_block(specs, block, min_batch, raw)
             # The last raw output is the whole model's, and the others come from the members of a composed model.
-            # A member's key holds the number of calls, so it is compared only with a run that made as many.
+            # A member's key holds the number of raw outputs, so its output is compared only with runs that had as many.
             outputs = {
                 "model" if at == len(raw) - 1 else (at, len(raw)): output.slice(0, len(block))
                 for at, output in enumerate(raw)

@@ -1,4 +1,4 @@
-"""The row or the machine? Where an error does not tell, we score a row that is known to be good.
+"""Deciding whether a row or the machine is at fault, where the error does not tell, by scoring a known good row.
 
 If the good row gets through, the failing row is to blame. If it fails as well, the fault lies with a service,
 a GPU or the model, and no row gets an error. ``models/blame.py`` handles the errors that do tell.
@@ -25,6 +25,7 @@ from ..reading.base import Column, Failures, row_at, spread_positions
 T = TypeVar("T")
 
 _ROWS_TRIED = 32
+"""The most rows of a slice that are tried in the search for one that gets through."""
 _SAMPLE_TRIES = 5
 
 
@@ -36,7 +37,7 @@ class _Result(enum.Enum):
 
 @dataclass
 class BlameCheck:
-    """Decides for the rows of one slice."""
+    """Decides, for each failing row of one slice, whether the row or the machine is at fault."""
 
     columns: Sequence[Column]
     run_row: Callable[[Sequence[Column], str, Failures], None]
@@ -44,7 +45,7 @@ class BlameCheck:
     score_sample: Callable[[], None] | None
     """Scores the instance that the driver has scored. It raises what the steps or the model raise."""
     decoded_row: Sequence[Column] | None
-    """A row of an earlier slice that the codec could read. The driver's sample is past that stage already."""
+    """A row of an earlier slice that the codec could read. The driver's sample cannot test a codec."""
     is_costly: bool = False
     """No other row may be sent to a costly model, so every failed connection counts as an outage."""
     _good_rows: dict[str, Callable[[], _Result]] = field(default_factory=dict)
@@ -88,7 +89,10 @@ class BlameCheck:
 
     @without_waiting()
     def _is_outage(self, stage: str) -> bool:
-        """Tries the slice's own rows first, since a service may answer an earlier row from its cache."""
+        """Whether other rows also fail to connect in this stage.
+
+        The slice's own rows are tried first, since a service may answer an earlier row from its cache.
+        """
         if stage not in self._good_rows:
             unreachable = 0
             for position in spread_positions(len(self.columns[0]), _ROWS_TRIED):

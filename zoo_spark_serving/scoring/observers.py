@@ -18,6 +18,7 @@ Observer = Callable[[Iterator[ScoredSlice]], Iterator[ScoredSlice]]
 WINDOW_ROWS = 100_000
 """The count starts afresh after this many rows, so that months of good rows cannot hide input that has gone bad."""
 _MOST_EXCUSED = 100
+"""At the end of a task, the longest stretch of consecutive bad rows is not counted, up to this many rows."""
 
 
 class ErrorPolicy:

@@ -53,7 +53,7 @@ from .results import Results, Scored, ScoredSlice, error_column, extra_column
 
 MAX_SLICE_ROWS = 16_384
 _FIRST_SLICE_SECONDS = 2.0
-"""The first slice is about this short, so that ``show()`` returns soon even with a slow model."""
+"""The first slice takes about this long to score, so that ``show()`` returns soon even with a slow model."""
 
 
 class QueryState:
@@ -200,7 +200,7 @@ class Pipeline:
             start = stop
 
     def _score(self, part: _Slice) -> ScoredSlice | None:
-        """Gives None if the results outgrow the memory budget."""
+        """Scores one slice. Gives None if the results outgrow the memory budget."""
         started, state = time.perf_counter(), self._state
         scored: list[Scored] = []
         held = 0
@@ -309,7 +309,10 @@ class Pipeline:
         self, stage: str, call: Callable[[slice], Any], count: int, failed: Callable[[int, Exception], None],
         failures: Failures,
     ) -> Iterator[Any]:  # fmt: skip
-        """Halves the calls that fail. The last try for a row goes through the slice's ``BlameCheck``."""
+        """Yields the results of ``call``, and halves a batch that fails until the bad instances are found.
+
+        The last try for an instance goes through the slice's ``BlameCheck``. A costly model's batch is not halved.
+        """
         may_repeat = not (self._plan.traits.costly and stage == "model")
 
         def attempt(span: slice) -> Any:
@@ -392,6 +395,9 @@ class Pipeline:
 
 def _ends_in_failure(failures: Failures, scored: list[Scored]) -> bool:
     """Whether the user's code has failed on a row, and has answered no later one."""
-    last_answered = max((int(each.rows.max()) for each in scored), default=-1)
+    if not failures.by_row:
+        return False
+    rows = np.concatenate([np.empty(0, np.int64), *(each.rows for each in scored)])
+    last_answered = rows[~np.isin(rows, list(failures.by_row))].max(initial=-1)
     stages = (stage for row, (stage, _) in failures.by_row.items() if row > last_answered)
     return not {"preprocess", "model", "postprocess"}.isdisjoint(stages)

@@ -145,7 +145,7 @@ class Signature:
     min_batch: int = 1
     seconds: float = field(default=0.0, compare=False)
     sizes: tuple[int, int, int] = field(default=(0, 0, 0), compare=False)
-    """The bytes of the instance, of the model's input, which differs after ``preprocess``, and of the prediction."""
+    """Three sizes in bytes: the instance as it is read, the model's input after ``preprocess``, and the prediction."""
     max_batch: int | None = None
     """This is 1 for a model whose rows affect each other."""
     wider: Mapping[str, str] = field(default_factory=dict)
@@ -163,7 +163,7 @@ class Signature:
 
 @dataclass(frozen=True)
 class Plan:
-    """It holds no model and no code, so it is small enough to travel with every task."""
+    """What the driver decided for one query. It holds no model and no code, so it can travel with every task."""
 
     signature: Signature
     info: ModelInfo
@@ -172,11 +172,13 @@ class Plan:
     version: str
     many: bool = False
     replies: bool = False
+    """Whether the results have a ``reply`` column."""
     timings: bool = False
+    """Whether the results have a ``timings`` column, which is filled in the first row of each slice."""
     name_orders: tuple[Order, ...] = ()
     events: Events | None = None
     doubts_model: bool = False
-    """When rows fail, the driver's sample is tried again, since a stream's model has months in which to break."""
+    """Whether to score the driver's sample again when rows fail. A stream runs for months, and its model may break."""
     traits: Traits = Traits()  # noqa: RUF009
     run: str = field(default_factory=lambda: uuid.uuid4().hex)
     """Identifies the query, so that a worker can keep its ``QueryState`` from one task to the next."""

@@ -45,7 +45,7 @@ class Replier:
         versions: pa.Array,
         failures: Failures,
     ) -> pa.Array:
-        """An answer that its format cannot hold fails that row."""
+        """Gives each row's reply. A row fails if the reply's format cannot hold its answer."""
         instances = outputs_by_instance(results.instances(), mask_nulls=True)
         spans = zip(results.starts.tolist(), results.counts.tolist(), strict=True)
         replies = []
@@ -93,7 +93,10 @@ def _whole(instances: list[dict[str, Any]], codec: Codec) -> list[dict[str, np.n
 
 
 def outputs_by_instance(predictions: pa.Array, mask_nulls: bool = False) -> list[dict[str, Any]]:
-    """An output is None where it is ragged, or holds a null without ``mask_nulls``."""
+    """Gives each instance's outputs as NumPy arrays, by name.
+
+    A ragged output is None. An output that holds a null is a masked array with ``mask_nulls``, and otherwise None.
+    """
     instances: list[dict[str, Any]] = [{} for _ in range(len(predictions))]
     for path, array in struct_leaves(predictions):
         tensors: list[Any] = [None] * len(array)
@@ -159,7 +162,7 @@ def instance_texts(instances: pa.Array) -> np.ndarray:
 
 
 def _numeric_texts(batch: np.ndarray) -> list[bytes]:
-    """The whole batch is written at once, and cut between its instances."""
+    """Each instance as JSON. The whole batch is written at once, and the text is then cut between the instances."""
     if not batch.size:
         return [json_text.array_text(instance) for instance in batch]
     opening, closing = b"[" * (batch.ndim - 1), b"]" * (batch.ndim - 1)

@@ -55,6 +55,7 @@ class Results:
         self.counts = np.bincount(rows[self._order], minlength=len(failed))
         """The number of instances in each row."""
         self.starts = np.cumsum(self.counts) - self.counts
+        """The position of each row's first instance in ``instances()``."""
 
     def instances(self) -> pa.Array:
         in_order = np.array_equal(self._order, np.arange(len(self._predictions)))

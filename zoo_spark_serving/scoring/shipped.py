@@ -91,7 +91,10 @@ class ShippedModel:
         slot: str | None = None,
         reference: Reference | None = None,
     ) -> ShippedModel:
-        """``model`` is the recipe's pickle. ``send`` gets each pickle, and whether it is likely to be small."""
+        """Pickles the job's other parts, and makes the handles. ``model`` is the recipe's pickle.
+
+        ``send`` makes the handle for one pickle. Its second argument says whether that pickle is likely to be small.
+        """
         around = Pickled(steps, "preprocess, postprocess or the codec")
         needed = (
             names for word, names in _LIBRARIES.items() if model.mentions(word) or around.mentions(word)
@@ -119,7 +122,11 @@ class ShippedModel:
         return tuple(self._key(handle) for handle in (self.model, self.steps) if handle)
 
     def load(self, placement: Placement, plan: Plan | None = None) -> tuple[LoadedModel, Steps]:
-        """With a ``plan``, the model must give the driver's answers, and one for a GPU is tried there first."""
+        """Gives the loaded model and its steps, from this process's cache if they are there.
+
+        With a ``plan``, the model must reproduce the driver's answers. A model for a GPU is then also tried on that GPU
+        when it is loaded.
+        """
         self.secrets.receive()
         key, slot = (
             (self._key(self.model), placement),
@@ -174,7 +181,10 @@ class _NoEvidence(ModelError):
 def _reproduces(
     reference: Reference, model: LoadedModel, plan: Plan, steps: Steps, libraries: Iterable[str], on_gpu: bool
 ) -> bool:
-    """Raises unless this worker gives the driver's answers. False where that could not be told now."""
+    """Returns True if this worker gives the driver's answers, and raises if it gives others.
+
+    Returns False if a failed connection or a lack of memory has prevented the comparison.
+    """
     run = DryRun(model, plan.info, steps, None, reference.output_type)
 
     def score(batch: Tensors) -> TrialOutputs:
@@ -199,7 +209,10 @@ def load_on_gpu(
     steps: Steps,
     sample: Tensors | None,
 ) -> LoadedModel:
-    """Loads the model, and tries it on its GPU. One that only works on a CPU would otherwise fail every row."""
+    """Loads the model and tries it on its GPU, since a model that only works on a CPU would fail every row there.
+
+    If that fails, this warns and loads the model on the CPU, or raises if the placement requires the GPU.
+    """
     try:
         model = load(placement)
         if sample is not None:

@@ -35,13 +35,19 @@ from .results import ScoredSlice
 from .shipped import ShippedModel
 
 _PIECES = 128
-"""After a death the rows are cut into this many pieces. A call costs far less than another restart or time-out."""
+"""After a process has ended, its unanswered rows are sent again in this many pieces.
+
+The number is large because a call costs far less than another restart or time-out.
+"""
 _SUSPICIOUS_RUN = 8
 """When this many rows have been blamed one after another, the job fails unless some other row gets through."""
 _SMALL_BATCH = 64
-"""A batch of up to this many rows, as a stream has, may really be all deadly. So there the run must be longer."""
+"""In a batch of up to this many rows, as a stream has, every row may really crash or hang the process.
+
+For such a batch, more rows than this must be blamed one after another before the machine is suspected.
+"""
 _MOST_RETRIES = 3
-"""A row is blamed anyway if the service stalls after each of this many further tries. The row is what stalls it."""
+"""The most further tries for a row. If an outage follows each of them, the row is blamed for stalling the service."""
 _SLACK = 3
 """A healthy row may take this many times as long as the rows before it."""
 _WARM_UP_SECONDS = 60
@@ -75,14 +81,15 @@ class SupervisedJob:
 class RowTiming:
     """How long rows have taken so far, which sets the time limit for a call on many rows.
 
-    It starts from the driver's time for one row. For a small model that is far too long, but real rows soon
-    outweigh it.
+    The average starts from the driver's time for one row. For a small model that time is far too long, but real
+    rows soon outweigh it.
     """
 
     timeout: float | None
     seconds: float
     rows: int = 1
     least_allowed: float = 0.0
+    """The limit allows each further row at least this many seconds, however low the average is."""
 
     @property
     def limit(self) -> TimeLimit:
@@ -92,7 +99,7 @@ class RowTiming:
         self.rows, self.seconds = self.rows + rows, self.seconds + seconds
 
     def allow_more(self, row_seconds: float) -> None:
-        """Raises the limit after a call has timed out whose rows then all passed, in ``row_seconds`` each."""
+        """Lengthens the limit after a time-out whose rows all passed on a retry, taking ``row_seconds`` each."""
         self.least_allowed = max(2 * self.limit.row_seconds, _SLACK * row_seconds)
 
 
@@ -103,6 +110,7 @@ class SupervisorState:
     timing: RowTiming
     known_good_row: Rows | None = None
     blamed_in_a_row: int = 0
+    """The number of rows that have been blamed since a row last got through."""
     batch_cap: int = MAX_SLICE_ROWS
     capped_until: float = 0.0
 
@@ -151,8 +159,9 @@ class Supervisor:
             return
         except ProcessEnded as error:
             ended = error.with_traceback(None)  # Its frames would keep the rows in memory.
-        # On a retry, these rows have been in a call that ended a process. If others have passed since, a time-out
-        # counts as their second death. A crash does not, since an earlier row may have harmed the process.
+        # A "second death" is the second time that the same rows end a process. On a retry, these rows have already
+        # been in a call that ended one. If other rows have passed since, a time-out counts as their second death.
+        # A crash does not count, since an earlier row may have harmed the process.
         is_second_death = ended.timed_out and is_retry and self._has_passed_a_row
         self._has_passed_a_row = False
         if len(rows) == 1 and not done:
@@ -188,10 +197,11 @@ class Supervisor:
         return self._as_failed(row, ended)
 
     def _check_the_machine(self, ended: ProcessEnded, is_second_death: bool) -> bool:
-        """The row or the machine? After a time-out or a long run of deaths, we score a row that is known to be good.
+        """Checks whether the machine is at fault, and returns whether there was an outage.
 
-        If that row times out too, a service is down. We then wait for the outage to end, and return True. After a
-        long run some row must get through, or the job fails.
+        After a time-out, or after many rows have been blamed one after another, this scores a row that is known to be
+        good. If that row times out too, a service is down, and this waits for the outage to end. After many blamed
+        rows some row must get through, or the job fails.
         """
         state, chunk, outages = self._state, self._chunk, []
         # The driver's sample has shown that the model works, but it says nothing of a codec.
@@ -214,7 +224,11 @@ class Supervisor:
         return bool(outages)
 
     def _try(self, row: Rows | None) -> bool | ProcessEnded:
-        """Whether the row passes, or how the process ended. None stands for the driver's sample, which is no row."""
+        """Scores one row. Gives whether it passed, or how the process ended.
+
+        With ``row=None`` the driver's sample is scored. That never gives True, since the sample is not one of the job's
+        rows.
+        """
         try:
             if row is None:
                 self._sandbox.call(_score_sample, self._loaded, limit=self._state.timing.limit)
@@ -237,7 +251,7 @@ class Supervisor:
 
     def _as_failed(self, row: Rows, ended: ProcessEnded) -> ScoredSlice:
         error, limit = ("timeout" if ended.timed_out else "crash", str(ended)), self._state.timing.limit
-        # A reply is made from its request, and reading that may be what kills. The second try leaves it out.
+        # Writing a reply reads the request, which may be what ends the process. The second try has no request.
         for request in (row, Rows([[None]] * len(row.columns))):
             try:
                 return self._sandbox.call(_fail, self._loaded, request, *error, limit=limit)
@@ -263,7 +277,7 @@ class _LoadedJob:
 
 
 def _load(job: SupervisedJob) -> _LoadedJob:
-    """Also scores the driver's sample, so that no row is timed for the model's first call."""
+    """Loads the job's pipeline. It also scores the driver's sample, so that no row is timed for the first call."""
     started, plan, placement = time.perf_counter(), job.plan, job.placement
     model: LoadedModel | Predictor | None = job.shared_model(job) if job.shared_model else None
     if model is not None:
@@ -331,7 +345,10 @@ def _portable(value: Any) -> Any:
 
 @dataclass(frozen=True)
 class _PickledApart:
-    """An object that the user has given to ``predict``. A payload is never unpickled."""
+    """Wraps an object that the user has given to ``predict``, so that a failure to pickle it costs only its row.
+
+    Only Python objects are wrapped. The bytes of a payload are never unpickled.
+    """
 
     value: Any
 

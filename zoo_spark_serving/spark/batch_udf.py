@@ -104,7 +104,10 @@ def _arrow_udf(model: FactoryModel, shapes: Mapping[int, Any], return_type: Data
 
 
 def _function_of(key: str, model: FactoryModel) -> Callable[..., Any]:
-    """The UDF must not name the cache itself. It is pickled by value, and would take a copy along."""
+    """The predict function from this worker's cache.
+
+    The UDF must not refer to the cache directly. The UDF is pickled by value, and would take a copy of the cache along.
+    """
     return _functions.get(key, model.make)
 
 
@@ -147,7 +150,11 @@ class _Inputs:
         return self.parameters == 1 or not self.shapes or bool(self.shapes.get(position))
 
     def _unframed(self, frames: list[Any], rows: slice, first: pa.DataType) -> list[np.ndarray]:
-        """The rows are cut out first, since a nullable integer's dtype depends on whether they hold a null."""
+        """Gives these rows of the pandas columns as NumPy arrays.
+
+        The rows are cut out before they are converted, since a nullable integer's dtype depends on whether they hold a
+        null.
+        """
         arrays = []
         for values in (frame.iloc[rows] for frame in frames):
             if values.ndim == 1:
@@ -273,7 +280,10 @@ def to_pandas(column: pa.Array) -> Any:
 
 
 def from_pandas(values: Any, type: DataType, safe: bool) -> pa.Array:
-    """The type must have no timestamps with a zone. Unless ``safe``, a cast may truncate."""
+    """Converts a Series or a DataFrame to an Arrow column, as Spark does with a pandas UDF's result.
+
+    The type must have no timestamps with a zone. Unless ``safe``, a cast may truncate.
+    """
     if (conversion := _conversion()) is None:
         return _serializer("UTC", safe)._create_batch([(values, arrow_type(type), type)])[0]
     schema = StructType([StructField("_0", type)])
@@ -283,7 +293,7 @@ def from_pandas(values: Any, type: DataType, safe: bool) -> pa.Array:
 
 @functools.cache
 def _can_convert() -> bool:
-    """Another build of Spark may have moved that private code."""
+    """Whether Spark's private conversions work here. Another build of Spark may have moved them."""
     try:
         from pyspark.ml.functions import _validate_and_transform_prediction_result  # noqa: F401
 
@@ -293,7 +303,7 @@ def _can_convert() -> bool:
 
 
 def _conversion() -> Any:
-    """The module that converts from Spark 4.2 on, or None before that."""
+    """The module that holds these conversions in Spark 4.2 and later, or None in an earlier Spark."""
     from pyspark.sql import conversion
 
     return conversion if hasattr(conversion, "PandasToArrowConversion") else None

@@ -20,6 +20,7 @@ from ..sandbox.surroundings import reseed
 
 _THREADS = "/proc/self/task"
 _NUMPY_ONLY = "ZOO_SPARK_SERVING_PRELOAD_NUMPY_ONLY"
+"""The daemon sets this environment variable when it restarts itself because an import has started a thread."""
 _ARROW_MODULES = ("pandas", "pyspark.worker", "zoo_spark_serving.spark.shortcuts")
 
 
@@ -31,13 +32,14 @@ def preload() -> None:
     os.environ.setdefault("JE_ARROW_MALLOC_CONF", "background_thread:false")
     threads = len(os.listdir(_THREADS))
     _import(*_ARROW_MODULES)
-    if len(os.listdir(_THREADS)) > threads:  # An import cannot be undone, so start again without them.
+    if len(os.listdir(_THREADS)) > threads:  # An import cannot be undone, so restart with NumPy alone.
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], {**os.environ, _NUMPY_ONLY: "1"})
 
 
 def _import(*modules: str) -> None:
     for module in modules:
-        # The JVM reads the daemon's port from standard output. A worker that needs a broken library says so.
+        # An import must not print to standard output, from which the JVM reads the daemon's port.
+        # A failed import is ignored, since a worker that needs the library will report the error.
         with contextlib.redirect_stdout(sys.stderr), contextlib.suppress(Exception):
             importlib.import_module(module)
 

@@ -53,7 +53,11 @@ _NOT_ASCII = re.compile(rb"[\x80-\xff]+")
 
 
 def pandas_udf(task: Work) -> Callable[..., Column]:
-    """SQL uses it as Spark's own UDF object, with bare columns. A call from Python sends the five expressions."""
+    """Makes the pandas UDF that runs ``task``.
+
+    A call from Python sends each column as the five expressions. Once the UDF is registered, SQL passes it the bare
+    columns.
+    """
     guarded = _udf(task, _restore, _EXPRESSIONS)
 
     @wraps_udf(_udf(task, _restore_bare, 1))
@@ -111,14 +115,17 @@ def _restore(kind: pd.Series, values: Any, data: pd.Series, hashes: pd.Series, o
 
 
 def _restore_bare(values: Any) -> Any:
-    """In a bare column NaN cannot be told from null. Both become null, and so their rows are refused."""
+    """Rebuilds a column that came without the five expressions.
+
+    In such a column NaN cannot be told from null. Both become null, and so their rows are refused.
+    """
     if isinstance(values, pd.DataFrame):
         return in_one_piece(pa.array(values.to_dict("records"), from_pandas=True))
     try:
         column = in_one_piece(pa.array(values, from_pandas=True))
     except pa.ArrowException:  # The column holds ML vectors.
         return values.tolist()
-    # A batch of nothing but nulls has lost its type, and may be one of a vector's numbers.
+    # A column of nothing but nulls has lost its type. It may be one of the scalar columns that make a vector.
     return column.cast(pa.float64()) if pa.types.is_null(column.type) else column
 
 
@@ -156,7 +163,10 @@ def _spark_hash(values: np.ndarray) -> int:
 
 
 def _read_json(texts: Sequence[bytes], originals: Sequence[bytes | None], type: pa.DataType) -> pa.Array:
-    """Each text is an array of one value. Where the JSON may have lost bytes, ``originals`` has that value's cast."""
+    """Rebuilds a column from its JSON texts, each of which is an array of one value.
+
+    Where the JSON may have lost bytes that are not UTF-8, ``originals`` has that row's value cast to a string.
+    """
     options: dict[str, Any] = {"object_pairs_hook": lambda pairs: tuple(value for _, value in pairs)}
     if "decimal" in str(type):
         options["parse_float"] = Decimal
@@ -195,7 +205,11 @@ def _convert_fields(converters: list[Any], row: tuple[Any, ...]) -> tuple[Any, .
 
 
 def _with_bytes_back(value: Any, runs: Iterator[bytes]) -> Any:
-    """JSON has U+FFFD for bytes that are not UTF-8. The cast keeps every run of non-ASCII bytes, in the same order."""
+    """Replaces each run of non-ASCII bytes in the value's strings with the next of the original ``runs``.
+
+    JSON has U+FFFD for bytes that are not UTF-8. Spark's cast to a string keeps every run of non-ASCII bytes, in the
+    same order.
+    """
     if isinstance(value, bytes):
         return _NOT_ASCII.sub(lambda _: next(runs), value)
     if isinstance(value, list | tuple):

@@ -72,7 +72,7 @@ class _FieldIndex:
         return self._by_lower_name.get(name.lower(), [])
 
     def exact(self, name: str) -> T.StructField | None:
-        """None unless exactly one field has this name."""
+        """The field of this name, or None unless there is exactly one."""
         fields = [field for field in self.in_any_case(name) if field.name == name]
         return fields[0] if len(fields) == 1 else None
 

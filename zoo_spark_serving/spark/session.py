@@ -38,7 +38,7 @@ def under_spark_submit() -> bool:
 
 
 def launch_jvm(settings: Mapping[str, str]) -> SparkConf:
-    """Returns all the settings of the new JVM. Only a running JVM can tell what spark-defaults.conf sets."""
+    """Starts the JVM, and returns all its settings. Only a running JVM knows what spark-defaults.conf sets."""
     from pyspark import SparkConf, SparkContext, __version__
 
     if SparkContext._gateway is None and not under_spark_submit():
@@ -77,7 +77,10 @@ def tune(conf: SparkConf) -> None:
 
 
 def _workers_have_this_package() -> bool:
-    """The daemon starts before ``--py-files`` arrive. If it could not be imported, no Python task would run."""
+    """Whether this is Linux, and the workers' Python finds this same copy of the package by itself.
+
+    The daemon starts before ``--py-files`` arrive. If its module could not be imported, no Python task would run.
+    """
     if sys.platform != "linux":  # macOS does not promise that its frameworks survive a fork.
         return False
     command = [os.environ.get("PYSPARK_PYTHON", "python3"), "-E", "-c", _WHERE, __name__]

@@ -36,6 +36,7 @@ class SparkPickle(PickleHandle):
     data: bytes | None = None
     broadcast: Any = None
     suffix: str = ""
+    """Makes a temporary file's name unique, so that emptying the file harms no other handle of the same pickle."""
 
     @property
     def file_name(self) -> str:
@@ -60,10 +61,10 @@ class SparkPickle(PickleHandle):
 def ship(
     spark: SparkSession, pickled: Pickled, inline_if_small: bool = False, is_passing: bool = False
 ) -> SparkPickle:
-    """The same pickle is not sent again for as long as the caller keeps its handle.
+    """Sends a pickle to the workers and returns its handle. It is not sent again while the caller keeps the handle.
 
     ``is_passing`` says that no query will need the pickle once the handle is dropped, as with a stream's old model
-    versions. Its file is then emptied.
+    versions. If the pickle is large enough to travel as a file, that file is emptied when the handle is dropped.
     """
     if is_passing and pickled.nbytes > LARGEST_BROADCAST:
         return _send_temporary_file(spark, pickled)

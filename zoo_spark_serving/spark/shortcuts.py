@@ -48,6 +48,7 @@ _MOST_WAIT_SECONDS = 5
 """A job waits this long at most for the worker that was started early."""
 _PACKABLE = {pa.float32(): "float32", pa.float64(): "float64", pa.int32(): "int32", pa.int64(): "int64"}
 _VALUES, _NULL_FLAGS, _FILLING = range(3)
+"""Labels for the three runs of bytes in a packed row, in their order."""
 _COLUMNAR_INPUT = "spark.sql.execution.arrow.pythonUDF.columnarInput.enabled"
 
 _unable_to_pack: weakref.WeakSet[SparkSession] = weakref.WeakSet()
@@ -67,9 +68,9 @@ def takes_shortcuts(spark: SparkSession) -> bool:
 @dataclass(frozen=True)
 class _SentColumn:
     positions: tuple[int, ...]
-    """The inputs that the column holds. Several inputs are scalar columns, which are packed as one array."""
+    """The positions of the inputs that the column holds. If there are several, they are scalars packed as one array."""
     dtype: str | None = None
-    """This is None if the column is sent as it is."""
+    """The dtype of the packed numbers. It is None if the column is sent as it is."""
 
 
 def packed(
@@ -77,7 +78,8 @@ def packed(
 ) -> tuple[DataFrame, Sequence[Column], Task]:
     """``df`` with packed columns added, the columns to send in place of ``inputs``, and a task that unpacks them.
 
-    ``types`` are those of the first inputs. If nothing is gained, or the JVM cannot pack, all three are unchanged.
+    ``types`` may be shorter than ``inputs``, and the inputs beyond it are not packed. If nothing is gained, or the
+    JVM cannot pack, ``df``, ``inputs`` and ``task`` are returned unchanged.
     """
     layout = _layout(types, len(inputs))
     is_worth_it = any(each.dtype for each in layout) and _is_worth_packing(df, task)
@@ -153,7 +155,7 @@ def _source() -> str:
 
 
 def _compiled(spark: SparkSession, package: str) -> str:
-    """The URI of a jar, which Spark's own Janino compiles so that no JDK is needed."""
+    """Compiles Pack.java into a jar and returns its URI. Janino, which comes with Spark, does so without a JDK."""
     path = outbox().path / f"{package}.jar"
     if not path.exists():
         compiler = spark._jvm.org.codehaus.janino.SimpleCompiler()
@@ -189,7 +191,10 @@ def _unpack_column(column: pa.Array, dtype: np.dtype, width: int) -> list[pa.Arr
 
 
 def _numbers(packed: pa.Array, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
-    """All the rows' values, which of them are null if any is, and how many each row has. Pack.java has the format."""
+    """Returns all the rows' values in one array, a mask of the null values, and the number of values in each row.
+
+    The mask is None if no value is null. Pack.java describes the packed format.
+    """
     _, offset_bytes, data_bytes = packed.buffers()
     offset_type = np.int64 if pa.types.is_large_binary(packed.type) else np.int32
     offsets = np.frombuffer(offset_bytes, offset_type, packed.offset + len(packed) + 1)[packed.offset :]
@@ -211,7 +216,7 @@ def _numbers(packed: pa.Array, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray 
 
 
 def has_columnar_input(spark: SparkSession) -> bool:
-    """Whether Spark hands a scan's batches straight to a UDF. Spark 4.3 does, at half the speed of sending rows."""
+    """Whether Spark hands a scan's batches straight to a UDF. Spark 4.3 does, which is half as fast as sending rows."""
     return spark.conf.isModifiable(_COLUMNAR_INPUT) and spark.conf.get(_COLUMNAR_INPUT) == "true"
 
 
@@ -255,7 +260,7 @@ def _import_on_a_worker(spark: SparkSession, needs_torch: bool) -> None:
 
     def start(batches: Iterator[Any]) -> Iterator[Any]:
         for module in modules:
-            with contextlib.suppress(ImportError):  # The job itself will say so.
+            with contextlib.suppress(ImportError):  # The job itself will report a missing module.
                 importlib.import_module(module)
         yield from batches
 

@@ -19,7 +19,7 @@ from ..sandbox.surroundings import Surroundings
 
 @dataclass(frozen=True)
 class _SparkState:
-    """It is made in the caller. Calling it in the supervised process sets up PySpark's globals there."""
+    """A copy of PySpark's globals in the calling process. Calling it in the supervised process sets them up there."""
 
     task: dict[str, Any] | None
     files: str | None
@@ -56,7 +56,10 @@ def surroundings() -> Surroundings:
 
 
 def this_executor() -> Executor:
-    """Call it in a worker. A worker's parent is Spark's daemon, which ends with the JVM or the SparkContext."""
+    """Returns the process ids of the executor's JVM and of this worker's parent. It must be called in a worker.
+
+    A worker's parent is Spark's daemon, which ends with the JVM or the SparkContext.
+    """
     parent = psutil.Process(os.getppid())
     jvm = next((each for each in (parent, *parent.parents()) if each.name() == "java"), parent)
     return Executor(jvm.pid, parent.pid)

@@ -36,12 +36,15 @@ class TableFolder(NamedTuple):
 
 
 def escaped(path: str) -> str:
-    """Spark reads every path as a pattern, so it would not find ``scores [1].csv``."""
+    """Escapes a path's glob characters. Spark reads every path as a pattern, and would miss ``scores [1].csv``."""
     return re.sub(r"([\[\]{}*?\\])", r"\\\1", path)
 
 
 def parquet_reader(spark: SparkSession) -> DataFrameReader:
-    """It verifies the pages' checksums, since Hadoop finds damage only where a ``.crc`` file is beside the data."""
+    """Returns a reader that verifies the checksums of Parquet pages, unless the session turns that off.
+
+    Hadoop itself finds damage only where a ``.crc`` file is beside the data.
+    """
     return spark.read.option(_PAGE_CHECKSUMS, spark.conf.get(f"spark.hadoop.{_PAGE_CHECKSUMS}", "true"))
 
 
@@ -103,7 +106,7 @@ def _first_table(spark: SparkSession, folders: list[str]) -> TableFolder | None:
 
 
 def _is_marked(spark: SparkSession, table: TableFolder) -> bool:
-    """Raises if the store gives no clear answer, as in an outage."""
+    """Whether the folder has the marks of this format. Raises if the store gives no clear answer, as in an outage."""
     try:
         return _has_marks(spark, table)
     except Exception as error:  # Py4J, Spark and Connect each raise their own classes.
@@ -124,7 +127,7 @@ def _has_marks(spark: SparkSession, table: TableFolder) -> bool:
         return bool(spark.read.format("binaryFile").load(pattern).inputFiles())
     # Without the last slash, Hadoop cannot name anything in the root of a bucket.
     marks = HadoopLocation(spark, f"{table.path}/") / folder
-    # A Delta log may be long, and its folder's name says enough.
+    # A Delta log is not listed, since it may be long and the name ``_delta_log`` is proof enough.
     return marks.exists() and (files == "*" or bool(fnmatch.filter(marks.names(), files)))
 
 

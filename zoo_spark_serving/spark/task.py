@@ -74,9 +74,12 @@ class Task:
     device: str
     shared_devices: tuple[str, ...]
     warnings: bytes | None
-    """A pickled accumulator that takes warnings to the driver. A live one would report after every task."""
+    """A pickled accumulator that takes warnings to the driver.
+
+    It is unpickled only when there is a warning, since an unpickled accumulator reports after every task.
+    """
     observer: Observer | None = None
-    """It sees the task's results pass, and judges ``max_error_rate`` in place of the worker."""
+    """Sees each scored slice. A task with an observer leaves ``max_error_rate`` to it, and does not apply it itself."""
     unpack: Callable[[Sequence[Column]], Sequence[Column]] | None = None
     """Where a shortcut has changed the columns that Spark sends, this turns them back into the plan's."""
     library_settings: dict[str, Any] = field(default_factory=changed_settings)
@@ -201,7 +204,10 @@ def _warn_once(accumulator: bytes | None, text: str) -> None:
 
 
 class _LogNewTexts(AccumulatorParam):
-    """Spark runs it on a worker when a text is added, and again on the driver when the task has ended."""
+    """Merges sets of warnings for an accumulator, and logs each warning that is new.
+
+    Spark runs the merge on a worker when a text is added, and again on the driver when the task has ended.
+    """
 
     def zero(self, value: frozenset[str]) -> frozenset[str]:
         return frozenset()

@@ -63,7 +63,7 @@ def transform(
     observer: Observer | None = None,
     **options: Any,
 ) -> DataFrame:
-    """``options`` are those of ``plan_transform``."""
+    """Plans the job and returns ``df`` with the result columns. ``options`` are those of ``plan_transform``."""
     with starting_a_worker(df, planner.setup):
         planned = plan_transform(planner, df, input, **options)
         if planner not in _checked_for_idle_cores:
@@ -85,12 +85,14 @@ class PlannedTransform:
     inputs: list[Column]
     """The model's inputs, and then the routing keys."""
     types: Sequence[pa.DataType]
+    """The types of the model's inputs, without the routing keys."""
     kept: list[tuple[Column, T.StructField]] | None
+    """The columns that ``keep`` names. With None, every column is kept."""
     names: list[str]
     """The names of the result columns."""
 
     def score(self, df: DataFrame, task: Task, binding: str | None = None) -> DataFrame:
-        """``df`` is ``rows``, or some of them."""
+        """Returns the kept columns of ``df`` with the result columns. ``df`` is ``self.rows``, or a subset of it."""
         binding = binding or self._fastest_binding()
         if binding == MAP_IN_ARROW:
             return self._through_map_in_arrow(df, task)
@@ -107,7 +109,10 @@ class PlannedTransform:
         return rows.select(*columns, scored).select("*", *results).drop(holder, *temporary)
 
     def _fastest_binding(self) -> str:
-        """``mapInArrow`` moves data fastest, but every kept column must go through Python with it."""
+        """Chooses ``mapInArrow`` if the kept columns are cheap and safe to send to Python, and a UDF otherwise.
+
+        ``mapInArrow`` moves data fastest, but every kept column must go through Python with it.
+        """
         inputs = set(self.source.columns)
         is_light = self.kept is not None and all(
             isinstance(field.dataType, _LIGHT_TYPES)
@@ -249,7 +254,7 @@ def _first_rows(df: DataFrame, columns: Sequence[Column], with_nulls: bool) -> F
 
 
 def _cost_of_a_look(df: DataFrame) -> Cost:
-    """Fetching the first rows may repeat a shuffle or a UDF, or use up the user's ``Observation``."""
+    """Says what fetching the first rows costs. It may repeat a shuffle or a UDF, or use up an ``Observation``."""
     if is_connect(df.sparkSession):  # A Connect client cannot see the optimised plan.
         return Cost.AN_OBSERVATION if getattr(df._plan, "observations", True) else Cost.WORK
     execution = df._jdf.queryExecution()
@@ -288,7 +293,7 @@ def _warn_of_idle_cores(df: DataFrame) -> None:
 
 
 def _partitions_of(df: DataFrame) -> int:
-    """Gives 0 where only running the query would tell."""
+    """Returns the number of partitions, or 0 where only running the query would tell."""
     execution = df._jdf.queryExecution()
     if execution.executedPlan().nodeName() == "AdaptiveSparkPlan":
         return int(execution.sparkPlan().outputPartitioning().numPartitions())

@@ -59,7 +59,11 @@ def make_udf(planner: Planner, spark: SparkSession | None, binding: str, many: b
 
 
 def _with_shortcuts(spark: SparkSession, task: Task, binding: str) -> Callable[..., Column]:
-    """SQL gets the UDF of ``binding`` as it is. A call from Python can do without pandas, and can add a barrier."""
+    """Makes a UDF that takes the shortcuts when it is called from Python.
+
+    Such a call uses the fastest binding, which may do without pandas, and adds a barrier if Spark needs one. When
+    the UDF is registered for SQL, it is the plain UDF of ``binding``.
+    """
     plain = udf_of(task, binding)
     if not takes_shortcuts(spark):
         return plain

@@ -33,7 +33,10 @@ class Location(Protocol):
         """Lists a folder's entries. A file gives one name, and a path that does not exist gives none."""
 
     def rename(self, target: Any, last: str = "") -> None:
-        """Raises if ``target`` is a folder with files. A store that moves file by file moves the file ``last`` last."""
+        """Moves this file or folder to ``target``. Raises if ``target`` is a folder with files.
+
+        ``last`` names a file that should move after all the others, on a store that moves a folder file by file.
+        """
 
     def delete(self) -> None: ...
 
@@ -102,8 +105,8 @@ def publish(
     """Renames ``staged`` to ``target``, so that readers see the old folder, no folder, or the whole new one.
 
     ``check_replaceable`` raises if the old folder must stay. The old folder is first renamed, and is put back if
-    anything fails. A caller that chooses that name, with ``aside``, can find the old folder there after a crash,
-    and must delete it.
+    anything fails. ``aside`` says where the old folder is moved to. A caller that gives it can find the old folder
+    there after a crash, and must delete that folder itself, even after a success.
     """
     if not target.exists():
         staged.rename(target, last)

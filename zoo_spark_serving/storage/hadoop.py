@@ -25,13 +25,16 @@ WITHOUT_CHECKSUMS = {
     "fs.file.impl": "org.apache.hadoop.fs.RawLocalFileSystem",
     "fs.file.impl.disable.cache": "true",
 }
-"""Options for a Spark reader. Without them, Hadoop fails to name the ``.crc`` file of a local file with a colon."""
+"""Options that stop a Spark reader from looking for ``.crc`` files.
+
+Without them, Hadoop fails on a local file with a colon in its name, since it cannot form the ``.crc`` file's path.
+"""
 _RENAME_FOLDERS_AT_ONCE = ("file", "hdfs", "viewfs", "webhdfs", "swebhdfs")
 """The schemes on which renaming a folder is atomic. Object stores copy a folder file by file instead."""
 
 
-# The class of a Java error says why a path could not be looked up. Its text differs from store to store, and an outage
-# that was mistaken for "no such folder" would give wrong rows.
+# These Java classes say why a path could not be looked up. An error's text is not used, since it differs from store to
+# store, and an outage that was mistaken for "no such folder" would give wrong rows.
 _MISSING = {
     "java.io.FileNotFoundException",
     "java.nio.file.NoSuchFileException",
@@ -222,7 +225,7 @@ class HadoopLocation(RemoteLocation):
         return HadoopLocation(self._spark, f"file:{local.absolute()}")
 
     def _child(self, folder: Any, name: str) -> HadoopLocation:
-        """The path is built from parts, so that Hadoop does not read a colon in the name as a scheme."""
+        """Returns the entry ``name`` of ``folder``. The path is built so that a colon is not read as a scheme."""
         return self._at(self._hadoop.fs.Path(folder, self._hadoop.fs.Path(None, None, f"./{name}")))
 
     def _at(self, path: Any) -> HadoopLocation:
@@ -232,7 +235,10 @@ class HadoopLocation(RemoteLocation):
 
 
 def _mount_point_of(path: str) -> str:
-    """``os.path.ismount`` misses a bind mount from the same disk, so the table of mounts is read too."""
+    """Returns the mount point under which the path lies.
+
+    ``os.path.ismount`` misses a bind mount from the same disk, so the table of mounts is read too.
+    """
     mounts, real = {each.mountpoint for each in psutil.disk_partitions(all=True)}, Path(path).resolve()
     return next(str(each) for each in (real, *real.parents) if str(each) in mounts or os.path.ismount(each))
 
@@ -264,7 +270,10 @@ def _java_classes(error: Exception) -> list[str]:
 
 
 def _http_status(thrown: Any) -> int | None:
-    """Some connectors raise one class for every answer of their store, with the HTTP status as a field."""
+    """Returns the HTTP status in a Java error or in one of its causes, or None.
+
+    Some connectors raise the same class for every failure of their store, so only the status tells them apart.
+    """
     while thrown is not None and "getStatusCode" not in dir(thrown):
         thrown = thrown.getCause()
     return None if thrown is None else thrown.getStatusCode()

@@ -1,6 +1,7 @@
 """The folders that this package keeps for itself on each machine.
 
-The user's cache lasts, and holds downloads and converted models. A ``ScratchFolder`` lasts as long as its owner.
+The user's cache folder is kept between runs, and holds downloads and converted models. A ``ScratchFolder`` lasts only
+as long as the process that made it.
 """
 
 from __future__ import annotations
@@ -83,8 +84,8 @@ def _store(path: Path, content: bytes) -> None:
 class ScratchFolder:
     """A temporary folder that is removed even if its process is killed.
 
-    The owner holds a file lock, which the system frees however the owner ends. Each new folder removes the unlocked
-    ones.
+    The owner holds a file lock, which the system frees however the owner ends. Making a new scratch folder
+    removes any others that are no longer locked.
     """
 
     def __init__(self) -> None:

@@ -38,7 +38,10 @@ def location_of(uri: str) -> RemoteLocation:
 
 
 def _session_with_jvm() -> Any:
-    """This does not import pyspark, which is slow. A process that has a session has imported it already."""
+    """Returns this process's Spark session if it has a JVM, and None otherwise.
+
+    It does not import pyspark, which is slow. A process that has a session has imported pyspark already.
+    """
     sessions = getattr(sys.modules.get("pyspark.sql"), "SparkSession", None)
     # The active session is per thread, and a stream looks for new versions on another one.
     session = sessions and (sessions.getActiveSession() or sessions._instantiatedSession)

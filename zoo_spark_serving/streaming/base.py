@@ -70,7 +70,7 @@ class SourceOrSink(ABC):
         raise NotImplementedError
 
     def check_reachable(self, spark: SparkSession) -> None:
-        """Raises a ``ScoringError`` if the server cannot be used. It is called while no batches finish."""
+        """Raises a ``ScoringError`` if the server cannot be used. It is called when no batch has finished lately."""
         return None
 
 
@@ -97,7 +97,11 @@ class Tracker:
         """Raises if Spark has skipped any messages. It may be slow, and runs now and then and after the query."""
 
     def close(self) -> None:
-        """A subclass changes things only under the lock and before this, since another job may start next."""
+        """Marks the tracker as closed.
+
+        A subclass may change the source or the checkpoint only while it holds ``_lock`` and ``_is_closed`` is false,
+        since another job may start as soon as this one has closed.
+        """
         with self._lock:
             self._is_closed = True
 
@@ -106,6 +110,7 @@ class Source(SourceOrSink):
     """Where messages come from. Only ``open`` is required; docs/streaming.md has an example."""
 
     default_max_batch: ClassVar[int] = 10_000
+    """The ``max_batch`` that ``open`` gets if the user gives none."""
     can_catch_up: ClassVar[bool] = True
     """Whether the source supports ``until_caught_up``, which is Spark's ``availableNow`` trigger."""
 
@@ -138,9 +143,9 @@ class Records:
     make: Callable[[dict[str, pa.Array], dict[str, pa.Array]], dict[str, pa.Array]]
     """Builds the records' columns from two dicts of arrays. It is pickled and sent to the workers.
 
-    The first dict has ``columns``, with ``request``, ``reply``, ``error`` and ``model_version``. The second has
-    JSON that is not in the reply: ``keep``, and the model's extra columns. If the sink cannot take an answer,
-    ``make`` also returns a new ``error`` column, so that the message counts as failed.
+    The first dict has an array for each of ``columns``, and also ``request``, ``reply``, ``error`` and
+    ``model_version``. The second has JSON that is not in the reply: ``keep``, and the model's extra columns. If the
+    sink cannot take an answer, ``make`` also returns a new ``error`` column, so that the message counts as failed.
     """
     schema: pa.Schema
 
@@ -186,7 +191,7 @@ class SinkSetup:
     messages: Messages
     checkpoint: Checkpoint
     by_batch: bool
-    """The model's versions may change, so ``Output.stream`` will not be used."""
+    """Whether the model's versions may change. If so, ``Output.write_batch`` is used, and never ``Output.stream``."""
     kept: dict[str, Column] = field(default_factory=dict)
     """An expression over the results for each name in ``keep``. An output with ``records`` cannot use these."""
 

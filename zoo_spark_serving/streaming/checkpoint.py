@@ -21,13 +21,16 @@ from ..storage.hadoop import HadoopLocation
 
 @dataclass(frozen=True)
 class CheckpointRecord:
-    """One JSON object. Each save makes a file with a higher number, since not every filesystem can replace one."""
+    """One JSON object that is stored in a folder of the checkpoint.
+
+    Each save makes a file with a higher number, since not every filesystem can replace a file.
+    """
 
     folder: HadoopLocation
     format: int
 
     def read(self) -> dict[str, Any]:
-        """Returns an empty dict if nothing was saved. The key ``format`` may name an earlier format."""
+        """Returns the saved object, or an empty dict if there is none. Its ``format`` may be lower than ours."""
         if (number := _highest_number(self.folder)) < 0:
             return {}
         file = self.folder / str(number)
@@ -50,9 +53,11 @@ class Checkpoint:
         self.root = HadoopLocation(spark, path)
         self.versions = self.root / "model-versions"
         self.pins = CheckpointRecord(self.versions / "pins", format=2)
+        """Which model versions serve, which one is the fallback, and which were rolled back."""
         self.copies = self.versions / "copies"
         self._job = self.root / "job"
         self.route = CheckpointRecord(self._job / "route", format=1)
+        """The class names of the job's source and sink."""
         self.topics = CheckpointRecord(self._job / "topics", format=1)
         self.file_sizes = CheckpointRecord(self._job / "file-sizes", format=1)
         self.redis_group = CheckpointRecord(self._job / "redis-group", format=1)
@@ -71,7 +76,10 @@ class Checkpoint:
         return self.last_planned_batch() < 0
 
     def last_planned_batch(self) -> int:
-        """Is -1 for a new job. No later batch can have written anything, so only this one can be replayed."""
+        """The id of the last batch that Spark has planned, or -1 for a new job.
+
+        No later batch can have written anything, so only this one can be replayed.
+        """
         return _highest_number(self.root / "offsets")
 
     def last_committed_batch(self) -> int:
@@ -110,6 +118,6 @@ def _highest_number(folder: HadoopLocation) -> int:
 
 
 def _offsets_in(file: HadoopLocation) -> Any:
-    """Spark puts a source's offsets on the last line of its log files."""
+    """Returns the source's offsets from the last line of one of Spark's log files, or None if there are none."""
     line = file.read_text().strip().rpartition("\n")[2] if file.exists() else ""
     return json.loads(line[line.index("{") :]) if "{" in line else None

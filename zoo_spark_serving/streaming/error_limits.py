@@ -21,7 +21,10 @@ _WINDOW_FAILURES = 10
 
 
 def fails_nearly_all(tally: Tally, max_error_rate: float | None) -> bool:
-    """Counts only the messages that reached the model. A higher ``max_error_rate`` replaces ``NEARLY_ALL``."""
+    """Whether the model failed more than the share ``NEARLY_ALL`` of the messages that reached it.
+
+    If ``max_error_rate`` is higher than ``NEARLY_ALL``, it is the limit instead.
+    """
     in_model = Tally(tally.reached_model, tally.failed_in_model)
     return too_many_bad_rows(in_model, max(NEARLY_ALL, max_error_rate or 0)) is not None
 
@@ -55,7 +58,7 @@ class ErrorLimits:
             self._judge_rate(Tally.sum(tally for _, tally in by_version), max_error_rate)
 
     def model_error(self, tally: Tally, version: str, max_error_rate: float | None) -> ModelError | None:
-        """Says whether this batch would show the version to be broken, without adding the batch."""
+        """Returns an error if this batch would show the version to be broken, or else None. The batch is not added."""
         if not tally.failed_in_model:
             return None
         return broken_model(Tally.sum(self._latest_batches(tally, version)), version, max_error_rate)

@@ -195,7 +195,7 @@ class _FileTracker(Tracker):
                 self._check(list_files(self._folder))
 
     def _read_sparks_log(self) -> None:
-        """Reads the new entries. A log file such as ``9.compact`` has those of all the offsets up to its own."""
+        """Adds the log's new entries to ``_taken``. A file such as ``9.compact`` has all entries up to its offset."""
         source_log = self._checkpoint.source_log
         names = {name.removesuffix(".compact"): name for name in list_files(source_log).visible}
         new = {int(at): name for at, name in names.items() if at.isdigit() and int(at) > self._last_offset}
@@ -208,7 +208,10 @@ class _FileTracker(Tracker):
             self._last_offset = offset
 
     def _accept_a_copy(self, listing: FolderContents) -> None:
-        """The releases that recorded no sizes let a job's folder be copied, which gives every file a new time."""
+        """Accepts the files' new modification times if every scored file has one, as after the folder was copied.
+
+        This is done only for a checkpoint that has no record of sizes.
+        """
         times = {path: state.modified for path, state in listing.visible.items() if path in self._taken}
         if times and all(now != self._taken[path][0] for path, now in times.items()):
             log.warning(
@@ -245,14 +248,20 @@ class _FileTracker(Tracker):
         return None
 
     def _is_invisible_to_java(self, path: str) -> bool:
-        """Java does not list names that its locale cannot spell. If it finds one such name, it will find them all."""
+        """Whether Java misses this file, whose name is not ASCII.
+
+        Java does not list names that its locale cannot spell. If it finds one non-ASCII name, it will find them all.
+        """
         if path.encode(errors="replace").decode() != path:  # The name's bytes are not UTF-8.
             return True
         self._java_reads_unicode = self._java_reads_unicode or (self._folder / path).exists()
         return not self._java_reads_unicode and os.path.exists(self._prefix + path)
 
     def _note_gone(self, listing: FolderContents) -> None:
-        """Spark replays an unfinished batch without the files that are missing, and will not read them later."""
+        """Warns of the unfinished batch's files that have left the folder, and records their size as ``_GONE``.
+
+        Spark replays an unfinished batch without the files that are missing, and will not read them later.
+        """
         done = (self._checkpoint.committed_offsets() or {}).get("logOffset", -1)
         if gone := [
             path for path, (_, at) in self._taken.items() if at > done and path not in listing.visible
@@ -334,7 +343,10 @@ def list_files(folder: HadoopLocation) -> FolderContents:
 
 
 def _local_entries(folder: HadoopLocation, prefix: str) -> Iterator[tuple[str, FileState | None]]:
-    """A subfolder's state is None. Python lists a local folder far faster than calls to the JVM would."""
+    """Yields the name and state of each entry in the subfolder ``prefix``. The state of a folder is None.
+
+    Python lists a local folder far faster than calls to the JVM would.
+    """
     with contextlib.suppress(FileNotFoundError), os.scandir(f"{folder.local_path}/{prefix}") as found:
         for entry in found:
             with contextlib.suppress(FileNotFoundError):  # The file was renamed or deleted a moment ago.

@@ -52,7 +52,7 @@ class BatchOutcome:
     version: str
     tally: Tally
     was_read_once: bool = True
-    """If a batch was read several times, Spark's ``numInputRows`` counts its messages as often."""
+    """Whether Spark read the batch only once. Otherwise ``numInputRows`` counts each message once for every read."""
 
 
 class Flow:
@@ -104,7 +104,10 @@ class Flow:
         self._outcomes.pop(batch_id - _OUTCOMES_KEPT, None)
 
     def _score(self, batch: _PendingBatch, version: Version, messages: DataFrame) -> _ScoredPart:
-        """Scores with ``version``. If it fails messages that its fallback answers, the fallback's results count."""
+        """Scores the messages with ``version``, and rolls the version back if it proves to be at fault.
+
+        If the version seems broken and its fallback answers far more messages, the fallback's results are returned.
+        """
         try:
             own = batch.score(self._scorer_for(version, batch.versions), messages)
         except (PySparkException, Py4JJavaError) as error:
@@ -134,14 +137,20 @@ class Flow:
     def _score_with_fallback(
         self, batch: _PendingBatch, version: Version, messages: DataFrame, answered: int
     ) -> _ScoredPart | None:
-        """Gives the fallback's results if it answers far more of the messages than the ``answered`` of ``version``."""
+        """Scores the messages with the fallback of ``version``, which itself answered ``answered`` of them.
+
+        Returns the fallback's results if it answers far more than that. Otherwise, or with no fallback, returns None.
+        """
         if (fallback := self.versions.fallback_for(version)) is None:
             return None
         scored = batch.score(self._scorer_for(fallback, batch.versions), messages)
         return scored if answered < (1 - NEARLY_ALL) * scored.tally.answered else None
 
     def _scorer_for(self, version: Version, serving: Collection[Version] = ()) -> MessageScorer:
-        """A worker holds one model in each slot. A new version takes a slot that no serving version is using."""
+        """Returns the version's ``MessageScorer``, which is made on first use.
+
+        A worker holds one model in each slot. A new version takes a slot that no serving version is using.
+        """
         if version not in self._scorers:
             taken = {self._scorers[other].slot for other in serving if other in self._scorers}
             slot = next((slot for slot in self._slots if slot not in taken), self._slots[0])
@@ -236,7 +245,10 @@ class MessageScorer:
 def _split_by_key(
     batch: DataFrame, messages: Messages, shares: dict[Version, float]
 ) -> list[tuple[Version, DataFrame]]:
-    """The first version gets the low buckets, so a key that has moved to a growing share stays there."""
+    """Divides the batch between the versions by a hash of each message's key.
+
+    The first version always gets the low hash buckets. So as a version's share grows, it keeps the keys that it has.
+    """
     first, *others = shares
     if not others:
         return [(first, batch)]

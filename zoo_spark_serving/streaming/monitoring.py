@@ -28,7 +28,7 @@ _SECONDS_BETWEEN_WARNINGS = 300
 
 
 class Health:
-    """Works out the job's state. Neither an idle nor a stalled job finishes batches, but only one has work waiting."""
+    """Works out the job's state. Idle and stalled jobs both finish no batches, but a stalled job has work waiting."""
 
     def __init__(self, stall_seconds: float | None, interval: float) -> None:
         self._stall_seconds, self._interval = stall_seconds, interval
@@ -73,7 +73,10 @@ class Health:
         return "working" if self._work_since else "idle"
 
     def page(self, asks_readiness: bool) -> tuple[bool, dict[str, Any]]:
-        """Whether the probe passes, and its JSON. ``/healthz`` passes in an outage, since a restart would not help."""
+        """Returns whether ``/readyz`` or ``/healthz`` passes, and the JSON for its body.
+
+        ``/healthz`` passes in an outage, since a restart would not help.
+        """
         state = self.state
         details = {"state": state, "lag": self.lag, "waited_seconds": round(self.waited_seconds, 1)}
         passes = state in ("working", "idle") if asks_readiness else state != "stalled"
@@ -92,7 +95,7 @@ class StatusReporter:
         self._quiet_until: dict[str, float] = {}
 
     def query_started(self, counted_fields: list[str]) -> None:
-        """``counted_fields`` are the event fields whose absences the tallies count."""
+        """``counted_fields`` are the event fields for which the tallies count how many events lack them."""
         if self._endpoint and self.health.state == "restarting":
             self._endpoint.restarts.inc()
         self._counted_fields = counted_fields
@@ -111,7 +114,7 @@ class StatusReporter:
             log.warning("%d messages were deleted by retention before they were scored", lost)
 
     def no_batch_finished(self, outage: str | None) -> None:
-        """Logs the reason, unless the job is simply idle."""
+        """Notes the outage, if any, and logs why no batch has finished. It logs nothing for a job that is just idle."""
         self.health.outage = outage
         if outage:
             log.warning("the stream is waiting: %s", outage)

@@ -28,7 +28,10 @@ _UP_TO_A_BARE_WORD = r'\G((?:[^"NI-]++|-(?!I)|"(?:[^"\\]++|\\.)*+")*+)(NaN|-?Inf
 
 
 def prepared(messages: Messages, prepare: Prepare) -> Messages:
-    """``prepare`` also sees the column ``event``: the message as JSON text. Spark computes it only if it is used."""
+    """Returns the messages with the user's ``prepare`` applied to their DataFrame.
+
+    ``prepare`` also sees the column ``event``, which is the message as JSON text. Spark computes it only if it is used.
+    """
     frame, helpers = messages.frame, {}
     if messages.input and messages.holds_requests:
         helpers[_ORIGINAL] = value = column_named(messages.input)
@@ -72,7 +75,10 @@ def _checked(prepare: Prepare, frame: DataFrame, needed: list[str]) -> DataFrame
 
 
 def _as_spark_reads_it(text: Column) -> Column:
-    """Quotes NaN and the infinities, and drops a byte order mark. With those, ``get_json_object`` finds no field."""
+    """Quotes NaN and the infinities in JSON text, and drops a byte order mark.
+
+    ``get_json_object`` finds no field at all in text that has any of these.
+    """
     quoted = F.regexp_replace(F.regexp_replace(text, "^\ufeff", ""), _UP_TO_A_BARE_WORD, '$1"$2"')
     return F.when(
         text.contains("NaN") | text.contains("Infinity") | text.startswith("\ufeff"), quoted

@@ -75,7 +75,10 @@ class ServingQuery(StreamingQuery):
         return self._failure or super().exception()
 
     def stop(self) -> None:
-        """Stopping in mid-batch would lose nothing, but that batch's answers would be sent again."""
+        """Waits a while for the running batch to finish, and then stops the query.
+
+        Stopping in mid-batch would lose nothing, but that batch's answers would be sent again.
+        """
         deadline, finished = time.monotonic() + _FINISH_BATCH_SECONDS, self._last_finished()
         while self.isActive and self._is_in_a_batch() and self._last_finished() == finished:
             if time.monotonic() > deadline:
@@ -102,7 +105,7 @@ class ServingQuery(StreamingQuery):
         return progress.timestamp() if progress else None
 
     def _wait_for_poller(self, seconds: float | None = _FINISH_BATCH_SECONDS) -> None:
-        """After the query has ended, the poller still reports the last batch and releases the checkpoint."""
+        """If the query has ended, waits for the poller to report the last batch and release the checkpoint."""
         if self._polling is not None and not self.isActive:
             self._polling.join(seconds)
 
@@ -115,12 +118,12 @@ class ServingQuery(StreamingQuery):
 
 
 def _ran_a_batch(progress: dict[str, Any]) -> bool:
-    """Spark also reports progress while it is idle."""
+    """Whether the progress report is about a batch. Spark also reports progress while it is idle."""
     return "addBatch" in progress["durationMs"]
 
 
 def _as_spark_gives_it(progress: dict[str, Any]) -> Any:
-    """Spark 4 gives a dict that also has attributes, and Spark 3 a plain dict."""
+    """Gives the report Spark's own type: in Spark 4 a dict that also has attributes, and in Spark 3 a plain dict."""
     return StreamingQueryProgress.fromJson(progress) if issubclass(StreamingQueryProgress, dict) else progress
 
 
@@ -144,7 +147,7 @@ class QueryPoller:
         has_claim: Callable[[], bool],
         resources: contextlib.ExitStack,
     ) -> None:
-        """``resources`` are closed when the query ends."""
+        """Starts the threads. ``ends`` are the source and the sink. ``resources`` are closed when the query ends."""
         self._reporter.query_started(self._flow.counted_fields)
         resources.callback(self._health.query_ended)
         resources.callback(self._ended.set)
@@ -167,7 +170,7 @@ class QueryPoller:
         threading.Thread(target=repeat, daemon=True).start()
 
     def _attempt(self, work: Callable[[], None]) -> None:
-        """A ``ConfigError`` stops the query. Any other error, such as a client's, must not end the thread."""
+        """Runs ``work``. A ``ConfigError`` stops the query. Any other error is logged, so that the thread goes on."""
         try:
             work()
         except Exception as error:
@@ -235,7 +238,10 @@ class QueryPoller:
             self._health.lag = lag
 
     def _look_for_an_outage(self, spark: SparkSession, ends: Sequence[SourceOrSink]) -> None:
-        """Clients retry in silence for minutes, so without this check an outage would look like an empty topic."""
+        """Checks that the source and the sink can be reached, if no batch has finished lately.
+
+        Clients retry in silence for minutes, so without this check an outage would look like an empty topic.
+        """
         if time.monotonic() - self._last_batch_at < _OUTAGE_SECONDS / 2:
             return
         outage = None

@@ -97,7 +97,10 @@ class Selection:
     def _plan_for_events(
         self, planner: Planner, keys: list[str], keep: dict[str, str], options: dict[str, Any]
     ) -> tuple[Job, list[Column]]:
-        """The worker gets the message, then the inputs that are columns, and then the routing keys."""
+        """Plans a job that reads fields out of events, and gives it with the columns that it reads.
+
+        Those columns are the message, then the inputs that are columns of the stream, and then the routing keys.
+        """
         messages, frame = self.messages, self.messages.frame
         assert messages.input is not None
         with concerning("fields") if self.fields else contextlib.nullcontext():
@@ -143,7 +146,11 @@ class Selection:
         return self.messages.registry is not None or (table is not None and not table.by_position)
 
     def _events_for(self, planner: Planner) -> Events:
-        """A list of one field, which ``--fields a`` gives, means that field itself unless the model takes one value."""
+        """Works out which fields of an event feed the model's inputs.
+
+        ``--fields a`` gives the list ``["a"]``. Such a list is read as ``"a"``, the field that holds the whole input,
+        unless the model takes just one value.
+        """
         specs, fields = planner.signature().inputs, self.fields
         if not isinstance(fields, str | Mapping | None) and len(fields) == 1 and not _takes_one_value(specs):
             (fields,) = fields
@@ -177,7 +184,7 @@ def _names_in(given: Any, argument: str) -> list[str]:
 
 
 def _by_output_name(keep: Fields) -> dict[str, str]:
-    """A nested field goes by the last part of its name, as it does in Spark."""
+    """Maps each name in the answer to its path. By default a nested field has its path's last part, as in Spark."""
     paths = _names_in(keep, "keep")
     paths = paths if isinstance(keep, Mapping) else list(dict.fromkeys(paths))
     names = list(map(str, keep)) if isinstance(keep, Mapping) else [parts_of(path)[-1] for path in paths]
@@ -187,7 +194,7 @@ def _by_output_name(keep: Fields) -> dict[str, str]:
 
 
 def _check_distinct(kept: Collection[tuple[str, str]], taken: Sequence[str]) -> None:
-    """``kept`` has the name and the path of each kept field."""
+    """Refuses a kept field whose name is repeated or is in ``taken``. ``kept`` has each field's name and path."""
     counts = Counter(name.lower() for name in [*(name for name, _ in kept), *taken])
     for name, path in reversed(list(kept)):
         if counts[name.lower()] > 1:

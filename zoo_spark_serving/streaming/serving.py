@@ -204,7 +204,11 @@ class StreamJob:
         return FixedModel(model if isinstance(model, Scorer) else Scorer(model))
 
     def _selection(self, messages: Messages, scorer: Scorer) -> Selection:
-        """Zoo's clients send ``{"uri": ..., "data": ...}``. That is unwrapped unless the job reads it as an event."""
+        """Makes the job's ``Selection``.
+
+        Zoo's clients send ``{"uri": ..., "data": ...}``. If the format may be Zoo's, the request is taken out of that
+        envelope, unless the job reads the envelope as an event.
+        """
         selection = Selection.of(messages, self.fields, self.keep, self.optional)
         setup = planner_of(scorer).setup
         format, columns = setup.package.format, setup.table.names if setup.table else []
@@ -220,7 +224,10 @@ class StreamJob:
 
 
 def _check_registry(messages: Messages, checkpoint: Checkpoint) -> None:
-    """If the schema registry does not answer a new job, its address is probably wrong. Later that is an outage."""
+    """Raises if the schema registry does not answer a new job, since its address is then probably wrong.
+
+    A job that has run before takes the silence for an outage, and only warns.
+    """
     try:
         if messages.registry:
             messages.registry.check()

@@ -61,7 +61,7 @@ class _RowOutput(Output):
         return scored.select(*columns, *map(column_named, extras))
 
     def _batch_name(self, batch_id: int) -> str:
-        """The name includes the query's id, since a job with a new checkpoint counts its batches from 0 again."""
+        """The batch's value of ``BATCH_COLUMN``. It has the query's id, since a new checkpoint counts from 0 again."""
         return f"{self._checkpoint.query_id}_{batch_id:012d}"
 
 
@@ -87,7 +87,7 @@ class ParquetSink(Sink):
 
 
 def _check_layout(folder: HadoopLocation, setup: SinkSetup) -> None:
-    """In each of these cases Spark would go on without an error, and readers would miss rows."""
+    """Refuses an output folder that does not fit the job. Spark would write to it, but readers would miss rows."""
     names = [name for name in folder.names() if name == SINK_LOG or not name.startswith(("_", "."))]
     checkpoint, has_sink_log = setup.checkpoint, bool((folder / SINK_LOG).names())
     if setup.by_batch:
@@ -180,7 +180,10 @@ class _TableOutput(_RowOutput):
         self._spark.catalog.refreshTable(self._name)  # Spark wrote the batch in a copy of the user's session.
 
     def _with_the_tables_columns(self, rows: DataFrame) -> DataFrame:
-        """A later model version may bring an extra column, which the table then gains, or lack one, which is null."""
+        """Returns the rows with the table's columns, in the table's order.
+
+        If a later model version brings an extra column, it is added to the table. A column that the rows lack is null.
+        """
         spark = rows.sparkSession
         known = {name.lower() for name in spark.table(self._name).columns}
         if added := [f"{quoted(name)} {type}" for name, type in rows.dtypes if name.lower() not in known]:
@@ -193,7 +196,10 @@ class _TableOutput(_RowOutput):
         return rows.select(*columns)
 
     def _not_yet_written(self, rows: DataFrame, batch: str) -> DataFrame:
-        """Before a crash, a plain Parquet table may have got some of a batch's files and not the others."""
+        """Returns the rows of a replayed batch that the table does not have yet.
+
+        Before a crash, a plain Parquet table may have got some of a batch's files and not the others.
+        """
         rows.sparkSession.catalog.refreshTable(self._name)
         written = rows.sparkSession.table(self._name).where(F.col(BATCH_COLUMN) == batch)
         same = (rows[name].eqNullSafe(written[name]) for name in self._origin)

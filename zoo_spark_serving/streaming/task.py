@@ -36,7 +36,10 @@ METRICS = {
 }
 """The counts that a query's progress report shows."""
 _TALLY_TYPE = pa.struct({**METRICS, "json": pa.string()})
-"""The rest of a tally travels as JSON, because Spark generates code for each aggregate in every task."""
+"""The type of ``TALLY``: a field for each of ``METRICS``, and the whole tally as JSON.
+
+The other counts have no fields of their own, because Spark generates code for each aggregate in every task.
+"""
 _MOST_HELD_BYTES = 4 * MEMORY_BUDGET
 """A task that holds back more than this from a broken model fails at once, without scoring its other messages."""
 
@@ -50,7 +53,7 @@ class StreamTask:
     max_error_rate: float | None
     record_step: Observer | None = None
     judges_itself: bool = False
-    """The results go straight to the sink, before the driver has judged them."""
+    """Whether the task must stop a broken model itself, since the sink gets its results before the driver does."""
 
     @cached_property
     def schema(self) -> pa.Schema:
@@ -84,7 +87,10 @@ class StreamTask:
         return Tally.of(len(error), errors, **counts)
 
     def _held_while_failing(self, slices: Scores) -> Scores:
-        """A dead letter cannot be taken back. So while the model fails nearly everything, none leaves the task."""
+        """Holds the slices back while the model fails nearly every message, and raises if it proves to be broken.
+
+        They are held because a dead letter that has been sent cannot be taken back.
+        """
         held: list[ScoredSlice] = []
         total, held_bytes, error = Tally(), 0, None
         for scored in slices:
@@ -129,7 +135,7 @@ class RecordStep:
     """The names of the slice's last input columns, which the model does not read."""
     extras: list[pa.Field]
     is_default_answer: bool
-    """The reply is our own JSON object, which has room for the kept fields and the extras."""
+    """Whether the reply is our own JSON object, into which the kept fields and the extras can be put."""
 
     def __call__(self, slices: Scores) -> Scores:
         return (replace(scored, results=scored.results | self._records(scored)) for scored in slices)
@@ -195,7 +201,7 @@ def _object_text(members: Mapping[str, bytes | None]) -> bytes:
 
 
 def _cannot_be_written(name: str) -> bytes:
-    """An extra never fails its message, so its entry holds the error."""
+    """The JSON entry for a value that cannot be written. It holds the error, since an extra never fails its message."""
     return json_text.dump({"error": f"the {name} is ragged or holds a null"})
 
 
@@ -204,7 +210,7 @@ def _member(name: str, values: pa.Array) -> pa.Array:
 
 
 def _object(members: list[pa.Array]) -> pa.Array:
-    """Leaves out the members that are null."""
+    """Joins each row's ``"name":value`` texts into a JSON object, and leaves out the members that are null."""
     return pc.binary_join_element_wise(
         b"{", pc.binary_join_element_wise(*members, b",", null_handling="skip"), b"}", b""
     )

@@ -200,3 +200,10 @@ def test_an_instant_reaches_a_table_model_as_it_does_from_a_dataframe(spark, reg
                 "input",
                 "input",
             ]
+
+
+@pytest.mark.parametrize("mark", "/?#")
+def test_a_password_that_would_end_the_host_is_refused_and_not_shown(mark):
+    with pytest.raises(zs.ConfigError, match="URL-encoded") as refusal:
+        Registry.of(f"https://user:123{mark}hunter2@localhost")
+    assert "hunter2" not in str(refusal.value)

@@ -39,7 +39,11 @@ _MEMBER = r"(?s)(?<=^[0-9a-f]{12})/.*"
 
 
 class KeyedJob:
-    """Making it plans the job and compares the keys. Call ``score``, and then ``publish`` if the gate allows."""
+    """One run of a job with a key.
+
+    The constructor plans the job, and compares the input's keys with the output's. Call ``score`` next, and then
+    ``publish`` if the gate allows.
+    """
 
     def __init__(self, planner: Planner, source: InputRows, output: Destination) -> None:
         self._planner, self._source, self._output = planner, source, output
@@ -96,10 +100,14 @@ class KeyedJob:
         return report, self._counted_for_gate(count, tally.failed)
 
     def _counted_for_gate(self, to_score: int, failed: int) -> list[Tally]:
-        """The two counts of a keyed job. Neither includes an unchanged row that had failed already.
+        """The tallies that the gate must judge. They leave out unchanged rows that had failed in an earlier run.
 
-        Rows that are new to this version are judged among this run's rows, or earlier answers would hide a bad run.
-        Changed rows are judged among all rows, or one row that turns bad would fail a run with little else to do.
+        The first sets the failures of rows that are new to this model version against the rows that this run had to
+        score. Against all rows, the earlier answers would hide a bad run.
+
+        The second adds the failures of changed rows, and sets them against all rows of the input. Against this run's
+        rows, one row that turns bad would fail a run with little else to do. The second tally is left out if no row
+        failed, or if every row is new to this version.
         """
         states, unseen = self._states, (KeyState.NEW, KeyState.OUTDATED)
         total, failed_before = states.count(*IN_INPUT), states.count(KeyState.FAILED)
@@ -176,7 +184,11 @@ class KeyedJob:
         return change
 
     def _recheck_output(self, existing: DataFrame) -> str | None:
-        """Rechecks unchanged rows. If there are few, it adds rows that only the output has, with their kept inputs."""
+        """Scores a few answered rows again. Returns a sentence that says how the model has changed, or None.
+
+        If the input has too few such rows, rows that only the output has are used too. That is possible only if their
+        model inputs are among the output's kept columns.
+        """
         states, rows, candidates = self._states, self._rows, set(ANSWERED)
         has_others = states.missing_versions[self._version] and not self._output.target.delete_missing
         if (

@@ -28,7 +28,7 @@ _NUMBERS = (T.FloatType, T.DoubleType, T.IntegralType)
 _NAME_PART = re.compile(r"`((?:[^`]|``)*)`|([^.]+)")
 
 _Value = tuple[str, T.DataType]
-"""An SQL expression and its type. It is text since building thousands of ``Column`` objects takes seconds."""
+"""An SQL expression and its type. SQL text is used since building thousands of ``Column`` objects takes seconds."""
 
 
 def input_hash(planned: PlannedTransform, others: Sequence[str], options: object) -> Column:
@@ -62,7 +62,7 @@ def kept_hash(columns: Sequence[T.StructField], partition_by: Sequence[str]) -> 
 
 
 def _values(rows: DataFrame, names: Sequence[str]) -> Iterator[_Value]:
-    """Finds each name, which may be that of a column or of a field such as ``request.features``."""
+    """The SQL and the type for each name, which may be that of a column or of a field such as ``request.features``."""
     types = {field.name.lower(): field.dataType for field in rows.schema}
     types |= {field.name: field.dataType for field in rows.schema}
     for name in names:

@@ -72,8 +72,9 @@ class Journal:
             return writer.write_and_read_back(scored, str(self._folder / uuid.uuid4().hex), self._keys)
 
     def model_change(self) -> str | None:
-        """Why an earlier run found the output's answers stale. That holds until a run publishes, since the next run's
-        sample of rows might not show the change.
+        """The reason why an earlier run found the output's answers stale, or None.
+
+        The reason stays on record until a run publishes, since the next run's sample might not show the change.
         """
         return self._model_change.read_text() if self._model_change.exists() else None
 
@@ -123,8 +124,9 @@ def in_small_tasks(rows: DataFrame, count: int, planned: PlannedTransform, keys:
 
 
 def task_count(rows: int, seconds_each: float, cores: int) -> int:
-    """Enough tasks that the running ones are a small share of the job, while each is still worth starting.
+    """How many tasks should score the ``rows``.
 
+    There are enough that the running ones are a small share of the job, and few enough that each is worth starting.
     ``seconds_each`` is the time that one row alone took on the driver, which is only a rough guide.
     """
     seconds = rows * seconds_each

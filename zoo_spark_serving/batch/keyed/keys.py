@@ -46,7 +46,10 @@ def refuse_unstable_keys(rows: DataFrame, keys: Sequence[str]) -> None:
 
 
 def without_keyless_rows(source: InputRows, target: Target, limit: float | None) -> InputRows:
-    """Drops the unreadable rows that have no key. They are named in the report, and held against ``limit``."""
+    """Drops the unreadable rows that have no key, and counts them in ``left_out``.
+
+    The job fails if they are all of the rows, or more than the share ``limit``.
+    """
     if source.problem is None:
         return source
     is_keyless = column_named(source.problem).isNotNull() & _is_null_key(target.key)
@@ -75,7 +78,10 @@ def refuse_changed_keys(scored: DataFrame, keys: Sequence[str]) -> None:
 
 
 def _is_null_key(keys: Sequence[str], partition_by: Sequence[str] = ()) -> Column:
-    """An empty string in a partition column counts too, since Spark reads it back as null."""
+    """Whether any part of a row's key is null.
+
+    An empty string in a partition column counts as null, since Spark reads it back as null.
+    """
     nulls = [column_named(key).isNull() for key in keys]
     empties = [column_named(key).cast("string") == "" for key in keys if key in partition_by]
     return functools.reduce(operator.or_, [*nulls, *empties])
@@ -102,10 +108,10 @@ ANSWERED = frozenset({KeyState.UPDATED, KeyState.SAME})
 
 
 class KeyStates:
-    """The state of every key in the input or the output. Making it refuses null and repeated keys.
+    """The state of every key in the input or the output. The constructor refuses null and repeated keys.
 
-    ``kept`` are the columns of ``rows`` that are written beside the results. ``version`` is that of this run's
-    model, and ``stored_version`` is the expression that gives it for a row of the output.
+    ``kept`` are the columns of ``rows`` that are written beside the results. ``version`` is the version of this
+    run's model. ``stored_version`` is an expression for the version that scored a row of the output.
     """
 
     def __init__(
@@ -125,7 +131,7 @@ class KeyStates:
         groups = self._states.groupBy(*facts).agg(*totals).collect()
         _refuse_null_or_repeated(groups, self._keys, output.partition_by)
         self.changed: int = sum(group.keys for group in groups if group.is_changed)
-        """How many keys are known to have another input, whichever version answered them."""
+        """How many keys have an input hash that differs from the stored one, whichever version answered them."""
         self.missing_versions = Counter[str]()
         """How many of the ``MISSING`` keys each version answered."""
         self._counts = Counter[KeyState]()

@@ -65,7 +65,10 @@ def changed_answers(
 
 
 def _column(answers: list[Any], type: pa.DataType | None) -> pa.Array:
-    """A map becomes a struct with a field for each key, so that each key's values are measured on their own scale."""
+    """The answers as an Arrow array.
+
+    A map becomes a struct with a field for each key, so that each key's values are measured on their own scale.
+    """
 
     def with_fields(value: Any) -> Any:
         if isinstance(value, dict):
@@ -76,7 +79,10 @@ def _column(answers: list[Any], type: pa.DataType | None) -> pa.Array:
 
 
 def _chance_of_outliers(outliers: int, rows: int) -> float:
-    """The chance of at least so many, if the stored answer is as likely to be a row's outlier as any other is."""
+    """The chance that the stored answer is the outlier in at least ``outliers`` of the ``rows``.
+
+    This assumes an unchanged model, for which each of a row's answers is equally likely to be the outlier.
+    """
     odds = 1 / (_REPEATS + 2)
     return sum(math.comb(rows, n) * odds**n * (1 - odds) ** (rows - n) for n in range(outliers, rows + 1))
 

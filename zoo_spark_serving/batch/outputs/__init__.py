@@ -24,7 +24,11 @@ from .writer import format_by_name
 
 @contextlib.contextmanager
 def open_output(spark: SparkSession, target: Target, read: Sequence[str] = ()) -> Iterator[Destination]:
-    """Refuses an output that overlaps one of the paths that the job is going to ``read``."""
+    """Yields the output that ``target`` names, checked and claimed for this run.
+
+    An output that overlaps one of the paths that the job is going to ``read`` is refused. Under Spark Connect there
+    is no claim, and ``read`` is not checked.
+    """
     output = _at_path(spark, target, target.path) if target.path else _in_catalog(spark, target)
     if isinstance(output, ConnectOutput):
         with contextlib.closing(output):
@@ -100,9 +104,10 @@ def _in_catalog(spark: SparkSession, target: Target) -> Destination:
 
 
 def _work_folder(output: Destination) -> HadoopLocation:
-    """Staged files must be on the output's filesystem, since they are moved into place by renaming.
+    """Chooses the output's work folder.
 
-    A table that Spark commits gets a folder in the warehouse. Its own folder may not exist yet, or may be protected.
+    Staged files must be on the output's filesystem, since they are moved into place by renaming. A catalog table that
+    Spark commits gets a work folder in the warehouse, since the table's own folder may not exist yet or be protected.
     """
     spark, target, location = output.spark, output.target, output.location
     moves_files = isinstance(output, FileOutput)

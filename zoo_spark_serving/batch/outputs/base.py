@@ -25,7 +25,10 @@ from .writer import Writer, exact_reader
 
 _SCRATCH_PREFIX, JOURNAL_PREFIX = "scratch-", "answers-"
 INNER_WORK_FOLDER = ".scoring-work"
-"""The work folder's name where it must be inside the output. A mount point may have another name in the next run."""
+"""The name of a work folder that must be inside the output, as when the output is a mount point.
+
+It does not include the output's name, since a mount point may have another name in the next run.
+"""
 PATH_FORMATS = ("parquet", "delta", "jsonl", "csv")
 
 
@@ -101,7 +104,7 @@ class Workspace:
 
 
 def work_folder_name(output: str) -> str:
-    """Only plain characters of the output's name are used, since Spark cannot read from every path."""
+    """The name of the work folder for ``output``. It has only plain characters, since Spark cannot read every path."""
     plain = re.sub(r"[^A-Za-z0-9._-]", "_", output)[:80]
     return f".scoring-{plain}-{hashlib.sha256(output.encode()).hexdigest()[:8]}"
 
@@ -186,10 +189,12 @@ class Destination(abc.ABC):
     def check_apart_from_sources_of(self, rows: DataFrame) -> None:
         """Refuses an output that ``rows`` are read from."""
         if self.location is None or self.location.exists():
-            # A subquery may read the output to choose new rows, unless the rows that it passes over would be removed.
+            # A subquery may read the output in order to leave out the rows that are scored already. That is refused
+            # only if the job would then remove those rows from the output.
             self.check_apart_from(places_read(rows, with_subqueries=self.target.removes_rows))
         elif not (is_hidden(self.location.name) or "=" in self.location.name):
-            # Spark cannot read a partitioned folder any more once it holds a subfolder of another kind.
+            # A new output must not lie inside a partitioned input. Spark cannot read a partitioned folder once that
+            # holds a subfolder that is neither hidden nor a partition.
             self.check_apart_from(partitioned_folders_read(rows))
 
     def check_apart_from(self, read: Iterable[str]) -> None:
@@ -212,7 +217,10 @@ class Destination(abc.ABC):
         self.partition_by = tuple(stored)
 
     def _gained_columns(self, stored: T.StructType, schema: T.StructType) -> list[T.StructField]:
-        """The columns to add. Results are never added, since a table without them is not an earlier output."""
+        """The columns of ``schema`` that must be added to the ``stored`` ones.
+
+        Result columns are never added, since a table without them is not an earlier output.
+        """
         names = set(stored.names)
         new = (each for each in schema if each.name not in names and not self.results.is_result(each.name))
         return [T.StructField(each.name, each.dataType) for each in new]

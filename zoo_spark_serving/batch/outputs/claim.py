@@ -34,8 +34,9 @@ PREFIX = "claim-"
 
 @contextlib.contextmanager
 def claimed(folder: HadoopLocation, output: str, refusal: str | None = None) -> Iterator[Callable[[], bool]]:
-    """Holds the claim on ``folder``. It yields a function that says whether it still does, since a stalled run loses
-    it.
+    """Holds the claim on ``folder`` during the ``with`` block.
+
+    A run that stalls can lose its claim, so this yields a function that says whether the claim is still held.
     """
     refusal = refusal or f"another run is writing {output}; try again when it has ended"
     while (mine := _try_to_claim(folder, output, refusal)) is None:
@@ -54,7 +55,10 @@ def claimed(folder: HadoopLocation, output: str, refusal: str | None = None) -> 
 
 
 def _try_to_claim(folder: HadoopLocation, output: str, refusal: str) -> HadoopLocation | None:
-    """Each try uses a new name. Otherwise a run that stepped back and tried again would look like a heartbeat."""
+    """Makes a claim file and returns it, or returns None if another run made one at the same time.
+
+    Each try uses a new name. Otherwise a run that stepped back and tried again would look like a heartbeat.
+    """
     for name in _claims_in(folder):
         _wait_until_gone(folder / name, output, refusal)
     mine, is_alone = folder / f"{PREFIX}{_machine()}-{os.getpid()}-{uuid.uuid4().hex}", False
@@ -73,7 +77,10 @@ def _try_to_claim(folder: HadoopLocation, output: str, refusal: str) -> HadoopLo
     reraise=True,
 )
 def _write_first(claim: HadoopLocation) -> None:
-    """This is retried because a run that ends removes the empty folder, perhaps just after this run has made it."""
+    """Creates the claim file.
+
+    This is retried because a run that ends removes the empty folder, perhaps just after this run has made the folder.
+    """
     claim.write(b"")
 
 

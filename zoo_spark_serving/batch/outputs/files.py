@@ -29,10 +29,13 @@ from .writer import exact_reader, format_by_name
 LOST_AND_FOUND = "lost+found"
 """A new volume comes with this folder, so it does not count as content."""
 _OUR_FILES = ("part-", "DS_Store", *MARKERS)
+"""In an earlier output, each file's name starts with one of these, after any leading dots."""
 _FAILED_ROWS_IN_A_FILE = 1_000_000
 _FILE_BYTES = 64 * 2**20
 SMALL_FILE_BYTES, MOST_SMALL_FILES = _FILE_BYTES // 4, 8
-"""A partition's small files are joined once it has this many. Doing so sooner would rewrite rows in every run."""
+"""A file is small if it has fewer than ``SMALL_FILE_BYTES``. A partition's small files are joined once it has
+``MOST_SMALL_FILES`` of them. Joining them sooner would rewrite rows in every run.
+"""
 
 
 class FileOutput(Destination):
@@ -118,7 +121,7 @@ class FileOutput(Destination):
         return writer.write_and_count(scored, str(self._staged))
 
     def stage_changes(self, rows: DataFrame, failed: int) -> None:
-        """Writes the changed rows, together with the other rows of each file that holds an old one of them."""
+        """Stages the changed rows. A file with one of their keys is replaced, so its other rows are staged too."""
         size = int(str(rows._jdf.queryExecution().optimizedPlan().stats().sizeInBytes()))
         written = rows
         if (existing := self._with_all_columns) is not None:
@@ -146,7 +149,10 @@ class FileOutput(Destination):
         )
 
     def _in_file_sized_tasks(self, rows: DataFrame, failed: int, size: int) -> DataFrame:
-        """Failed rows get files of their own, so that trying them again in the next run rewrites no other rows."""
+        """Repartitions ``rows``, which take about ``size`` bytes, so that each task writes about ``_FILE_BYTES``.
+
+        Failed rows get files of their own, so that trying them again in the next run rewrites no other rows.
+        """
         bad = rows.where(self.results.error.isNotNull()).repartition(failed // _FAILED_ROWS_IN_A_FILE + 1)
         good = rows.where(self.results.error.isNull()) if failed else rows
         tasks = math.ceil(size / _FILE_BYTES) or 1
@@ -163,7 +169,7 @@ class FileOutput(Destination):
             if self._removed is not None:
                 swap(self.workspace, self.location, staged, self._removed)
             elif self._is_one_file or self.location.can_be_renamed:
-                # Otherwise Hadoop would check the new file against the old one's checksum.
+                # If the old file's checksum stayed, Hadoop would check the new file against it.
                 self.location.beside(f".{self.location.name}.crc").delete()
                 replace(self.workspace, self.location, staged, self._check_replaceable)
             else:
@@ -180,7 +186,7 @@ class FileOutput(Destination):
         return joined
 
     def _forget_cached_rows(self) -> None:
-        """Spark does the same after a write of its own."""
+        """Makes Spark refresh what it has cached from the output's path, as it does after a write of its own."""
         self.spark.catalog.refreshByPath(str(self.location))
 
     @property
@@ -227,8 +233,8 @@ def _small_files_to_join(sizes: Mapping[str, int]) -> set[str]:
 class ParquetTable(FileOutput):
     """A Parquet table in Spark's own catalog. ``facts`` is None for a table that does not exist yet.
 
-    Spark overwrites such a table by deleting it first, and cannot replace single rows. So its folder is written as a
-    path is, and the catalog is told afterwards.
+    Spark overwrites such a table by deleting it first, and cannot replace single rows. So the table's folder is
+    written like any output at a path, and the catalog is told afterwards.
     """
 
     def __init__(
@@ -251,7 +257,7 @@ class ParquetTable(FileOutput):
             )
         self._check_contents()
         if self._exists and self.target.key and not self.target.overwrite:
-            self._tell_catalog()  # An earlier run may have been killed just before it did so.
+            self._tell_catalog()  # An earlier run may have been killed before it told the catalog.
 
     def stored_types(self) -> dict[str, T.DataType]:
         columns = self.spark.table(str(self._name)).schema if self._exists else ()

@@ -49,7 +49,10 @@ def partitioned_folders_read(rows: DataFrame) -> list[str]:
 
 
 def place_of(spark: SparkSession, uri: str) -> str:
-    """Links are followed only in local paths, since Hadoop may have no filesystem for a table's remote files."""
+    """Normalises a path or a URI into a place.
+
+    Links are followed only in local paths, since Hadoop may have no filesystem for a table's remote files.
+    """
     if scheme_of(uri) in (None, "file") and not is_connect(spark):
         uri = str(HadoopLocation(spark, uri or "/").resolved())
     elif uri.startswith("/"):
@@ -79,7 +82,10 @@ def _leaves(rows: DataFrame, with_subqueries: bool) -> Iterator[Any]:
 
 
 def _in_analyzed_plan(rows: DataFrame, with_subqueries: bool) -> Iterator[str]:
-    """``DataFrame.inputFiles`` is not enough, since it misses Iceberg's and Hive's tables and all that is cached."""
+    """The files, folders and tables that ``rows`` reads, found in the JVM's plan.
+
+    ``DataFrame.inputFiles`` is not enough, since it misses Iceberg's and Hive's tables and all that is cached.
+    """
     for leaf in _leaves(rows, with_subqueries):
         kind = leaf.nodeName()
         if kind == "LogicalRelation" and _is_a(rows.sparkSession, leaf.relation(), "FileRelation"):
@@ -126,7 +132,10 @@ def _items(sequence: Any) -> list[Any]:
 
 
 def _in_explained_plan(rows: DataFrame) -> Iterator[str]:
-    """A Spark Connect client can get a plan only as text. The text names tables, and the files behind a cache."""
+    """The files, folders and tables that ``rows`` reads under Spark Connect.
+
+    A client can get a plan only as text. The text names tables, and the files behind a cache.
+    """
     yield from rows.inputFiles()
     with contextlib.redirect_stdout(text := io.StringIO()):
         rows.explain("extended")

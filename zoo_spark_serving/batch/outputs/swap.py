@@ -84,7 +84,8 @@ def end_swap(work_folder: HadoopLocation, output: HadoopLocation) -> None:
         if version == 1:
             _bring_in(pending, output)
         there, is_marked = set(files_in(output)), (output / SUCCESS).exists()
-        # The swap is finished if all new files are in, and it had begun to remove old ones or had marked success.
+        # We complete the swap if all new files are in, and either an old file is gone or _SUCCESS exists.
+        # Otherwise we undo it.
         must_finish = version == 1 or (
             there.issuperset(added) and (is_marked or not there.issuperset(removed))
         )

@@ -1,4 +1,7 @@
-"""The outputs that Spark's own writers commit: Delta Lake, Iceberg, other tables, and all under Spark Connect."""
+"""The outputs that Spark's own writers commit.
+
+These are Delta Lake, Iceberg, the other tables that ``files.py`` does not write, and every output under Spark Connect.
+"""
 
 from __future__ import annotations
 
@@ -183,7 +186,10 @@ class CommittedOutput(Destination):
             self.spark.catalog.refreshTable(str(self._name))
 
     def _replace_iceberg(self, facts: TableFacts) -> None:
-        """Uses SQL, since only that can keep the partition transforms whose columns are still there."""
+        """Replaces an Iceberg table together with its columns.
+
+        This uses SQL, since only SQL can keep the partition transforms whose columns are still there.
+        """
         columns, parts = self._staged.columns, list(map(quoted, self.partition_by))
         if not self.target.partition_by:
             parts += [each for each in facts.transforms if _column_in(each) in columns]
@@ -248,7 +254,7 @@ class ConnectOutput(CommittedOutput):
         """There is no journal to delete."""
 
     def _try_delta(self, schema: T.StructType) -> None:
-        """There is no scratch folder to try it in."""
+        """Does nothing, since there is no scratch folder in which to write an empty table."""
 
     def close(self) -> None:
         if self._cached is not None:

@@ -45,8 +45,9 @@ _AFTER_A_SEMICOLON = r"(?<=;)(?==|[-+@][^;]*[(|])"
 _BEFORE_A_FORMULA = (
     rf"^(?=\s*[=+\-@\uff1d\uff0b\uff0d\uff20])(?!\s*({'|'.join(_HARMLESS)})\s*\Z)|{_AFTER_A_SEMICOLON}"
 )
-"""Matches the places where a ``'`` is put."""
+"""Matches the place before a formula. A ``'`` is put there, so that a spreadsheet takes the cell as text."""
 _IN_JAVA = f"(?U){_BEFORE_A_FORMULA}"
+"""The same pattern for Spark. The flag makes Java's character classes cover Unicode, as Python's do."""
 _JSON_TEXT = r"^[{\[][^\x00-\x08\x0b\x0c\x0e-\x1f\ufffd]*[}\]]\s*\z"
 """Matches a JSON object or array. Invalid UTF-8 becomes U+FFFD, so a match has lost none of its bytes."""
 
@@ -58,7 +59,7 @@ def format_by_name(path: str) -> str | None:
 
 
 def exact_reader(spark: SparkSession) -> DataFrameReader:
-    """A reader that takes a path as it is. As a pattern, Hadoop could not match a path with a colon in it."""
+    """A reader that takes a path literally and not as a glob. Hadoop's globs cannot match a path with a colon in it."""
     return spark.read.option("__globPaths__", False)
 
 

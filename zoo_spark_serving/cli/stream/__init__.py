@@ -27,7 +27,10 @@ HELP = "serve a model on a stream: Kafka, Zoo's Redis queue, or files"
 log = logging.getLogger(__name__)
 
 RESTART_DELAYS = (1, 5, 15, 30, 60)
-"""The seconds before each restart in a row. One more failure ends the command; a finished batch resets the count."""
+"""The seconds to wait before each of several consecutive restarts.
+
+A failure after the last of them ends the command. The count starts again once a batch with rows has finished.
+"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -92,7 +95,10 @@ def _model(job: StreamOptions) -> Any:
 
 
 def run_with_restarts(start: Callable[[], Any], should_stop: Callable[[], bool]) -> None:
-    """A failure of the first ``start`` is a mistake in the set-up, and is raised. Later failures may be temporary."""
+    """Runs the query that ``start`` returns until it ends or ``should_stop``, and starts it again after a failure.
+
+    A failure of the first ``start`` is a mistake in the set-up, and is raised. Later failures may be temporary.
+    """
     query, failures = start(), 0
     log.info("serving; SIGTERM or Ctrl-C stops it")
     while query or not should_stop():
@@ -122,7 +128,10 @@ def _wait_for(query: Any, should_stop: Callable[[], bool]) -> None:
 
 
 def _may_pass(error: Exception) -> bool:
-    """A restart cannot help against too many bad rows, a broken model, a wrong setting or a JVM that has gone."""
+    """Whether the failure may be temporary, so that a restart is worth trying.
+
+    A restart cannot help against too many bad rows, a broken model, a wrong setting or a JVM that has gone.
+    """
     from py4j.protocol import Py4JError, Py4JNetworkError
 
     would_recur = any(

@@ -60,7 +60,7 @@ def _fields(value: Any) -> list[str] | dict[str, str]:
 
 
 def _kept(value: Any) -> list[str] | dict[str, str]:
-    """A list may mix FIELD and NAME=FIELD, as in ``id,who=user.name``."""
+    """Parses ``--keep``. A list may mix FIELD and NAME=FIELD, as in ``id,who=user.name``."""
     given = _one_field_each(value)
     if isinstance(given, dict) or not any("=" in each for each in given):
         return given
@@ -181,7 +181,11 @@ def _warn_of_unused(job: StreamOptions, source: str, sink: str) -> None:
 def _one_of(
     kinds: Sequence[type["SourceOrSink"]], job: dict[str, Any], either_end: set[str]
 ) -> type["SourceOrSink"]:
-    """An option in ``either_end``, such as --redis, selects a source or a sink only if no other option does."""
+    """The one source or sink among ``kinds`` that the job's options select.
+
+    ``either_end`` holds the options that can select both a source and a sink, such as --redis. Such an option counts
+    only if no other option selects one of the ``kinds``.
+    """
     given = [kind for kind in kinds if job[kind.chosen_by] is not None]
     chosen = [kind for kind in given if kind.chosen_by not in either_end] or given
     if len(chosen) != 1:

@@ -26,10 +26,15 @@ _ADVICE = {
 _READ = (
     "modelpath", "jobname", "redisurl", "kafkaurl", "redissecureenabled", "postprocessing", "imageresize",
 )  # fmt: skip
+"""The keys of Zoo's that ``translate`` turns into options, in lower case."""
 
 
 def translate(document: dict[str, Any], our_keys: Collection[str]) -> dict[str, Any]:
-    """A document without ``modelPath`` is not Zoo's, and stays as it is. Our own keys override what Zoo's imply."""
+    """Returns the job file that Zoo's ``document`` stands for.
+
+    A document without ``modelPath`` is not Zoo's, and is returned as it is. Any of ``our_keys`` in the document
+    overrides the value that Zoo's keys imply.
+    """
     zoo = {str(key).lower(): value for key, value in document.items() if value is not None}
     if not any(str(key).lower() == "modelpath" for key in document):
         return document

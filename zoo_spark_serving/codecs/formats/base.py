@@ -29,7 +29,7 @@ class PayloadStart:
     """``STRING`` or ``BYTES``, if that is the model's one input. Any payload may then be meant for it as it is."""
 
     def whole(self) -> bytes:
-        """Returns all the bytes that ``head`` is the start of, or none if the rest is not base64."""
+        """Returns all the bytes that ``head`` is the start of, or empty bytes if the rest is not valid base64."""
         try:
             return b64.decode(self.payload) if self.is_base64 else self.payload
         except DecodeError:
@@ -37,7 +37,11 @@ class PayloadStart:
 
 
 class Format:
-    """Each ``recognise`` method returns the codec to read the payload with, which is usually ``self``, or None."""
+    """The base class of the built-in codecs.
+
+    Each ``recognise`` method returns None if the payload is not of this format. Otherwise it returns the codec to read
+    the payload with, which is usually ``self``.
+    """
 
     name: str
     template: ClassVar[type[Template] | None] = None
@@ -47,7 +51,7 @@ class Format:
     gives_order: ClassVar[bool] = False
     """The protocol's own servers feed a request's tensors to the model in their order, whatever their names."""
     own_keys: ClassVar[bytes | None] = None
-    """A pattern that tells this format's JSON even if it is broken, so that the error is sent in this protocol."""
+    """A pattern for JSON keys that mark this format. Broken JSON that matches it gets its error in this protocol."""
 
     def decode(self, payload: bytes, options: DecodeOptions) -> Request:
         raise NotImplementedError

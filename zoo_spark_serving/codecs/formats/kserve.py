@@ -132,7 +132,7 @@ class KServeCodec(JsonCodec):
         return json_text.dump({"inputs": json_entries(tensors)}).decode()
 
     def reply(self, answer: Answer) -> bytes:
-        """A binary reply would need an HTTP header. So this is JSON, which clients accept whatever they asked for."""
+        """Always writes JSON, since a binary reply needs an HTTP header. Clients that asked for binary accept JSON."""
         if answer.error is not None:
             return error_reply(answer)
         context = answer.context if isinstance(answer.context, _Context) else _Context()
@@ -167,7 +167,11 @@ class KServeProtobufCodec(Format):
         return _PROTO.write({"model_name": "model", "inputs": entries, "raw_input_contents": raw}, "Request")
 
     def reply(self, answer: Answer) -> bytes:
-        """gRPC sends an error apart from the message. A column cannot, so the error goes into a parameter."""
+        """Writes a ModelInferResponse.
+
+        gRPC sends an error separately from the message. A reply here is only the message, so an error goes into its
+        parameter ``error``.
+        """
         context = answer.context if isinstance(answer.context, _Context) else _Context()
         head = {
             "model_name": context.model_name or "model",

@@ -96,7 +96,10 @@ def _shaped(values: np.ndarray, shape: tuple[int, ...], what: str) -> np.ndarray
 
 
 def _counts_characters(values: np.ndarray, shape: tuple[int, ...]) -> bool:
-    """Whether the last axis is the strings' length, as in ``[1, 3]`` for ``["abc"]``. Old MLServer clients do so."""
+    """Whether the last axis of the shape gives the strings' length, as in ``[1, 3]`` for ``["abc"]``.
+
+    Old MLServer clients send such shapes.
+    """
     if values.dtype != object or len(shape) not in (1, 2) or _FREE in shape:
         return False
     if math.prod(shape) == values.size or math.prod(shape[:-1]) != values.size:
@@ -105,7 +108,8 @@ def _counts_characters(values: np.ndarray, shape: tuple[int, ...]) -> bool:
         return False
     encoded = items_as_bytes(values)
     lengths = max(map(len, values.flat), default=0), max(map(len, encoded), default=0)
-    return shape[-1] in lengths or not values.ndim  # A string outside a list cannot have lost its neighbours.
+    # A list may be one that lost some items, so its length must match. A string outside a list needs no such check.
+    return shape[-1] in lengths or not values.ndim
 
 
 def _from_data(data: Any, dtype: str, what: str, budget: Budget) -> np.ndarray:

@@ -65,7 +65,10 @@ class RawCodec(Format):
 
 
 def _raw_shape(spec: TensorSpec, size: int) -> list[int]:
-    """The payload's size gives the length of the input's free axis. Without one, it gives the number of instances."""
+    """Returns the shape of a raw payload of ``size`` bytes.
+
+    The size gives the length of the input's free axis. If no axis is free, the size gives the number of instances.
+    """
     unit = raw_unit_bytes(spec)
     count, rest = divmod(size, unit) if unit else (1, size)
     free = None in spec.shape

@@ -130,9 +130,15 @@ _PROTO = ProtoSchema(
     DataType={number: name for name, number, _ in _TF_TYPES.values()},
 )
 FIRST_BYTES = (b"\x0a", b"\x12", b"\x1a")
-"""How a binary message starts with status, meta or data. Its other fields start with characters that a text could."""
+"""The first byte of a binary message whose first field is status, meta or data.
+
+The other fields are left out, because their first bytes are characters that could also start a text.
+"""
 _ONLY_STR_DATA = re.compile(rb"\*(?:[^\t\n\r -\xff]|[\x80-\xff]+[\x01-\x7f])")
-"""The field ``strData`` starts with ``*`` and its length. This matches the lengths whose bytes cannot be text."""
+"""Matches the start of a message with ``strData``, if no text could start that way.
+
+That field starts with ``*`` and then the string's length. The pattern matches the lengths whose bytes are not text.
+"""
 
 
 @dataclass(frozen=True)
@@ -143,6 +149,7 @@ class _Context:
     kind: str = "tensor"
     status: Any = None
     batched: bool = True
+    """False if the request was ``jsonData`` without a batch axis. A reply of one instance then has none either."""
 
 
 class SeldonCodec(JsonCodec):
@@ -259,7 +266,7 @@ def _one_of(members: dict[str, Any], keys: tuple[str, ...], note: str = "") -> s
 
 
 def _failure_note(message: dict[str, Any]) -> str:
-    """Words to end an error with if the message's status is FAILURE. Otherwise it is empty."""
+    """Describes the message's status for the end of an error. Returns an empty string unless the status is FAILURE."""
     status = message.get("status")
     if type(status) is not dict or status.get("status") not in ("FAILURE", 1):
         return ""
@@ -290,7 +297,7 @@ def _read_data(data: dict[str, Any], kind: str, options: DecodeOptions, budget: 
 def _read_for_table_model(
     value: Any, kind: str, names: list[str], options: DecodeOptions, budget: Budget
 ) -> Request:
-    """Such a model finds its columns by name, so names that do not fit the data are an error here."""
+    """Reads ``data`` for a table model, which finds its columns by name. So names that do not fit are an error."""
     if kind == "ndarray" and len(names) > 1:
         return read_table(names, expect(value, list, "data.ndarray"), options, budget)
     tensor = _read_batch(value, kind, budget)

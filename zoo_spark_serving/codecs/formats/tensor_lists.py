@@ -273,6 +273,7 @@ def _read_npy(data: bytes, what: str, budget: Budget) -> np.ndarray:
 
 
 def _read_npy_header(data: bytes, what: str) -> tuple[tuple[int, ...], bool, np.dtype, int]:
+    """Returns the shape, whether the data is in Fortran order, the dtype, and the position where the data starts."""
     file, layout = io.BytesIO(data[:_MAX_NPY_HEADER_BYTES]), np.lib.format
     try:
         with warnings.catch_warnings():
@@ -300,7 +301,10 @@ def _write_npy(tensor: np.ndarray) -> bytes:
 
 
 class SafetensorsCodec(TensorListCodec):
-    """Tensors may go to the inputs by position. The library loses their order, so we restore it, and write the file."""
+    """A safetensors file. The order of its tensors matters, since they may go to the inputs by position.
+
+    The safetensors library loses that order. So ``read`` restores it, and files are written without the library.
+    """
 
     name = title = "safetensors"
     template = BinaryTemplate

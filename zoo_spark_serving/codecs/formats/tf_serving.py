@@ -24,7 +24,9 @@ from .base import JsonCodec, error_reply
 from .mlflow import check_no_params
 from .zoo_result import result_text
 
-_BY_COLUMN = "columns"  # This is the context of a request with ``inputs``, whose reply has ``outputs``.
+_BY_COLUMN = (
+    "columns"  # As a request's ``context``, this notes that it used ``inputs``, and so needs ``outputs``.
+)
 _DEFAULT_SIGNATURE = "serving_default"
 
 

@@ -127,7 +127,7 @@ def _client_values(column: pa.Array, what: str, limits: Limits) -> _Values:
     if pa.types.is_struct(column.type):
         children = zip(column.type, column.flatten(), strict=True)
         return {child.name: flat(lists.flatten()) for child, lists in children}
-    # A string beside tensors has four rows like them, of which only the first is not null.
+    # In a batch with tensors, a string column has four rows as they do. The string is in the first; the rest are null.
     return flat(column.slice(0, 1) if column.null_count == len(column) - 1 else column)
 
 
@@ -220,7 +220,8 @@ def _plain(
             f"{what} has {values.size} rows, but Zoo sends one; for a plain Arrow table use format='arrow'"
         )
     text = values[0]
-    # The Python client joins a list of strings with "|". Only the model's input can tell that from one string.
+    # The Python client joins a list of strings with "|". Only the shape of the model's input can tell such a list
+    # from a single string.
     is_one = not spec.shape if spec else from_scala
     if isinstance(text, str) and not is_one and not is_image(text):
         budget.spend([text.count("|") + 1], what)

@@ -33,7 +33,7 @@ SCHEMAS = {
     dtype: pa.schema([("data", dtype), ("shape", "int32")])
     for dtype in ("float32", "int64", "uint64", "float64")
 }
-"""Zoo's server writes only the first. Its Python clients read any of them."""
+"""The Arrow schema of a result, by dtype. Zoo's server writes only float32, but its Python clients read them all."""
 _FAILED = b"NaN"  # This is Zoo's whole answer for a request that failed.
 # These results are not valid JSON: NaN, {value=...}, pairs without commas, and several objects in a row.
 _AS_TEXT = re.compile(rb'\s*(NaN\s*$|\{value=|\[\[[^\[\]]*\]\[|\{\s*"data"\s*:\s*\[[^{]*\}\s*\{)')
@@ -178,13 +178,19 @@ def _arrow_outputs(payload: bytes, budget: Budget) -> list[np.ndarray]:
 
 
 def _shaped(values: np.ndarray, shape: tuple[int, ...], what: str) -> np.ndarray:
-    """Zoo cuts off a shape that has more axes than the output has values. Such an output stays a flat vector."""
+    """Gives the values their shape, or leaves them as a flat vector if the shape was cut off.
+
+    Zoo cuts off a shape that has more axes than the output has values.
+    """
     is_cut = len(shape) == values.size and math.prod(shape) != values.size
     return values if is_cut else reshape(values, shape, what)
 
 
 def _for_client(outputs: Arrays) -> str:
-    """All outputs share the column ``data``, so it gets the first type that changes none of their values."""
+    """Writes the outputs as an Arrow result that Zoo's Python client can read.
+
+    All outputs share the column ``data``, so that column gets the first dtype in ``SCHEMAS`` that changes no value.
+    """
     advice = "for a client of your own, use reply='zoo-result:text'"
     if not outputs:
         raise InputError(f"Zoo's client cannot read an answer without any output; {advice}")

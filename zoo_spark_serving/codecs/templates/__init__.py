@@ -48,7 +48,10 @@ class Template(Protocol):
 def learn_template(
     payload: bytes | str, codec: Codec, request: Request, options: DecodeOptions
 ) -> Template | None:
-    """Only a row with one instance, all of whose tensors are dense numbers, can give a template."""
+    """Returns a template for rows like this one, or None if the row cannot give one.
+
+    The row must have exactly one instance, and all its tensors must be dense and hold numbers.
+    """
     kind: type[Template] | None = getattr(codec, "template", None) if is_built_in(codec) else None
     if (
         not kind

@@ -1,4 +1,7 @@
-"""The template for binary formats, also in base64. Rows have the same length, and their tensors at the same places."""
+"""The template for binary formats, whether sent as bytes or as base64.
+
+Matching rows have the same length, and have their tensors at the same places.
+"""
 
 from __future__ import annotations
 
@@ -53,7 +56,10 @@ class BinaryTemplate:
                 yield positions[same], self._tensors_of(bodies[same])
 
     def _bodies(self, rows: ByteRows) -> tuple[ByteRows, np.ndarray]:
-        """Returns each row's own ``body``, and whether the row is valid base64 that equals ``payload`` around it."""
+        """Returns each row's own ``body``, and a mask of the rows that may still match.
+
+        A base64 row may match only if it is valid base64 and equals ``payload`` outside ``digits``.
+        """
         if self.digits is None:
             return rows, np.ones(len(rows), bool)
         start, size = self.digits.start, len(self.body)
@@ -86,9 +92,10 @@ def _same_outside(rows: ByteRows, expected: bytes, places: Iterable[slice]) -> n
 
 
 def _codec_reads_from(places: dict[str, slice], row: DecodedRow, decoded: bytes) -> bool:
-    """The search may have found bytes that only happen to equal a tensor's.
+    """Whether the codec really reads the tensors from ``places``.
 
-    So this puts random bytes in those places, and checks that the codec reads exactly them.
+    ``_find_data`` may have found bytes that only happen to equal a tensor's. So this puts random bytes in those places,
+    and checks that the codec reads exactly them.
     """
     probe, random = bytearray(decoded or row.payload), np.random.default_rng(0)
     for place in places.values():

@@ -1,7 +1,7 @@
 """The template for JSON formats. Rows have the same text, with numbers or arrays of numbers in its gaps.
 
 In ``{"instances": [{"x": [1, 2], "y": 3}]}`` the gaps are ``[1, 2]`` and ``3``. Their numbers are parsed straight into
-a buffer of doubles, by simdjson. Where that has no build, as on Python 3.14, orjson does it.
+a buffer of doubles, by simdjson. Where simdjson has no build, as on Python 3.14, orjson parses them.
 """
 
 from __future__ import annotations
@@ -159,7 +159,7 @@ def _parse_flat(text: bytes | memoryview, parse: _ParseNumbers) -> memoryview | 
 
 
 def _number_parser() -> _ParseNumbers:
-    """The parser must not be shared between threads."""
+    """Returns a parser for arrays of numbers. It must not be shared between threads."""
     if simdjson is None:
         return _parse_with_orjson
     parse = simdjson.Parser().parse
@@ -174,7 +174,10 @@ def _parse_with_orjson(document: bytes) -> memoryview:
 
 
 def _doubtful(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Marks the rows that must be left to the codec, because the result may differ for ``3`` and for ``3.0``."""
+    """Marks the rows that must be left to the codec, because reading their numbers as doubles may change the result.
+
+    The codec tells an integer such as ``3`` from a float such as ``3.0``, and a template cannot.
+    """
     if dtype.kind != "f":
         changed = cast_numbers(values, dtype)[1]
         return np.zeros(len(values), bool) if changed is None else np.asarray(changed.any(axis=1))

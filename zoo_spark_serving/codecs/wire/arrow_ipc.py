@@ -111,7 +111,10 @@ class Message(NamedTuple):
 
 
 def is_arrow(data: bytes) -> bool:
-    """A stream from before Arrow 0.15 starts with no marker, so this tests whether the first header is plausible."""
+    """Whether the data starts like an Arrow file, stream or tensor message.
+
+    A stream from before Arrow 0.15 starts with no marker, so this tests whether the first header is plausible.
+    """
     if data.startswith(_FILE_MAGIC):
         return True
     start = 8 if data.startswith(_CONTINUATION) else 4

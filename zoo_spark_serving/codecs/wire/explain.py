@@ -89,7 +89,10 @@ def _diagnose(payload: bytes, options: DecodeOptions) -> tuple[str, str]:
 
 
 def _text_head(payload: bytes) -> str | None:
-    """The start of the payload for a message, or None if it is binary. The cut may fall inside a character."""
+    """Returns the start of the payload as text for an error message, or None if the payload is binary.
+
+    The first ``_HEAD_BYTES`` may end inside a character, which is why the decoder is an incremental one.
+    """
     try:
         text = codecs.getincrementaldecoder("utf-8-sig")().decode(payload[:_HEAD_BYTES])
     except UnicodeDecodeError:

@@ -39,7 +39,11 @@ def read_table(
 
 
 def _unnamed_row(row: Any, options: DecodeOptions, budget: Budget) -> Tensors:
-    """A row such as ``[3, "male"]`` gives a tensor for each value, if it has a scalar for each of the inputs."""
+    """Reads a row of a table without column names.
+
+    A row such as ``[3, "male"]`` gives a tensor for each value, if it has a scalar for each of the model's inputs.
+    If the inputs are not known, the row is split in that way when its values are of mixed kinds.
+    """
     if type(row) is list and len(row) > 1 and options.cells is not Cells.AS_THEY_ARE:
         is_split = len(row) == len(options.inputs) if options.inputs else is_mixed(row)
         if is_split and list not in map(type, row):

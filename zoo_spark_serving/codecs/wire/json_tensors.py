@@ -123,7 +123,10 @@ def _flatten_numbers(value: Any, what: str, budget: Budget) -> tuple[list[Any], 
 
 
 def _as_they_are(value: Any, what: str, budget: Budget) -> np.ndarray:
-    """Keeps a table's values as Python objects. A ragged list, such as a row with a list in one cell, is a vector."""
+    """Reads a table's values into an array of Python objects.
+
+    A ragged list, such as a row with a list in one cell, becomes a vector of its outermost items.
+    """
     try:
         items, _, shape = flatten(value, what)
     except DecodeError:

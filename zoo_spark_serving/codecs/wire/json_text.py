@@ -129,7 +129,10 @@ def _has_long_integer(text: bytes) -> bool:
 
 
 def _has_every_key(document: Any, structure: bytes) -> bool:
-    """Whether the document has a key for each colon of its text. Going breadth first ends before the many numbers."""
+    """Whether the document has a key for each colon of its text.
+
+    The search is breadth first, so it usually finds every key before it reaches a tensor's long lists of numbers.
+    """
     missing = structure.count(b":")
     queue = deque([document])
     while missing and queue:

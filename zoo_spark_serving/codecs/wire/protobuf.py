@@ -3,10 +3,11 @@
 Both protocols also have a JSON form. So a binary message is read into the dict that its JSON form would give, and one
 reader serves both. Only bytes and lists of floats differ: for speed, they stay bytes and NumPy arrays.
 
-The library is lenient where a row must be refused. So we declare the fields in other ways that read the same bytes:
+The library accepts some messages that we must refuse. So we declare the fields with other types, which read the same
+bytes:
 
 - Every field is repeated. Otherwise the library would merge two messages that were put into one row.
-- A map is a list of entries. Otherwise the library would lose their order, by which tensors may go to inputs.
+- A map is a list of entries. Otherwise the library would lose their order, and tensors may go to inputs by position.
 - Every integer has 64 bits. Otherwise the library would drop the high bits of one that is too large.
 - A string is bytes, because the library's releases and implementations treat invalid UTF-8 differently.
 """
@@ -88,9 +89,9 @@ class ProtoSchema:
 
     @functools.cached_property
     def classes(self) -> dict[str, Any]:
-        """The library's class for each message. A pool of their own keeps them from clashing with a user's.
+        """The library's class for each message. A descriptor pool of their own avoids clashes with a user's classes.
 
-        All are kept, since protobuf 4.24 crashes if the class of an inner message has been garbage collected.
+        Every class is kept, since protobuf 4.24 crashes if the class of an inner message has been garbage collected.
         """
         from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 

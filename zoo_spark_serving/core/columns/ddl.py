@@ -28,12 +28,16 @@ _IN_A_UDF = _SIMPLE | {
     "string": pa.large_string(),
     "binary": pa.large_binary(),
     "void": pa.null(),
-    "timestamp": pa.timestamp("us"),  # pandas and JSON both give it in the session's zone.
+    "timestamp": pa.timestamp("us"),  # pandas and JSON both give times in Spark's session time zone.
 }
 """The Arrow types that a pandas UDF's arguments are read into."""
 _A_TYPE = rf"array<|struct<|(?:(?:{'|'.join(_IN_A_UDF)})(?: collate [\w.]+)?|decimal\(\d+,\d+\))(?:[,>]|$)"
 _FIELD_OR_COLLATION = re.compile(rf"decimal\(\d+,\d+\)| collate [\w.]+|(struct<|,)(.*?):(?={_A_TYPE})", re.S)
-"""``typeof`` does not quote a field's name, so the name ends at the first colon that a type follows."""
+"""Finds each struct field's name and each collation in what ``typeof`` says. It also matches a decimal type whole.
+
+``typeof`` does not quote a field's name, so the name ends at the first colon that a type follows. Decimals are
+matched so that the comma inside one is not taken for the start of a field.
+"""
 _NOT_FOR_A_UDF = re.compile(r"(?:^|:)(?:array<)*(?:map<|interval |(?:time|variant|geo\w+)(?:\(\w+\))?[,>])")
 
 

@@ -66,7 +66,10 @@ def _numbers_rows(index: Any) -> bool:
 
 
 def _as_table(batch: Tensors, spec: TableSpec) -> Table:
-    """A table model may get tensors: in an ensemble with tensor models, after ``preprocess``, or with ``inputs=``."""
+    """Returns the batch's table, or builds one from its tensors.
+
+    A table model may get tensors: in an ensemble with tensor models, after ``preprocess``, or with ``inputs=``.
+    """
     if isinstance(table := batch.get(TABLE), Table):
         return table
     dense = {name: t.to_dense() if isinstance(t, SparseTensor) else t for name, t in batch.items()}
@@ -87,7 +90,7 @@ def _own_copy(series: Any) -> Any:
 
 
 def series_of(array: pa.Array) -> Any:
-    """A Series, or for numbers an ndarray, which is quicker to make."""
+    """Converts an Arrow column to a Series. Plain numbers become an ndarray instead, which is quicker to make."""
     import pandas as pd
 
     type = array.type
@@ -257,9 +260,10 @@ FORMS: dict[str, Callable[[Any], Any]] = {
 
 
 def _as_category(series: Any, stored: pa.Array) -> Any:
-    """The model's own categories come first, so that their codes are the same in every batch.
+    """Converts a column to a Categorical.
 
-    A value that the model has not seen becomes a further category, and fares as its library decides.
+    The model's ``stored`` categories come first, so that their codes are the same in every batch. A value that the
+    model has not seen becomes a further category, and the model's library decides how to treat it.
     """
     import pandas as pd
 

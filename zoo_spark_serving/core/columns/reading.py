@@ -132,7 +132,10 @@ def fields_of(column: pa.StructArray) -> dict[str, pa.Array]:
 
 
 def struct_leaves(array: pa.Array, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], pa.Array]]:
-    """Each tensor in a nest of structs, by its fields. A list of structs, such as top-k, gives one list per field."""
+    """Yields each tensor column inside nested structs, with the path of field names that leads to it.
+
+    A list of structs, such as a top-k result, gives one column of lists for each field.
+    """
     if pa.types.is_struct(array.type):
         for field, child in fields_of(array).items():
             yield from struct_leaves(child, (*path, field))
@@ -280,7 +283,10 @@ def cast_numbers(values: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, np.nd
 
 
 def exact_integers_below(dtype: np.dtype) -> int:
-    """From this size on, a float of this type may be an integer that was already rounded."""
+    """Returns the magnitude below which this float type holds every integer exactly.
+
+    A float of that magnitude or more may be an integer that was already rounded.
+    """
     return 2 ** (int(np.finfo(dtype).nmant) + 1)
 
 

@@ -28,7 +28,7 @@ TABLE = "table"
 WHOLE_TABLE = ""
 """Stands in place of a column's name, for a conversion of the whole DataFrame."""
 NUMBER = pa.float64()
-"""As the type that a model was fitted on, this stands for any kind of number."""
+"""Where this is given as the type that a model was fitted on, it stands for any kind of number."""
 MISSING_IN_CSV = frozenset({
     "NA", "N/A", "n/a", "#N/A", "#N/A N/A", "#NA", "<NA>", "NULL", "null", "None", "NaN", "nan", "-NaN", "-nan",
     "1.#IND", "-1.#IND", "1.#QNAN", "-1.#QNAN",
@@ -141,7 +141,7 @@ class TableSpec(TensorSpec):
         return {name: position for position, name in enumerate(self.names)}
 
     def having_seen(self, types: dict[str, pa.DataType], examples: dict[str, Any]) -> TableSpec:
-        """A copy with the types and values that a job or an example showed. An open table also takes its columns."""
+        """A copy with the types and values that a job or an example showed. An open spec takes their columns too."""
         known = {column.name: column for column in self.columns}
         names = [*types, *(n for n in known if n not in types and known[n].type)] if self.is_open else known
         columns = []
@@ -241,7 +241,7 @@ class Table:
 
     columns: dict[str, Cells]
     conversions: Mapping[str, str] = field(default_factory=dict)
-    """As in ``TableSpec``. They are made when the model gets the table as a DataFrame."""
+    """The ``conversions`` of ``TableSpec``, by column. They are applied when the table becomes a DataFrame."""
 
     dtype = np.dtype("V0")
     ndim = 1
@@ -251,7 +251,7 @@ class Table:
         return cls(dict(zip(arrow.schema.names, arrow.columns, strict=True)))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A Scorer that release 1fa88b9 pickled holds its one known row as Arrow."""
+        """Also accepts a state with a record batch under ``arrow``, as in a Scorer that release 1fa88b9 pickled."""
         vars(self).update(vars(Table.of(state["arrow"])) if "arrow" in state else state)
 
     @classmethod
@@ -272,12 +272,12 @@ class Table:
 
     @functools.cached_property
     def type(self) -> pa.DataType:
-        """As one of a job's input columns, a table stands where a struct would."""
+        """The table's type as an Arrow struct, so that it can stand in for a struct among a job's input columns."""
         return pa.struct([(name, type_of_cells(cells)) for name, cells in self.columns.items()])
 
     @property
     def layout(self) -> tuple[Any, ...]:
-        """Equal for tables that can be joined, and that give the model the same dtypes."""
+        """A key that is equal for tables that can be joined and that give the model the same dtypes."""
         return tuple(
             (name, cells.dtype) if is_series(cells) else (name, cells.type, cells.null_count == len(cells))
             for name, cells in self.columns.items()

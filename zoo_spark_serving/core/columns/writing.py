@@ -64,7 +64,10 @@ def without_pandas(output: Any) -> Any:
 
 
 def _entries_array(entries: list[Any]) -> pa.Array:
-    """Arrays keep their dtype and rank even where they are empty, as a detector's are for a blank picture."""
+    """Converts a list with one entry for each instance to an Arrow array.
+
+    NumPy arrays in the list keep their dtype and rank even if they are empty, as a detector's are for a blank picture.
+    """
     types = {_array_type(entry) for entry in entries}
     return pa.array([_plain(entry) for entry in entries], types.pop() if len(types) == 1 else None)
 
@@ -93,7 +96,7 @@ def as_batch(output: Any, count: int, name: str) -> Any:
 
 
 def copied(array: pa.Array) -> pa.Array:
-    """A copy is needed because ``pa.array`` of an ndarray shares that array's memory."""
+    """Copies the array, since ``pa.array`` of an ndarray shares that ndarray's memory."""
     return pa.concat_arrays([array])
 
 

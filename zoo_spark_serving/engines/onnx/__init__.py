@@ -27,7 +27,8 @@ from ..comparing import TOLERANCE, Comparison, EnginePair, deviation, measure
 from .guarded import LARGEST_ORDINARY, GuardedOnnx, ValueRange
 from .quantising import with_dynamic_scales
 
-# The magnitudes at which an input is tried. The integers pass what float32, int32 and float64 hold exactly.
+# The magnitudes at which an input is tried.
+# The integers go beyond what float32, int32 and float64 hold exactly.
 _LARGER_FLOATS = (1.0, 8.0, 64.0, 2.0**9, 2.0**13, 2.0**17, 2.0**23, 2.0**31, LARGEST_ORDINARY)
 _SMALLER_FLOATS = (2.0**-4, 2.0**-10, 2.0**-20, 2.0**-40, 0.0)
 _LARGER_INTEGERS = (1, 3, 9, 2**8, 2**14, 2**24, 2**31 - 1, 2**33, 2**53, 2**63 - 1)
@@ -74,7 +75,10 @@ class OnnxRuntime:
     def _agreeing_ranges(
         self, graph: GuardedOnnx, pair: EnginePair, usual: list[Comparison]
     ) -> dict[str, ValueRange]:
-        """The range of each input on which the graph agrees with torch only in part. The result is cached on disk."""
+        """Finds the range of values in which the graph agrees with torch, for each input where that range is limited.
+
+        The result is cached on disk. ``usual`` holds the comparisons on the trial batches.
+        """
 
         def search() -> bytes:
             rows = len(next(iter(usual[0].batch.values())))
@@ -118,8 +122,9 @@ def _agreeing_range(
 ) -> tuple[float, float]:
     """Tries ever larger and smaller values of one input, and returns the magnitudes between which the engines agree.
 
-    Rounding alone can part them far out, as in ``sin(1e6 * x)``, so that is no reason to give the graph up. The other
-    inputs stay as they are, since a graph that refused their values would show nothing about this one.
+    At extreme values, rounding alone can make the engines differ, as in ``sin(1e6 * x)``. So a difference there only
+    limits the range, and is no reason to give the graph up. The other inputs stay as they are, since a graph that
+    refused their values would show nothing about this input. No magnitude above ``top`` is tried.
     """
 
     def agrees(size: float, like: Sequence[Comparison], step: float = 0) -> bool:

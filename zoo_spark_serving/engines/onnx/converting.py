@@ -80,7 +80,10 @@ def to_onnx(recipe: Recipe, batches: list[Tensors]) -> GuardedOnnx:
 
 
 def _cache_key_parts(program: Any) -> Iterator[Any]:
-    """The key comes from the export, since a module's pickle would not show a change in an imported class's code."""
+    """Yields what the cache key of a conversion is made from.
+
+    The key comes from the export, since a module's pickle would not show a change in an imported class's code.
+    """
     yield from map(metadata.version, ("torch", "onnx", "onnxscript"))
     ours = sorted(resources.files(__package__).iterdir(), key=lambda file: file.name)
     yield from (file.read_bytes() for file in ours if file.name.endswith(".py"))
@@ -151,7 +154,10 @@ def _sizes_by_axis(program: Any, positions: Iterable[int]) -> dict[str, Any]:
 
 
 def _as_python(expression: Any, axes: dict[Any, str]) -> str:
-    """A symbol that is in no axis keeps its own name, which then makes the condition fail."""
+    """Writes a SymPy expression as Python code, in which ``axes`` gives the code for each symbol.
+
+    A symbol that is not in ``axes`` keeps its own name. That name is undefined on a worker, so the condition fails.
+    """
 
     class Printer(PythonPrinter):
         def _print_Symbol(self, symbol: Any) -> str:

@@ -49,7 +49,11 @@ class ValueRange:
     """No row of floats may be more than this many times the size of its batch's median row."""
 
     def covers(self, tensor: Any) -> bool:
-        """No range covers NaN or infinity, which ONNX Runtime may drop, or negative integers, which it may wrap."""
+        """Whether the graph may be given this tensor.
+
+        No range covers NaN or infinity, which ONNX Runtime may drop. Nor does any cover negative integers, which it may
+        wrap around.
+        """
         if tensor.dtype.kind == "b" or not tensor.size:
             return True
         is_float = tensor.dtype.kind == "f"

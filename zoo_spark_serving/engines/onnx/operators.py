@@ -102,7 +102,10 @@ def _index_in_table(table: Any, index: Any, *_: Any, **__: Any) -> Any:
 
 
 def _subscripts(x: Any, indices: list[Any], *_: Any, **__: Any) -> Any:
-    """In ``x[i, j]`` a negative index is allowed. A boolean mask uses up as many axes as it has."""
+    """Requires the indices of ``x[i, j]`` to be in range. They may be negative.
+
+    A boolean mask uses up as many axes as it has.
+    """
     holds, axis = torch.tensor(True), 0
     for index in indices:
         is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
@@ -307,4 +310,7 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     **{f.__name__: f for f in (remainder, fmod, floor_divide, div, one_hot)},
     **{f.__name__: f for f in (silu, glu, layer_norm, binary_cross_entropy_with_logits)},
 }
-"""The exporter's own translations of these overflow, as ``log(sigmoid(x))`` does, or lose digits, as ``log(1 + x)``."""
+"""Replacements for operators that the exporter translates inexactly.
+
+Its translations overflow, as ``log(sigmoid(x))`` does, or lose digits, as ``log(1 + x)`` does.
+"""

@@ -33,7 +33,8 @@ def with_dynamic_scales(guarded: GuardedOnnx) -> GuardedOnnx:
             model, target, op_types_to_quantize=["MatMul"], per_channel=True, reduce_range=True
         )
 
-    # One large row would coarsen the scale of its whole batch, so such a batch goes to torch.
+    # The rows of a batch share one scale, so a row with much larger values would cost the others precision.
+    # The original torch model scores such a batch.
     ranges = dict.fromkeys(guarded.input_names, ValueRange(spread=4))
     return _quantised(guarded, quantise, ["dynamic"], ranges)
 
@@ -67,7 +68,10 @@ def with_static_scales(guarded: GuardedOnnx, batches: Sequence[Any]) -> GuardedO
 
 
 def _calibrated_range(tensors: Sequence[np.ndarray]) -> ValueRange:
-    """Allows values up to 10% beyond those of the tensors, and rows down to half the size of their smallest."""
+    """Allows values up to 10% outside the range of the calibration tensors.
+
+    A row's magnitude must also be at least half that of the smallest calibration row.
+    """
     least, most = min(0, *(t.min().item() for t in tensors)), max(0, *(t.max().item() for t in tensors))
     smallest = min(row_sizes(tensor).min().item() for tensor in tensors)
     return ValueRange(low=smallest / 2, least=least * 1.1, most=most * 1.1)

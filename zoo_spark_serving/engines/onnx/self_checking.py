@@ -194,7 +194,10 @@ def _on_integers(name: str, tensor: Any) -> Any:
 
 
 def _fits(source: Any, dtype: torch.dtype) -> Any:
-    """Casting a float to an integer type that cannot hold it is undefined, and each engine gives its own result."""
+    """Returns the condition that the floats in ``source`` fit an integer ``dtype``, or None for any other cast.
+
+    Casting a float to an integer type that cannot hold it is undefined, and each engine gives its own result.
+    """
     if not source.is_floating_point() or dtype.is_floating_point or dtype.is_complex or dtype == torch.bool:
         return None
     return within(source, float(torch.iinfo(dtype).min), float(torch.iinfo(dtype).max + 1))

@@ -50,6 +50,7 @@ SPLIT_JSON_LINES_OVER = 64 * 2**20
 _PARSED = "_zs_input"
 """The column that holds a row's input cells as the model gets them."""
 _ORDER = ("_zs_file", "_zs_start", "_zs_row")
+"""The columns that keep the rows in order: the file, the first byte of its split, and the row's number in the split."""
 _AFTER_BYTE = " after byte "
 
 
@@ -68,7 +69,10 @@ class FileSplit(NamedTuple):
 def text_rows(
     listing: Listing, planner: Planner, job: InputJob, format: str, verbatim: bool
 ) -> Iterator[InputRows]:
-    """The rows must be used within the ``with`` block, which holds the Spark settings for reading them."""
+    """Opens CSV or JSON files as the rows of a batch job.
+
+    The rows must be used within the ``with`` block, which holds the Spark settings for reading them.
+    """
     # A subfolder may hold anything, so its files are read only if their names fit the format.
     fitting = (format, None) if job.input_format else (format,)
     others = [file for file in listing.files if file.is_nested and format_by_name(file.name) not in fitting]
@@ -120,7 +124,10 @@ def _options(job: InputJob, format: str, setup: Setup, needs: ModelNeeds) -> Tex
 
 
 def _reading_settings(listing: Listing, options: TextOptions) -> dict[str, str]:
-    """One task reads a whole file, since only its start tells how to read the rest. JSON Lines may be split."""
+    """Returns the Spark settings under which one task reads a whole file.
+
+    Only a file's start tells how to read the rest. Large JSON Lines files are the exception, and may be split.
+    """
     settings, files = {"spark.sql.caseSensitive": "true"}, listing.files
     largest = max((file.size for file in files), default=0)
     line_by_line = options.encoding == "utf-8" and all(f.uri.endswith((".jsonl", ".ndjson")) for f in files)
@@ -144,7 +151,11 @@ def _splits(batches: Iterator[pa.RecordBatch], encoding: str) -> Iterator[tuple[
 def _first_pass(
     lines: DataFrame, wanted: Wanted, options: TextOptions, needs: ModelNeeds
 ) -> tuple[list[Survey], TextOptions]:
-    """Also returns the options, which lose the model's columns if the JSON records turn out to be requests."""
+    """Surveys the files, and returns the surveys with the options for the second pass.
+
+    If no JSON record has any of the model's columns, the records are whole requests. The returned options then name no
+    columns.
+    """
 
     def surveyed(options: TextOptions, numeric: bool) -> list[Survey]:
         found = lines.mapInArrow(functools.partial(_survey, options, numeric), "survey binary").collect()

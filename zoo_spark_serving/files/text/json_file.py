@@ -29,7 +29,7 @@ _STRING_OR_BRACKET = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|[{}\[\]]')
 
 
 def json_records(lines: Iterable[str], options: TextOptions) -> Iterator[Record]:
-    """Without input columns, each record's text is one request, in the column ``payload``."""
+    """Yields the file's records. Without input columns, each record's text is one request, in the column ``payload``."""
     decoder = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_float=str.encode)
     for piece in RecordSplitter(lines, decoder):
         if UNDECODED.search(piece.text):
@@ -69,7 +69,10 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _may_overflow(text: str) -> bool:
-    """A quick test. A number as large as 1e309 needs an exponent of three digits, or else 210 digits before it."""
+    """Quickly tests whether the text may hold a number that is too large for a float.
+
+    A number as large as 1e309 needs an exponent of three digits, or else at least 210 digits before its exponent.
+    """
     shape = text.encode().translate(_DIGITS_ALIKE, b"+")
     return b"e000" in shape or b"0" * 210 in shape
 
@@ -91,7 +94,11 @@ def with_floats(value: Any) -> Any:
 
 
 def as_json(value: Any) -> str:
-    """Writes each number as it was spelt. Lone surrogates mark the quotes to remove, since no record holds any."""
+    """Returns the value as JSON text, with each number spelt as it was in the file.
+
+    A ``Numeral`` is first written as a string between two lone surrogates, which mark the quotes to remove. No record
+    holds a lone surrogate of its own.
+    """
     text = json.dumps(value, ensure_ascii=False, default=lambda numeral: f"\ud800{numeral.decode()}\ud801")
     return text.replace('"\ud800', "").replace('\ud801"', "")
 
@@ -165,7 +172,7 @@ class RecordSplitter:
         text, stop = self._text, self._text.index("\n", self._at)
         end = _closed_at(text, self._at, stop, _STRING_OR_BRACKET)
         if not self._records_follow(end, stop) and re.sub(r"\\.", "", text[self._at : stop]).count('"') % 2:
-            end = _closed_at(text, self._at, stop, _BRACKET)  # With a stray quote, strings cannot be told.
+            end = _closed_at(text, self._at, stop, _BRACKET)  # A stray quote hides where strings end.
         if end and self._records_follow(end, stop):
             return RecordText(self._line, self._take(end))
         return self._unread(self._block_end())

@@ -130,10 +130,10 @@ class Survey:
     name: str
     rows: int = 0
     delimiter: str | None = None
-    """It is None for JSON."""
+    """The delimiter of a CSV file, or None for JSON."""
     skipped: Counter[str] = field(default_factory=Counter)
     places: dict[str, list[str]] = field(default_factory=dict)
-    """This and ``skipped`` are those of ``CsvFile``."""
+    """``skipped`` counts the skipped CSV rows by reason. ``places`` says where the first few of each are."""
     first_problem: str | None = None
     kinds: dict[str, ValueKind] = field(default_factory=dict)
     number_counts: dict[str, NumberCounts] = field(default_factory=dict)
@@ -160,7 +160,7 @@ class Survey:
 
 
 def survey_file(name: str, lines: Iterable[str], options: TextOptions, numeric: bool) -> Survey:
-    """``numeric`` says that the model's input columns may be read as numbers."""
+    """Makes the first pass over one file or split. ``numeric`` says that the input columns may be read as numbers."""
     chunks = Chunks(name, lines, options)
     survey = Survey(name)
     if chunks.csv:

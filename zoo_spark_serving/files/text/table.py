@@ -73,7 +73,10 @@ class TextTable:
     options: TextOptions
     input: Input
     readings: dict[str, Reading]
-    """By the table's column. One column of the files may be read up to three times, in different types."""
+    """How each column of the table is made. One column of the files may be read up to three times.
+
+    It can have one type for the output, one for the model and one for ``--where``.
+    """
     parsed: dict[str, str]
     """For each input column that is kept in another type than the model gets, the extra column for the model."""
     compared: dict[str, str]
@@ -159,7 +162,7 @@ def _too_large(name: str, numeral: str) -> str:
 def lay_out(
     surveys: Sequence[Survey], wanted: Wanted, options: TextOptions, needs: ModelNeeds, verbatim: bool
 ) -> TextTable:
-    """Decides, on the driver, the columns of the table. With ``verbatim``, all that are kept are text."""
+    """Decides, on the driver, the columns of the table. With ``verbatim``, every column that is kept is text."""
     if not any(survey.rows for survey in surveys):
         raise NoRowsError
     kinds: dict[str, ValueKind] = {}
@@ -264,7 +267,11 @@ def _for_condition(
 
 
 def _as_numbers(names: list[str], surveys: Sequence[Survey], options: TextOptions) -> dict[str, Reading]:
-    """Each file has one notation for all of these columns. A column is int64 if it is so in every file."""
+    """Returns the readings that parse these columns as numbers.
+
+    Each file has one notation for all of the columns. A column is int64 if its numbers fit that type in every file, and
+    otherwise float64.
+    """
     notations = {survey.name: survey.notation(names, options.decimal) for survey in surveys}
     json_mark = {"."} if options.format == "jsonl" else set()
     fractional = {

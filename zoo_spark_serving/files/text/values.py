@@ -38,7 +38,7 @@ _INTEGER = r"^-?\d+$"
 
 
 def kind_of_json(value: Any, exact: bool, depth: int = 0) -> ValueKind:
-    """Only with ``exact`` is a ``LONG_FLOAT`` told from a ``FLOAT``, since that takes time."""
+    """Returns the kind of a JSON value. Telling ``LONG_FLOAT`` from ``FLOAT`` takes time, so it needs ``exact``."""
     if type(value) is Numeral:
         return LONG_FLOAT if exact and not _fits_a_float(value.decode()) else FLOAT
     if type(value) is int:

@@ -110,7 +110,10 @@ def _model_file(folder: Path, properties: dict[str, str]) -> Path:
 
 
 def _translator_name(folder: Path, arguments: dict[str, str]) -> str | None:
-    """Looks where DJL does, in its order: the factory, the named class, Java code under libs, the application."""
+    """Returns the name of the folder's translator, or None if it has none.
+
+    It looks where DJL does, in DJL's order: the factory, the named class, Java code under libs, the application.
+    """
     factory = arguments.get("translatorFactory")
     if named := (factory != _DEFAULT_FACTORY and factory) or arguments.get("translator"):
         return named
@@ -153,7 +156,10 @@ def _is_installed(source: str) -> bool:
 
 
 def _members_from_file(file: Path, attribute: str, arguments: dict[str, str]) -> dict[str, Any]:
-    """The result carries a copy of all the code that it needs, so two models may have files of the same name."""
+    """Runs a translator's file, and returns the translator's members by name.
+
+    The members carry a copy of all the code that they need, so two models may have files of the same name.
+    """
     code, module = BundledCode(file.parent), ModuleType(f"zoo_translator_{file.stem}")
     module.__file__ = str(file)
     with code.visible():
@@ -228,7 +234,8 @@ def _resize(width: str, height: str = "", interpolation: str = "bilinear") -> St
 
 def _resize_short(short: str, long: str = "-1", interpolation: str = "bilinear") -> Step:
     limit = _size(long) if float(long) > 0 else None
-    # A negative ``short`` sets only the longer side. Asking that length of the shorter side makes the cap apply.
+    # A negative ``short`` means that only the longer side is set. We then ask for a shorter side of length ``long``,
+    # and ``max_size`` scales that down until the longer side has this length.
     return Resize(_size(long if float(short) < 0 else short), interpolation, antialias=False, max_size=limit)
 
 
@@ -249,7 +256,7 @@ def _normalize(arguments: dict[str, str]) -> Step:
 
 
 def _labels(folder: Path, arguments: dict[str, str]) -> list[str]:
-    """DJL calls the list of labels a synset."""
+    """Returns the model's labels. DJL calls this list a synset."""
     if "synsetFileName" not in arguments and "synsetUrl" in arguments:
         # We never fetch the URL, since the folder's author should not choose what the driver connects to.
         if not (folder / "synset.txt").is_file():

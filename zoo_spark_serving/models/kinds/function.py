@@ -100,7 +100,10 @@ class FunctionCall(FunctionModel):
 
 @dataclass(frozen=True)
 class FactoryModel:
-    """The ``make_predict_fn`` of PySpark's ``predict_batch_udf``. Each worker calls it to get its function."""
+    """The recipe for a factory, such as the ``make_predict_fn`` of PySpark's ``predict_batch_udf``.
+
+    Each worker calls the factory to get the function that scores a batch.
+    """
 
     make_predict_fn: Callable[[], Callable[..., Any]]
     shapes: Mapping[int, Sequence[int]]

@@ -160,7 +160,7 @@ class PyfuncCall(PyfuncModel):
     takes_a_list: bool = False
     """Whether its ``predict`` has a type hint such as ``list[Order]``, and so gets a Python value for each row."""
     from_old_pickle: bool = False
-    """Whether 1fa88b9 or an earlier release stored it. A ``preprocess`` step stored with it then expects tensors."""
+    """Whether release 1fa88b9 or earlier pickled it. A ``preprocess`` step stored with it then expects tensors."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"from_old_pickle": True} | state)
@@ -274,7 +274,10 @@ def _pyfunc_recipe(folder: Path, metadata: Any) -> PyfuncModel:
 
 
 def _info_from_type_hint(schema: Any) -> ModelInfo:
-    """In ``list[X]``, a pydantic class names its columns, a dict takes any columns, and another X is a tensor."""
+    """Says what a model takes whose ``predict`` has the type hint ``list[X]``.
+
+    If X is a pydantic class, its fields are the columns. If X is a dict, any columns will do. Another X is a tensor.
+    """
     element = schema.inputs[0].type
     if hasattr(element, "properties"):
         return ModelInfo(table=TableSpec(_column_specs(element.properties, None)))
@@ -306,7 +309,10 @@ def _column_as_tensor(column: Any) -> TensorSpec:
 
 
 def _column_specs(declared: Any, fitted: TableSpec | None) -> list[ColumnSpec]:
-    """Reads a signature's columns or a pydantic class's fields. ``fitted`` is None unless it is an estimator's."""
+    """Returns a ``ColumnSpec`` for each column of a signature, or each field of a pydantic class.
+
+    ``fitted`` has the columns that the model was fitted on. It is None unless the model is an estimator.
+    """
     columns, known = [], {column.name: column for column in fitted.columns} if fitted else {}
     for position, column in enumerate(declared):
         name = str(position if column.name is None else column.name)
@@ -323,7 +329,7 @@ def _column_specs(declared: Any, fitted: TableSpec | None) -> list[ColumnSpec]:
 
 
 def _arrow_type(type: Any) -> pa.DataType | None:
-    """Returns None for objects and maps, which MLflow checks itself."""
+    """Returns the Arrow type for an MLflow type, or None for objects and maps, which MLflow checks itself."""
     if hasattr(type, "dtype"):
         return None if (element := _arrow_type(type.dtype)) is None else pa.list_(element)
     name = getattr(type, "name", None)

@@ -157,9 +157,11 @@ def _signature(graph: Any) -> ModelInfo:
     specs = {value.name: _batched_spec(value) for value in inputs}
     if all(value.type.tensor_type.HasField("shape") for value in inputs):
         return info_from_batched(specs)
-    # The file declares no shapes, so the driver will learn them from the rows.
+    # At least one input has no declared shape, so the driver will learn the shapes from the rows.
     floats = [spec.dtype for spec in specs.values() if spec.dtype.startswith("float")]
-    return ModelInfo(None, tuple(specs), len(specs), min(floats, default=None))
+    return ModelInfo(
+        None, tuple(specs), len(specs), min(floats, default=None), is_half_precision="float16" in floats
+    )
 
 
 def _batched_spec(value: Any) -> TensorSpec:

@@ -89,7 +89,7 @@ class OpenVinoModel:
     weights: np.ndarray | None
     info: ModelInfo
     precision: str = "f32"
-    """OpenVINO is always told the precision, since by itself it takes 16 bits on any CPU that has them."""
+    """OpenVINO is always told the precision, since by default it computes in 16 bits on any CPU that supports that."""
 
     runs_on = "openvino"
     uses_gpu = False
@@ -106,7 +106,7 @@ class OpenVinoModel:
         with reraised(ModelError, "OpenVINO cannot load the model"):
             model = _read(self.graph, self.weights)
             count = len(model.outputs)
-            # The engine has already compared the export of a torch model with torch on large integers.
+            # A torch model's export is not watched, since the engine has compared it with torch on large integers.
             watched = [] if self.weights is None else _watch_int64(model)
         request, lock = self._compiled(model, placement), threading.Lock()
         names = _output_names(request.model_outputs[:count])
@@ -121,7 +121,8 @@ class OpenVinoModel:
                     )
             inputs = [given[name] for name in self.info.input_names]
             with lock:
-                # An error leaves a request with the shapes of two batches, so only one that succeeded is kept.
+                # After an error, OpenVINO's infer request holds a mix of two batches' shapes. So we keep the request
+                # only if its call succeeds.
                 running, request = request or self._compiled(model, placement), None
                 outputs = _run(running, inputs)
                 request = running
@@ -158,8 +159,9 @@ def _fits_int32(array: np.ndarray) -> bool:
 
 
 def _watch_int64(model: Any) -> list[tuple[str, int]]:
-    """Adds outputs to the model for each risky int64 operator. Returns the operators' types, each with its count.
+    """Adds outputs to the model for each risky int64 operator. They report its operands or results.
 
+    Returns each such operator's type, with the number of outputs that were added for it.
     Arithmetic on shapes alone is not watched, and neither are the bodies of loops and branches.
     """
     ops, from_rows, watched = openvino().opset13, set(), []
@@ -182,7 +184,8 @@ def _ports_to_watch(node: Any) -> list[Any]:
         return []
     if node.get_type_name() in (*_LARGEST_RESULT, *_MAY_ROUND):
         return list(node.input_values())
-    # The plug-in clamps a constant, such as a table of ids, to int32. A result that comes from one then is large.
+    # The plug-in clamps a constant, such as a table of ids, to int32. A clamped value is still large, so we can find
+    # it by watching the results of an operator that reads such a constant.
     sources = (port.get_node() for port in node.input_values() if is_int64(port))
     constants = (each.get_data() for each in sources if each.get_type_name() == "Constant")
     return [] if all(map(_fits_int32, constants)) else results

@@ -77,7 +77,8 @@ def own_classes() -> Iterator[None]:
 class Pickled:
     """A value that is pickled for the workers. ``unpickle`` reads the bytes that ``to_bytes`` or ``write`` give.
 
-    Those are a header with the sizes, the pickle, and then each array. No later job reads them.
+    Those bytes are a header with the sizes, the pickle, and then each array. They are never kept between jobs, so
+    their layout may change between releases.
     """
 
     def __init__(self, value: Any, what: str) -> None:
@@ -210,8 +211,9 @@ def _without_own_modules(value: Any, what: str, buffers: Buffers | None) -> _Pic
 class _Pickler(cloudpickle.Pickler):
     """Pickles one value into ``pickled``, and notes the modules and functions that it meets on the way.
 
-    With ``sends_own_code``, code from the user's modules is pickled by value. If ``may_import`` is not None, so are the
-    user's modules that a function imports in its body. Those that it names are imported for this if need be.
+    With ``sends_own_code``, code from the user's modules is pickled by value. Modules that a function imports in its
+    body are left out if ``may_import`` is None. Otherwise they are pickled by value too, and those that are listed in
+    ``may_import`` are first imported if they have to be.
     """
 
     def __init__(

@@ -60,7 +60,7 @@ _IGNORED_NAMES = {
 
 
 def _without_counters(tree: Any) -> Any:
-    """scikit-learn's neighbour trees count their queries, in four of the numbers in their state."""
+    """Returns the state of a scikit-learn neighbour tree, without the four numbers in which it counts its queries."""
     state = tree.__getstate__()
     return state[:7] + state[11:]
 
@@ -70,7 +70,7 @@ _LASTING_STATE = {
     "sklearn.neighbors._ball_tree.BallTree": _without_counters,
     "xgboost.core.Booster": lambda booster: booster.save_raw("ubj"),  # This leaves out the training settings.
 }
-"""The pickles of these classes hold more than their answers depend on. Each function returns what counts."""
+"""The pickles of these classes hold state that cannot change an answer. Each function returns the state to hash."""
 
 
 @dataclass(frozen=True)
@@ -134,7 +134,10 @@ class _Walk:
         """The number of objects met so far whose identity counts. One that is met again is hashed as its number."""
 
     def digest(self, value: Any) -> bytes | None:
-        """Returns None if the value cannot be pickled. It keeps its own stack, to get past Python's recursion limit."""
+        """Returns the value's digest, or None if the value cannot be pickled.
+
+        The walk keeps its own stack, so that Python's recursion limit does not apply.
+        """
         stack, result = [self._visit("", value)], None
         while stack:
             try:
@@ -335,12 +338,15 @@ class _Walk:
 
 
 def _has_identity(kind: type) -> bool:
-    """The user's code may tell two of its own objects apart with ``is``. A library's objects count by content alone."""
+    """Whether the digest must tell one shared object of this type from two objects with the same content.
+
+    The user's code may tell two of its own objects apart with ``is``. A library's objects count by content alone.
+    """
     return kind is object or (kind.__eq__ is object.__eq__ and _installed_name(kind) is None)
 
 
 def _encoded(plain: Any) -> bytes:
-    """Version 2 of marshal is the last that does not record which objects are shared."""
+    """Returns plain data as bytes. Version 2 of marshal is the last that does not record which objects are shared."""
     return marshal.dumps(plain, 2)
 
 

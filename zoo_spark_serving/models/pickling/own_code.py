@@ -31,6 +31,7 @@ import numpy as np
 from ...core.secret import Secret, is_variable_name
 
 CACHED_FUNCTION: Any = type(functools.cache(int))
+"""The type of a function that is wrapped in ``functools.cache`` or ``lru_cache``."""
 
 Import = tuple[str, int, tuple[str, ...]]
 """An import statement: its module, its number of leading dots, and the names that it takes from it."""
@@ -46,7 +47,7 @@ _ON_A_GLOBAL = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS", "STORE_
 _PUSHES_ONE = {"LOAD_CONST", "LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_NAME"}
 _TAKES_KEYS = {"BUILD_CONST_KEY_MAP", "CALL_FUNCTION_KW", "CALL_KW"}
 _NOTES_OF_A_CLASS = ("__doc__", "__firstlineno__", "__qualname__")
-"""The body of a class stores these, and they say nothing about what it does."""
+"""The body of a class stores these names. Their values say nothing about what the class does."""
 
 
 def is_users_own(module: types.ModuleType | None) -> bool:
@@ -206,7 +207,7 @@ def looks_up_globals(function: types.FunctionType) -> bool:
 
 
 def reaches_live_code(function: types.FunctionType, may_import: Collection[str]) -> bool:
-    """Whether a copy of the function would still import one of the user's modules, and not a copy of it."""
+    """Whether an unpickled copy of the function would import a module of the user's that was not pickled with it."""
     carried = imports_of(function, may_import)
     return any(
         (statement not in carried or code is not function.__code__) and _would_be_own(full.partition(".")[0])
@@ -278,7 +279,7 @@ def fill_function(function: Any, parts: tuple[Any, Any, Any]) -> None:
 
 
 def reduce_module(module: types.ModuleType) -> Any:
-    """The module is made empty and filled afterwards, so that modules may refer to each other."""
+    """Tells pickle to make the module empty and fill it afterwards, so that modules may refer to each other."""
     left_out = ("__builtins__", "__loader__", "__spec__")
     return empty_module, (module.__name__,), {k: v for k, v in vars(module).items() if k not in left_out}
 

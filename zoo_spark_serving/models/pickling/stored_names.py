@@ -71,7 +71,7 @@ _RENAMED = {
 _NO_LONGER_READ = {
     ("zoo_spark_serving.columns.frames", name) for name in ("AsObjects", "AsCategory", "AsLevels", "AsPlain")
 }
-"""A table model's pickle may hold these. What they said is now read from the model itself."""
+"""An old pickle of a table model may hold these classes. Their information is read from the model instead."""
 _OLD_PLANNER = ("zoo_spark_serving.runtime.planner", "zoo_spark_serving.runtime.planning.planner")
 _IN_AN_OLD_PLANNER = tuple(f"zoo_spark_serving.{part}." for part in ("runtime", "engines", "spark"))
 _TODAY = {f"zoo_spark_serving.{old}": f"zoo_spark_serving.{new}" for old, new in _MOVED.items()}
@@ -85,7 +85,11 @@ class _Attributes:
 
 
 class Unpickler(pickle.Unpickler):
-    """Early releases pickled a Scorer with its planner. ``planning/stored.py`` reads what is left of it."""
+    """Unpickles classes and functions that have been moved, renamed or removed.
+
+    An old pickle of a Scorer holds its planner, whose objects come back as ``_Attributes``. ``planning/stored.py``
+    reads their state.
+    """
 
     _has_old_scorer = False
 

@@ -39,7 +39,7 @@ class Events:
     within: str | None = None
     """The field that holds ``source``'s fields, where that is not the event itself."""
     or_requests: bool = False
-    """The user named no fields, so the model's own names are used, and a message may also be a request."""
+    """True if the user named no fields. The model's own names are then used, and a message may also be a request."""
     keys: tuple[str, ...] = ()
     """The routing keys that are fields."""
     keep: Mapping[str, str] = field(default_factory=dict)
@@ -83,7 +83,10 @@ ABSENT = Absent()
 
 @functools.lru_cache(4096)
 def parts_of(name: str) -> tuple[str, ...]:
-    """``user.age`` is nested, and ``items.0`` is a list's first entry. Backticks keep a dot in a key."""
+    """Splits a field's name into the parts of its path.
+
+    ``user.age`` is a nested field, and ``items.0`` is a list's first entry. Backticks keep a dot in a key.
+    """
     if not re.fullmatch(rf"({_PART})(\.({_PART}))*", name):
         raise ConfigError(f"expected a field's name, such as amount, user.age or tags.`a.b`, got {name!r}")
     return tuple(
@@ -139,7 +142,7 @@ def _text_of(value: Any) -> str:
 def _json_of(value: Any) -> bytes:
     try:
         text = orjson.dumps(value, default=_for_orjson)
-        if b"null" not in text:  # which is how orjson writes NaN
+        if b"null" not in text:  # orjson writes NaN as null, so a text with null is written again below.
             return text
     except TypeError:  # an integer beyond 64 bits
         pass

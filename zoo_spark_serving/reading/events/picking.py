@@ -97,7 +97,7 @@ class Picker:
         gaps: Mapping[str, list[int]],
         picks: Picks,
     ) -> None:
-        """Fails each event that has none of the fields. It is another kind of event, even if all are optional."""
+        """Fails each event that has none of several fields, even optional ones, since it is another kind of event."""
         if len(values) > 1 and len(gaps) == len(values):
             for row in min(gaps.values(), key=len):
                 if all(each[row] is ABSENT for each in values.values()):
@@ -119,7 +119,10 @@ class Picker:
             values[row] = None
 
     def _may_be_absent(self, name: str) -> bool:
-        """A misspelt name must not pass for a missing value, so only the user or the model can allow it."""
+        """Whether an event may lack the field.
+
+        Only the user or the model can allow that, since a misspelt name must not pass for a missing value.
+        """
         own = self._table.columns if self._table else ()
         return name in self._events.optional or any(each.optional and each.name == name for each in own)
 
@@ -139,7 +142,7 @@ class Picker:
 
 
 def _specs_by_field(events: Events, specs: Specs, orders: Sequence[Order]) -> dict[str, TensorSpec]:
-    """What each field must hold. It is empty if one field holds a request with several inputs."""
+    """Returns the spec of each field. The result is empty if one field holds a request with several inputs."""
     source, first = events.source, next(iter(specs.values()))
     if source.kind == "features":
         return dict.fromkeys(source.columns, TensorSpec(first.dtype))
@@ -208,7 +211,7 @@ def _arrays(values: list[Any], dtype: np.dtype) -> Column:
 
 
 def _plain_numbers(values: list[Any], dtype: np.dtype) -> np.ndarray | None:
-    """The fast path. It gives None unless every value is sure to be cast exactly."""
+    """Converts all the values at once, for speed. It gives None unless every value is sure to be cast exactly."""
     types = set(map(type, values))
     if not types or not types <= ({int, float} if dtype.kind == "f" else {int}):
         return None

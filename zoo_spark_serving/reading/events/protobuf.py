@@ -39,7 +39,10 @@ def protobuf_reader(text: str, referenced: Mapping[str, str]) -> Callable[[bytes
     classes: dict[str, Any] = {}
 
     def class_of(descriptor: Any) -> Any:
-        """Protobuf 4.24 crashes unless the classes of all inner messages are kept alive too."""
+        """Returns the message's class, and keeps the classes of its inner messages alive.
+
+        Protobuf 4.24 crashes if those classes are freed.
+        """
         if descriptor.full_name not in classes:
             classes[descriptor.full_name] = factory.GetMessageClass(descriptor)
             for field in descriptor.fields:
@@ -79,6 +82,7 @@ def _indexes(body: bytes) -> tuple[tuple[int, ...], int]:
 
 
 def _zigzags(body: bytes) -> Iterator[tuple[int, int]]:
+    """Yields each zigzag varint at the start of ``body``, with the position of the byte after it."""
     value = shift = 0
     for end, byte in enumerate(body[:256], 1):
         value, shift = value | (byte & 0x7F) << shift, shift + 7
@@ -89,7 +93,11 @@ def _zigzags(body: bytes) -> Iterator[tuple[int, int]]:
 
 
 def _converter(descriptor: Any, known: dict[str, Convert]) -> Convert:
-    """Makes a function from a message to a dict. An unset field is null if Protobuf can tell, and else its default."""
+    """Makes a function that converts a message to a dict.
+
+    An unset field becomes None if Protobuf records whether it was set and the schema gives it no default. Any other
+    unset field gets its default value.
+    """
     name = descriptor.full_name
     if special := _WELL_KNOWN.get(name):
         return special

@@ -165,7 +165,10 @@ class EventReader:
         return np.flatnonzero(are_events).tolist(), np.flatnonzero(np.logical_not(are_events)).tolist()
 
     def _is_an_event(self, holder: Any, payload: Any) -> bool:
-        """Tells an event from a request, which has a protocol's keys, or several rows' values under each name."""
+        """Whether the message is an event. ``holder`` is the object in it that holds the model's fields.
+
+        A request differs in that it has a serving protocol's keys, or has several rows' values under each name.
+        """
         if type(holder) is not dict:
             return False
         if self._documents.is_framed(payload) or self._spec.columns:

@@ -72,7 +72,7 @@ class Registry:
             ) from None
 
     def check(self) -> None:
-        """Raises ``ConfigError`` for a wrong address or login, and ``Retryable`` in an outage."""
+        """Raises ``ConfigError`` for a wrong path or login, and ``Retryable`` if nothing answers."""
         client = self.client()
         # It need not have this schema, nor show it to this user.
         with contextlib.suppress(DecodeError, PermissionError):
@@ -120,7 +120,9 @@ class Registry:
 def _parsed(url: str) -> Any:
     try:
         parts = urlsplit(url.strip())
-        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and "@" not in parts.path:
+        # An @ after the host means that a password's own /, ? or # has ended the host too early.
+        is_cut = "@" in parts.path + parts.query + parts.fragment
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and not is_cut:
             return parts
     except ValueError:
         pass

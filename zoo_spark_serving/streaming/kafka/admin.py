@@ -34,7 +34,7 @@ class TopicFacts(NamedTuple):
 
 
 class KafkaAdmin(contextlib.AbstractContextManager):
-    """Every method raises ``ConfigError`` within seconds if the cluster does not answer."""
+    """A connection to one cluster. Every method raises ``ConfigError`` within seconds if the cluster is silent."""
 
     def __init__(self, spark: SparkSession, servers: str, options: Mapping[str, Any]) -> None:
         self._servers, self._options, self._java = servers, options, spark._jvm.java
@@ -93,7 +93,10 @@ class KafkaAdmin(contextlib.AbstractContextManager):
     def offsets(
         self, partitions: Iterable[tuple[str, int]], end: str, isolation: str | None = None
     ) -> Offsets:
-        """``end`` is "earliest" or "latest". The latest offset depends on the isolation level."""
+        """Returns each partition's offset at ``end``, which is "earliest" or "latest".
+
+        The latest offset depends on the isolation level.
+        """
         isolation = isolation or self._properties.get("isolation.level", "read_committed")
         with self._explained():
             admin, asked = self._kafka.clients.admin, self._java.util.HashMap()
@@ -122,7 +125,7 @@ class KafkaAdmin(contextlib.AbstractContextManager):
             self._client.alterConsumerGroupOffsets(group, committed).all().get()
 
     def _topic_names(self, pattern: str | None) -> list[str]:
-        """Java matches the pattern, as it does for Spark's own subscription."""
+        """Lists all topics, or those that match the pattern. Java does the matching, as for Spark's subscription."""
         with self._explained():
             names = self._java.util.ArrayList(self._client.listTopics().names().get())
             if pattern is not None:
@@ -136,7 +139,7 @@ class KafkaAdmin(contextlib.AbstractContextManager):
         return self._java.lang.String.join(" ", collection).split()
 
     def _warn_of_unknown_properties(self) -> None:
-        """They are not refused, since a plug-in may have properties of its own."""
+        """Unknown properties get only a warning and are not refused, since a plug-in may have properties of its own."""
         clients = self._kafka.clients
         kinds = (
             clients.consumer.ConsumerConfig,
@@ -170,7 +173,10 @@ class KafkaAdmin(contextlib.AbstractContextManager):
             ) from None
 
     def _without_secrets(self, message: str) -> str:
-        """Kafka quotes the piece of a JAAS line that it cannot parse, and that piece may be the password."""
+        """Hides the values of secret options in an error message.
+
+        A JAAS error is replaced whole, since Kafka quotes the piece that it cannot parse, which may be the password.
+        """
         if "JAAS config" in message and any("jaas" in name for name in self._options):
             return 'sasl.jaas.config cannot be parsed; expected: CLASS required name="value" ... ;'
         for name, value in self._options.items():

@@ -45,7 +45,10 @@ def coordinate(scala_version: str, spark_version: str) -> str:
 
 
 def installed_coordinate() -> str:
-    """The connector for the Spark that this process would start. With SPARK_HOME, that may not be pyspark's own."""
+    """The Maven coordinate of the connector for the Spark that this process would start.
+
+    If SPARK_HOME is set, that may not be the Spark that comes with pyspark.
+    """
     folder = spark_jars_folder()
     for jar in folder.glob("spark-sql_*.jar"):
         return coordinate(*jar.stem.removeprefix("spark-sql_").split("-", 1))
@@ -87,7 +90,10 @@ def require_connector(spark: SparkSession) -> str:
 
 
 def _package_in_use(spark: SparkSession) -> str | None:
-    """A vendor may have renamed Kafka's package. The return type of one of the connector's methods shows the name."""
+    """Returns the Java package of the connector's Kafka client, or None if it cannot be found out.
+
+    A vendor may have renamed the package. The return type of one of the connector's methods shows the name.
+    """
     try:
         loader = spark._jvm.java.lang.Thread.currentThread().getContextClassLoader()
         partition = loader.loadClass(_OFFSET_RANGE).getMethod("topicPartition", None).getReturnType()

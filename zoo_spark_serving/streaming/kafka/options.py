@@ -20,6 +20,7 @@ _OF_THE_CONNECTOR = (
     "maxOffsetsPerTrigger", "minOffsetsPerTrigger", "maxTriggerDelay", "minPartitions", "maxRecordsPerPartition",
     "kafkaConsumer.pollTimeoutMs", "fetchOffset.numRetries", "fetchOffset.retryIntervalMs",
 )  # fmt: skip
+# The options that the job sets itself, each with the advice for a user who gives it.
 _SET_BY_THE_JOB = {
     "subscribe": "name the topics as the source's own (--input-topic a,b)",
     "subscribePattern": "give the source pattern= (--input-pattern)",
@@ -30,6 +31,7 @@ _SET_BY_THE_JOB = {
     "checkpointLocation": "give checkpoint= (--checkpoint)",
 }
 _SPELLING = {name.lower(): name for name in (*_OF_THE_CONNECTOR, *_SET_BY_THE_JOB)}
+# The client properties that are dropped, each with the reason that is logged.
 _WITHOUT_USE = {
     "enable.auto.commit": "the checkpoint records the progress, and group_id shows it to Kafka's tools",
     "auto.commit.interval.ms": "with group_id, offsets are committed after each batch",
@@ -43,7 +45,10 @@ _OF_THE_REGISTRY = ("schema.registry.", "basic.auth.", "bearer.auth.")
 
 
 def for_spark(options: Mapping[str, Any], servers: str) -> dict[str, str]:
-    """Spells the connector's own options as it does, and gives the client's properties the prefix ``kafka.``."""
+    """Returns the options for Spark, without those for the schema registry.
+
+    The connector's options get the connector's spelling, and the client's properties get the prefix ``kafka.``.
+    """
     sorted_out = {}
     for name, value in options.items():
         text = str(value).lower() if isinstance(value, bool) else str(value)
@@ -71,7 +76,10 @@ def for_writing(options: dict[str, str], topic: str) -> dict[str, str]:
 
 
 def _without_ours(options: dict[str, str], own: Mapping[str, str]) -> dict[str, str]:
-    """``own`` has the options that the job sets. The user may repeat their values, but may not give others."""
+    """Returns ``options`` without those that the job sets itself.
+
+    ``own`` has the job's values. The user may repeat one of them, but a different value is refused.
+    """
     for name in sorted(options.keys() & own.keys()):
         if options[name].lower() != own[name].lower():
             raise ConfigError(f"the Kafka option {name} is the job's to set: {_SET_BY_THE_JOB[name]}")
@@ -120,5 +128,5 @@ def for_registry(options: Mapping[str, Any]) -> dict[str, Any]:
 
 @functools.lru_cache(256)
 def log_once(level: int, message: str) -> None:
-    """The source and the sink share their options, and a query may start many times, so messages would repeat."""
+    """Logs a message only once. The source and the sink share their options, and a query may start many times."""
     log.log(level, "%s", message)

@@ -26,7 +26,7 @@ RECORD_SCHEMA = pa.schema(
 MIN_MESSAGE_BYTES = 8192
 """A topic must take records of this size. The limits below make our headers on a failure fit into it."""
 _MAX_LABEL_BYTES = 1024
-"""A path or a version's name is cut to this length, and so is a key that does not fit."""
+"""A header with a path or a version's name is cut to this length, and so is a key that makes its record too large."""
 _MAX_REASON_BYTES = 2400
 _MAX_EXTRAS, _MAX_EXTRA_BYTES = 3, 512
 """A failure has at most this many headers of JSON, such as ``zs.keep``, and none that is longer than this."""
@@ -145,7 +145,10 @@ class _Headers:
 
     @classmethod
     def of_the_request(cls, lists: pa.Array) -> _Headers:
-        """Drops headers with our prefix, which a replayed dead letter or another job's answer has."""
+        """Takes the requests' own headers, except those with our prefix.
+
+        A request has such headers if it is a replayed dead letter or another job's answer.
+        """
         keys, values = lists.flatten().flatten()
         rows = np.repeat(np.arange(len(lists)), lengths_of(lists))
         kept = pc.invert(pc.starts_with(keys, PREFIX).fill_null(False))

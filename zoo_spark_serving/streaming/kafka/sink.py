@@ -83,7 +83,7 @@ class KafkaSink(Sink):
 
 
 def _with_its_limits(admin: KafkaAdmin, topic: str, options: Mapping[str, str]) -> Topic:
-    """A record must fit both the topic and any limits that the user has given the producer."""
+    """Describes the topic. Its size limit is the lowest of the topic's own and any that the user gave the producer."""
     try:
         settings = admin.settings(topic, ["max.message.bytes", "cleanup.policy"])
     except ConfigError as error:

@@ -200,7 +200,7 @@ class _KafkaTracker(Tracker):
             self._count_losses(start, end, progress["numInputRows"])
         self._done = end
         self._save_ids()
-        # After a failure only lag() tries again, so that the reports do not wait for an absent broker.
+        # After a failed commit only lag() tries again, so that a broker that is down delays no batch's log line.
         if not self._commit_failed:
             self._commit()
         return _distance(end, latest) if latest else None
@@ -236,7 +236,7 @@ class _KafkaTracker(Tracker):
         self._ids = self._ids | ids
 
     def _save_ids(self) -> None:
-        """This waits until the query runs, so that a job that fails to start leaves nothing behind."""
+        """This is called only once the query runs, so that a job that fails to start leaves nothing behind."""
         with self._lock:
             if (ids := self._ids) != self._saved_ids and not self._is_closed:
                 self._checkpoint.topics.save({"ids": ids})
@@ -276,7 +276,10 @@ class _KafkaTracker(Tracker):
         )
 
     def _count_losses(self, start: Offsets, end: Offsets, read: int) -> None:
-        """A batch may have fewer messages than offsets. Transaction markers and compaction cause that too."""
+        """Counts the messages that retention deleted before this batch read them.
+
+        Transaction markers and compaction also leave gaps, so only offsets before the earliest surviving one count.
+        """
         start = {each: offset for each, offset in start.items() if each in end}
         if (gap := _distance(start, {each: end[each] for each in start}) - read) > 0:
             with contextlib.suppress(ConfigError):

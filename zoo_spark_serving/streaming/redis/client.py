@@ -49,7 +49,10 @@ class Queue:
         return tuple(getattr(self.errors, name) for name in names)
 
     def reconnect(self) -> None:
-        """After a failover the address leads to the new primary, but an open connection stays with the old."""
+        """Closes the idle connections, so that the next command opens a new one.
+
+        After a failover the address leads to the new primary, but an open connection stays with the old one.
+        """
         self.client.connection_pool.disconnect(inuse_connections=False)
 
     def check_offset(self, offset: dict[str, Any]) -> None:

@@ -23,11 +23,14 @@ log = logging.getLogger(__name__)
 EntryId = tuple[int, int]
 
 _ZOO_GROUP = b"serving"
-"""Zoo's clients create this group for Zoo's own server. It keeps entries only once it has a consumer."""
+"""Zoo's clients create this group for Zoo's own server. The job keeps entries for it only if it has a consumer."""
 _MOST_COUNTED = 100
-"""While scored entries stay for another reader, the lag is counted up to this, since counting means fetching."""
+"""The highest lag that is reported while scored entries are kept for another reader.
+
+The stream's length is then not the lag, so the waiting entries must be fetched in order to be counted.
+"""
 _PATIENCE_SECONDS = 60
-"""A group that keeps entries and has not moved for this long is named in the log."""
+"""A group for which scored entries are kept is named in the log once it has not moved for this long."""
 
 
 class RedisTracker(Tracker):
@@ -55,7 +58,7 @@ class RedisTracker(Tracker):
         return self.lag()
 
     def lag(self) -> int | None:
-        """This also trims the stream, since other readers move on even while no batch runs."""
+        """Counts the waiting entries. It also trims the stream, since other readers move on while no batch runs."""
         try:
             with self._lock:
                 return None if self._is_closed else self._trim_and_count(self._done)
@@ -68,7 +71,7 @@ class RedisTracker(Tracker):
             ) from None
 
     def close(self) -> None:
-        """The job's group stays, and keeps the entries for its next start. It is removed if no query ever ran."""
+        """Removes the job's group only if no query ever ran. Otherwise it keeps entries for the job's next start."""
         super().close()
         if not self._checkpoint.has_had_a_query():
             with contextlib.suppress(self._queue.errors.RedisError):

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from ...scorer import Scorer
 
 _TRIAL_ANSWERS = 10
-"""Until a version has answered this many messages, its failures at every stage count against it."""
+"""A version is on trial until it has answered this many messages. On trial, failures at any stage count against it."""
 _TRIAL_MISSES = 20
 """A version on trial is rolled back once it has failed this many messages that its fallback answered."""
 
@@ -27,6 +27,7 @@ class Version:
     scorer: Scorer
     answered: int = 0
     missed: int = 0
+    """How many more messages its fallback answered, in the batches where the fallback's results were used."""
 
     @property
     def is_on_trial(self) -> bool:

@@ -62,7 +62,7 @@ def wanted_in(folder: HadoopLocation) -> list[_Choice]:
 
 def _pointed_at(text: str, entries: list[str], folder: HadoopLocation) -> list[_Choice]:
     def called(name: str) -> list[str]:
-        """A file may be named without its suffix."""
+        """The entries that ``name`` can mean, the highest first. A file may be named without its suffix."""
         files = (each for each in entries if Path(each).stem == name and not (folder / each).is_folder())
         return [name] if name in entries else sorted(files, key=natural_order, reverse=True)
 
@@ -94,7 +94,7 @@ def _shares_in(text: str) -> _Choice:
 
 
 def natural_order(name: str) -> list[Any]:
-    """Puts v10 after v9."""
+    """A sort key that compares runs of digits as numbers, so that v10 comes after v9."""
     return [int(part) if position % 2 else part for position, part in enumerate(re.split(r"([0-9]+)", name))]
 
 

@@ -33,7 +33,7 @@ class FolderFollower(VersionProvider):
     def __init__(
         self, spark: SparkSession, versions: ModelVersions, checkpoint: Checkpoint, counts: Counter[str]
     ) -> None:
-        """It counts the versions that are ``refused`` and ``rolled_back`` in ``counts``."""
+        """The follower counts versions in ``counts``, under the keys ``refused`` and ``rolled_back``."""
         self.poll_seconds, self._checkpoint, self.counts = versions.poll_seconds, checkpoint, counts
         self._folder = HadoopLocation(spark, versions.folder)
         self._store = VersionStore(self._folder, versions, checkpoint, counts)
@@ -83,7 +83,7 @@ class FolderFollower(VersionProvider):
         return self._loaded_last_good
 
     def roll_back(self, version: Version, batch_id: int, reason: str) -> None:
-        """The version stays refused until its files change, even after a restart."""
+        """Lets the fallback serve alone. ``version`` stays refused until its files change, even after a restart."""
         fallback = self.fallback_for(version)
         assert isinstance(version, StoredVersion) and fallback is not None
         with self._lock:
@@ -134,7 +134,10 @@ class FolderFollower(VersionProvider):
         self._rolled_back = pin["rolled_back"]
 
     def _switch(self, shares: Shares, last_good: VersionCopy | None, batch_id: int) -> None:
-        """Spark replays only the latest batch, so the new pin can replace the old one."""
+        """Saves a new pin, and makes ``shares`` the serving versions.
+
+        Spark replays only the latest batch, so the new pin can replace the old one.
+        """
         pin = {
             "first_batch": batch_id,
             "serving": [version.stored._asdict() for version in shares],
@@ -151,7 +154,9 @@ class FolderFollower(VersionProvider):
         """Chooses the version to roll back to if the ``new`` ones fail."""
         good = self._last_good
         if good and all(good.is_of(each.stored.entry, each.stored.fingerprint) for each in new):
-            return None  # The user is going back to it, so the version that they leave is no fallback.
+            return (
+                None  # The user returns to the last good version, so the one that they leave is no fallback.
+            )
         if not self._serving or new.keys() <= self._serving.keys():
             return good
         best = max(self._serving, key=lambda version: version.answered)
@@ -190,7 +195,7 @@ class FolderFollower(VersionProvider):
                 self._next = {} if shares == self._serving else shares
 
     def _load(self, choice: dict[str, float], seen_before: dict[str, str] | None) -> Shares:
-        """Gives nothing if one of the entries is refused."""
+        """Returns the choice's versions with their shares, or an empty dict if one of them is not usable."""
         self._seen |= {entry: fingerprint_of(self._folder / entry) for entry in choice}
         shares = {}
         for entry, share in choice.items():
@@ -202,7 +207,11 @@ class FolderFollower(VersionProvider):
     def _usable(
         self, entry: str, fingerprint: str, seen_before: dict[str, str] | None
     ) -> StoredVersion | None:
-        """New files are checked only once two polls have seen the same fingerprint. At the start there is no wait."""
+        """Returns the loaded version of an entry, or None if it is refused or rolled back and no copy of it is in use.
+
+        New files are checked only once two polls have seen the same fingerprint. Until then this raises
+        ``StillChangingError``. At the start, ``seen_before`` is None and there is no wait.
+        """
         in_use = list(self.latest)
         if not (self._is_rolled_back(entry, fingerprint) or self._store.has_refused(entry, fingerprint)):
             for version in (*in_use, *self._store.loaded):

@@ -46,7 +46,7 @@ class StoredVersion(Version):
     local: ScratchFolder
     """The copy on the driver's disk. The model may have mapped these files, so they stay as long as it does."""
     is_resumed: bool = False
-    """It served before this start, so ``answered`` does not show how well it did."""
+    """Whether the version was loaded from the checkpoint. If so, ``answered`` leaves out its earlier service."""
 
 
 class _Refusal(NamedTuple):
@@ -78,7 +78,7 @@ class VersionStore:
         return StoredVersion(model.scorer, stored=stored, model=model, local=local, is_resumed=True)
 
     def add(self, entry: str, fingerprint: str, before: ValidatedModel | None) -> StoredVersion | None:
-        """Checks a version against the one ``before`` it. Gives None if it is refused."""
+        """Loads a version, checks it against ``before``, and copies it to the checkpoint. Gives None if refused."""
         local = ScratchFolder()
         (self._folder / entry).download(path := local.path / entry)
         try:
@@ -117,8 +117,11 @@ class VersionStore:
             self._copy_names.remove(name)
 
     def collect_garbage(self) -> None:
-        """A model has reference cycles, and with torch imported Python may go hours without a full collection.
-        Until then the weights of a dropped model would stay in this process, and its broadcast in the JVM."""
+        """Runs Python's garbage collector if a model has been dropped.
+
+        A model has reference cycles, and with torch imported Python may go hours without a full collection.
+        Until then the weights of a dropped model would stay in this process, and its broadcast in the JVM.
+        """
         if self._has_dropped_a_model:
             self._has_dropped_a_model = False
             gc.collect()

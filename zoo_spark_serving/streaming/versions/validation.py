@@ -36,7 +36,7 @@ class ValidatedModel:
 def validate(
     path: Path, model: Model, options: Mapping[str, Any], before: ValidatedModel | None
 ) -> ValidatedModel:
-    """Raises unless the version loads, keeps the signature, and scores the sample that ``before`` did."""
+    """Loads and plans a version. Raises unless it has the signature of ``before`` and can score that one's sample."""
     name = path.name if path.is_dir() else path.stem
     package = dataclasses.replace(
         opener(options.get("trust", False)).open(dataclasses.replace(model, source=path)), version=name

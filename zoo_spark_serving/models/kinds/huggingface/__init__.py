@@ -44,7 +44,7 @@ class HuggingFaceKind(ModelKind):
         return _open_folder(path, opener)
 
     def open_uri(self, uri: str, opener: Opener) -> Package:
-        """Only the driver downloads. Workers get the model as they get any other."""
+        """Downloads a model from the Hub and opens it. Only the driver downloads: workers are sent the recipe."""
         require_torch("hf")
         repository, revision = _split(uri)
         folder = _download(repository, revision, _SETTINGS_FILES + ["*.py"] * opener.trust)

@@ -16,12 +16,12 @@ import numpy as np
 
 from ....core.errors import InputError, require
 
-# A small file can declare hours of silence, or any rate. A file that declares more than these is a row's error.
+# A small file can declare hours of silence, or any rate. A row fails if its file declares more than these limits.
 MOST_SECONDS = 3600
 _MOST_SAMPLES = 2**28
 _HIGHEST_RATE = 384_000
 
-# libsndfile logs this for a short WAV file.
+# libsndfile logs this for a WAV file that holds fewer bytes than it declares.
 _CUT_OFF = re.compile(r"^data : (\d+) \(should be \d+\)", re.MULTILINE)
 _UNKNOWN_LENGTH = 0x7FFF0000  # A WAV file that was written to a pipe declares at least this many bytes.
 
@@ -116,7 +116,10 @@ def _header_size(file: bytes, at: int) -> int:
 
 
 def _count_frames(file: bytes, at: int) -> int:
-    """Skips tags and junk between frames. Junk can look like a frame, so after junk we ask for two in a row."""
+    """Counts the frames from the offset ``at`` on, skipping tags and junk between them.
+
+    Junk can look like a frame. So a frame that comes after junk counts only if another follows it directly.
+    """
     count, follows_frame = 0, True
     while found := _FRAME_START.search(file, at):
         follows_frame &= found.start() == at

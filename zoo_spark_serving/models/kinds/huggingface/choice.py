@@ -34,6 +34,7 @@ _TASK_BY_HEAD = {
     "ForCausalLM": "text-generation",
     "LMHeadModel": "text-generation",
 }
+# For the task of a head: the other tasks that the user may ask of a model with that head.
 _OTHER_USES = {"text-classification": ("zero-shot-classification", RANKING), FEATURES: (EMBEDDING,)}
 _PIPELINE_TASKS = sorted({*_TASK_BY_HEAD.values(), "zero-shot-classification"})
 _ALL_TASKS = sorted([*_PIPELINE_TASKS, _TEXT_TO_TEXT, RANKING, EMBEDDING, FEATURES])
@@ -44,7 +45,7 @@ def optional_json(path: Path) -> Any:
 
 
 def sentence_modules(folder: Path) -> list[dict[str, Any]]:
-    """sentence-transformers lists a model's parts in modules.json: a Transformer, and often Pooling and more."""
+    """Returns the parts that sentence-transformers lists in modules.json: a Transformer, often Pooling, and so on."""
     return optional_json(folder / "modules.json") or []
 
 
@@ -104,7 +105,7 @@ def task_of_object(model: Any, options: Model) -> str | None:
 
 
 def _task_of_pipeline(kind: type) -> str:
-    """Only the library's own classes are accepted, since a user's subclass may take and return anything."""
+    """Returns the task of a pipeline class. A user's subclass is refused, since it may take and return anything."""
     for task in _PIPELINE_TASKS:
         name = task.title().replace("-", "") + "Pipeline"  # For example, ObjectDetectionPipeline.
         if kind.__name__ == name and kind.__module__.startswith("transformers."):
@@ -117,7 +118,7 @@ def _task_of_pipeline(kind: type) -> str:
 
 
 def task_of_folder(folder: Path, asked: str | None) -> str:
-    """``asked`` is the user's ``task=``."""
+    """Returns the task for which to open the model in this folder. ``asked`` is the user's ``task=``."""
     modules = sentence_modules(folder)
     if len(modules) > 1:
         if asked not in (None, EMBEDDING, FEATURES):
@@ -136,8 +137,9 @@ def task_of_folder(folder: Path, asked: str | None) -> str:
 
 
 def _chosen_task(config: dict[str, Any], asked: str | None) -> str:
-    """The user may choose only among the uses of the model's own head.
+    """Returns the task that was ``asked`` for, or by default the task of the model's head.
 
+    The user may choose only among the uses of the model's own head.
     The weights might load into another head too, if their shapes happened to match, and would then give nonsense.
     """
     if asked not in (None, *_ALL_TASKS):

@@ -26,12 +26,13 @@ from .tasks import PipelineTask, check_known, length_classes, texts_in
 _NEW_TOKENS = 256  # An answer stops after this many tokens by default, as in the library's pipelines.
 _TRIAL_TOKENS = 8  # A trial call on the driver generates only this many tokens.
 _TRIAL_SECONDS = 5  # A trial call hears only this much of a recording.
-# Attention needs memory for the square of an input's length. So a longer input is a row's error, in a text model
-# that has no limit of its own, and in a speech model that reads a whole recording at once.
+# Attention needs memory for the square of an input's length. So a row fails if its input is beyond these limits.
+# The first is for a text model with no limit of its own, the second for a speech model that reads a recording whole.
 _MOST_PROMPT_TOKENS = 4096
 _MOST_SECONDS_AT_ONCE = 120
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")
+# These settings are refused, since they make a call return something other than one new text.
 _NOT_ONE_TEXT = (
     "return_dict_in_generate", "output_scores", "output_logits", "output_attentions", "output_hidden_states",
     "return_tensors", "return_full_text",
@@ -44,6 +45,7 @@ _DECODER_SEES_PADDING = {
     **dict.fromkeys(["bad_words_ids", "sequence_bias", "penalty_alpha", "forced_bos_token_id", "prefix"]),
     **dict.fromkeys(["logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "generation_config"]),
 }  # fmt: skip
+# These are the ``params`` of speech recognition: those that every model takes, and those that are meant for Whisper.
 _FOR_ANY_MODEL = ("chunk_length_s", "stride_length_s", "return_timestamps")
 _FOR_WHISPER = (
     "language", "task", "condition_on_prev_tokens", "compression_ratio_threshold", "logprob_threshold",
@@ -98,7 +100,7 @@ class _FromPrompts(Generating):
         return {"do_sample": samples} | ({} if has_length else {"max_new_tokens": _NEW_TOKENS})
 
     def prepare(self) -> None:
-        # ``truncation`` cuts at the tokenizer's limit, which may be missing.
+        # ``truncation`` cuts at the tokenizer's limit. A tokenizer may have none, so we give it the limit on prompts.
         tokenizer = self.pipeline.tokenizer
         tokenizer.model_max_length = min(tokenizer.model_max_length, self._limit())
 
@@ -297,11 +299,15 @@ class Speech(Generating):
         return super().for_trials() if self._generates() else PipelineTask.for_trials(self)
 
     def _transcribed(self, sounds: list[np.ndarray]) -> Any:
-        """We pass decoded arrays, since the pipeline would open a string as a file or URL, and run ffmpeg on bytes."""
+        """Returns the pipeline's answer for each recording.
+
+        The recordings are decoded already, since the pipeline would open a string as a file or URL, and would run
+        ffmpeg on bytes.
+        """
         own = {key: value for key, value in self.params.items() if key in _FOR_ANY_MODEL}
         generation = {key: value for key, value in self.params.items() if key not in own}
         if self._is_long(sounds[0]) and not (self.settings.get("chunk_length_s") or self._is_timed()):
-            own["return_timestamps"] = True  # Whisper needs them to move through a long recording.
+            own["return_timestamps"] = True  # Whisper needs timestamps to move through a long recording.
         return self.pipeline(sounds, batch_size=len(sounds), generate_kwargs=generation, **own)
 
     def _is_whisper(self) -> bool:

@@ -1,7 +1,7 @@
 """Translates a Hugging Face image processor into our own steps, which are faster and can be saved as JSON.
 
-Each class of processor has quirks of its own. So we compare the two on a few trial images, and keep the library's
-processor if they differ.
+Each class of processor has quirks of its own. So we compare our steps with the processor on a few trial images, and
+keep the processor if they differ.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ class ImageProcessor:
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
         check_image_size(self.processor, images)
-        # It gets one image at a time, since it would keep every enlarged image of a batch until the last is done.
+        # The processor gets one image at a time. Given a batch, it would keep every enlarged image until the end.
         return np.concatenate([self._pixel_values(image) for image in images])
 
     def _pixel_values(self, image: np.ndarray) -> np.ndarray:
@@ -44,7 +44,8 @@ class ImageProcessor:
         result = self.processor([image], return_tensors="np", input_data_format="channels_last")
         for name in set(result) & set(self.processor.model_input_names) - {"pixel_values"}:
             if name != "pixel_mask" or not result[name].all():
-                # The model gets no mask. This is the row's error, since only images of some sizes may be padded.
+                # The model gets only the pixels, so it could not tell padding from the image. Only this row fails,
+                # since the processor may pad only images of some sizes.
                 raise InputError(f"the image processor also gives {name}, which the model would not get")
         return np.asarray(result["pixel_values"], np.float32)
 

@@ -78,7 +78,7 @@ def open_with_library(folder: Path, task: str, options: Model, trust: bool) -> P
 
 
 def _load_sentence_model(folder: Path, task: str, trust: bool) -> Any:
-    # This checks trust, weights and settings, which the library does not.
+    # We call this only for its checks of trust, weights and settings, which the library does not make.
     open_as_module(folder, task, trust)
     library = require("sentence_transformers", "sentences")
     _check_library(task)
@@ -102,13 +102,16 @@ def _check_library(task: str) -> None:
 
 
 class LibraryModel:
-    """What the two recipes share. Each declares these fields itself, since ``model_version`` depends on their order."""
+    """The base class of ``PipelineModel`` and ``SentenceModel``.
+
+    Each of them declares these fields again itself, since ``model_version`` depends on the order of the fields.
+    """
 
     task: str
     method: str | None = None
     params: Mapping[str, Any]
     is_live: bool
-    """The user made the object, so it may hold settings that its files would not. Saving it then pickles it."""
+    """Whether the user made the object. It may then hold settings that its files would not, so saving pickles it."""
     original: Callable[[], Any] | None
     """A weak reference to the user's own object."""
     _held_in: ClassVar[str]
@@ -118,7 +121,11 @@ class LibraryModel:
         return {name: part for name, part in vars(self).items() if name != "original"}
 
     def plain_route(self: Any, copied: bool) -> Recipe | None:
-        """An object that is in training mode or on a GPU is not called, as that would change it or need the GPU."""
+        """Returns a recipe that calls the user's own object, or with ``copied`` a new copy of it.
+
+        It returns None if the object is gone, in training mode or on a GPU. A call would change an object in training
+        mode, and would need the GPU for one that is on a GPU.
+        """
         own = self.original and self.original()
         if own is None or own.device.type != "cpu" or _module_of(own).training:
             return None
@@ -137,7 +144,7 @@ class LibraryModel:
         raise NotImplementedError
 
     def _holds_users_object(self) -> bool:
-        """This is true on the plain route. We must then call the object as it is, and change nothing in it."""
+        """Whether the recipe holds the user's own object, as on the plain route. We must then change nothing in it."""
         return self.original is not None and self.original() is getattr(self, self._held_in)
 
 
@@ -267,10 +274,10 @@ class SentenceModel(LibraryModel):
         return ModelInfo(efficient_batch=16, is_half_precision=is_half_precision(self.model))
 
     def cutting_texts(self) -> SentenceModel:
-        return self  # The library always cuts them.
+        return self  # The library always cuts a text that is too long.
 
     def measuring_step(self) -> Tokenize:
-        """The prompt that the library puts before each text counts towards the limit."""
+        """A step that refuses texts that are too long. The library's prompt before each text counts towards that."""
         model, prompts = self.model, getattr(self.model, "prompts", None) or {}
         name = self.params.get("prompt_name") or (self.method or "").removeprefix("encode_")
         prompt = self.params.get("prompt") or prompts.get(name) or prompts.get(model.default_prompt_name)
@@ -308,7 +315,7 @@ class SentenceModel(LibraryModel):
 
 
 def _module_of(held: Any) -> Any:
-    """A sentence-transformers model is itself a torch module, and a pipeline has one."""
+    """Returns the torch module of a pipeline. A sentence-transformers model is itself a module, and is returned."""
     return held if isinstance(held, torch.nn.Module) else held.model
 
 
@@ -340,7 +347,7 @@ def _copy_of_sentence_model(model: Any) -> Any:
 
 
 def _reset_tokenizer(tokenizer: Any) -> None:
-    """A tokenizer remembers the paths of its files, and the padding and truncation of its last call."""
+    """Makes a tokenizer forget the paths of its files, and the padding and truncation of its last call."""
     if not hasattr(tokenizer, "init_kwargs"):
         return
     tokenizer.name_or_path, tokenizer.deprecation_warnings = "", {}
@@ -366,7 +373,7 @@ def _working_copy(held: Any, placement: Placement) -> Any:
 
 
 def _freeze_parametrized(model: torch.nn.Module) -> None:
-    """Replaces weights that torch computes from others, as in wav2vec2, by plain ones, since those do not pickle.
+    """Replaces weights that torch computes from others, as in wav2vec2, by plain ones. Computed ones do not pickle.
 
     torch's own ``remove_parametrizations`` changes a class that all copies of the model share, and would break them.
     """

@@ -35,8 +35,9 @@ _TRIAL_TEXTS = ("It was OK.", " Naïve  café\n東京 42 @you ", "a film, " * 12
 
 
 class HeadedModel(torch.nn.Module):
-    """A ``transformers`` model, with a dict ``head`` that says what to make of its output. Saved folders store it.
+    """A ``transformers`` model, with a dict ``head`` that says what to make of its output.
 
+    A saved folder stores ``head`` in its manifest.
     ``head["task"]`` is text-classification, image-classification, text-features or image-features. A sentence
     embedding also has ``pooling``, the Dense and Normalize ``layers`` that follow, and the ``size`` to cut it to.
     """
@@ -156,7 +157,10 @@ def _text_step(settings: ModuleSettings, model: Any, trust: bool) -> Tokenize:
 
 
 def _check_same_tokens(step: Tokenize, tokenizer: Any) -> None:
-    """Some tokenizer classes do part of their work in Python. ``Tokenize`` runs only the Rust part, so we compare."""
+    """Refuses a tokenizer if ``step`` gives other tokens than it does for a few trial texts.
+
+    Some tokenizer classes do part of their work in Python, and ``Tokenize`` runs only the Rust part.
+    """
     for text in _TRIAL_TEXTS:
         expected = tokenizer([text], truncation=bool(step.max_length), max_length=step.max_length)
         got = step(np.array([text], object))

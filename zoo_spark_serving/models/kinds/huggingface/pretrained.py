@@ -97,7 +97,7 @@ def load_pretrained(folder: Path, task: str, trust: bool) -> Any:
 
 def _check_trust(folder: Path, config: dict[str, Any], has_safetensors: bool, trust: bool) -> None:
     if "auto_map" in config:
-        # This holds even if the library knows the model type, since its own class may differ from the author's.
+        # We ask for trust even if the library knows the model type, since its class may differ from the author's.
         require_trust(trust, "it brings Python code of its own (auto_map in config.json)")
     if "quantization_config" in config or _names_a_kernel(config):
         require_trust(trust, "its config.json asks for compiled kernels")
@@ -108,7 +108,7 @@ def _check_trust(folder: Path, config: dict[str, Any], has_safetensors: bool, tr
 
 
 def _names_a_kernel(config: dict[str, Any]) -> bool:
-    """If a key such as ``attn_implementation`` is "owner/name", the library fetches that code from the Hub."""
+    """Whether a key such as ``attn_implementation`` is "owner/name". The library fetches that code from the Hub."""
     return any(
         "/" in str(value) if "_implementation" in key else isinstance(value, dict) and _names_a_kernel(value)
         for key, value in config.items()
@@ -123,7 +123,10 @@ def _auto_class(config: dict[str, Any], task: str) -> str:
 
 
 def _timm_settings(config: dict[str, Any]) -> dict[str, Any]:
-    """timm puts ``num_classes`` in a fine-tuned model's arguments, and transformers would then pass it twice."""
+    """Returns arguments for ``from_pretrained`` that take ``num_classes`` out of a timm model's ``model_args``.
+
+    timm puts it there for a fine-tuned model, and transformers would then pass it twice.
+    """
     arguments = dict(config.get("model_args") or {}) if is_timm(config) else {}
     if "num_classes" not in arguments:
         return {}
@@ -151,7 +154,8 @@ def write_pretrained(folder: Path, model: Any) -> None:
         written = copy.copy(model)
         written.config = copy.deepcopy(model.config)
         if generation := copy.deepcopy(vars(model).get("generation_config")):
-            # This marks it as unchanged. The library checks a changed one so strictly that many published ones fail.
+            # This marks the generation config as unchanged. The library checks a changed config so strictly that
+            # many published ones would fail.
             generation._original_object_hash, written.generation_config = hash(generation), generation
         written.save_pretrained(folder)
         write_trial(folder, model)
@@ -172,7 +176,7 @@ def token_limit(model: Any, tokenizer: Any, asked: int | None = None) -> int | N
     """The most tokens that a text may have: ``asked`` or the tokenizer's limit, but no more than the model takes."""
     positions = getattr(model.config, "max_position_embeddings", None) or -1
     limit = asked or tokenizer.model_max_length
-    # A model that computes its position embeddings can go past that number, and sentence-transformers lets it.
+    # A model that computes its position embeddings can go past ``positions``, and sentence-transformers lets it.
     if positions > 0 and (not asked or _has_position_table(model, positions)):
         table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
         padding = getattr(table, "padding_idx", None)  # RoBERTa's positions start after this index.

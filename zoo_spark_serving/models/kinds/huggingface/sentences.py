@@ -1,4 +1,4 @@
-"""Reads the settings of a sentence-transformers folder, so that ``modules.py`` can rebuild the model without it.
+"""Reads the settings of a sentence-transformers folder, so ``modules.py`` can rebuild it without that library.
 
 A setting that we ignored could change the answers in silence. So each one is applied, or is known to have no effect
 on a plain ``encode``, or is refused.
@@ -81,11 +81,11 @@ class ModuleSettings:
     encoder: Path
     """The folder of the ``transformers`` model and its tokenizer."""
     head: dict[str, Any]
-    """``HeadedModel`` describes this."""
+    """What to make of the model's output. ``HeadedModel`` lists the keys."""
     max_length: int | None = None
     lower_case: bool = False
     truncate: bool = False
-    """sentence-transformers cuts a text that is too long, where a ``transformers`` pipeline raises."""
+    """Whether to cut a text that is too long. sentence-transformers does, but a ``transformers`` pipeline raises."""
     activation: str | None = None
     """A cross-encoder may name the function that it applies to its scores: "Identity" or "Sigmoid"."""
     layer_folders: tuple[Path, ...] = ()
@@ -134,7 +134,7 @@ def _kinds_of(modules: list[dict[str, Any]]) -> list[str]:
 
 
 def _tokenizer_settings(folder: Path, task: str) -> tuple[int | None, bool]:
-    """Checks the Transformer module. It returns its token limit, and whether it puts texts in lower case."""
+    """Checks the Transformer module's settings. Returns its token limit, and whether it puts texts in lower case."""
     name = next((name for name in _ENCODER_FILES if optional_json(folder / name)), _ENCODER_FILES[0])
     config = optional_json(folder / name)
     their_task, output, passed_on = _LIBRARY_NAMES[task]

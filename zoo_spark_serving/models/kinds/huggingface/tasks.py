@@ -39,6 +39,7 @@ class PipelineTask:
     cutting_params: ClassVar[Mapping[str, Any]] = {}
     """The ``params`` that make the pipeline cut a text that is too long."""
     is_trial = False
+    """True in the copy that ``for_trials`` makes."""
 
     def __init__(self, pipeline: Any, params: Mapping[str, Any]) -> None:
         self.pipeline, self.params = pipeline, dict(params)
@@ -88,7 +89,7 @@ class PipelineTask:
         raise NotImplementedError
 
     def _token_counts(self, *texts: list[str], **options: Any) -> list[int]:
-        """Takes a list of texts, or two lists for pairs."""
+        """Returns the number of tokens in each text. Given two lists, it counts the tokens of each pair."""
         return [len(ids) for ids in self.pipeline.tokenizer(*texts, verbose=False, **options)["input_ids"]]
 
 
@@ -103,7 +104,10 @@ def check_known(params: Mapping[str, Any], known: Collection[str], what: str) ->
 
 
 def texts_in(column: np.ndarray) -> list[str]:
-    """Accepts only strings, since the libraries would take other values for chats, files or several rows."""
+    """Returns the column as a list of strings, and refuses any other value and any text of too many characters.
+
+    The libraries would mistake other values for chats, files or several rows.
+    """
     texts = column.tolist()
     for text in texts:
         if not isinstance(text, str):
@@ -114,7 +118,7 @@ def texts_in(column: np.ndarray) -> list[str]:
 
 
 def length_classes(lengths: Sequence[int]) -> list[int]:
-    """Numbers the texts by group, so that at most half of a group's tokens would be padding."""
+    """Groups texts by length, and returns each text's group number. At most about half of a group would be padding."""
     keys, key, count, total = [0] * len(lengths), 0, 0, 0
     for at in np.argsort(lengths, kind="stable"):
         length = max(lengths[at], 16)  # Padding up to 16 tokens costs less than another call.
@@ -135,7 +139,7 @@ class _TextTask(PipelineTask):
             raise InputError(f"expected a text of at most {limit} tokens, got {max(lengths)}{advice}")
 
     def _run(self, rows: list[Any], lengths: list[int], sequences_each: int = 1) -> list[Any]:
-        """Calls the pipeline on groups of rows of similar length. Rows go one by one if padding could show."""
+        """Calls the pipeline on groups of rows of similar length. Rows go alone if padding could change answers."""
         tokenizer, config = self.pipeline.tokenizer, self.pipeline.model.config
         # A decoder finds a text's last token by the padding token in its own configuration, so the two must agree.
         # Padding on the left would move a text's tokens to other positions than they have alone.
@@ -217,7 +221,7 @@ class ZeroShot(_TextTask):
             )
 
     def own_tokens(self) -> int:
-        """The pipeline pairs a text with a sentence for each label, the hypothesis. The longest one counts."""
+        """The tokens that the longest hypothesis adds. The pipeline pairs a text with one such sentence per label."""
         template = self.settings.get("hypothesis_template", "This example is {}.")
         longest = max(
             self._token_counts(list(map(template.format, self._labels())), add_special_tokens=False)
@@ -301,5 +305,5 @@ class Detection(_ImageTask):
 
 
 def _top_k(config: Any) -> int | None:
-    """None asks for every label."""
+    """Returns how many labels a classifier gives by default. None means every label."""
     return None if config.problem_type in ("regression", "multi_label_classification") else TOP_K

@@ -30,6 +30,7 @@ _TRIAL_VALUES = 64  # We store this many values of the answer, with four digits 
 _TOLERANCE = 2e-3  # A folder is refused if the answer has moved by more than this fraction of its norm.
 # Keys with these words may matter only for long texts, so the short trial input cannot show them to be harmless.
 _SHOWS_ON_LONG_TEXTS = re.compile("window|layer_types|rope|rotary|position|chunk")
+# ``renamed_settings`` translates only these types of rotary position embedding for version 4.
 _PORTABLE_ROPE_TYPES = ("default", "linear", "llama3")
 
 # These keys are left by training, other tools or old versions, or are read only by parts that we never run.
@@ -129,7 +130,7 @@ def _is_without_effect(key: str, value: Any) -> bool:
 
 
 def _trial_answer(model: Any) -> list[float]:
-    """Some values of the answer to a fixed input, or none if the model does not take that input."""
+    """Some values of the answer to a fixed input. The list is empty if the call fails or a value is not finite."""
     # Some models rebuild their layers to suit an input. So we run a copy, which shares the weights.
     model = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()}).eval()
     try:

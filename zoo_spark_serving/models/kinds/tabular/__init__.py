@@ -37,14 +37,18 @@ class TabularKind(ModelKind):
     def open_object(self, model: Any, opener: Opener) -> Recipe | None:
         if is_estimator(model):
             return Estimator.of(model)
-        # A method such as pipeline.predict is an ordinary function, unless an array of numbers could not feed it.
+        # A bound method such as pipeline.predict is opened as an ordinary function. But if its estimator has columns
+        # that an array of numbers cannot hold, such as texts, it is opened as a table model.
         owner = getattr(model, "__self__", None)
         if is_estimator(owner) and has_text_or_date_columns(owner):
             return Estimator.of(owner, model.__name__)
         return None
 
     def open_path(self, path: Path, opener: Opener) -> Package | None:
-        """Files are taken this early because XGBoost's ``model.json`` would otherwise pass for a composed model."""
+        """Opens a model file. It does so before any kind's ``open_file`` is asked.
+
+        XGBoost's ``model.json`` would otherwise be mistaken for a composed model.
+        """
         return Package(recipe) if path.is_file() and (recipe := self.open_file(path, opener)) else None
 
     def open_file(self, path: Path, opener: Opener) -> Recipe | None:

@@ -42,7 +42,7 @@ class FittedColumn:
     texts: tuple[str, ...] = ()
     """The categories, such as "NA", that a CSV reader would take for a missing value."""
     categories: pa.Array | None = field(default=None, compare=False)
-    """Set for a column that goes to boosted trees as a pandas category."""
+    """The stored categories, if the column goes to boosted trees as a pandas category."""
     is_used: bool = True
 
     def as_column(self, name: str) -> ColumnSpec:
@@ -58,7 +58,10 @@ NUMBER, TEXT = FittedColumn(table.NUMBER), FittedColumn(pa.string())
 
 
 def columns_of(model: Any) -> tuple[list[str], list[FittedColumn]]:
-    """The names and the columns. A model fitted on an array has no names, and some do not even count columns."""
+    """Returns the names of the model's columns, and what the model shows about each column.
+
+    A model that was fitted on an array has no names. If it does not even count its columns, both lists are empty.
+    """
     names = _column_names(model)
     count = len(names) or _column_count(model)
     return names, fitted_columns(model, count) if count else []
@@ -115,7 +118,7 @@ def overrides_fit(model: Any) -> bool:
 
 
 def _is_user_code(step: Any) -> bool:
-    """A step of a user's class is, and so is a FunctionTransformer (it has ``kw_args``) with a function."""
+    """Whether the step is of a user's class, or is a FunctionTransformer (known by ``kw_args``) with a function."""
     return package_of(step) not in FRAMEWORKS or (hasattr(step, "kw_args") and step.func is not None)
 
 
@@ -153,7 +156,10 @@ def _recorded_names(step: Any) -> list[str]:
 
 
 def _column_count(model: Any) -> int:
-    """Returns 0 if the first step is a user's class, which may have counted other columns than it was given."""
+    """Returns the number of columns that the model takes, or 0 if that is unknown.
+
+    It is unknown if the first step is of a user's class, which may have counted other columns than it was given.
+    """
     if package_of(first := _first_step(model)) not in FRAMEWORKS:
         return 0
     if (booster := booster_of(first)) is not None:
@@ -205,13 +211,16 @@ def _behind_user_code(step: Any, later: Sequence[Any], count: int) -> list[Fitte
 
 
 def _follow_if_as_wide(steps: Sequence[Any], count: int) -> list[FittedColumn]:
-    """Positions only carry over to the next step if that step takes as many columns."""
+    """Like ``_follow``, but only if the first step takes ``count`` columns. Otherwise positions do not carry over."""
     is_as_wide = steps and getattr(steps[0], "n_features_in_", None) == count
     return _follow(steps if is_as_wide else (), count)
 
 
 def _imputer_columns(imputer: Any, later: Sequence[Any], count: int) -> list[FittedColumn]:
-    """An imputer of objects hands values on as they are. Its fill values only help if no later step shows more."""
+    """Returns the columns of an imputer that was fitted on Python objects, and so hands values on as they are.
+
+    The later steps therefore show the columns. Where they show no type, a string fill value means a text column.
+    """
     after = _follow_if_as_wide(later, count)
     if imputer.strategy == "constant":  # A constant says nothing about the values that the column held.
         return after
@@ -260,7 +269,10 @@ def _inner_models(model: Any) -> list[Any]:
 
 
 def _merged(branches: Sequence[Sequence[FittedColumn]]) -> list[FittedColumn]:
-    """Combines branches that get the same columns. A type stands if they agree on it, or know only that it is text."""
+    """Combines what several branches that get the same columns show about each column.
+
+    A column keeps its type if the branches that use it agree, or if some say text and the others show no type.
+    """
     merged = []
     for uses in zip(*branches, strict=True):
         used = [each for each in uses if each.is_used] or [UNUSED]
@@ -303,7 +315,7 @@ def _booster_columns(booster: Any) -> list[FittedColumn]:
 
 
 def _catboost_columns(model: Any) -> list[FittedColumn]:
-    """CatBoost takes a category as a text or as an integer, and does not record which it saw."""
+    """A category column gets no type, since CatBoost takes texts or integers and does not record which it saw."""
     special = dict.fromkeys(model.get_embedding_feature_indices(), UNKNOWN)
     for position in (*model.get_cat_feature_indices(), *model.get_text_feature_indices()):
         special[position] = FittedColumn(example="a")
@@ -328,7 +340,10 @@ def _xgboost_columns(booster: Any) -> list[FittedColumn]:
 
 
 def _check_xgboost_categories(name: str, categories: list[bytes]) -> None:
-    """XGBoost 3.2 stores a category's length in characters and reads it as bytes, so an "ö" shifts all later ones."""
+    """Refuses categories that XGBoost has damaged, or only warns if the damage is limited to the last one.
+
+    XGBoost 3.2 stores a category's length in characters and reads it as bytes. So an "ö" shifts all later categories.
+    """
     if all(map(bytes.isascii, categories)) or _xgboost_stores_unicode():
         return
     told = f"XGBoost has stored the categories of {name!r} damaged, as it does with those that are not ASCII"
@@ -347,8 +362,9 @@ def _xgboost_stores_unicode() -> bool:
 
 
 def _lightgbm_columns(booster: Any) -> list[FittedColumn]:
-    """LightGBM stores a list of categories for each category column, but not which column each list belongs to.
+    """Returns the columns of a LightGBM booster, with the categories of each category column.
 
+    LightGBM stores a list of categories for each category column, but not which column each list belongs to.
     The lists are matched with the columns that it treats as categorical. If that match is in doubt, no column is known.
     """
     count, categories = booster.num_feature(), booster.pandas_categorical or []
@@ -365,8 +381,9 @@ def _lightgbm_columns(booster: Any) -> list[FittedColumn]:
 
 
 def _may_belong_elsewhere(categories: list[Any], own_range: str, ranges: list[str]) -> bool:
-    """``categorical_feature=`` may have named another column, so that LightGBM took these codes for numbers.
+    """Whether this list of categories may belong to another column than the one whose range is ``own_range``.
 
+    ``categorical_feature=`` may have named one column, while LightGBM took the real category codes for numbers.
     The signs are that this column saw codes beyond the list, or that a numeric column's range fits the codes exactly.
     """
     if any(int(code) >= len(categories) for code in re.findall(r"\d+", own_range)):

@@ -94,7 +94,7 @@ class Estimator:
     def load(self, placement: Placement) -> Predict:
         refuse_gpu(placement, "a table model runs on the CPU")
         call, categories = self._bound_method(placement.threads), columns.categories_of(self.model)
-        if placement.threads:  # Only a worker sets them, and there the model is the process's own copy.
+        if placement.threads:  # Only a worker sets this. Its model is its own copy, so we may change it.
             frameworks.limit_threads(self.model, placement.threads)
         spec = self._info.table
         takes_either = self._info.later_columns is not None and self.options.takes != "table"
@@ -161,7 +161,10 @@ def _as_array(batch: Tensors, dtype: np.dtype | None, texts_as_series: bool) -> 
 
 
 def _dtype_of_centres(steps: Iterable[Any]) -> np.dtype | None:
-    """KMeans takes only floats of the same width as its centres. Other models take floats of any width."""
+    """Returns the dtype of the cluster centres of the first step that has any, or else None.
+
+    KMeans takes only floats of the same width as its centres. Other models take floats of any width.
+    """
     for step in steps:
         centres = getattr(step, "cluster_centers_", None)
         if isinstance(centres, np.ndarray) and centres.dtype.kind == "f":
@@ -197,7 +200,10 @@ def describe_estimator(model: Any) -> ModelInfo:
 
 
 def _may_skip_zeros(model: Any) -> bool:
-    """XGBoost takes the zeros that a sparse matrix leaves out for missing, but a dense 0 only with ``missing=0``."""
+    """Whether the model holds an XGBoost model that would treat the zeros of a sparse and a dense matrix differently.
+
+    XGBoost treats a zero that a sparse matrix leaves out as missing. A dense 0 is missing only with ``missing=0``.
+    """
     parts = [each for each in parts_of(model) if is_of(each, "xgboost", "XGBModel", "Booster")]
     # A Booster inside an XGBModel follows that model's ``missing``.
     inner = {

@@ -100,7 +100,7 @@ def limit_threads(model: Any, threads: int) -> None:
 
 
 def whole_copy(model: Any) -> Any:
-    """A deep copy, with what the copies of LightGBM and CatBoost lose put back."""
+    """Returns a deep copy, and restores in it what LightGBM and CatBoost models lose when they are copied."""
     copies: dict[int, Any] = {}
     copied = copy.deepcopy(model, copies)
     for original in copies.get(id(copies), ()):  # deepcopy lists there every object that it has copied.
@@ -156,7 +156,10 @@ def with_xgboost_checked(load: Callable[[], Any]) -> Any:
 
 @contextlib.contextmanager
 def _checking(booster: Any) -> Iterator[None]:
-    """Patches the two methods that every model's bytes pass. A loaded model no longer shows what it has lost."""
+    """Patches the two ``Booster`` methods that load a model, so that they call ``check_xgboost_model`` on its bytes.
+
+    The bytes must be checked, since a loaded model no longer shows that it has lost its intercept.
+    """
     set_state, load_model = booster.__setstate__, booster.load_model
 
     def checked_set_state(self: Any, state: dict[str, Any]) -> None:

@@ -71,7 +71,10 @@ def code_in_exported(archive: zipfile.ZipFile) -> str | None:
 
 
 def code_in_script(archive: zipfile.ZipFile) -> str | None:
-    """The same for TorchScript. It runs in its own interpreter, where only two operators can reach files."""
+    """Describes the first call in a TorchScript archive that opens files. None if there is no such call.
+
+    TorchScript runs in its own interpreter, where only two operators can reach files.
+    """
     for name, entry in members(archive):
         if name.lower().endswith(".py") and (found := _SCRIPT_FILE_ACCESS.search(archive.read(entry))):
             return f"a call to {found[1].decode()}, which opens files"

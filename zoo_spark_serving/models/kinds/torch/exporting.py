@@ -41,6 +41,7 @@ FreeAxes = dict[str, set[int]]
 """For each input, the axes whose size may vary from batch to batch."""
 
 _SIZES = (USUAL_SIZE, 1, 2, 3, 7, 16, 65)
+"""The sizes that the free axes of made-up instances are given."""
 _LARGEST_PROBE = 2**22
 """A made-up input whose free axes would hold more elements than this is not tried."""
 _EXTREME_FLOATS = (0, 64, 2**20, math.nan)
@@ -78,7 +79,7 @@ def export_verified(package: Package, path: Path) -> None:
 
     try:
         attempt(from_one=True)
-    except Exception:  # Code such as squeeze() treats a size of 1 apart. Workers can pad a batch to 2 rows.
+    except Exception:  # Code such as squeeze() treats size 1 specially. Workers can pad a batch to 2 rows.
         attempt(from_one=False)
 
 
@@ -95,7 +96,10 @@ class Exportable(torch.nn.Module):
 
 
 def example_and_free_axes(batches: Sequence[Mapping[str, Any]]) -> tuple[_Batch, FreeAxes]:
-    """Picks the batch to export with, and the axes that vary. torch would take an axis of size 1 for a fixed one."""
+    """Picks the batch to export with, and the axes that vary.
+
+    A batch with no axis of size 1 is preferred, since torch would treat such an axis as fixed.
+    """
     example = max(batches, key=lambda batch: all(1 not in tensor.shape for tensor in batch.values()))
     spreads = {name: np.ptp([batch[name].shape for batch in batches], axis=0) for name in batches[0]}
     return dict(example), {name: {0, *np.flatnonzero(spread).tolist()} for name, spread in spreads.items()}
@@ -157,7 +161,10 @@ def _with_uneven_axes(specs: Specs) -> Iterator[Tensors]:
 
 
 def _with_extremes(instance: Tensors) -> Iterator[Tensors]:
-    """Changes one input at a time, since a module that refuses one input's values would show nothing of the rest."""
+    """Yields copies of the instance in which one input has extreme values.
+
+    Only one input changes at a time, since a module that refuses one input's values would show nothing of the rest.
+    """
     for name, tensor in instance.items():
         if isinstance(tensor, np.ndarray) and tensor.dtype.kind in "fi":
             for size in _EXTREME_FLOATS if tensor.dtype.kind == "f" else _EXTREME_INTEGERS:
@@ -173,8 +180,9 @@ def _sizes_beyond(program: Any) -> list[int]:
 
 
 def _on_other_paths(program: Any, example: _Batch, preprocessed: list[_Batch]) -> Iterator[_Batch]:
-    """Batches that take the other side of a test such as ``if x.shape[1] == 100``, which torch before 2.9 forgets.
+    """Yields batches that take the other branch of a test such as ``if x.shape[1] == 100`` than the export took.
 
+    torch before 2.9 forgets such a test.
     Shapes that are smaller than any in the ``preprocessed`` batches are left out, since no row can have them.
     """
     least = [np.min([b[name].shape for b in preprocessed], axis=0) if preprocessed else 1 for name in example]

@@ -101,7 +101,10 @@ class ScriptModel:
 
 
 def open_torch_file(path: Path, trust: bool) -> Recipe:
-    """The content decides what a file is, since ``.pt`` is used for programs, TorchScript, modules and weights."""
+    """Opens a file that torch has saved.
+
+    The content decides what the file is, since ``.pt`` is used for programs, TorchScript, modules and weights.
+    """
     if path.suffix.lower() == ".safetensors":
         raise ConfigError(_ONLY_WEIGHTS)
     with reraised(ConfigError, f"torch {torch.__version__} cannot load it", unless=ConfigError):
@@ -124,7 +127,8 @@ def _audited_kind(path: Path, trust: bool) -> str:
     if not zipfile.is_zipfile(path):
         raise ConfigError("the archive is cut short or damaged; copy it again")
     with zipfile.ZipFile(path) as archive:
-        # torch does not verify checksums, so a flipped bit would become a wrong weight. It can also leave them out.
+        # torch does not verify checksums, so a flipped bit would become a wrong weight.
+        # torch can also write an archive without checksums, and such an archive cannot be tested.
         has_checksums = all(entry.CRC or not entry.file_size for entry in archive.infolist())
         if has_checksums and (damaged := archive.testzip()):
             raise ConfigError(f"the archive is damaged at {damaged}; copy it again")
@@ -218,7 +222,10 @@ def _without_gpus(content: np.ndarray) -> io.BytesIO:
 
 
 def _saved_for_cpu(member: bytes) -> bytes:
-    """Example inputs, and in older archives the weights, are ``torch.save`` files. Other members stay as they are."""
+    """Saves an archive's member again with its tensors on the CPU, if that member is a ``torch.save`` file.
+
+    The example inputs are such files, and in older archives so are the weights. Other members stay as they are.
+    """
     with contextlib.suppress(pickle.UnpicklingError, RuntimeError):
         if member.startswith(b"PK\x03\x04"):
             torch.save(torch.load(io.BytesIO(member), "cpu", weights_only=True), saved := io.BytesIO())
@@ -245,7 +252,7 @@ def _describe_script(module: Any, method: str = "forward", params: Collection[st
 
 
 def _refuse_traced_training(module: Any) -> None:
-    """A trace stores the mode that it was made in as constants, which ``eval()`` cannot change."""
+    """Refuses a module traced in training mode. The trace holds that mode as constants, which ``eval()`` ignores."""
     graph = module.inlined_graph  # Its nodes are only valid while this variable keeps it alive.
     for node in graph.nodes():
         if node.kind() in ("aten::dropout", "aten::feature_dropout"):  # (input, p, train)

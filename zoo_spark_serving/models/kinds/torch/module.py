@@ -25,7 +25,7 @@ _WRONG_DEVICE = (
     "not compiled with CUDA", "no NVIDIA driver", "No CUDA GPUs", "NVIDIA driver on your system",
     "on the same device", "should be the same",
 )  # fmt: skip
-"""The words of torch's errors when code names a GPU that it does not run on. They have no class of their own."""
+"""Phrases in torch's errors when code names a GPU that it does not run on. No class marks those errors."""
 
 
 class TorchModule:
@@ -44,7 +44,11 @@ class TorchModule:
         return {"module": self.module}
 
     def plain_route(self, copied: bool) -> Recipe | None:
-        """None for a module in training mode, which a call could change, or on a GPU, which a call would need."""
+        """Returns a recipe that calls the user's own module, or with ``copied`` a new copy of it.
+
+        It returns None if the module is gone, in training mode or on a GPU. A call could change a module in training
+        mode, and would need the GPU for one that is on a GPU.
+        """
         module = self._original and self._original()
         if module is None or any(part.training for part in module.modules()):
             return None
@@ -161,7 +165,7 @@ def is_half_precision(module: Any) -> bool:
 
 
 def numpy_name(dtype: torch.dtype) -> str:
-    """NumPy has no bfloat16, so such inputs travel as float32 and are cast just before the call."""
+    """Returns NumPy's name for the dtype. NumPy has no bfloat16, so such inputs are float32 until the call."""
     return "float32" if dtype == torch.bfloat16 else str(dtype).removeprefix("torch.")
 
 
@@ -252,7 +256,10 @@ class _RedirectCuda(TorchFunctionMode):
         self._is_needed: bool | None = None  # None until a call has succeeded
 
     def if_needed(self, call: Callable[[dict[str, Any]], Any], inputs: dict[str, Any]) -> Any:
-        """Redirecting slows every operator down, so it starts only if the first call fails for its device."""
+        """Returns ``call(inputs)``, with redirection only if the first call has failed because of a wrong device.
+
+        Redirection is not always on, since it slows every operator down.
+        """
         if self._is_needed is False:
             return call(inputs)
         if self._is_needed is None:

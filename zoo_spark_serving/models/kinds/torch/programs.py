@@ -22,7 +22,7 @@ from ...calling import info_from_batched
 from .module import numpy_name
 
 _SWEPT_SIZES = 2048
-"""Every size below this is put to each test. Of the larger ones, only those near the test's own numbers are."""
+"""Each test is evaluated for every size from 2 up to this. Larger sizes are tried only near the test's own numbers."""
 _INDEX_LIMIT = 2**30
 """A test against a number this large is torch's own check that an index fits its type, and is ignored."""
 
@@ -82,7 +82,10 @@ def size_tests(environment: Any) -> Iterator[Any]:
 
 
 def shapes_on_other_paths(program: Any) -> list[tuple[tuple[int, ...], ...]]:
-    """Shapes of the inputs on which the module's code may take another path than in this new export."""
+    """Returns input shapes on which the module's code may take another path than it took while it was exported.
+
+    ``program`` must come straight from ``torch.export.export``, and not from a file.
+    """
     import sympy
 
     inputs = input_sizes(program)
@@ -108,7 +111,10 @@ def shapes_on_other_paths(program: Any) -> list[tuple[tuple[int, ...], ...]]:
 
 
 def _sizes_that_fail(test: Any, usual: dict[Any, int]) -> Iterator[dict[Any, int]]:
-    """Varies each of the test's sizes while the others are as usual, then while they are 2, and then all together."""
+    """Yields values of the symbolic sizes for which the test is false. ``usual`` has their values during the export.
+
+    Each of the test's sizes is varied with the others as usual, and then with the others at 2. Last, all vary together.
+    """
     from torch.utils._sympy.printers import PythonPrinter
 
     code = compile(PythonPrinter().doprint(test), "<size test>", "eval")
