@@ -327,7 +327,8 @@ def test_a_passing_models_file_is_emptied_once_it_is_dropped(spark, monkeypatch)
 
 
 def test_the_folders_of_a_killed_process_are_swept():
-    code = "from zoo_spark_serving.storage.local_folders import *; f = ScratchFolder(); print(f.path, flush=True); input()"
+    code = "from zoo_spark_serving.storage.local_folders import *\n"
+    code += "f = ScratchFolder(); print(f.path, flush=True); input()"
     with subprocess.Popen(
         [sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     ) as other:

@@ -146,7 +146,7 @@ class TrialOutputs:
     predictions: pa.Array
     outputs: Mapping[Any, pa.Array] = field(default_factory=dict)
     """What each model returned before ``postprocess`` or an ensemble changed it. Padding may change its lengths."""
-    only_outputs_count: bool = False
+    ignores_predictions: bool = False
     """Ignore ``predictions``: a built-in step such as argmax hides small differences and enlarges rounding errors."""
 
     @classmethod
@@ -156,8 +156,8 @@ class TrialOutputs:
         for key, output in (item for part in parts for item in part.outputs.items()):
             outputs[key].append(output)
         whole = {key: _concatenated(each) for key, each in outputs.items() if len(each) == len(parts)}
-        only_outputs_count = all(part.only_outputs_count for part in parts) and bool(whole)
-        joined = cls(_concatenated([part.predictions for part in parts]), whole, only_outputs_count)
+        ignores_predictions = all(part.ignores_predictions for part in parts) and bool(whole)
+        joined = cls(_concatenated([part.predictions for part in parts]), whole, ignores_predictions)
         return joined[np.argsort(np.concatenate(positions))]
 
     def __len__(self) -> int:
@@ -166,14 +166,14 @@ class TrialOutputs:
     def __getitem__(self, rows: Any) -> TrialOutputs:
         taken = pa.array(np.asarray(rows), pa.int64())
         outputs = {key: output.take(taken) for key, output in self.outputs.items()}
-        return TrialOutputs(self.predictions.take(taken), outputs, self.only_outputs_count)
+        return TrialOutputs(self.predictions.take(taken), outputs, self.ignores_predictions)
 
     def gaps(
         self, got: TrialOutputs, like: TrialOutputs | None = None, labels: bool = True, least: float = 0.0
     ) -> np.ndarray:
         """Applies the function ``gaps`` to the predictions and the outputs. Without ``labels``, only floats count."""
         ignored, worst = [] if labels else [LABELS, SHAPES], np.zeros(len(self))
-        if not (self.only_outputs_count and got.only_outputs_count):
+        if not (self.ignores_predictions and got.ignores_predictions):
             usual = None if like is None else like.predictions
             worst = gaps(self.predictions, got.predictions, usual, ignored, least)
         for key in self.outputs.keys() & got.outputs.keys():

@@ -52,7 +52,7 @@ class EnginePair:
     eager: Predict
     other: Predict
     known: Mapping[int, Any] = field(default_factory=dict)
-    """Answers that eager torch has already given, as in ``Trials.answers``."""
+    """The answers that eager torch has already given, by the ``id()`` of their batch."""
     handed_back: Counter[str] = field(default_factory=Counter)
     """How often the other engine has given each reason for leaving a batch to torch."""
 

@@ -37,7 +37,10 @@ _NUMBER = re.compile(r"\d+")
 
 
 def matching(pattern: str, columns: Sequence[str]) -> list[str]:
-    """The columns that a name or a pattern stands for. A name is matched as ``transform`` matches a model's names."""
+    """The columns that a name or a pattern stands for.
+
+    A name that no column has exactly goes through ``TableSpec.find``, as a model's names do in ``transform``.
+    """
     if pattern in columns:
         return [pattern]
     if found := TableSpec([ColumnSpec(pattern)]).find(columns):
@@ -159,7 +162,7 @@ def for_transform(rows: DataFrame, input: Input, instead: Mapping[str, str | Col
 
 @dataclass(frozen=True)
 class ModelNeeds:
-    """What the model says about its input. That decides the type of a CSV cell, or of a folder's name."""
+    """What the model says about its input. That decides the type of a CSV cell, or of a partition's value."""
 
     text: bool
     """The model takes text, so a column that looks like numbers stays text."""

@@ -65,7 +65,10 @@ class TrialProcess:
         """Why planning has given up, if it has. Every later call raises this message."""
 
     def call(self, run: SupervisedRun, tensors: Tensors, function: Callable[..., Any], *args: Any) -> Any:
-        """Calls ``function`` with the sandbox's own ``DryRun`` and ``args``. ``tensors`` are the rows among them."""
+        """Calls ``function`` in the sandbox, with the sandbox's own ``DryRun`` and then ``args``.
+
+        ``tensors`` holds the rows that the call scores. It is used only to recognise and remember rows that hang.
+        """
         if self._gave_up:
             raise ModelError(self._gave_up)
         if self._hanging_rows and _fingerprints(tensors) & self._hanging_rows:

@@ -56,7 +56,10 @@ class InputReader:
     def read(
         self, columns: Sequence[Column], failures: Failures, origins: dict[int, Origin] | None = None
     ) -> Iterator[Block]:
-        """Yields blocks lazily, and adds bad rows to ``failures``. Any ``origins`` dict gets each request's format."""
+        """Yields blocks lazily, and adds bad rows to ``failures``.
+
+        If the caller passes a dict as ``origins``, the format of each row's request is recorded in it.
+        """
         if (table := self._table) is not None:
             blocks = table.extract(columns, failures, origins)
             return (fitted for block in blocks for fitted in fit_table(block, table.spec, failures))

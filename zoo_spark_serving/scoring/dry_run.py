@@ -68,14 +68,15 @@ class DryRun:
             raw: list[pa.Array | None] = []
             predictions = self.score_block(specs, block, min_batch, raw)
             # The last raw output is the whole model's, and the others come from the members of a composed model.
-            # A member's key holds the number of raw outputs, so its output is compared only with runs that had as many.
+            # A member is known only by its position, which may be another member's if more or fewer of them ran.
+            # So its key is its position together with the number of raw outputs.
             outputs = {
                 "model" if at == len(raw) - 1 else (at, len(raw)): output.slice(0, len(block))
                 for at, output in enumerate(raw)
                 if output is not None and len(output) >= len(block)
             }
-            only_outputs_count = "model" in outputs and bool(steps) and all(map(is_built_in, steps))
-            parts.append(TrialOutputs(predictions, outputs, only_outputs_count))
+            ignores_predictions = "model" in outputs and bool(steps) and all(map(is_built_in, steps))
+            parts.append(TrialOutputs(predictions, outputs, ignores_predictions))
         return TrialOutputs.joined(parts, [block.rows for block in blocks])
 
     def answers_if_any(self, specs: Specs, batch: Tensors, min_batch: int = 1) -> TrialOutputs | None:
@@ -113,7 +114,9 @@ class DryRun:
             # Typically squeeze(), which drops the batch axis too. Such a model gets a lone row twice.
             runs, min_batch = runs[: largest - 1], max(min_batch, 2)
             if largest == 2 and self.info.max_batch != 2:
-                self._timed(specs, instance, 3)  # a transposed output of width 2 passes for a pair too
+                # Only a batch of 2 has worked so far, and an output of shape (2, batch) would have passed as well.
+                # A batch of 3 raises for such an output.
+                self._timed(specs, instance, 3)
         first = runs[0][0]
         _check_type(first.type)
         inputs = sum(block.nbytes for block in self.model_inputs(specs, instance))

@@ -89,7 +89,8 @@ def _udf(task: Work, restore: Callable[..., Any], width: int) -> Any:
 def _expressions(column: Column) -> list[Column]:
     kind = F.typeof(column)
     as_json, is_string = kind.rlike(_AS_JSON), kind.startswith("string")
-    # The value is put in an array and not in a struct, since Spark fails to name a UDF's result with an alias in it.
+    # to_json needs an array or a struct. A struct's field would need an alias, and Spark fails to name the result of
+    # a UDF whose argument holds one.
     written, text = F.to_json(F.array(column), _JSON_OPTIONS), column.cast("string")
     return [
         kind,
@@ -117,7 +118,8 @@ def _restore(kind: pd.Series, values: Any, data: pd.Series, hashes: pd.Series, o
 def _restore_bare(values: Any) -> Any:
     """Rebuilds a column that came without the five expressions.
 
-    In such a column NaN cannot be told from null. Both become null, and so their rows are refused.
+    In such a column NaN cannot be told from null. Both become null, so their rows are refused unless the model
+    takes missing values.
     """
     if isinstance(values, pd.DataFrame):
         return in_one_piece(pa.array(values.to_dict("records"), from_pandas=True))

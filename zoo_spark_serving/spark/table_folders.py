@@ -132,7 +132,11 @@ def _has_marks(spark: SparkSession, table: TableFolder) -> bool:
 
 
 def _lists_its_marks(spark: SparkSession, table: TableFolder) -> bool:
-    """After access was denied: is this a table whose log we may not open, or just a folder that we may not read?"""
+    """Whether a listing of the folder shows this format's subfolder, such as ``_delta_log``.
+
+    This is asked after access to that subfolder was denied. If it is listed, the folder may be a table whose log we
+    cannot open. If it is not, or the folder cannot be listed, the folder is not taken for a table.
+    """
     try:
         names = [] if is_connect(spark) else HadoopLocation(spark, f"{table.path}/").names()
         return _MARKS[table.format][0] in names

@@ -40,7 +40,10 @@ _GONE = -1
 _MOST_NAMED = 10
 """A message names this many files, and counts the rest."""
 _FORGOTTEN_SECONDS = 3600
-"""A hidden file that has not changed for this long gets a warning, since it can hardly still be being written."""
+"""A hidden file that has not changed for this long gets a warning, since its writer probably forgot to rename it.
+
+There is no warning for an empty file, or for a name that starts with a dot or with one of the ``MARKERS``.
+"""
 _CHANGED = (
     "changed after the job had taken a file of that name, and a name is read only once. To score such a file "
     "whole, give it a name that has not been used. If all that it holds is scored already, move it out of the folder"
@@ -68,7 +71,8 @@ class FileSource(Source):
     Args:
         folder: Write each file under a name that starts with ``.`` or ``_``, then rename it.
         kind: A request is a line (``"lines"``), a file (``"whole"``) or a row (``"parquet"``).
-        column: The Parquet column to score. Without it, those that the model or ``fields`` names.
+        column: The Parquet column to score. By default, the job scores the columns that the model names, or those
+            in the job's ``fields`` option.
     """
 
     folder: str | os.PathLike[str]

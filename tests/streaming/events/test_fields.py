@@ -1,5 +1,6 @@
 """Picking a model's inputs out of JSON events."""
 
+import decimal
 import json
 import math
 
@@ -18,6 +19,7 @@ from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
 import zoo_spark_serving as zs
 from zoo_spark_serving.codecs.wire import json_text
 from zoo_spark_serving.core.errors import DecodeError
+from zoo_spark_serving.reading.events.fields import texts_of
 
 EVENT = {"user_id": "u1", "amount": 12.5, "age": 31, "country": "DE", "ts": 1}
 TABLE = pd.DataFrame(
@@ -308,3 +310,11 @@ def test_a_whole_number_that_nothing_proves_is_a_question(reader):
     with pytest.raises(zs.ConfigError, match=r"tell 3 from 3\.0 in the column 'plan'.*example="):
         reader(model)
     assert predictions(reader(zs.Scorer(model, example={"plan": 3.0}))({"plan": 50})) == pytest.approx([2])
+
+
+@pytest.mark.parametrize(
+    ("other", "text"), [(1, "1"), (None, "null"), (float("nan"), "NaN"), (2**70, str(2**70))]
+)
+def test_a_kept_decimal_is_a_number_whatever_stands_beside_it(other, text):
+    (written,) = texts_of([{"a": decimal.Decimal("1.50"), "b": other}], True)
+    assert (written.decode() if isinstance(written, bytes) else written) == f'{{"a":1.50,"b":{text}}}'

@@ -29,7 +29,7 @@ _STRING_OR_BRACKET = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"?|[{}\[\]]')
 
 
 def json_records(lines: Iterable[str], options: TextOptions) -> Iterator[Record]:
-    """Yields the file's records. Without input columns, each record's text is one request, in the column ``payload``."""
+    """Yields the file's records. Without input columns, each record's text is a request, in the column ``payload``."""
     decoder = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_float=str.encode)
     for piece in RecordSplitter(lines, decoder):
         if UNDECODED.search(piece.text):

@@ -39,7 +39,10 @@ class Events:
     within: str | None = None
     """The field that holds ``source``'s fields, where that is not the event itself."""
     or_requests: bool = False
-    """True if the user named no fields. The model's own names are then used, and a message may also be a request."""
+    """True if the user named no fields. The model's own names are then looked for in each event.
+
+    A message that is a request in a wire format, and not an event, is then decoded by its codec.
+    """
     keys: tuple[str, ...] = ()
     """The routing keys that are fields."""
     keep: Mapping[str, str] = field(default_factory=dict)
@@ -107,7 +110,10 @@ def values_at(events: Sequence[dict[str, Any]], name: str, parts: Sequence[str])
 
 
 def values_of_all(events: Sequence[dict[str, Any]], names: Sequence[str]) -> dict[str, list[Any]]:
-    """Gets all the top-level fields among ``names`` in one pass, for speed. Gives none if any event lacks one."""
+    """Gets the values of all the ``names`` that are plain identifiers in one pass, for speed.
+
+    The result is empty if there are fewer than two such names, or if any event lacks one of them.
+    """
     keys = [name for name in names if name.isidentifier()]
     if len(keys) < 2:
         return {}
@@ -144,16 +150,25 @@ def _json_of(value: Any) -> bytes:
         text = orjson.dumps(value, default=_for_orjson)
         if b"null" not in text:  # orjson writes NaN as null, so a text with null is written again below.
             return text
-    except TypeError:  # an integer beyond 64 bits
+    except TypeError:  # It holds an integer beyond 64 bits, or a key that is not a string.
         pass
-    return json.dumps(value, default=_spelt, separators=(",", ":"), ensure_ascii=False).encode()
+    return orjson.dumps(_with_exact_numbers(value), default=_for_orjson, option=orjson.OPT_NON_STR_KEYS)
+
+
+def _with_exact_numbers(value: Any) -> Any:
+    """Replaces each number by its text from Python's own JSON writer, which knows NaN and integers of any size."""
+    if isinstance(value, dict):
+        return {key: _with_exact_numbers(part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_with_exact_numbers, value))
+    return orjson.Fragment(json.dumps(value)) if isinstance(value, int | float) else value
 
 
 def _for_orjson(value: Any) -> Any:
-    return orjson.Fragment(str(value)) if isinstance(value, decimal.Decimal) else _spelt(value)
+    return orjson.Fragment(str(value)) if isinstance(value, decimal.Decimal) else _as_string(value)
 
 
-def _spelt(value: Any) -> Any:
+def _as_string(value: Any) -> Any:
     """Writes the values that Avro and Protobuf have and JSON lacks, such as bytes and times."""
     if isinstance(value, bytes):
         return b64.encode(value)
