@@ -9,6 +9,8 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+import pytest
+
 import zoo_spark_serving
 
 PACKAGE = Path(zoo_spark_serving.__file__).parent
@@ -45,6 +47,7 @@ def add_to_package(package, code, tuple_name, tuple_file):
     (package / tuple_file).write_text(text)
 
 
+@pytest.mark.long
 def test_each_addition_is_a_file_and_one_entry(tmp_path):
     package = shutil.copytree(PACKAGE, tmp_path / PACKAGE.name)
     blocks = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)

@@ -30,6 +30,7 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
+@pytest.mark.long
 def test_the_readme(spark, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     names = {}
@@ -47,6 +48,7 @@ def test_the_readme(spark, tmp_path, monkeypatch, capsys):
     assert {row.id: row.error is None for row in scored.collect()} == {1: True, 2: False, 3: False}
 
 
+@pytest.mark.long
 def test_the_readmes_nightly_job_over_three_nights(spark, tmp_path):
     (job,) = (code for code in blocks("README.md", "py") if ".run(" in code)
     lot = np.random.default_rng(3)
@@ -80,6 +82,7 @@ def test_the_readmes_nightly_job_over_three_nights(spark, tmp_path):
         spark.sql("DROP DATABASE nightly CASCADE")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("page", PAGES_WITH_PYTHON)
 def test_a_pages_first_example_runs_by_itself(page, spark, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -88,6 +91,7 @@ def test_a_pages_first_example_runs_by_itself(page, spark, tmp_path, monkeypatch
     exec(code, {})
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("page", ["cli", "files"])
 def test_a_pages_first_commands_run(page, spark, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
@@ -120,6 +124,7 @@ def test_the_scorers_own_example():
     assert tuple(doctest.DocTestRunner().run(example)) == (0, 2)
 
 
+@pytest.mark.long
 def test_the_events_page_and_a_source_and_sink_of_ones_own(spark, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(blocks("docs/events.md", "python")[0], names := {})
@@ -134,6 +139,7 @@ def test_the_events_page_and_a_source_and_sink_of_ones_own(spark, tmp_path, monk
     assert written.collect() == [("k", "DE", 43.5)]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "page",
     [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))],

@@ -48,6 +48,7 @@ def test_a_saved_pipeline_answers_the_same_in_a_new_process(df, tmp_path):
     assert metadata.stat().st_size < 1000 and not list(tmp_path.rglob("*.pkl"))
 
 
+@pytest.mark.long
 def test_a_stage_keeps_its_settings_and_pickles_need_trust(df, tmp_path):
     limits, path = zs.Limits(max_nesting=3), str(tmp_path / "pipeline")
     scorer = zs.Scorer(lambda x: x.sum(1), example=ROWS[0], batch_size=2, on_error="fail", limits=limits)
@@ -85,6 +86,7 @@ def test_overwriting_and_what_a_saved_stage_may_not_do(spark, tmp_path):
         zs.ml.ScoringTransformer.load(str(tmp_path / "s"))
 
 
+@pytest.mark.long
 def test_bad_arguments(df):
     with pytest.raises(zs.ConfigError, match=r"pass zs\.Scorer\(model\)"):
         zs.ml.ScoringTransformer(scorer=mlp())

@@ -21,6 +21,7 @@ from zoo_spark_serving.codecs.formats.zoo_result import ZooResultCodec
 from zoo_spark_serving.scoring.plan import Settings
 
 
+@pytest.mark.long
 def test_a_table_that_changes_in_every_way(spark, tmp_path):
     read = lambda: spark.read.parquet(str(tmp_path / "out"))  # noqa: E731
     check_changing_table(spark, read, path=tmp_path / "out", partition_by="region")
@@ -53,6 +54,7 @@ def test_rows_that_differ_hash_apart_and_equal_ones_alike(spark, schema):
     assert hashes == list(dict.fromkeys(hashes)) * 2
 
 
+@pytest.mark.long
 def test_another_input_or_key_is_scored_again(spark, tmp_path):
     rows = spark.range(4).selectExpr("id", "id + 10 other", "named_struct('a', 1d, 'b c', 5d) s")
     model = zs.Scorer(lambda x: x[:, 0] - x[:, 1], inputs={"x": zs.TensorSpec("float64", (2,))})
@@ -67,6 +69,7 @@ def test_another_input_or_key_is_scored_again(spark, tmp_path):
     assert night(F.array(F.lit(9.0), "s.a"), "other") == (0, {8})
 
 
+@pytest.mark.long
 def test_a_row_that_was_away_when_its_input_became_a_kept_column_gets_it(spark, tmp_path):
     job, model = {"path": tmp_path / "out", "key": "id"}, scorer()
     model.run(frame(spark, range(2)), "x", keep=["day"], **job)
@@ -75,12 +78,14 @@ def test_a_row_that_was_away_when_its_input_became_a_kept_column_gets_it(spark, 
     assert sorted(row.x for row in spark.read.parquet(str(tmp_path / "out")).collect()) == [[0, 1], [1, 1]]
 
 
+@pytest.mark.long
 def test_a_reply_codec_counts_by_its_settings(spark, tmp_path):
     job, model = {"path": tmp_path / "out", "key": "id"}, scorer()
     codecs = map(ZooResultCodec, ("arrow", "text", "text"))
     assert [model.run(frame(spark, range(2)), "x", reply=each, **job).rows for each in codecs] == [2, 2, 0]
 
 
+@pytest.mark.long
 def test_a_file_that_a_row_names_is_its_input(spark, tmp_path):
     model = zs.Scorer(lambda x: x.sum(axis=1), example=[1.0, 1.0], allowed_root=tmp_path)
     rows = spark.range(3).selectExpr("id", "concat(id, '.json') file")
@@ -99,6 +104,7 @@ def reading_its_factor(file, **options):
     return zs.Scorer(lambda x: x[:, 0] * int(file.read_text()) + x[:, 1], inputs=INPUTS, **options)
 
 
+@pytest.mark.long
 def test_a_model_that_changes_through_a_file_scores_every_row_again(spark, tmp_path):
     file, job = tmp_path / "factor", {"path": tmp_path / "out", "key": "id"}
     read = lambda: outcomes(spark.read.parquet(str(tmp_path / "out")))  # noqa: E731
@@ -120,6 +126,7 @@ def test_a_model_that_changes_through_a_file_scores_every_row_again(spark, tmp_p
     assert (third.rows, third.model_change) == (2, None) and read() == expected(range(100), factor=3)
 
 
+@pytest.mark.long
 def test_a_night_of_new_rows_alone_checks_the_model_on_the_outputs_rows(spark, tmp_path):
     file, job = tmp_path / "factor", {"path": tmp_path / "out", "key": "id"}
     file.write_text("2")
@@ -131,12 +138,14 @@ def test_a_night_of_new_rows_alone_checks_the_model_on_the_outputs_rows(spark, t
     assert outcomes(spark.read.parquet(str(tmp_path / "out"))) == expected(range(900), factor=3)
 
 
+@pytest.mark.long
 def test_an_output_without_its_inputs_raises_no_false_alarm(spark, tmp_path):
     job = {"path": tmp_path / "out", "key": "id", "keep": []}
     nights = [scorer().run(frame(spark, ids), "x", **job) for ids in (range(5), range(5, 9))]
     assert [(night.rows, night.model_change) for night in nights] == [(5, None), (4, None)]
 
 
+@pytest.mark.long
 def test_a_model_that_workers_have_loaded_reads_its_file_again(spark, tmp_path):
     @functools.cache
     def factor():
@@ -155,6 +164,7 @@ def test_a_model_that_workers_have_loaded_reads_its_file_again(spark, tmp_path):
         assert outcomes(spark.read.parquet(str(tmp_path / "out"))) == expected(range(8), factor=now)
 
 
+@pytest.mark.long
 def test_unfinished_work_of_a_model_that_has_changed_is_not_used(spark, tmp_path):
     file, job = tmp_path / "factor", {"path": tmp_path / "out", "key": "id"}
     file.write_text("2")
@@ -165,6 +175,7 @@ def test_unfinished_work_of_a_model_that_has_changed_is_not_used(spark, tmp_path
     assert outcomes(spark.read.parquet(str(tmp_path / "out"))) == expected(range(9), factor=3)
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:.*random")
 def test_a_random_model_keeps_its_answers(spark, tmp_path):
     model = zs.Scorer(lambda x: x[:, 0] + np.random.default_rng().normal(size=len(x)), inputs=INPUTS)
@@ -238,6 +249,7 @@ def test_answers_of_any_type_are_compared_as_spark_collects_them():
     assert verdict(stored | {"m": {1: 1e6, 2: 0.3}})
 
 
+@pytest.mark.long
 def test_a_row_that_turns_bad_costs_that_row_and_many_stop_the_run(spark, tmp_path):
     job, model = {"path": tmp_path / "out", "key": "id"}, scorer(max_error_rate=0.1)
     model.run(frame(spark, range(30)), "x", **job)
@@ -247,6 +259,7 @@ def test_a_row_that_turns_bad_costs_that_row_and_many_stop_the_run(spark, tmp_pa
     assert outcomes(spark.read.parquet(str(tmp_path / "out"))) == expected(range(30), bad=[4])
 
 
+@pytest.mark.long
 def test_small_nights_do_not_pile_up_files(spark, tmp_path):
     job = {"path": tmp_path / "out", "key": "id"}
     scorer().run(frame(spark, range(20)), "x", **job)

@@ -20,6 +20,7 @@ def quick_beats(monkeypatch):
     monkeypatch.setattr(claim, "BEAT_SECONDS", 0.1)
 
 
+@pytest.mark.long
 def test_two_runs_at_once_leave_each_key_once(spark, tmp_path):
     def run(_):
         try:
@@ -32,6 +33,7 @@ def test_two_runs_at_once_leave_each_key_once(spark, tmp_path):
     assert outcomes(spark.read.parquet(str(tmp_path / "out"))) == expected(range(50))
 
 
+@pytest.mark.long
 def test_of_many_that_race_one_holds_the_claim_at_a_time(spark, tmp_path):
     holders, most, start = [], [], threading.Barrier(4)
 

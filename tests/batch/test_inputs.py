@@ -99,6 +99,7 @@ def test_whole_files_are_read_or_named(write, opened):
         assert cells(source, "content", "day") == [(b"2", "01")]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("read", "passed"), [("a", "2024/b"), ("day=1/a", "b")])
 def test_parquet_files_that_spark_passes_over_are_named(write, opened, read, passed):
     write({f"{read}.parquet": ONE_ROW["parquet"], f"{passed}.parquet": ONE_ROW["parquet"], "e.parquet": ""})
@@ -113,6 +114,7 @@ def test_another_filesystem_is_listed_whole(spark, write, tmp_path):
     assert sorted(found) == [f"{tmp_path}/a/_b", f"{tmp_path}/a/c/d 1:0%20"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("format", "path", "count"),
     [("csv", "*.csv", 2), ("jsonl", "a 10:00 [1].jsonl", 1), ("parquet", "", 2), ("parquet", "a*", 1)],
@@ -146,6 +148,7 @@ def test_verbatim_inputs_are_still_bound_by_name(write, opened):
         assert [(row.y, row.x, row.prediction) for row in scored(source, planner)] == [("1.50", "10", 8.5)]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("verbatim", [False, True])
 def test_a_condition_compares_numbers_and_keeps_what_it_cannot_judge(write, opened, verbatim):
     rows = ["a;3,5;01;1;1", "b;10;01;1;1", "c;3;01;n/a;1", "d;many;01;1;1", "cut", "e;9;02;1;1", "f;;01;1;1"]
@@ -211,6 +214,7 @@ def as_rows(columns):
     return sorted(zip(*columns.values(), strict=True), key=str)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("format", ["parquet", "csv", "jsonl", "files"])
 def test_a_folders_value_is_never_changed(write, opened, format):
     write(in_folders(SPELT, format.replace("files", "csv")))
@@ -231,6 +235,7 @@ def test_a_column_that_is_in_the_files_and_the_folders_keeps_its_place(write, op
         assert source.rows.collect() == [("01067", 1, 2)]
 
 
+@pytest.mark.long
 def test_with_a_key_a_folders_type_does_not_depend_on_the_night(write, opened):
     write(in_folders({"zip": [10115], "month": [7], "padded": ["07"]}))
     with opened(stored={}) as source:
@@ -240,6 +245,7 @@ def test_with_a_key_a_folders_type_does_not_depend_on_the_night(write, opened):
         assert dict(source.rows.dtypes)["month"] == "bigint"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("stored", [None, {}], ids=["whole", "keyed"])
 def test_a_condition_on_folders_that_are_kept_as_text(write, opened, stored):
     ids, days = [10**19, 10**19 + 1, 7], ["2024-05-01", "2024-05-02", "2024-05-03"]
@@ -269,6 +275,7 @@ def test_a_folder_that_is_kept_as_text_is_a_number_in_a_vector(write, opened, co
         assert scored.select("month", "prediction").collect() == [("07", 2 * 1 + 3 * 7)]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("zips", [["01067", "10115"], ["10115", "80331"]])
 def test_a_table_model_gets_each_folder_in_the_type_that_it_was_fitted_on(write, opened, zips):
     known = pd.DataFrame({"zip": zips * 2, "month": [7, 8, 9, 11]})

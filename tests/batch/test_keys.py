@@ -17,6 +17,7 @@ def log(tmp_path_factory):
     return tmp_path_factory.mktemp("log") / "ids"
 
 
+@pytest.mark.long
 def test_nights_in_a_partitioned_folder(spark, tmp_path, log):
     out = tmp_path / "scores 100% [new]"
     schema = "id long, day string, prediction float, error struct<stage:string>, model_version string"
@@ -27,6 +28,7 @@ def test_nights_in_a_partitioned_folder(spark, tmp_path, log):
     assert sorted(path.name for path in out.glob("day=*")) == ["day=000", "day=001", "day=002"]
 
 
+@pytest.mark.long
 def test_a_night_without_new_rows_succeeds_and_rewrites_no_good_row(spark, tmp_path, log):
     job = {"path": tmp_path / "out", "key": ["day", "id"], "keep": []}
     model = scorer(log, max_error_rate=0.1)
@@ -55,6 +57,7 @@ def test_a_night_without_new_rows_succeeds_and_rewrites_no_good_row(spark, tmp_p
     assert outcomes(written) == expected(range(30), bad=[7])
 
 
+@pytest.mark.long
 def test_a_refused_run_keeps_only_the_answers_whose_input_stays(spark, tmp_path, log):
     job, model = {"path": tmp_path / "out", "key": "id"}, scorer(log, max_error_rate=0.1)
     wrong = frame(spark, range(21), bad=range(5)).withColumn("day", F.lit("?"))
@@ -70,6 +73,7 @@ def test_a_refused_run_keeps_only_the_answers_whose_input_stays(spark, tmp_path,
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
 
 
+@pytest.mark.long
 def test_a_changed_member_of_a_composed_model_is_a_changed_model(spark, tmp_path):
     def run(factor):
         members = {f"00{n}": lambda x, factor=factor: x[:, 0] * factor + x[:, 1] for n in range(3)}
@@ -108,6 +112,7 @@ def earlier(spark, tmp_path_factory):
     return folder
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("id", "options", "message"),
     [

@@ -15,6 +15,7 @@ from tests.batch.publishes import OPERATIONS, Killed, check_every_failure
 from zoo_spark_serving.storage.hadoop import HadoopLocation
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["first", "overwrite", "merge"])
 @pytest.mark.parametrize("renames_folders", [True, False], ids=["a disk", "as on a volume or S3"])
 def test_each_operation_fails_in_turn(spark, tmp_path, monkeypatch, kind, renames_folders):
@@ -42,6 +43,7 @@ def killed_at(method, is_the_moment):
         yield
 
 
+@pytest.mark.long
 def test_a_night_after_a_kill_between_an_overwrites_renames_has_the_old_rows(spark, tmp_path):
     job = {"path": tmp_path / "out", "key": "id"}
     scorer().run(frame(spark, range(20)), "x", **job)
@@ -55,6 +57,7 @@ def test_a_night_after_a_kill_between_an_overwrites_renames_has_the_old_rows(spa
     assert os.listdir(tmp_path) == ["out"]
 
 
+@pytest.mark.long
 def test_an_output_that_the_last_release_put_aside_comes_back(spark, tmp_path):
     job = {"path": tmp_path / "out", "key": "id"}
     scorer().run(frame(spark, range(4)), "x", **job)
@@ -63,6 +66,7 @@ def test_an_output_that_the_last_release_put_aside_comes_back(spark, tmp_path):
     assert outcomes(spark.read.parquet(str(tmp_path / "out"))) == expected(range(6))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("method", ["rename", "delete"], ids=["among the moves", "among the removals"])
 def test_a_merge_that_is_killed_costs_no_answer(spark, tmp_path, method):
     job, calls = {"path": tmp_path / "out", "key": "id", "partition_by": "day"}, iter(range(99))
@@ -90,6 +94,7 @@ def volume(tmp_path):
     subprocess.run(["umount", "--lazy", folder], check=True)
 
 
+@pytest.mark.long
 def test_a_mount_point_is_written_replaced_and_survives_filling_up(spark, volume):
     def read():
         assert (volume / "_SUCCESS").exists() and (volume / "lost+found").exists()
@@ -112,6 +117,7 @@ def test_a_mount_point_is_written_replaced_and_survives_filling_up(spark, volume
         scorer().run(frame(spark, range(7)), "x", path=volume, key="id", work_folder=volume.parent / "work")
 
 
+@pytest.mark.long
 def test_a_truncated_file_is_named_in_one_line(spark, tmp_path):
     job = {"path": tmp_path / "out", "key": "id"}
     scorer().run(frame(spark, range(9)), "x", **job)
@@ -130,6 +136,7 @@ def test_no_output_spoils_a_partitioned_input(spark, tmp_path):
     assert spark.read.parquet(source).count() == 4
 
 
+@pytest.mark.long
 def test_databricks_markers_do_not_make_an_output_foreign(spark, tmp_path):
     job = {"path": tmp_path / "out", "partition_by": "day"}
     scorer().run(frame(spark, range(3)), "x", key="id", **job)

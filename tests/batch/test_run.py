@@ -19,6 +19,7 @@ from zoo_spark_serving.batch.report import LeftOut
 from zoo_spark_serving.core.tally import Cause
 
 
+@pytest.mark.long
 def test_the_manuals_example(spark, tmp_path):
     code = blocks("docs/jobs.md", "python")[0].replace('"scores"', repr(str(tmp_path / "scores")))
     exec(code, names := {"spark": spark})
@@ -56,6 +57,7 @@ def test_a_report_prints_and_is_json():
     assert (stored["version"], stored["skipped"], stored["errors"][0]["keys"]) == (1, 4, [["2026-01-02", 7]])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("rows", "bad", "limit", "verdict"),
     [
@@ -77,6 +79,7 @@ def test_the_gate_judges_the_whole_job(spark, tmp_path, rows, bad, limit, verdic
     assert snapshot(tmp_path) == {}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("partitions", [1, 100], ids=["one task sees enough", "only the driver does"])
 def test_a_hopeless_job_stops_early(spark, tmp_path, monkeypatch, partitions):
     monkeypatch.setattr(gate, "PATIENCE_SECONDS", 0)
@@ -87,6 +90,7 @@ def test_a_hopeless_job_stops_early(spark, tmp_path, monkeypatch, partitions):
     assert len(take_scored(tmp_path / "log")) < 25_000 and not (tmp_path / "out").exists()
 
 
+@pytest.mark.long
 def test_transforms_own_check_excuses_a_few_adjacent_rows(spark):
     model = scorer(max_error_rate=0.05)
     adjacent = frame(spark, range(10_000), range(60), partitions=20)
@@ -100,6 +104,7 @@ def test_a_workers_error_comes_out_as_itself(spark, tmp_path):
         scorer(on_error="fail").run(frame(spark, range(9), [5]), "x", path=tmp_path / "out")
 
 
+@pytest.mark.long
 def test_overwrite_replaces_partitions_and_never_the_input(spark, tmp_path):
     out = tmp_path / "out"
     scorer(factor=7).run(frame(spark, range(9)), "x", path=out, format="csv", partition_by="day")
@@ -116,6 +121,7 @@ def test_overwrite_replaces_partitions_and_never_the_input(spark, tmp_path):
     assert outcomes(written) == expected(range(2))
 
 
+@pytest.mark.long
 def test_kept_values_come_out_unchanged_in_text(spark, tmp_path):
     number, text, moment = "123456789012345.6789", " a\rb\r\nc ", "2026-03-01T10:00:00.123456"
     rows = frame(spark, range(2), bad=[1]).withColumns(
@@ -157,6 +163,7 @@ PLAIN_TEXTS = [
 ]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("is_guarded", [True, False])
 def test_no_cell_runs_as_a_formula_and_labels_stay(spark, tmp_path, is_guarded):
     texts = [*FORMULAS, "a;=1;+SUM(A1)", *PLAIN_TEXTS]
@@ -177,6 +184,7 @@ def test_no_cell_runs_as_a_formula_and_labels_stay(spark, tmp_path, is_guarded):
     assert report.guarded == 20 * is_guarded and ("got a ' in front: 20" in str(report)) == is_guarded
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("reply", ["raw", "auto"])
 def test_a_binary_reply_is_base64_whatever_it_starts_with(spark, tmp_path, reply):
     payloads = [b"{\xff\x80}", b"[\x00\x00]", b"[abc", b"\xfb\xef\xbe\x01", *[b"[12]"] * (reply == "raw")]

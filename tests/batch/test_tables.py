@@ -16,6 +16,7 @@ def database(spark, tmp_path):
     spark.sql(f"DROP DATABASE {name} CASCADE")
 
 
+@pytest.mark.long
 def test_nights_in_a_partitioned_table(spark, tmp_path, database):
     table = f"{database}.Scores"
     check_nights(spark, tmp_path / "log", lambda: spark.table(table), table=table, partition_by="day")
@@ -23,6 +24,7 @@ def test_nights_in_a_partitioned_table(spark, tmp_path, database):
     assert [path.name for path in (tmp_path / "the db").iterdir()] == ["scores"]
 
 
+@pytest.mark.long
 def test_a_table_follows_its_input_and_can_be_replaced_without_a_key(spark, database):
     table = f"{database}.scores"
     check_changing_table(spark, lambda: spark.table(table), table=table, partition_by="region")
@@ -46,6 +48,7 @@ def test_a_table_of_other_rows_gains_no_result_columns(spark, database):
     assert spark.table(table).columns == ["id", "day", "x"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("format", ["parquet", "orc"])
 def test_a_table_is_replaced_only_when_asked_and_only_by_a_job_that_passes(spark, tmp_path, database, format):
     job = {"table": f"{database}.scores", "work_folder": tmp_path / "work"}
@@ -70,6 +73,7 @@ MARKS = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("format", MARKS)
 def test_a_tables_folder_is_never_bare_parquet(spark, tmp_path, format):
     table = tmp_path / "lake/the table"
@@ -83,6 +87,7 @@ def test_a_tables_folder_is_never_bare_parquet(spark, tmp_path, format):
         scorer().run(frame(spark, range(2)), "x", path=table, format="parquet", overwrite=True)
 
 
+@pytest.mark.long
 def test_a_session_without_delta_says_how_to_get_it_before_it_scores(spark, tmp_path):
     with pytest.raises(zs.ConfigError, match=r"needs Delta Lake.*DeltaSparkSessionExtension"):
         scorer(tmp_path / "log").run(frame(spark, range(2)), "x", path=tmp_path / "out", format="delta")

@@ -282,6 +282,7 @@ def test_text_that_cannot_be_told_apart_is_said_to_hold_more(rest):
     assert bad[PROBLEM].endswith(f"the unread text may hold more records; the text was: {rest}")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("indent", [None, 2])
 def test_no_lost_character_makes_a_record_of_a_nested_object(indent):
     records = [{"x": n, "m": {"y": 9}, "items": [{"y": 9}, {"y": 9}], "s": "a"} for n in range(3)]

@@ -51,6 +51,7 @@ def snapshot(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
+@pytest.mark.long
 def test_a_spreadsheet_keeps_its_order_cells_and_bad_lines(score, tmp_path):
     lines = [f'{BIG + n};0{n};" a;""b""\r\nc";{n},5;1' for n in range(100)]
     lines[40:42] = ["cut;line", "7;07;;n/a;1"]
@@ -77,6 +78,7 @@ def test_a_spreadsheet_keeps_its_order_cells_and_bad_lines(score, tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in [1].csv", "out.csv"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
 def test_one_of_several_inputs_is_a_vector_of_columns(suffix, spark, tmp_path, monkeypatch, capsys):
     inputs = {"scale": TensorSpec("int64"), "v": TensorSpec("float32", (2,))}
@@ -142,6 +144,7 @@ def test_a_folder_of_json_files_to_parquet(score, tmp_path):
     assert re.search(r"\n +2  input: .*\n +1  decode: b.jsonl.gz, line 4", printed)
 
 
+@pytest.mark.long
 def test_a_large_json_lines_file_is_split(score, spark, tmp_path, monkeypatch):
     monkeypatch.setattr(text_source, "SPLIT_JSON_LINES_OVER", 0)
     (tmp_path / "in.jsonl").write_text("".join(f'{{"x": {n}, "y": 0}}\n' for n in range(300)))
@@ -161,6 +164,7 @@ def test_requests_are_answered_in_their_own_protocol(score, tmp_path):
     assert np.ravel(json.loads(seldon["reply"])["data"]["ndarray"]).tolist() == [4]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("keep", [[], ["--keep", "id"]])
 def test_each_parquet_row_is_scored_once(score, tmp_path, monkeypatch, keep):
     log = str(tmp_path / "calls")
@@ -194,6 +198,7 @@ def test_a_folder_of_pictures(score, tmp_path, monkeypatch):
     assert (Path(row["path"]).name, row["prediction"]) == ("a.png", 77)
 
 
+@pytest.mark.long
 def test_nights_of_csv_files_with_a_key_and_a_report(score, tmp_path):
     def night(*more):
         status, _ = score("in", "out", "--column", "x,y", "--key", "id", "--report", str(report), *more)
@@ -219,6 +224,7 @@ def test_nights_of_csv_files_with_a_key_and_a_report(score, tmp_path):
     assert (written["x"], written["prediction"]) == (["1.0", None, "0.5", "n/a"], [9, None, 2, None])
 
 
+@pytest.mark.long
 def test_a_pattern_finds_a_name_with_a_colon(score, tmp_path):
     (tmp_path / "in").mkdir()
     (tmp_path / "in/a 10:00.csv").write_text("x,y\n1,2\n")
@@ -257,6 +263,7 @@ def earlier(tmp_path):
     return snapshot(tmp_path)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("input", "output", "flags", "message"),
     [
@@ -281,6 +288,7 @@ def test_a_job_that_fails_changes_no_file(score, tmp_path, earlier, input, outpu
     assert snapshot(tmp_path) == earlier
 
 
+@pytest.mark.long
 def test_overwrite_replaces_an_earlier_output(score, tmp_path, earlier):
     (tmp_path / "old").mkdir()
     (tmp_path / "old/part-00009.csv").write_text("x\nstale\n")
@@ -290,6 +298,7 @@ def test_overwrite_replaces_an_earlier_output(score, tmp_path, earlier):
     assert not list(tmp_path.glob(".*"))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("output", ["Reports [2024]/s{a*.csv", "scored-10:30 [1].parquet"])
 def test_an_output_name_is_no_pattern_and_no_scheme(spark, model, tmp_path, capsys, output):
     (tmp_path / "in.csv").write_text("x,y\n1,2\nn/a,2\n")

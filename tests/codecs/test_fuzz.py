@@ -143,6 +143,7 @@ def test_mutated_payloads_of_the_scala_front_end(payloads):
     fuzz("zoo-arrow", base64.b64decode((payloads / "zoo-arrow-scala-dense.b64").read_bytes()))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "unit", [b"[", b'{"', b"\\", b'"\\', b"1", b" ", b"[]", b"{value=", b"/", b"1 ", b"a."]
 )

@@ -37,12 +37,14 @@ def check(tensors, format, keeps_dtype):
             assert [each.dtype for each in actual.values()] == [each.dtype for each in tensors.values()]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("format", ["ndlist", "npz", "safetensors", "arrow", "kserve-v2", "kserve-protobuf"])
 @given(named(numbers()))
 def test_typed_formats_keep_everything(format, tensors):
     check(tensors, format, keeps_dtype=True)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("format", ["npy", "seldon", "seldon-protobuf"])
 @given(numbers())
 def test_formats_of_one_tensor(format, tensor):

@@ -75,6 +75,7 @@ def test_clean_rows_all_take_the_fast_path(format, shapes):
     assert [row for rows, _ in template.match(ByteRows.of(values)) for row in rows] == list(range(20))
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:invalid value")
 @given(
     st.sampled_from(CASES), st.sampled_from(["float32", "float64", "int64", "int8"]), st.integers(0, 2**32)

@@ -71,6 +71,7 @@ def run_after(heading, names, folder):
         assert_close(np.reshape([row.prediction for row in scored], EXPECTED.shape), EXPECTED)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "heading", ["From `predict", "From Analytics", "From Seldon", "From DJL", "In a Spark ML"]
 )
@@ -78,6 +79,7 @@ def test_moving_over(heading, names, folder):
     run_after(heading, names, folder)
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore")
 def test_moving_over_from_mlflow(names, folder, monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
@@ -86,6 +88,7 @@ def test_moving_over_from_mlflow(names, folder, monkeypatch):
     run_after("From MLflow", names | {"uri": "mlflow"}, folder)
 
 
+@pytest.mark.long
 def test_composing(names, folder, capsys):
     for code, shown in zip(
         snippets("composing.md")[1:], ("|          old|", " NULL|         acme|", "NULL|"), strict=True

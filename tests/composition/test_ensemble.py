@@ -65,6 +65,7 @@ def test_any_rank_and_dict_outputs():
     assert got == {"cube": [[[0.5, 0.5]], [[0.5, 0.5]]], "pair": {"0": 4.0, "1": 0.0}}
 
 
+@pytest.mark.long
 @given(st.lists(st.tuples(st.sampled_from("abc"), st.integers(1, 4)), min_size=1, max_size=6))
 def test_the_vote_goes_to_the_most_weight_and_a_tie_to_the_earliest(ballots):
     tally = Counter()

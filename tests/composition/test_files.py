@@ -16,6 +16,7 @@ DATA = {"x": ROWS, "user": list(range(12)), "tenant": ["../a", "b"] * 6}
 A, B = alone(mlp()), alone(mlp(seed=1))
 
 
+@pytest.mark.long
 def test_a_nest_of_modules_is_saved_without_pickles(tmp_path):
     ensemble = zs.Ensemble([mlp(), zs.Scorer(mlp(seed=1).double(), postprocess=Softmax())], weights=[1, 3])
     split = zs.Split({"one": ensemble, "two": zs.Shadow(mlp(seed=2), mlp(seed=3))}, key="user", salt="s")

@@ -1,5 +1,6 @@
 import numpy as np
 import pyarrow.parquet as pq
+import pytest
 from pyspark.sql import functions as F
 
 import zoo_spark_serving as zs
@@ -47,6 +48,7 @@ def test_a_nest_on_a_stream_and_through_the_pandas_udf(spark, tmp_path):
         assert all("no model for region 'mars'" in row.error.message for row in rows[2::3])
 
 
+@pytest.mark.long
 def test_a_job_file(spark, tmp_path):
     for name, seed in (("a", 0), ("b", 1)):
         zs.Scorer(mlp(seed=seed), example=ROWS[0]).save(tmp_path / name)
@@ -67,6 +69,7 @@ def test_a_job_file(spark, tmp_path):
     assert_close(table["prediction"], np.where(is_alone[:, None], A, (A + B) / 2))
 
 
+@pytest.mark.long
 def test_a_served_split_names_the_version_and_the_arm(spark, tmp_path):
     split = zs.Split({"a": zs.Shadow(mlp(), mlp(seed=2)), "b": mlp(seed=1)}, key="user")
     zs.Scorer(split, example=ROWS[0]).save(tmp_path / "models" / "v1")

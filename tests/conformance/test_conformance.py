@@ -5,6 +5,7 @@ import pytest
 from tests.conformance.routes import RIGHT, WRONG, judge
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("route", "count"), [("predict", 24), ("transform", 12), ("saved", 4), ("csv", 3), ("events", 4)]
 )

@@ -100,6 +100,7 @@ def test_training_the_original_further_is_no_loss():
     assert answers(scorers[1], [[1.0, 1.0]]) == before
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("isolate", [False, True])
 def test_a_worker_that_answers_otherwise_fails_the_job(spark, isolate):
     def model(x):
@@ -114,6 +115,7 @@ def test_a_worker_that_answers_otherwise_fails_the_job(spark, isolate):
     assert [row.prediction for row in allowed.collect()] == [1, 2, 3]
 
 
+@pytest.mark.long
 def test_the_failure_names_a_library_that_differs_and_shows_in_rows_with_a_null(spark, monkeypatch):
     def spelt(frame):  # pandas 2 and 3 differ in this way
         return frame.plan.fillna("nan" if TaskContext.get() else "").str.len()
@@ -175,6 +177,7 @@ def test_rows_that_come_back_sorted_by_a_date_are_noticed(has_rows):
         )
 
 
+@pytest.mark.long
 def test_mixing_that_only_late_rows_set_off_stops_the_job_with_the_row(spark):
     def model(x):
         time.sleep(len(x) * 2e-5)  # The audits get a share of the job's time.
@@ -220,6 +223,7 @@ def sent(log):
     return rows
 
 
+@pytest.mark.long
 def test_a_costly_model_gets_each_row_once_and_no_other(spark, tmp_path):
     log, texts = tmp_path / "log", ["a", "bad", "c"]
     assert answers(zs.Scorer(paid(log)), texts) == ["A", None, "C"]

@@ -170,6 +170,7 @@ CASES = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("net", [Single, Pair])
 @pytest.mark.parametrize("kind", KINDS)
 @given(count=st.sampled_from([1, 3, 12, 40]), **CASES)
@@ -197,6 +198,7 @@ def draw_column(random, type, count):
     return pa.array(cells, pa.list_(type)), plain
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", KINDS)
 @given(
     shape=st.sampled_from(["array", "scalars", "struct", "columns"]), type=st.sampled_from(NUMBERS), **CASES
@@ -216,6 +218,7 @@ def test_typed_columns(scorers, kind, shape, type, signature, batch_size, random
     check(scorers(kind, net, signature, batch_size).predict(values), answers)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_binding(spark, models, kind):
     seeded = Random(kind)

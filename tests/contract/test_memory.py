@@ -39,6 +39,7 @@ def per_id(x):
     return np.repeat(x[..., None].astype(np.float32), 768, -1)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "lengths", [[512] * 400, [1] * 3000 + [512] * 400, [1, 512] * 400], ids=["long", "short first", "mixed"]
 )
@@ -87,6 +88,7 @@ def test_images_beside_a_second_input_are_decoded_a_few_at_a_time():
     assert peak < 300 * MIB  # of 700 in all
 
 
+@pytest.mark.long
 def test_a_request_of_very_many_instances_is_refused_unread():
     request = json.dumps({"instances": [[1]] * 200_000})
     table, peak = peak_of(lambda: zs.Scorer(lambda x: x).predict([request, "[1]"]))

@@ -159,6 +159,7 @@ def fitted():
     return linear_model.LinearRegression().fit(table, table.age * 10 + table.pay)
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore")
 def test_the_columns_that_an_estimator_was_fitted_on_are_honoured(fitted, spark, tmp_path):
     sklearn = pytest.importorskip("mlflow.sklearn")
@@ -194,6 +195,7 @@ def test_a_saved_folder_keeps_the_order(example, format, tmp_path):
     assert answers(zs.Scorer(tmp_path / "model").predict(rows)) == [7, 7 if format == 2 else None]
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore")
 def test_expressions_and_nested_fields_keep_their_names(fitted, spark):
     rows = spark.createDataFrame([(2.0, 1.0)], "pay double, age double").withColumn(
@@ -206,6 +208,7 @@ def test_expressions_and_nested_fields_keep_their_names(fitted, spark):
     assert by_position.transform(rows, [rows.age, rows.pay]).first().prediction == 12
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore")
 def test_a_vector_assembled_in_another_order_is_refused(fitted, spark):
     rows = spark.createDataFrame([(2.0, 1.0)], "pay double, age double")

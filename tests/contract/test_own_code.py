@@ -143,6 +143,7 @@ def project(tmp_path, monkeypatch):
         del sys.modules[name]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["ByGlobal", "ByAttribute", "ByArray"])
 def test_a_later_module_changes_no_earlier_one(name, on_worker):
     notebook = Notebook()
@@ -154,6 +155,7 @@ def test_a_later_module_changes_no_earlier_one(name, on_worker):
     assert answer(both) == on_worker(both) == 0.5
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["Plain", "over"])
 @pytest.mark.parametrize("wrap", [lambda model: model, lambda model: zs.Ensemble([model], "mean")])
 def test_a_function_is_sent_as_it_is_at_each_job(name, wrap, on_worker):
@@ -194,6 +196,7 @@ def test_cached_helpers_and_imports_inside_functions_travel(project, on_worker):
     assert on_worker(scorer) == pytest.approx(0.7 * 6 * 3 + 100)
 
 
+@pytest.mark.long
 def test_copied_code_keeps_its_identities(project, on_worker):
     modes = importlib.import_module("modes")
     for model in (modes.ByEnum(), modes.BySentinel()):
@@ -218,6 +221,7 @@ def test_the_part_that_cannot_travel_is_named(spark):
         zs.Scorer(lambda x: lock and x).transform(spark.range(2), "id")
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("flavour", ["pyfunc", "pytorch"])
 def test_mlflow_models_that_bundle_a_module_of_one_name(flavour, tmp_path, on_worker):
@@ -258,6 +262,7 @@ def test_mlflow_models_that_bundle_a_module_of_one_name(flavour, tmp_path, on_wo
     assert "features" not in sys.modules
 
 
+@pytest.mark.long
 def test_a_translator_keeps_the_sibling_that_it_imports_late(tmp_path, on_worker):
     from tests.models.packaging import scripted
 
@@ -274,6 +279,7 @@ def test_a_translator_keeps_the_sibling_that_it_imports_late(tmp_path, on_worker
     assert [on_worker(scorer) for scorer in scorers] == pytest.approx([1.4, 2.1])
 
 
+@pytest.mark.long
 def test_the_version_covers_the_steps(tmp_path):
     def above(limit):
         return lambda x: x > limit
@@ -289,6 +295,7 @@ def test_the_version_covers_the_steps(tmp_path):
     assert len(set(versions(tmp_path / "model"))) == 4
 
 
+@pytest.mark.long
 def test_the_version_is_the_same_in_every_process_and_covers_a_sets_content():
     program = """
 import sys, zoo_spark_serving as zs

@@ -37,6 +37,7 @@ def asking(inner):
     return lambda x: np.array(inner.predict(x)["prediction"].to_pylist())
 
 
+@pytest.mark.long
 def test_the_pickle_names_nothing_of_the_planner():
     scorer = zs.Scorer(mlp(), engine="onnx", timeout=30)
     scorer.predict([[1.0, 2.0, 3.0, 4.0]])
@@ -93,6 +94,7 @@ def test_a_tables_columns_hold_and_its_rows_stay_behind(copied):
     assert cloudpickle.dumps(scorer).count(b"town-") <= 1
 
 
+@pytest.mark.long
 def test_a_function_keeps_a_scorer_whose_folder_has_gone(tmp_path, spark):
     rows = [[1.0, 2.0, 3.0, 4.0], [0.0, -1.0, 0.5, 2.0]]
     zs.Scorer(mlp(), example=rows[0]).save(tmp_path / "inner")

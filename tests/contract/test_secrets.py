@@ -29,6 +29,7 @@ def files_holding(folder, text):
     return [file.name for file in folder.rglob("*") if file.is_file() and text.encode() in file.read_bytes()]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("isolate", [False, True])
 def test_workers_get_the_drivers_value_and_follow_it(spark, secret, monkeypatch, capsys, isolate):
     scorer, rows = zs.Scorer(measuring(secret), isolate=isolate), spark.range(1, 3).selectExpr("double(id) x")
@@ -57,6 +58,7 @@ def test_a_saved_folder_holds_the_name_alone(secret, tmp_path, monkeypatch):
     assert zs.Scorer(tmp_path / "model", trust=True).predict([2.0])["prediction"].to_pylist() == [10]
 
 
+@pytest.mark.long
 def test_an_error_that_quotes_the_value_is_cleaned(spark, secret, tmp_path):
     def calling(x):
         if (x < 0).any():

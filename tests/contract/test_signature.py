@@ -71,6 +71,7 @@ def test_a_half_precision_majority_does_not_overflow_a_double_row():
     assert answers(zs.Scorer(lambda x: x**20).predict(rows))[-1] is None  # too large for the float column
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("on_spark", [False, True])
 def test_the_majority_wins(spark, on_spark):
     def score(model, rows):
@@ -101,6 +102,7 @@ def test_sampling_obeys_the_limits(size):
     assert "Limits.max_" in messages(table)[0]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("model", "schema", "input", "result"),
     [

@@ -148,6 +148,7 @@ def test_an_estimator_keeps_its_version_when_it_is_used_or_read_from_its_file(ma
     assert version(make().fit(rows, rows[:, 1])) != before
 
 
+@pytest.mark.long
 def test_a_text_pipeline_keeps_its_version_in_another_process(tmp_path):
     model = make_pipeline(TfidfVectorizer(stop_words=["the"]), MultinomialNB()).fit(
         ["the good", "bad"], [1, 0]

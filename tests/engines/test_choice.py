@@ -31,6 +31,7 @@ def test_onnx_alone_scores_ordinary_rows_and_torch_takes_nan(eager_loads):
     assert np.isnan(scorer.predict(X[:1] * np.nan)["prediction"][0].as_py()).all()
 
 
+@pytest.mark.long
 def test_free_axes_nested_outputs_and_bad_ids_fare_as_in_torch(eager_loads):
     class Nested(Recommender):
         def forward(self, ids, numbers):
@@ -65,6 +66,7 @@ def test_a_failed_export_is_an_error_for_onnx_and_a_reported_fallback_for_auto(c
     assert "engine: torch, since ONNX cannot be used" in caplog.text
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("seconds", "chosen"), [([2, 1], "engine: onnx, 2.00x"), ([1, 2], "engine: torch")])
 def test_auto_takes_the_faster(monkeypatch, caplog, seconds, chosen):
     measure = choice.seconds_per_call

@@ -86,6 +86,7 @@ CASES = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("engine", ["onnx", "openvino"])
 @pytest.mark.parametrize("case", CASES)
 def test_an_operator_fares_as_in_torch(case, engine, by_graph, given_rows):
@@ -105,6 +106,7 @@ def test_a_branch_on_one_length_goes_to_torch():
     assert_each_as_torch(scorer, module, [[1] * n for n in (99, 100, 101)])
 
 
+@pytest.mark.long
 def test_a_length_that_a_program_refuses_is_refused_on_onnx():
     sizes = {0: torch.export.Dim("rows"), 1: torch.export.Dim("length", max=80)}
     program = torch.export.export(Formula(lambda x: x.sum(1)), (torch.ones(2, 4),), dynamic_shapes=(sizes,))

@@ -58,6 +58,7 @@ def ranking(monkeypatch):
     return rank
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("engine", ["onnx", "openvino"])
 def test_calibrated_int8_stays_within_the_tolerance_and_odd_rows_go_to_torch(engine, ranking):
     ranking("static int8")
@@ -81,6 +82,7 @@ def bf16():
         pytest.skip("this CPU has no bf16 instructions")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("options", [{"tolerance": 0.05}, {"precision": "bf16"}])
 def test_openvino_computes_in_bf16_only_when_asked(options, ranking, bf16):
     ranking("bf16")
@@ -191,6 +193,7 @@ class Scaled(torch.nn.Linear):
         return super().forward(x) * self.factor
 
 
+@pytest.mark.long
 def test_a_conversion_is_paid_once_and_never_taken_for_anothers(tmp_path, monkeypatch):
     def check(conversions):
         assert errors(scores(zs.Scorer(module, engine="onnx"), ROWS), eager(module, ROWS)).max() < 1e-5
@@ -223,6 +226,7 @@ def test_the_cache_keeps_to_its_size_and_to_its_own_files(tmp_path, monkeypatch)
         assert local_folders.remembered("b" * 64, lambda: b"new") == b"new"
 
 
+@pytest.mark.long
 def test_each_torch_member_of_a_composed_model_gets_the_engine():
     def composed():
         inner = zs.Ensemble(
@@ -324,6 +328,7 @@ def test_a_row_that_openvino_cannot_compute_exactly_fails_alone(tmp_path):
     assert "Multiply may reach integers of 2**24" in bad["error"]["message"]
 
 
+@pytest.mark.long
 def test_integers_that_openvino_would_cut_go_to_torch():
     class Remainder(torch.nn.Module):
         def forward(self, ids):
@@ -334,6 +339,7 @@ def test_integers_that_openvino_would_cut_go_to_torch():
         assert scores(scorer, [[value]] * 2).tolist() == [[value * value % 7]] * 2
 
 
+@pytest.mark.long
 def test_no_library_sends_usage_statistics():
     code = """
 import os, sys, zoo_spark_serving.models.kinds.openvino as ours

@@ -27,6 +27,7 @@ def isolated(model=double, **options):
     return zs.Scorer(model, **{"inputs": INPUTS, "isolate": True, **options})
 
 
+@pytest.mark.long
 def test_each_way_to_die_costs_one_row_and_is_named():
     ways = {40 * number: way for number, way in enumerate(deadly.STAGES, start=1)}
     scored = isolated(timeout=0.5).predict(rows(400, ways))
@@ -41,6 +42,7 @@ def test_each_way_to_die_costs_one_row_and_is_named():
     ]
 
 
+@pytest.mark.long
 @settings(max_examples=8)
 @given(st.integers(12, 700), st.data())
 def test_wherever_they_stand_exactly_the_deadly_rows_fail(count, data):
@@ -49,12 +51,14 @@ def test_wherever_they_stand_exactly_the_deadly_rows_fail(count, data):
     assert outcomes(isolated(batch_size=batch_size).predict(rows(count, ways))) == expected(count, ways)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("way", [SEGFAULT, SLEEP])
 def test_a_deadly_first_row_spares_the_driver(way, monkeypatch):
     monkeypatch.setattr(supervised, "FIRST_CALL_GRACE", 0.5)
     assert outcomes(zs.Scorer(double, timeout=0.5).predict(rows(9, {0: way}))) == expected(9, {0: way})
 
 
+@pytest.mark.long
 def test_a_long_run_of_deadly_rows_is_still_the_rows_fault():
     ways = dict.fromkeys(range(10), EXIT)
     assert outcomes(isolated().predict(rows(20, ways))) == expected(20, ways)
@@ -76,6 +80,7 @@ class Numbers:
         return (answer.error or "fine").encode()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("part", ["preprocess", "postprocess", "format"])
 def test_steps_and_codecs_are_supervised_too(part):
     options, values = {part: double}, rows(30, {0: EXIT, 20: EXIT})
@@ -107,6 +112,7 @@ def test_a_crash_counts_as_a_bad_row(policy):
         isolated(**policy).predict(rows(400, {300: EXIT}))
 
 
+@pytest.mark.long
 def test_a_slow_load_and_a_slow_batch_are_no_time_out():
     class Slow:
         def __getstate__(self):
@@ -137,6 +143,7 @@ def test_sys_exit_is_a_crash_in_its_stage():
     assert scored["error"][30].as_py()["message"] == "the process exited with code 3 in the model"
 
 
+@pytest.mark.long
 def test_a_small_batch_may_be_all_deadly_rows():
     assert outcomes(isolated().predict(rows(10, dict.fromkeys(range(10), EXIT)))) == ["crash"] * 10
 
@@ -157,6 +164,7 @@ def test_a_death_that_does_not_recur_blames_nobody(tmp_path):
     assert (tmp_path / "died").exists()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("model", "told"),
     [

@@ -35,6 +35,7 @@ def collected(df):
     return outcomes(sorted(df.collect(), key=lambda row: row.id))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("way", [MAP_IN_ARROW, ARROW_UDF, PANDAS_UDF, "parquet", "sql", "stream"])
 def test_every_binding_loses_the_deadly_rows_alone(spark, tmp_path, way):
     if way == ARROW_UDF and not has_arrow_udf():

@@ -87,6 +87,7 @@ def job_with(part, ask):
     return lambda: outcomes(scorer.predict(values))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("part", ["model", "preprocess", "postprocess", "format"])
 @pytest.mark.parametrize("client", [by_urllib, by_requests])
 @pytest.mark.parametrize("is_planned", [False, True])
@@ -99,6 +100,7 @@ def test_an_outage_is_waited_out(service, waits, part, client, is_planned):
     assert waits == [0.5, 1, 2]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("part", ["model", "preprocess", "postprocess", "format"])
 @pytest.mark.parametrize("error", [zs.Retryable("not now"), ConnectionResetError(), TimeoutError()])
 def test_a_long_outage_fails_the_job(waits, part, error):
@@ -162,6 +164,7 @@ def test_a_rate_limit_slows_the_job_and_blames_no_row(service, waits):
     assert set(waits) == {0.5}
 
 
+@pytest.mark.long
 def test_a_service_that_stalls_under_a_timeout_blames_no_row(tmp_path, waits, monkeypatch):
     def model(x):
         if 22 in x:

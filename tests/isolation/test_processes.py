@@ -136,6 +136,7 @@ def test_a_slice_crosses_without_the_array_that_it_was_cut_from():
         far.receive()
 
 
+@pytest.mark.long
 def test_the_model_runs_under_the_callers_library_settings(monkeypatch):
     def model(x):
         third = float(decimal.Decimal(1) / 3)

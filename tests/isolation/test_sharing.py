@@ -61,6 +61,7 @@ def telling(tmp_path):
 PARTITIONS = [[[1000.0 * task + n, 1.0] for n in range(100)] for task in range(1, 5)]
 
 
+@pytest.mark.long
 def test_tasks_share_one_process_that_joins_their_batches_and_outlives_them(telling, tmp_path):
     answers = [outcomes(table) for table in run_tasks(telling, *PARTITIONS)]
     assert [[row["x"] for row in task] for task in answers] == [[x for x, _ in task] for task in PARTITIONS]
@@ -74,6 +75,7 @@ def test_each_task_preprocesses_in_a_process_of_its_own():
     assert len({outcomes(table)[0] for table in tables}) == 3
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "way", [deadly.BROKEN_GPU, deadly.NO_MEMORY, deadly.SEGFAULT, deadly.SLEEP, deadly.RAISE]
 )
@@ -99,6 +101,7 @@ def test_a_joined_batch_that_does_not_fit_is_taken_apart():
     assert list(map(outcomes, run_tasks(small_device, *[rows(80, {})] * 3))) == [expected(80, {})] * 3
 
 
+@pytest.mark.long
 def test_a_batch_size_that_the_user_set_is_kept(telling, tmp_path):
     assert list(map(len, run_tasks(telling, *PARTITIONS, batch_size=10))) == [100] * 4
     assert not (tmp_path / "joined").exists()

@@ -58,6 +58,7 @@ def test_the_version_follows_the_content_unless_it_has_a_name(original, saved, t
     assert version(saved) == version(tmp_path / "again") == "spring"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("resize", [[], [p.Resize(6)], [p.Resize(8), p.CenterCrop(6)]])
 def test_images_of_any_size(resize, tmp_path):
     if not resize and torch.__version__.startswith("2.9."):

@@ -85,6 +85,7 @@ def test_any_method_of_a_module_with_params_also_once_saved(tmp_path):
     assert answers(scorer, [[1, 2]]) == answers(tmp_path / "saved", [[1, 2]], trust=True) == [[3, 6]]
 
 
+@pytest.mark.long
 def test_a_lightning_module_with_a_predict_step_must_name_its_method():
     lightning = pytest.importorskip("lightning")
 
@@ -101,6 +102,7 @@ def test_a_lightning_module_with_a_predict_step_must_name_its_method():
     assert answers(zs.Model(Lit(), method="predict_step"), [[1.0]]) == [[2]]
 
 
+@pytest.mark.long
 def test_a_torchvision_detector_with_its_own_transform():
     torch.manual_seed(0)
     detector = torchvision.models.detection.fasterrcnn_mobilenet_v3_large_320_fpn(

@@ -56,6 +56,7 @@ def step_and_original(kind, length, side="right"):
     return Tokenize(original, outputs=["input_ids", "token_type_ids"]), original
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("side", ["right", "left"])
 @pytest.mark.parametrize("length", [8, 33])
 @pytest.mark.parametrize("kind", ["wordpiece", "bytes", "marked", "unsplit"])

@@ -15,12 +15,14 @@ def stored_in(release, *names):
     return path
 
 
+@pytest.mark.long
 def test_a_stream_of_events_goes_on(release, spark):
     stored_in(release, "streams", "events")
     expected = release.read("answers")["streams"]["events"]
     assert uses.run_stream(release.root, "events") == approximately(expected)
 
 
+@pytest.mark.long
 def test_a_canary_replays_its_last_batch_with_both_versions(release, kafka):  # noqa: F811
     stored_in(release, "streams", "canary")
     uses.replace_in_logs(release.root, uses.TOPIC_ID_MARK, uses.new_topic(kafka))
@@ -30,6 +32,7 @@ def test_a_canary_replays_its_last_batch_with_both_versions(release, kafka):  # 
     assert {row["model_version"] for row in got[6:12]} == {"v1", "v2"}
 
 
+@pytest.mark.long
 def test_a_report_keeps_its_fields(release, spark, tmp_path):
     stored = json.loads(stored_in(release, "report.json").read_text())
     report = uses.report_of_a_job(release.root, tmp_path, tmp_path / "report.json")
@@ -38,6 +41,7 @@ def test_a_report_keeps_its_fields(release, spark, tmp_path):
         assert report[name] == stored[name], name
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("state", keyed.STATES["parquet"])
 def test_a_keyed_output_is_migrated_in_its_next_run(release, spark, state):
     stored_in(release, "keyed")

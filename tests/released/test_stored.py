@@ -49,21 +49,25 @@ def test_models(release, name):
         assert_same(name, got, expected)
 
 
+@pytest.mark.long
 def test_a_pipeline(release, spark):
     got = uses.pipeline_answers(spark, release.root)
     assert_same("pipeline", got, release.read("answers")["pipeline"])
 
 
+@pytest.mark.long
 def test_job_files(release, spark):
     for name, expected in release.read("answers")["jobs"].items():
         assert_same(name, uses.job_answers(release.root, name), expected)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["fixed", "follow"])
 def test_a_stream_replays_its_last_batch_and_goes_on(release, spark, name):
     assert_same(name, uses.run_stream(release.root, name), release.read("answers")["streams"][name])
 
 
+@pytest.mark.long
 def test_a_redis_stream_goes_on_from_its_offset(release, spark, redis_server):
     stored = release.read("answers")["streams"]["redis"]
     got = uses.run_redis_stream(spark, release.root, redis_server, stored["entries"])

@@ -45,6 +45,7 @@ def test_a_timestamp_is_a_name_and_no_digest_looks_like_one():
     assert all(is_digest(short_digest(text)) for text in ("1" * 64, "1" * 20 + "f" * 44, "f" * 64))
 
 
+@pytest.mark.long
 def test_the_cache_loads_once_and_lets_go_of_old_versions():
     class Model:
         def __init__(self):

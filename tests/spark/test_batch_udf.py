@@ -58,6 +58,7 @@ def df(spark):
     )
 
 
+@pytest.mark.long
 def test_the_same_arguments_give_the_same_columns(df):
     def scored(make_udf):
         columns = [
@@ -141,6 +142,7 @@ INPUTS = {
 }
 
 
+@pytest.mark.long
 @is_ours
 @pytest.mark.parametrize(("columns", "shapes"), INPUTS.values(), ids=INPUTS)
 def test_the_function_is_given_what_pyspark_gives_it(df, tokyo, columns, shapes):

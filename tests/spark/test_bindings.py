@@ -58,6 +58,7 @@ def test_bad_arrays_cost_their_own_rows(score):
     ]  # fmt: skip
 
 
+@pytest.mark.long
 def test_payloads_and_many(score):
     model = mlp()
     rows = [zoo_json(GOOD)[:-5], zoo_json(GOOD, GOOD), zs.encode({"t": np.float32(GOOD)}, "zoo-arrow"), None]
@@ -73,12 +74,14 @@ def test_packed_binary(score):
     assert "5 bytes" in errors[1]
 
 
+@pytest.mark.long
 def test_int64_stays_exact_beside_nulls(score):
     assert score(identity("int64", ()), [BIG, None], "x long")[0] == [BIG, None]
     rows = [[[BIG, 1]], [[None, 1]], None]
     assert score(identity("int64", (1, 2)), rows, "x array<array<long>>")[0] == [rows[0], None, None]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("type", ["float", "double"])
 def test_nan_stays_distinct_from_null(score, type):
     dtype = {"float": "float32", "double": "float64"}[type]
@@ -89,6 +92,7 @@ def test_nan_stays_distinct_from_null(score, type):
     assert repr(got) == repr([rows[0], None, None, None, rows[4]])
 
 
+@pytest.mark.long
 def test_dense_and_sparse_vectors(score):
     model = mlp()
     rows = [
@@ -103,6 +107,7 @@ def test_dense_and_sparse_vectors(score):
     assert "null" in errors[2] and "got [9]" in errors[3]
 
 
+@pytest.mark.long
 def test_scalar_columns_make_a_vector(score):
     model, rows = mlp(), [(1, 2.0, True, Decimal("4.25")), (None, 2.0, True, Decimal(4))]
     got, errors = score(zs.Scorer(model), rows, "a int, b double, c boolean, d decimal(5,2)", list("abcd"))
@@ -110,6 +115,7 @@ def test_scalar_columns_make_a_vector(score):
     assert errors[1] == "column 'a': expected a number, got null"
 
 
+@pytest.mark.long
 def test_named_inputs_from_columns_or_a_struct(score):
     model, rows = Recommender(), [([0.5, 1.0], [1, 2]), ([0.5, 1.0], [3]), ([0.5, 1.0], [99])]
     by_name = score(zs.Scorer(model), rows, "n array<float>, i array<long>", {"numbers": "n", "ids": "i"})
@@ -127,6 +133,7 @@ def test_a_string_that_is_not_utf8_costs_its_row(spark, binding):
     assert [row.prediction for row in scored.collect()] == [[1], None]
 
 
+@pytest.mark.long
 def test_nested_outputs(score):
     def model(x):
         return {"grid": x.reshape(-1, 2, 2), "id": x[:, 0].astype(np.int64) + BIG, "nan": x[:, 0] * np.nan}
@@ -141,6 +148,7 @@ def test_a_row_that_breaks_the_model(score):
     assert got == [None, [2.0], [4.0]] and "unlucky" in errors[0]
 
 
+@pytest.mark.long
 def test_empty_partitions_all_bad_batches_and_no_rows(spark, binding):
     df = spark.createDataFrame([(None,), ([1.0],)], "x array<float>").repartition(4)
     planner = planner_of(zs.Scorer(mlp()))
@@ -149,6 +157,7 @@ def test_empty_partitions_all_bad_batches_and_no_rows(spark, binding):
     assert transform(planner, df.limit(0), "x", binding=binding).collect() == []
 
 
+@pytest.mark.long
 def test_each_row_is_scored_once_under_a_filter(spark, binding, tmp_path):
     log = tmp_path / "rows"
 
@@ -165,6 +174,7 @@ def test_each_row_is_scored_once_under_a_filter(spark, binding, tmp_path):
     assert len(log.read_text()) == 1000
 
 
+@pytest.mark.long
 def test_a_stream(spark, binding, tmp_path):
     model = mlp()
     (tmp_path / "in").mkdir()

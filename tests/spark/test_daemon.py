@@ -21,6 +21,7 @@ print(len(os.listdir("/proc/self/task")), "torch" in sys.modules, "pandas" in sy
 """
 
 
+@pytest.mark.long
 def test_torch_is_preloaded_once_a_worker_needs_it_and_workers_draw_their_own_random_numbers(spark):
     def on_new_workers(function):
         """Spark drops a worker whose results are not read to their end."""
@@ -50,6 +51,7 @@ def test_torch_is_preloaded_once_a_worker_needs_it_and_workers_draw_their_own_ra
     assert all(first != second for first, second in zip(*drawn, strict=True))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("extra", "expected"), [("missing", "1 False True"), ("threaded", "1 False False")])
 def test_no_thread_is_running_at_the_fork(tmp_path, extra, expected):
     (tmp_path / "threaded.py").write_text(

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pyspark
+import pytest
 
 DRIVER_ONLY = """
 import torch
@@ -45,6 +46,7 @@ print(json.dumps({"error": max(abs(row.y - y) for row, y in zip(rows, expected, 
 """
 
 
+@pytest.mark.long
 def test_classes_from_a_cell_and_a_driver_only_module(tmp_path):
     (tmp_path / "private").mkdir()
     (tmp_path / "private" / "driver_only.py").write_text(DRIVER_ONLY)

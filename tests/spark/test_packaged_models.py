@@ -14,6 +14,7 @@ def collected(scorer, df, column):
     return [row.asDict(recursive=True) for row in scorer.transform(df, column).orderBy("id").collect()]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("source", ["binaryFile", "image"])
 def test_sparks_image_sources_give_rgb(spark, source, tmp_path):
     colour = picture(9, 14)
@@ -31,6 +32,7 @@ def test_sparks_image_sources_give_rgb(spark, source, tmp_path):
     assert rows[3]["error"]["message"]
 
 
+@pytest.mark.long
 def test_a_djl_classifier_gives_labels(spark, tmp_path):
     scorer = zs.Scorer(djl_folder(tmp_path, FACTORY + "resize=8\ntopK=2\napplySoftmax=true"))
     images = [encoded(picture(10 + n, 30 - n, n), "JPEG") for n in range(4)]
@@ -42,6 +44,7 @@ def test_a_djl_classifier_gives_labels(spark, tmp_path):
         assert row["prediction"] == [{**entry, "score": pytest.approx(entry["score"])} for entry in expected]
 
 
+@pytest.mark.long
 def test_a_saved_folder_and_a_python_translator_reach_the_workers(spark, tmp_path):
     zs.Scorer(mlp(), example=ROWS[0]).save(tmp_path / "saved")
     djl = djl_folder(tmp_path / "djl", "translator=mine.Scaling\nshift=0", mlp())
@@ -53,6 +56,7 @@ def test_a_saved_folder_and_a_python_translator_reach_the_workers(spark, tmp_pat
         np.testing.assert_allclose(got, eager(mlp(), ROWS), atol=1e-6)
 
 
+@pytest.mark.long
 def test_a_hugging_face_model_reaches_the_workers_without_its_folder(spark, tmp_path):
     import transformers
 

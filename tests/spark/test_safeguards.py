@@ -32,6 +32,7 @@ def folder(spark, tmp_path):
     return tmp_path / "rows"
 
 
+@pytest.mark.long
 def test_spark_refuses_to_overwrite_what_is_being_scored(spark, folder, keep):
     spark.sql(f"create table overwritten (id long, x array<double>) using parquet location '{folder}'")
     try:
@@ -43,6 +44,7 @@ def test_spark_refuses_to_overwrite_what_is_being_scored(spark, folder, keep):
     assert spark.read.parquet(str(folder)).count() == 6
 
 
+@pytest.mark.long
 def test_a_cached_result_is_refreshed_when_its_folder_is_written(spark, folder, keep):
     scored = SCORER.score_parquet(spark, folder, "x", keep=keep).drop("error").cache()
     more = spark.sql("select 9L id, array(1d) x").write
@@ -56,6 +58,7 @@ def test_a_cached_result_is_refreshed_when_its_folder_is_written(spark, folder, 
         scored.unpersist()
 
 
+@pytest.mark.long
 def test_input_file_name_is_as_after_any_python_udf(spark, folder, keep):
     """Such a UDF reads ahead, so the name is sure only before the scoring, or where a task has one file."""
     df = spark.read.parquet(str(folder))

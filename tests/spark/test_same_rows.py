@@ -114,6 +114,7 @@ def may_be_refused(case, row):
     return "nan" in repr(row) or ("bigint" in case.type and re.search(r"\d{16}", repr(row)))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("score", [by_transform, by_udf, by_sql])  # mapInArrow, pandas and arrow_udf
 @pytest.mark.parametrize("group", GROUPS)
 def test_each_row_gets_its_own_answer_or_an_error(spark, monkeypatch, group, score):

@@ -35,6 +35,7 @@ def same_as_spark(spark, scorer):
     return check
 
 
+@pytest.mark.long
 def test_partition_folders_hidden_and_empty_files_nulls_and_many_types(spark, tmp_path, same_as_spark):
     moment, day = datetime.datetime(1500, 2, 3, 4, 5, 6, 7), datetime.date(2024, 2, 29)
     rows = [
@@ -56,6 +57,7 @@ def test_partition_folders_hidden_and_empty_files_nulls_and_many_types(spark, tm
     same_as_spark(path, [4, 7], keep=["n", "id"], output="score")
 
 
+@pytest.mark.long
 def test_an_expression_and_a_partition_column_that_is_null_everywhere(tmp_path, same_as_spark):
     (folder := tmp_path / "day=__HIVE_DEFAULT_PARTITION__").mkdir()
     pq.write_table(pa.table({"x": [[1.0, 2.0]]}), folder / "a.parquet")
@@ -63,6 +65,7 @@ def test_an_expression_and_a_partition_column_that_is_null_everywhere(tmp_path, 
     same_as_spark(tmp_path, [4], keep=["day"])
 
 
+@pytest.mark.long
 def test_ml_vectors(spark, tmp_path, same_as_spark):
     rows = [(Vectors.dense(1, 2),), (Vectors.sparse(2, {1: 3}),), (None,)]
     spark.createDataFrame(rows, ["x"]).write.parquet(str(tmp_path / "vectors"))

@@ -60,6 +60,7 @@ def stored(spark, path, rows, schema):
     return spark.read.parquet(str(path))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("type", "dtype"), [("float", "float32"), ("double", "float32"), ("int", "float32"), ("bigint", "int64")]
 )
@@ -75,6 +76,7 @@ def test_packed_arrays(spark, tmp_path, type, dtype):
     assert "Pack" in same_as_plain(spark, lambda: scorer.transform(df.where("id > 2"), "x", keep=["id"]))
 
 
+@pytest.mark.long
 def test_packed_columns_of_mixed_types_for_a_vector_and_for_a_table(spark, tmp_path):
     chance, types = random.Random(0), [*ODD_VALUES] * 4
     names = [f"c.{n}" for n in range(17)]

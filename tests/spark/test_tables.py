@@ -47,6 +47,7 @@ def predictions(scored):
     return [row.prediction for row in sorted(scored.collect(), key=lambda row: row.id)]
 
 
+@pytest.mark.long
 def test_columns_are_found_by_the_models_own_names(df, expected, binding):  # noqa: F811
     scored = transform(planner_of(zs.Scorer(tables.pipeline())), df, None, keep=["id"], binding=binding)
     assert predictions(scored) == expected
@@ -57,6 +58,7 @@ def test_a_missing_column_is_refused_on_the_driver(df):
         zs.Scorer(tables.pipeline()).transform(df.drop("zip"))
 
 
+@pytest.mark.long
 def test_udf_sql_and_parquet(spark, df, expected, tmp_path):
     scorer, columns = zs.Scorer(tables.pipeline()), list(NEW.columns)
     scorer.register(spark, "churn")
@@ -71,6 +73,7 @@ def test_udf_sql_and_parquet(spark, df, expected, tmp_path):
     assert predictions(scorer.score_parquet(spark, path, keep=["id"])) == expected
 
 
+@pytest.mark.long
 def test_a_function_gets_local_times_dates_decimals_and_wide_integers(spark, binding):  # noqa: F811
     def spell(frame):
         return [" ".join(map(str, row)) for row in frame.itertuples(index=False)]
@@ -91,6 +94,7 @@ def test_a_function_gets_local_times_dates_decimals_and_wide_integers(spark, bin
     assert got == [f"2024-02-29 0.10 {2**53 + 1} {time}", f"None None nan {time}"]
 
 
+@pytest.mark.long
 def test_a_model_fitted_on_an_array_takes_columns_and_vectors(df):
     features = NEW[["age", "visits"]].to_numpy()
     model = RandomForestRegressor(3, random_state=0).fit(features, tables.leaves(NEW))
@@ -101,6 +105,7 @@ def test_a_model_fitted_on_an_array_takes_columns_and_vectors(df):
         assert predictions(zs.Scorer(model).transform(assembled, input)) == model.predict(features).tolist()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["in.csv", "in.jsonl"])
 def test_the_command_keeps_postcodes_and_scores_no_unreadable_row(spark, expected, tmp_path, capsys, name):
     joblib.dump(tables.pipeline(), tmp_path / "model.joblib")
@@ -140,6 +145,7 @@ def test_a_stream_of_flat_events(spark, expected, tmp_path):
     assert [row.prediction and row.prediction[0] for row in written] == expected
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("isolate", [False, True])
 def test_workers_have_the_drivers_settings_for_as_long_as_it_has(spark, isolate):
     def kind_of_output(x):

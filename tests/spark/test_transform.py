@@ -117,6 +117,7 @@ class Logged:
         return lambda batch: batch["x"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("largest_broadcast", [shipping.LARGEST_BROADCAST, 0], ids=["broadcast", "file"])
 def test_one_load_per_worker_across_partitions_and_queries(spark, tmp_path, monkeypatch, largest_broadcast):
     monkeypatch.setattr(shipping, "LARGEST_BROADCAST", largest_broadcast)
@@ -163,6 +164,7 @@ def test_without_keep_the_columns_stay_the_dataframes_own(df):
     assert scored.where(df.id > 1).select(df.id, "error.stage").collect() == [(2, "input")]
 
 
+@pytest.mark.long
 def test_kept_columns_join_back_and_an_observation_counts_once(spark):
     seen = Observation()
     df, scorer = spark.range(3).coalesce(1), zs.Scorer(lambda x: x * 2, example=1.0)

@@ -30,6 +30,7 @@ def lines_run_by(work):
         sys.settrace(before)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "arguments",
     [

@@ -32,6 +32,7 @@ def assert_answers_as_stored(folder):
     assert got == approximately(stored["answers"])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda path: f"{path.parent.name}-{path.name}")
 def test_a_folder_gives_the_same_answers_or_names_the_newer_version_that_it_needs(folder):
     newer = [v for name, v in written_with(folder).items() if Version(v) > Version(installed(name) or v)]

@@ -159,6 +159,7 @@ def test_a_failed_query_starts_again_while_that_may_help(monkeypatch, queries, l
     assert next(waiting, None) is None
 
 
+@pytest.mark.long
 @pytest.mark.usefixtures("kafka")
 def test_dev_broker_runs_on_loopback_until_stopped(start_job, tmp_path, capsys):
     port = free_port()
@@ -187,6 +188,7 @@ def test_a_stop_during_the_wait_for_a_restart_starts_nothing():
     assert len(started) == 1
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("follow", [False, True])
 def test_a_model_without_a_signature_gets_advice_for_the_job_file(spark, tmp_path, capsys, follow):
     for name in "in", "models":

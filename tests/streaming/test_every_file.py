@@ -57,6 +57,7 @@ def folder(spark, tmp_path):
     return Folder(tmp_path)
 
 
+@pytest.mark.long
 def test_files_of_any_age_depth_and_name_are_scored_once(folder, caplog):
     folder.put("today", "[1]")
     assert folder.run() == [2]
@@ -71,6 +72,7 @@ def test_files_of_any_age_depth_and_name_are_scored_once(folder, caplog):
     assert folder.run() == []
 
 
+@pytest.mark.long
 def test_a_name_that_is_used_again_stops_the_job_until_the_file_is_renamed(folder):
     names = ["appended", "deleted", "renamed-over", "same-time", "sub/é 100%25 #?+"]
     for name in names:
@@ -97,6 +99,7 @@ def test_a_name_that_is_used_again_stops_the_job_until_the_file_is_renamed(folde
     assert folder.run() == [2, 4, 8, 8, 8, 60]
 
 
+@pytest.mark.long
 def test_a_running_stream_stops(folder):
     folder.put("latest", "[1]", days_old=1)
     query = folder.start()
@@ -127,6 +130,7 @@ def test_a_checkpoint_without_sizes_is_held_to_sparks_own_log(folder):
         folder.run()
 
 
+@pytest.mark.long
 def test_a_copied_folder_goes_on_from_a_checkpoint_without_sizes(folder, caplog):
     folder.put("a", "[1]", days_old=2)
     folder.run()
@@ -170,6 +174,7 @@ def test_parquet_files_in_plain_subfolders(folder):
     assert folder.run(kind="parquet", column="x") == [2, 4]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("above", ["", "eu/"])
 def test_partitions_stay_columns_and_a_file_outside_them_is_named(folder, above):
     folder.put(f"{above}day=1/a.parquet", {"x": [[1.0]]})

@@ -38,6 +38,7 @@ def test_each_instance_has_an_entry(type, value, expected):
     assert extra_as_json(extra, many).to_pylist() == [b"[null,%s]" % expected, None, b"[]"]
 
 
+@pytest.mark.long
 def test_a_table_has_the_column_and_a_kept_field_cannot_take_its_name(spark, tmp_path):
     drop_lines(tmp_path / "in" / "a", request(1, 3), request(-1))
     job = {"model": Metered()}, FileSource(tmp_path / "in"), ParquetSink(tmp_path / "out"), tmp_path / "cp"
@@ -48,6 +49,7 @@ def test_a_table_has_the_column_and_a_kept_field_cannot_take_its_name(spark, tmp
     assert rows.collect() == [(None, None), ([2, 6], [10, 30])]
 
 
+@pytest.mark.long
 def test_only_one_version_of_a_canary_may_have_the_column(spark, tmp_path):
     first, second = (zs.Scorer(Scale(factor), example=[1.0, 2.0]) for factor in (1, 2))
     first.save(tmp_path / "models" / "v1")
@@ -63,6 +65,7 @@ def test_only_one_version_of_a_canary_may_have_the_column(spark, tmp_path):
     assert rows == {("v1", None), ("v2", 2)}
 
 
+@pytest.mark.long
 def test_a_table_gains_the_column_of_a_later_version_and_keeps_it_after_a_rollback(spark, tmp_path):
     first, second = (zs.Scorer(Scale(factor), example=[1.0, 2.0]) for factor in (1, 2))
     first.save(tmp_path / "models" / "v1")

@@ -32,6 +32,7 @@ def results(spark, tmp_path, *order):
     return spark.read.parquet(str(tmp_path / "out")).orderBy(*order).collect()
 
 
+@pytest.mark.long
 def test_lines_are_scored_exactly_once_across_a_replay(run, spark, tmp_path):
     drop_lines(tmp_path / "in" / "a", request([1, 2]), b"\xff\xfe not text")
     drop_lines(tmp_path / "in" / "b", b"[3, 4]")

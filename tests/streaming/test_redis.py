@@ -51,6 +51,7 @@ def answer(client, name, uri):
     return wait_for(lambda: client.hgetall(f"cluster-serving_{name}:{uri}"), f"the result for {uri}")
 
 
+@pytest.mark.long
 def test_zoos_config_and_clients_work_unchanged(redis_server, zoo_python, start_job, tmp_path):
     export(Scale(2), tmp_path / "model" / "net.pt2")
     config = f"modelPath: model\njobName: zoo_job\nredisUrl: {redis_server.address}\nflinkRestUrl: x:1\nimageResize:\n"
@@ -88,6 +89,7 @@ def serve_what_is_queued(model, source, sink, checkpoint):
         query.stop()
 
 
+@pytest.mark.long
 def test_bigdls_client_reads_whatever_is_stored(spark, redis_server, zoo_python, tmp_path):
     models = {
         "integers": lambda x: x[:, 0].astype(np.int64) + 20_000_000,
@@ -121,6 +123,7 @@ def test_bigdls_client_reads_whatever_is_stored(spark, redis_server, zoo_python,
     }
 
 
+@pytest.mark.long
 def test_two_jobs_on_one_stream_each_get_every_request(spark, redis_server, tmp_path):
     client, got = redis_server.client, {"first": [], "second": []}
 
@@ -222,6 +225,7 @@ def test_entries_stay_until_their_batch_commits(spark, redis_server, tmp_path):
     assert client.ttl("cluster-serving_q:a") == -1 < client.ttl("cluster-serving_q:c")
 
 
+@pytest.mark.long
 def test_an_events_kept_fields_stand_beside_its_result(spark, redis_server, tmp_path):
     redis_server.client.xadd("events", {"uri": "a", "data": '{"id": 7, "amount": 1, "age": 2}'})
     route = (
@@ -238,6 +242,7 @@ def test_an_events_kept_fields_stand_beside_its_result(spark, redis_server, tmp_
     assert (result[b"value"], result[b"keep"]) == (b"[[1,4.0]]", b'{"id":7}')
 
 
+@pytest.mark.long
 def test_a_models_extra_columns_stand_beside_its_result(spark, redis_server, tmp_path):
     redis_server.client.xadd("extras", {"uri": "a", "data": request(1, 3)})
     route = RedisSource(redis_server.address, "extras"), RedisSink(redis_server.address, "extras")

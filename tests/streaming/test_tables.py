@@ -39,6 +39,7 @@ def table(spark, tmp_path):
     spark.sql(f"DROP DATABASE {name} CASCADE")
 
 
+@pytest.mark.long
 def test_the_command_writes_a_table_exactly_once_across_a_replay(spark, table, tmp_path, capsys):
     def run(*more):
         paths = [f"--{name}={tmp_path / name}" for name in ("model", "input", "checkpoint")]
@@ -92,6 +93,7 @@ def test_a_function_reads_rows_that_were_scored_once_from_parquet_columns(spark,
     assert (tmp_path / "tally").read_text().split().count("70.0") == 1
 
 
+@pytest.mark.long
 def test_prepare_finds_the_fields_of_every_event_that_the_model_reads(spark, tmp_path):
     def prepare(messages):
         return messages.withColumns({n: F.get_json_object("event", f"$.{n}") for n in ("note", "odd")})
@@ -110,6 +112,7 @@ def test_prepare_finds_the_fields_of_every_event_that_the_model_reads(spark, tmp
     ]
 
 
+@pytest.mark.long
 def test_the_endpoint_stays_up_while_the_query_restarts(spark, tmp_path):
     def write(rows, batch_id):
         if not states:

@@ -53,6 +53,7 @@ def serving(follower, batch_id):
     return shown(follower.for_batch(batch_id))
 
 
+@pytest.mark.long
 def test_the_highest_name_serves_once_it_is_still_and_rolls_back_when_deleted(follow, models):
     follower = follow()
     first = weakref.ref(next(iter(follower.for_batch(0))).scorer)
@@ -71,6 +72,7 @@ def test_the_highest_name_serves_once_it_is_still_and_rolls_back_when_deleted(fo
     ] == [1, 1]
 
 
+@pytest.mark.long
 def test_current_names_the_version(follow, models, caplog):
     shutil.copy(models / "v9.pt2", models / "v1.pt2")
     follower = follow()
@@ -95,6 +97,7 @@ class Wider(Scale):
         return torch.cat([x, x], dim=1)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", BAD_VERSIONS)
 def test_a_bad_version_is_refused_once_and_taken_when_mended(follow, models, caplog, kind):
     write, reason = BAD_VERSIONS[kind]
@@ -107,6 +110,7 @@ def test_a_bad_version_is_refused_once_and_taken_when_mended(follow, models, cap
     assert serving(follower, 2) == "v10"
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:.*trust=True")
 @pytest.mark.parametrize(
     ("way", "when", "reason"),
@@ -141,12 +145,14 @@ def test_a_version_that_crashes_or_hangs_is_refused(
     assert f"v10 is refused: in its check, {reason}" in caplog.text
 
 
+@pytest.mark.long
 def test_argmax_does_not_hide_nan(follow, models):
     follower = follow(postprocess=Argmax())
     export(Scale(float("nan")), models / "v10.pt2")
     assert serving(follower, 0) == "v9"
 
 
+@pytest.mark.long
 def test_a_half_written_folder_waits_for_the_rest(follow, models, tmp_path):
     follower = follow()
     Scorer(Scale(10), inputs={"x": TensorSpec("float32", (2,))}).save(tmp_path / "whole")
@@ -181,6 +187,7 @@ def test_no_usable_version_and_a_newer_checkpoint_are_errors(follow, models, tmp
         follow()
 
 
+@pytest.mark.long
 def test_a_live_update_and_a_replay(spark, models, tmp_path, caplog):
     def outcomes():
         rows = pq.read_table(tmp_path / "out").sort_by("source_file").to_pylist()
@@ -213,6 +220,7 @@ def test_a_live_update_and_a_replay(spark, models, tmp_path, caplog):
     assert outcomes() == [*expected, ("v9", [[18, 18]])]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
@@ -244,6 +252,7 @@ class Lookup(Scale):
         return super().forward(x) + torch.zeros(3)[x.long()]
 
 
+@pytest.mark.long
 def test_a_canary_by_key_and_a_rollback_that_costs_no_message(spark, models, tmp_path, caplog):
     def answers(name, count=200):
         drop_lines(
@@ -301,6 +310,7 @@ class ByUser(FileSource):
         return dataclasses.replace(super().open(spark, max_batch), key=key)
 
 
+@pytest.mark.long
 def test_a_keyed_split_may_be_a_version(spark, tmp_path):
     members = {name: Scorer(Scale(factor), example=[1.0, 2.0]) for name, factor in (("a", 1), ("b", 2))}
     Scorer(Split(members, key="user")).save(tmp_path / "models" / "v1")

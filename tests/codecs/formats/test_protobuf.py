@@ -34,6 +34,7 @@ def replies(scorer, payloads, **options):
     return scorer.predict(payloads, reply="auto", **options)["reply"].to_pylist()
 
 
+@pytest.mark.long
 @settings(max_examples=40)
 @given(named(numbers([each for each in DTYPES if each != "float16"]) | STRINGS), st.booleans())
 def test_kserve_both_ways(tensors, raw):

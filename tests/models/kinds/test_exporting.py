@@ -27,6 +27,7 @@ def signed_sum(test):
     return Formula(lambda x: -x.flatten(1).sum(1) if test(*x.shape[1:]) else x.flatten(1).sum(1))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("test", "shape"),
     [
@@ -106,6 +107,7 @@ def test_the_file_holds_none_of_the_jobs_rows(tmp_path):
     assert row[:2].tobytes() not in (tmp_path / "m.pt2").read_bytes()
 
 
+@pytest.mark.long
 def test_attention_is_still_exported(tmp_path):
     torch.manual_seed(0)
     module = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).eval()

@@ -22,6 +22,7 @@ def assert_ranked_like(got, expected):
         np.testing.assert_allclose([e["score"] for e in ours], [e["score"] for e in theirs], atol=2e-5)
 
 
+@pytest.mark.long
 def test_resnet_50_from_jpeg_bytes_to_five_labels(tmp_path):
     china, flower = load_sample_images().images
     jpegs = [encoded(pixels, "JPEG") for pixels in (china, flower, flower[:, 200:431], china[:50, :70])]
@@ -36,6 +37,7 @@ def test_resnet_50_from_jpeg_bytes_to_five_labels(tmp_path):
     assert_ranked_like(predictions(zs.Scorer(tmp_path), jpegs[:1]), expected[:1])
 
 
+@pytest.mark.long
 def test_distilbert_from_text_to_label():
     name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     got = predictions(zs.Scorer(zs.Model(f"hf://{name}", long_text="cut")), TEXTS)
@@ -44,6 +46,7 @@ def test_distilbert_from_text_to_label():
     assert [row[0]["label"] for row in got[:2]] == ["POSITIVE", "NEGATIVE"]
 
 
+@pytest.mark.long
 def test_minilm_from_text_to_a_unit_vector():
     from sentence_transformers import SentenceTransformer
 
@@ -67,6 +70,7 @@ def test_every_pooling_and_a_dense_layer_also_after_saving(tmp_path):
         np.testing.assert_allclose(got, original.encode(TEXTS), atol=1e-5)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "settings",
     [

@@ -36,6 +36,7 @@ def encode(folder):
     return SentenceTransformer(str(folder), device="cpu").encode(SAMPLES)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("file", "settings"),
     [
@@ -62,6 +63,7 @@ def test_a_setting_is_applied_also_after_saving(file, settings, folder, tmp_path
     np.testing.assert_allclose(predictions(zs.Scorer(tmp_path / "saved"), SAMPLES), expected, atol=1e-5)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("file", "settings"),
     [
@@ -113,6 +115,7 @@ def test_a_chat_template_is_refused_with_advice_that_works(tmp_path):
     np.testing.assert_allclose(predictions(scorer, SAMPLES), model.encode(SAMPLES), atol=1e-5)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("labels", [1, 3])
 @pytest.mark.parametrize("activation", [None, torch.nn.Identity(), torch.nn.Sigmoid()], ids=str)
 def test_a_cross_encoder_keeps_its_activation_and_length(activation, labels, tmp_path):

@@ -53,6 +53,7 @@ def test_an_exported_module_needs_no_trust(tmp_path):
     )
 
 
+@pytest.mark.long
 def test_a_pyfunc_with_columns_and_artifacts_travels_to_the_workers(spark, tmp_path):
     class Pricing(mlflow.pyfunc.PythonModel):
         def load_context(self, context):

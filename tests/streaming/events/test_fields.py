@@ -152,6 +152,7 @@ def test_a_table_model_in_debeziums_envelope(reader, linear, fields):
     assert deletion["stage"] == "input" and "'payload.after'" in deletion["error"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("as_table", [True, False])
 def test_a_null_is_a_missing_value_and_an_absent_field_only_if_it_is_optional(reader, as_table):
     rows = TABLE[["amount", "age"]] if as_table else TABLE[["amount", "age"]].to_numpy()
@@ -237,6 +238,7 @@ def readers(reader, linear):
     return [*tensors, reader(linear)]
 
 
+@pytest.mark.long
 @given(
     st.lists(
         st.fixed_dictionaries({"amount": st.integers(0, 9) | VALUES, "age": VALUES}), min_size=2, max_size=5

@@ -104,6 +104,7 @@ def test_every_kind_and_version_of_schema_on_one_topic(registry, scoring):
     check_every_kind_of_schema(registry.url_with_login, scoring)
 
 
+@pytest.mark.long
 @pytest.mark.skipif(not shutil.which("mvn"), reason="needs Maven")
 def test_the_same_with_a_real_registry(scoring, tmp_path):
     with registries.apicurio(tmp_path / "log") as url:

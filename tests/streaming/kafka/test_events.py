@@ -60,6 +60,7 @@ def with_bonus(messages):
     )
 
 
+@pytest.mark.long
 def test_registry_events_from_several_topics_with_a_join_and_a_shadow(kafka, driver, tmp_path):
     first, second, answers, dead = (kafka.topic(name) for name in ("in", "in", "out", "dead"))
     with contextlib.closing(LoopbackRegistry(f"scorer:{PASSWORD}")) as registry:
@@ -101,6 +102,7 @@ def test_registry_events_from_several_topics_with_a_join_and_a_shadow(kafka, dri
     assert not any(PASSWORD.encode() in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
 
 
+@pytest.mark.long
 def test_an_event_that_looks_like_bigdls_envelope_and_a_reply_without_room_for_kept_fields(
     kafka, driver, tmp_path
 ):
@@ -168,6 +170,7 @@ def watched(kafka, folder):
     assert get(f"http://127.0.0.1:{port}/healthz")[0] is None
 
 
+@pytest.mark.long
 def test_lag_offsets_and_health_tell_a_stalled_job_from_an_idle_one(kafka, driver, tmp_path):
     driver(watched, kafka, tmp_path)
     row = pq.read_table(tmp_path / "out").sort_by("id").to_pylist()[1]
@@ -184,6 +187,7 @@ def losses_counted(model, source, sink, checkpoint):
         query.stop()
 
 
+@pytest.mark.long
 def test_a_checkpoint_that_no_longer_fits_is_refused_with_the_way_out(kafka, driver, tmp_path):
     def run(source, sink, checkpoint="checkpoint"):
         driver(serve_what_waits, model, source, sink, tmp_path / checkpoint, fields=FIELDS)
@@ -245,6 +249,7 @@ def outcome_of(*arguments, **options):
         return str(error)
 
 
+@pytest.mark.long
 def test_a_failing_model_stops_the_job_and_junk_does_not(kafka, driver, tmp_path):
     requests, answers, dead = (kafka.topic(name) for name in ("in", "out", "dead"))
     route = (
@@ -270,6 +275,7 @@ def test_a_failing_model_stops_the_job_and_junk_does_not(kafka, driver, tmp_path
     assert "over max_error_rate=0.05" in told and len(kafka.read(dead)) < 1005 + 600
 
 
+@pytest.mark.long
 def test_an_answer_that_the_topic_refuses_stops_a_job_that_fails_at_the_first_error(kafka, driver, tmp_path):
     requests, answers = kafka.topic("in"), kafka.topic("out", {"max.message.bytes": "8192"})
     send(kafka, requests, [event(1, id="x" * 9000)])
@@ -308,6 +314,7 @@ def run_the_readmes_first_screen(changes):
     return names["scored"].first().prediction, len(names["embedded"].first().prediction)
 
 
+@pytest.mark.long
 def test_the_readmes_first_screen(kafka, driver, tmp_path):
     topics = {name: kafka.topic(name) for name in ("people", "scores")}
     send(kafka, topics["people"], [{"zip": "10115", "age": 58}])
@@ -316,6 +323,7 @@ def test_the_readmes_first_screen(kafka, driver, tmp_path):
     assert [record.json["predictions"] for record in kafka.read(topics["scores"])] == [["stays"]]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("reply", [None, "auto"])
 def test_a_models_extra_columns_go_into_the_answer_or_a_header(kafka, driver, tmp_path, reply):
     requests, answers = kafka.topic("in"), kafka.topic("out")
@@ -335,6 +343,7 @@ def with_amount(messages):
     return messages.withColumn("amount", F.get_json_object("event", "$.amount").cast("double"))
 
 
+@pytest.mark.long
 def test_a_dead_letter_is_the_message_where_the_model_reads_only_prepared_columns(kafka, driver, tmp_path):
     requests, answers, dead = (kafka.topic(name) for name in ("in", "out", "dead"))
     send(kafka, requests, [event(2), bad := b'{"amount": -1}'])

@@ -141,6 +141,7 @@ def test_files_get_each_message_once_and_a_replay_keeps_its_version(kafka, start
         assert (row["model_version"], row["prediction"]) == (str(version), expected)
 
 
+@pytest.mark.long
 def test_a_deadly_message_is_one_dead_letter(kafka, start_job, tmp_path):
     requests, answers, dead = (kafka.topic(name) for name in ("in", "out", "dead"))
     with pytest.warns(UserWarning, match="trust=True"):

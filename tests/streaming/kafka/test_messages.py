@@ -91,6 +91,7 @@ def run(kafka, driver, tmp_path_factory):
     )
 
 
+@pytest.mark.long
 def test_each_message_has_one_outcome_that_names_its_source(run):
     assert sorted(record.source for record in run.everything) == sorted(run.places.values())
 
@@ -145,6 +146,7 @@ def test_progress_has_bounded_batches_with_errors_by_stage_and_times(run):
     assert min(totals[f"{phase}_seconds"] for phase in ("load", "decode", "model")) > 0
 
 
+@pytest.mark.long
 def test_replies_in_each_protocol_with_failures_among_them_on_a_compacted_topic(kafka, driver, tmp_path):
     requests = kafka.topic("in")
     answers = kafka.topic("out", {"cleanup.policy": "compact", "max.message.bytes": "8192"})
@@ -179,6 +181,7 @@ print(json.dumps({uri: result.tolist() for uri, result in results.items()}))
 """
 
 
+@pytest.mark.long
 def test_bigdls_own_kafka_client(kafka, driver, zoo_python, tmp_path):
     def client(script, topic):
         command = [zoo_python, "-c", script, str(kafka.broker.port), topic]
@@ -195,6 +198,7 @@ def test_bigdls_own_kafka_client(kafka, driver, zoo_python, tmp_path):
     assert (letter.key, letter.json["uri"]) == (b"wrong", "wrong")
 
 
+@pytest.mark.long
 def test_kafka_into_parquet_goes_on_where_it_stopped(kafka, driver, tmp_path):
     requests = kafka.topic("in")
     job = NEGATE, KafkaSource(kafka.address, requests), ParquetSink(tmp_path / "out"), tmp_path / "checkpoint"
@@ -208,6 +212,7 @@ def test_kafka_into_parquet_goes_on_where_it_stopped(kafka, driver, tmp_path):
     assert (bad["source_topic"], bad["source_partition"], bad["source_offset"]) == places[1]
 
 
+@pytest.mark.long
 def test_set_up_faults_are_named_before_the_query_starts(kafka, driver, tmp_path):
     def fault(source, sink=None, model=NEGATE):
         with pytest.raises(ConfigError) as caught:

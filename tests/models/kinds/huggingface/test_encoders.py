@@ -36,6 +36,7 @@ def prompted(tmp_path_factory):
     return model, folder / "model"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "options",
     [

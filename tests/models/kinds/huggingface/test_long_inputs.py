@@ -31,6 +31,7 @@ def best(labels):
     return labels[0]["label"], pytest.approx(labels[0]["score"], abs=1e-5)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("way", ["folder", "params", "live"])
 def test_a_classifier_refuses_cuts_or_reads_in_pieces(folder, pipeline, way, tmp_path):
     source = {"folder": folder, "params": zs.Model(folder, params={"top_k": 2}), "live": pipeline}[way]
@@ -50,6 +51,7 @@ def test_a_classifier_refuses_cuts_or_reads_in_pieces(folder, pipeline, way, tmp
     assert predictions(zs.Scorer(tmp_path / "saved", trust=True), [LONG]) == [pieces]
 
 
+@pytest.mark.long
 def test_embeddings_are_cut_as_their_library_does_unless_told_otherwise(tmp_path):
     from sentence_transformers import SentenceTransformer
 
@@ -77,6 +79,7 @@ class Forgetful(torch.nn.Module):
         return values * self.factor
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("how", ["cut", "error", "chunk"])
 def test_the_copy_is_compared_with_the_users_own_object(folder, how):
     live = transformers.pipeline("text-classification", folder, device="cpu")
@@ -85,6 +88,7 @@ def test_the_copy_is_compared_with_the_users_own_object(folder, how):
         zs.Scorer(zs.Model(live, long_text=how)).predict(tiny.PROMPTS)
 
 
+@pytest.mark.long
 def test_a_saved_classifier_still_knows_which_side_to_cut(tmp_path):
     folder = tiny.classifier(tmp_path / "model")
     edit_json(tmp_path / "model" / "tokenizer_config.json", truncation_side="left")

@@ -63,6 +63,7 @@ def test_workers_score_each_task_without_its_files(spark, tmp_path):
         assert bad["prediction"] is None and bad["error"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("make", [tiny.entities, tiny.t5, tiny.ctc_model])
 def test_a_recipe_answers_the_same_once_shipped(make, tmp_path):
     package = opener().open(make(tmp_path))
@@ -71,6 +72,7 @@ def test_a_recipe_answers_the_same_once_shipped(make, tmp_path):
     assert predictions(zs.Scorer(shipped), rows) == predictions(zs.Scorer(package), rows)
 
 
+@pytest.mark.long
 def test_a_live_object_is_saved_as_a_pickle(tmp_path):
     folder = tiny.entities(tmp_path / "model")
     for model in (
@@ -83,6 +85,7 @@ def test_a_live_object_is_saved_as_a_pickle(tmp_path):
         assert predictions(zs.Scorer(tmp_path / "saved", trust=True), PROMPTS) == predictions(scorer, PROMPTS)
 
 
+@pytest.mark.long
 def test_the_version_follows_weights_task_and_params_but_not_path_or_use(tmp_path):
     folder, labels = tiny.classifier(tmp_path / "a"), {"candidate_labels": ["ok", "dull"]}
     live = transformers.pipeline("zero-shot-classification", folder, device="cpu", **labels)

@@ -47,6 +47,7 @@ def batch_sizes(monkeypatch, kind, method):
     return sizes
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("params", [{}, {"aggregation_strategy": "first"}], ids=str)
 def test_entities_by_folder_and_from_a_live_pipeline(params, tmp_path):
     folder = tiny.entities(tmp_path / "model")
@@ -65,6 +66,7 @@ def test_rows_without_entities_have_the_whole_type(tmp_path):
     assert empty.type == full.type and full.type.value_type.field("score").type == pa.float32()
 
 
+@pytest.mark.long
 def test_a_long_text_is_an_error_or_is_read_in_pieces_but_loses_no_entities(tmp_path):
     folder, texts = tiny.entities(tmp_path), ["a film", "it was dull , " * 200, "x" * 2**21]
     first, second, third = errors(zs.Scorer(folder), texts)
@@ -75,6 +77,7 @@ def test_a_long_text_is_an_error_or_is_read_in_pieces_but_loses_no_entities(tmp_
         assert_same(predictions(zs.Scorer(model), texts[:2]), expected)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("multi_label", [False, True])
 def test_zero_shot(multi_label, tmp_path):
     folder, texts = tiny.classifier(tmp_path / "model"), [*PROMPTS, "dull " * 600]
@@ -102,6 +105,7 @@ def alone(folder, prompts, **params):
     return [live(prompt, **params)[0]["generated_text"] for prompt in prompts]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "params",
     [
@@ -122,6 +126,7 @@ def test_generated_text_is_that_of_the_row_alone(params, tmp_path):
     assert predictions(zs.Scorer(zs.Model(folder, params=params)), PROMPTS) == expected
 
 
+@pytest.mark.long
 def test_a_chat_template_is_applied_for_a_folder_and_not_for_a_live_pipeline(tmp_path):
     folder = tiny.language_model(tmp_path / "model", chat_template=tiny.TEMPLATE)
     chats = [[{"role": "user", "content": prompt}] for prompt in PROMPTS]
@@ -154,6 +159,7 @@ def test_a_long_prompt_is_cut_where_that_is_asked_for(tmp_path):
     )
 
 
+@pytest.mark.long
 def test_an_encoder_decoder_generates_as_for_the_row_alone(tmp_path):
     folder = tiny.t5(tmp_path / "model")
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder)
@@ -165,6 +171,7 @@ def test_an_encoder_decoder_generates_as_for_the_row_alone(tmp_path):
     assert "1 to 4096 tokens" in errors(zs.Scorer(tmp_path / "saved"), ["ok " * 5000])[0]
 
 
+@pytest.mark.long
 def test_detection_has_one_type_whatever_it_finds_and_opens_no_path(tmp_path):
     folder, files = tiny.detector(tmp_path / "model"), list(map(encoded, PICTURES))
     live = pipeline("object-detection", folder, threshold=0.1)
@@ -180,6 +187,7 @@ def test_detection_has_one_type_whatever_it_finds_and_opens_no_path(tmp_path):
         zs.Scorer(live, inputs={"path": zs.TensorSpec("string")}).predict([str(path)])
 
 
+@pytest.mark.long
 def test_a_timm_folder_is_an_image_classifier(tmp_path):
     import timm
 
@@ -199,6 +207,7 @@ def test_a_timm_folder_is_an_image_classifier(tmp_path):
     assert "would grow" in errors(zs.Scorer(two), [encoded(picture(1, 9000))])[0]
 
 
+@pytest.mark.long
 def test_speech_from_files_and_a_bad_file_costs_itself(tmp_path):
     folder, sounds = tiny.ctc_model(tmp_path / "model"), [noise(4000), noise(9000, 1)]
     live = pipeline("automatic-speech-recognition", folder)

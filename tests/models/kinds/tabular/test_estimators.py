@@ -41,6 +41,7 @@ def messages(scored):
     return [error and error["message"] for error in scored["error"].to_pylist()]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("form", [lambda frame: frame, records, pa.Table.from_pandas, with_categories])
 def test_labels_and_probabilities_are_the_librarys_in_any_column_order(name, form):
@@ -57,6 +58,7 @@ def scorer_and_truth(request):
     return zs.Scorer(zs.Model(make(), method="predict_proba")), make().predict_proba(frame)
 
 
+@pytest.mark.long
 @given(picked=st.lists(st.integers(0, len(NEW) - 1), min_size=1, max_size=4))
 def test_an_answer_does_not_depend_on_the_rest_of_the_batch(scorer_and_truth, picked):
     scorer, truth = scorer_and_truth
@@ -102,6 +104,7 @@ def test_a_column_that_the_pipeline_drops_may_be_absent():
     assert answers(model, NEW[["zip"]]) == model.predict(NEW).tolist()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "model",
     [
@@ -167,6 +170,7 @@ def test_the_version_follows_the_fit_and_the_options():
     assert len({row["model_version"] for row in scored}) == 3
 
 
+@pytest.mark.long
 def test_torch_is_not_imported(tmp_path):
     tables.xgboost_with_categories()
     program = (

@@ -94,6 +94,7 @@ CASES = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", CASES)
 def test_narrow_types_in_another_order_give_the_librarys_answers(name):
     model, frame = CASES[name]

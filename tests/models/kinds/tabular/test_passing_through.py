@@ -56,6 +56,7 @@ def described(frame):
     ]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("is_null", [False, True])
 def test_each_spark_type_comes_as_to_pandas_gives_it(spark, is_null):
     import random
@@ -94,6 +95,7 @@ def test_float32_is_not_widened(form, dtypes):
     assert answers(model, rows) == answers(zs.Ensemble([model]), rows) == model.predict(plain).tolist()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "model",
     [
@@ -263,6 +265,7 @@ def test_mlflow_signatures_name_the_columns_that_must_be_there(tmp_path):
     np.testing.assert_allclose(answers(tmp_path / "b", X[X.columns[::-1]], trust=True), expected, atol=1e-4)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("flags", [[], ["--missing", ""]])
 def test_csv_cells_are_what_pandas_reads_unless_the_model_knows_them(spark, tmp_path, flags):
     (tmp_path / "in.csv").write_text(
@@ -300,6 +303,7 @@ def late_null(spark, value, has_null=True):
     return spark.range(0, 3000, 1, 1).selectExpr(f"if(id < 2999 or {not has_null}, {value}, null) c")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("value", "spell", "example"),
     [
@@ -351,6 +355,7 @@ def predictions(scorer, rows):
     return scorer.predict(rows)["prediction"].to_pylist()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("type", "cell", "value_of"),
     [
@@ -376,6 +381,7 @@ def test_a_null_inside_a_cell_changes_no_neighbours_answer_in_silence(type, cell
         assert got[:-2] == pytest.approx(list(model.predict(known)) * 700)
 
 
+@pytest.mark.long
 def test_a_column_that_spark_cannot_search_for_nulls_needs_an_example(spark):
     model = spelling(lambda cell: np.ravel(cell)[0], pd.DataFrame({"c": [3, 50, 700]}))
     for column, example in (("to_json(struct(c))", 3), ("struct(array(c) c)", [3])):
@@ -397,6 +403,7 @@ def test_a_late_null_in_a_payload_is_found():
         zs.Scorer(model).predict([payloads[0], '{"c": null}', *payloads])
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:.*trust=True")
 @pytest.mark.parametrize("kind", [int, float])
 def test_a_udf_does_not_go_by_the_types_of_an_earlier_job(spark, tmp_path, kind):
@@ -442,6 +449,7 @@ def test_a_saved_column_has_only_the_keys_of_folder_format_3(tmp_path):
     assert set(column) == {"name", "type", "optional", "nullable", "seen", "example"}
 
 
+@pytest.mark.long
 def test_a_udf_asks_whether_its_model_saw_3_or_3_point_0(spark):
     known = pd.DataFrame({"c": [3.0, 50.0, 700.0]})
     model = chain(Code(lambda frame: frame.c.astype(str).str.len().to_frame()), LinearRegression())
