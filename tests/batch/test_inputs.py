@@ -63,6 +63,7 @@ def left_out(source):
     return {each.reason: (each.count, [*map(os.path.basename, each.examples)]) for each in source.left_out}
 
 
+@pytest.mark.long
 def test_every_text_file_and_row_is_read_or_named(write, opened):
     markers = dict.fromkeys(
         ["_SUCCESS", ".gone.crc", ".DS_Store", "_temporary/0/a.csv", ".scoring-1/a.csv"], "x"
@@ -173,6 +174,7 @@ def test_a_condition_on_json_fields(write, opened):
         assert cells(source, "x", "m") == [("9", '{"k": 4.5}')]
 
 
+@pytest.mark.long
 def test_a_condition_prunes_partitions(write, opened):
     write({"day=1/a.parquet": ONE_ROW["parquet"], "day=2/a.parquet": "no Parquet"})
     with opened(where="day = 1") as source:
@@ -223,6 +225,7 @@ def test_a_folders_value_is_never_changed(write, opened, format):
         assert {dict(source.rows.dtypes)[name] for name in SPELT} == {"string"}
 
 
+@pytest.mark.long
 def test_parquets_folders_keep_the_type_that_changes_no_value(write, opened):
     write(in_folders(TYPED))
     with opened() as source:
@@ -267,6 +270,7 @@ def test_a_condition_prunes_partitions_that_are_kept_as_text(write, opened):
         assert cells(source, "x", "day") == [(1, "01")]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("column", [["x", "month"], {"v": ["x", "month"]}])
 def test_a_folder_that_is_kept_as_text_is_a_number_in_a_vector(write, opened, column):
     write(in_folders({"month": ["07"]}))

@@ -128,6 +128,7 @@ def test_a_truncated_file_is_named_in_one_line(spark, tmp_path):
     assert len(str(damage.value)) < 800 and "\n" not in str(damage.value)
 
 
+@pytest.mark.long
 def test_no_output_spoils_a_partitioned_input(spark, tmp_path):
     frame(spark, range(4)).write.parquet(source := str(tmp_path / "in"), partitionBy="day")
     with pytest.raises(zs.ConfigError, match="which the job reads"):

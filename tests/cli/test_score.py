@@ -101,6 +101,7 @@ def test_a_text_column_is_no_part_of_a_vector(score, tmp_path):
     assert status == 1 and "'b' is part of a vector, so it must be a number, got string" in printed
 
 
+@pytest.mark.long
 def test_a_dirty_json_cell_is_named_and_so_is_what_it_does_to_its_column(
     spark, tmp_path, monkeypatch, caplog
 ):
@@ -155,6 +156,7 @@ def test_a_large_json_lines_file_is_split(score, spark, tmp_path, monkeypatch):
     assert [row["prediction"] for part in parts for row in json_lines(part)] == list(range(1, 601, 2))
 
 
+@pytest.mark.long
 def test_requests_are_answered_in_their_own_protocol(score, tmp_path):
     (tmp_path / "in.jsonl").write_text('{"instances": [[1, 1], [2, 2]]}\n{"data": {"ndarray": [[0, 1]]}}\n')
     assert score("in.jsonl", "out.jsonl", "--many", "--reply", "auto")[0] == 0

@@ -25,6 +25,7 @@ def test_a_split_follows_sparks_own_hash(spark):
     assert {(r.model_version, r.expected, r.prediction) for r in rows} == {("a", "a", 1), ("b", "b", -1)}
 
 
+@pytest.mark.long
 def test_a_nest_on_a_stream_and_through_the_pandas_udf(spark, tmp_path):
     zs.Scorer(mlp(seed=2), example=ROWS[0]).save(tmp_path / "us")
     europe = zs.Shadow(zs.Ensemble([mlp(), mlp(seed=1)]), mlp(seed=2))

@@ -100,6 +100,7 @@ def test_an_operator_fares_as_in_torch(case, engine, by_graph, given_rows):
     assert by_graph
 
 
+@pytest.mark.long
 def test_a_branch_on_one_length_goes_to_torch():
     module = Formula(lambda x: -x.sum(1) if x.shape[1] == 100 else x.sum(1))
     scorer = zs.Scorer(module, engine="onnx", inputs={"x": zs.TensorSpec("float32", (None,))})
@@ -158,6 +159,7 @@ def test_auto_keeps_torch_where_most_rows_would_go_back_to_it(given_rows, caplog
     assert "torch, since ONNX would hand most of the rows back" in caplog.text
 
 
+@pytest.mark.long
 def test_a_value_that_sets_a_size_is_not_tried_at_its_extremes(monkeypatch):
     def forward(x):
         count = x.abs().max().long().item()

@@ -177,6 +177,7 @@ def test_a_process_that_dies_whatever_the_row_fails_the_job(model, told):
         isolated(model, example=[1.0, 1.0]).predict([[100.0 + n, 1.0] for n in range(5000)])
 
 
+@pytest.mark.long
 def test_isolation_changes_no_answer_and_no_error():
     good, pair = [1.0, 2.0, 3.0, 4.0], {"ids": [[1, 2], [99], None], "numbers": [[1.0, 2.0]] * 3}
     odd = [good, None, [1.0], zoo_json(good, good), b"\xff", iter(good), {"x": good}, np.float64(good), "{"]

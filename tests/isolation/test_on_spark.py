@@ -85,6 +85,7 @@ def test_one_process_serves_every_task_and_survives_their_workers(spark, monkeyp
     assert "keeper" in " ".join(psutil.Process(pid).cmdline())
 
 
+@pytest.mark.long
 def test_a_saved_stage_keeps_its_settings(spark, tmp_path):
     scorer = zs.Scorer(linear.save(tmp_path / "linear.pt2"), timeout=2.5, isolate=True)
     stage = zs.ml.ScoringTransformer(scorer=scorer, inputCol="x")

@@ -183,6 +183,7 @@ def test_the_group_that_zoos_clients_make_counts_once_it_has_a_reader(five_entri
     assert left_in(client, name) == [4, 5]
 
 
+@pytest.mark.long
 def test_a_job_that_does_not_start_leaves_no_group(spark, redis_server, tmp_path):
     def fault(url, **options):
         route = RedisSource(url, "unstarted"), RedisSink(url, "unstarted", **options)

@@ -288,6 +288,7 @@ def ragged(x):
     return [[[1.0], [2.0, 3.0]]] * len(x)
 
 
+@pytest.mark.long
 def test_so_does_a_ragged_prediction(kafka, driver, tmp_path):
     requests, answers = kafka.topic("in"), kafka.topic("out")
     send(kafka, requests, [event(1)])
