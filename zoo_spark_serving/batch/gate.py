@@ -73,8 +73,7 @@ class FailureBudget:
         tally, started = Tally(), time.monotonic()
         for scored in slices:
             if self.limit is not None:
-                errors = scored.results["error"].drop_null().flatten()
-                tally += Tally.of(len(scored), zip(*(part.to_pylist() for part in errors), strict=True))
+                tally += Tally.of_column(scored.results["error"])
             if error := self.exceeded(tally, started):
                 raise error
             yield scored

@@ -7,9 +7,12 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .errors import ScoringError, describe
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 INPUT_STAGES = ("decode", "input", "preprocess")
 MODEL_STAGES = ("model", "postprocess", "reply", "timeout", "crash")
@@ -63,6 +66,12 @@ class Tally:
         for cause in causes:
             by_stage[cause.stage] += cause.rows
         return cls(rows, by_stage.total(), by_stage, _commonest(causes), Counter(counts))
+
+    @classmethod
+    def of_column(cls, error: pa.Array, **counts: Any) -> Tally:
+        """Counts the rows of a slice from its ``error`` column."""
+        stages, messages = error.drop_null().flatten()
+        return cls.of(len(error), zip(stages.to_pylist(), messages.to_pylist(), strict=True), **counts)
 
     @classmethod
     def sum(cls, parts: Iterable[Tally]) -> Tally:

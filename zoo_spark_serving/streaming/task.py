@@ -77,14 +77,13 @@ class StreamTask:
             yield replace(scored, results={name: results[name] for name in self.schema.names})
 
     def _tally_of(self, results: Mapping[str, pa.Array]) -> Tally:
-        timings, error = results["timings"][0].as_py(), results["error"]
+        timings = results["timings"][0].as_py()
         counts = {f"{phase}_seconds": timings[phase] for phase in PHASES}
         counts["not_finite"] = int(_is_not_finite(results["prediction"]).sum())
         if events := self.task.plan.events:
             names = ["events", *(f"absent:{name}" for name in events.counted)]
             counts.update(zip(names, results["absent"][0].as_py(), strict=True))
-        errors = zip(*(part.to_pylist() for part in error.drop_null().flatten()), strict=True)
-        return Tally.of(len(error), errors, **counts)
+        return Tally.of_column(results["error"], **counts)
 
     def _held_while_failing(self, slices: Scores) -> Scores:
         """Holds the slices back while the model fails nearly every message, and raises if it proves to be broken.
