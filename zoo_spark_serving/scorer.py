@@ -6,6 +6,7 @@ import functools
 import html
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import pyarrow as pa
@@ -19,7 +20,8 @@ from .models.opening import Opener, with_steps
 from .models.reasons import Explained
 from .models.saved import save_folder
 from .planning import local, stored
-from .planning.planner import Planner, overrides_among
+from .planning.planner import Planner
+from .planning.versions import overrides_among
 from .scoring.plan import Settings
 from .spark.surroundings import surroundings
 
@@ -55,10 +57,12 @@ class Scorer:
         batch_size: The most instances in one call. ``"auto"`` adapts to the model.
         device: ``"cpu"``, ``"cuda"``, ``"cuda:N"``, or ``"auto"`` for a GPU where there is one.
         engine: What runs a torch model: ``"torch"``, ``"onnx"``, ``"openvino"``, or ``"auto"`` to time them.
+            By default a saved folder's own, ``"auto"`` with a ``tolerance``, and otherwise ``"torch"``.
         on_error: ``"record"``, or ``"fail"`` to stop at the first bad row.
         max_error_rate: Stop once more than this share of the rows has failed.
         precision: Force ``"int8"``, ``"bf16"`` or ``"fp16"``.
-        tolerance: The relative error in the model's output that an engine may trade for speed.
+        tolerance: The relative error in the model's output that may be traded for speed. A classifier also
+            keeps 95% of its labels on the rows that are judged.
         limits: A ``zs.Limits``, on the size of one row.
         allowed_root: Rows are paths, and may name files under this folder only.
         trust: Let a model file or folder run code and load pickles.
@@ -81,7 +85,7 @@ class Scorer:
         postprocess: Any = None,
         batch_size: int | str = "auto",
         device: str = "auto",
-        engine: str = "torch",
+        engine: str | None = None,
         on_error: str = "record",
         max_error_rate: float | None = None,
         precision: str | None = None,
@@ -93,19 +97,15 @@ class Scorer:
         isolate: bool | str = "auto",
     ) -> None:
         limits = Limits() if limits is None else limits
+        name = engine or ("auto" if tolerance else "torch")
         settings = Settings(
-            batch_size,
-            str(device),
-            engine,
-            precision,
-            on_error,
-            max_error_rate,
-            limits,
-            timeout,
-            isolate,
-            tolerance,
-        )
+            batch_size, str(device), name, precision, on_error, max_error_rate, limits, timeout, isolate, tolerance
+        )  # fmt: skip
         opened = Opener(ALL_KINDS, trust).open(model)
+        if (saved := opened.engine) and (engine, precision, tolerance) == (None, None, None):
+            settings = replace(
+                settings, engine=saved.engine, precision=saved.precision, tolerance=saved.tolerance
+            )
         package = with_steps(opened, format, preprocess, postprocess)
         overrides = overrides_among(model, opened, format, preprocess, postprocess)
         self._planner = Planner(package, settings, inputs, example, allowed_root, overrides)
@@ -256,7 +256,7 @@ class Scorer:
         return local.predict(self._planner, values, many, reply)
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """Write the model, its signature and its steps as a folder that ``Scorer(path)`` opens.
+        """Write the model, its signature, its steps and its engine as a folder that ``Scorer(path)`` opens.
 
         It warns if it has to pickle Python code, since such a folder needs ``trust=True``. It refuses to
         store what is plainly a secret, such as an API key; keep that in a ``zs.Secret``.
@@ -265,9 +265,10 @@ class Scorer:
             path: A local path, or a URI on any filesystem that Spark reads.
             overwrite: Replace a saved model that is there.
         """
-        save_folder(
-            self._planner.as_package(needs_signature=True), os.fspath(path), overwrite, Opener(ALL_KINDS)
+        package = replace(
+            self._planner.as_package(needs_signature=True), engine=self._planner.engine_to_save()
         )
+        save_folder(package, os.fspath(path), overwrite, Opener(ALL_KINDS))
 
     def __getstate__(self) -> stored.State:
         return stored.state_of(self._planner) | {"attributes": self._attributes()}
@@ -309,7 +310,7 @@ class Scorer:
     @property
     def _has_an_engine(self) -> bool:
         settings = self._planner.setup.settings
-        return settings.engine != "torch" or settings.precision is not None
+        return settings.engine != "torch" or bool(settings.precision or settings.tolerance)
 
     def _summary(self) -> dict[str, str]:
         known, settings = self._planner.describe(), self._planner.setup.settings

@@ -11,8 +11,8 @@ from torch.nn import functional as F
 import zoo_spark_serving as zs
 from tests.formulas import Formula, assert_as_torch
 from zoo_spark_serving.engines.onnx import guarded as guarded_onnx
-from zoo_spark_serving.planning import planner
-from zoo_spark_serving.planning.checking import trials_for
+from zoo_spark_serving.planning import engine
+from zoo_spark_serving.planning.engine import trials_for
 
 TABLE = torch.arange(24.0).reshape(8, 3)
 USUAL = [1.0, 2.0, 3.0, 0.5]
@@ -39,7 +39,7 @@ def given_rows(monkeypatch):
     def give(*rows):
         own = tuple({"x": np.float32([row])} for row in rows)
         monkeypatch.setattr(
-            planner,
+            engine,
             "trials_for",
             lambda run, proven, _: trials_for(run, dataclasses.replace(proven, rows=own)),
         )

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import subprocess
 import sys
 
@@ -11,11 +12,12 @@ import torch
 
 import zoo_spark_serving as zs
 from tests.nets import mlp
-from zoo_spark_serving.engines import tolerance
+from zoo_spark_serving.engines import on_worker, tolerance
 from zoo_spark_serving.engines.comparing import Accuracy
 from zoo_spark_serving.engines.onnx import converting, guarded
 from zoo_spark_serving.models.base import Placement
 from zoo_spark_serving.models.kinds.openvino import has_bf16, openvino
+from zoo_spark_serving.models.loaded import LoadedModel
 from zoo_spark_serving.planning.first_rows import FirstRows
 from zoo_spark_serving.reading.base import ONE_COLUMN
 from zoo_spark_serving.scorer import planner_of
@@ -25,9 +27,11 @@ IMAGES = np.random.default_rng(0).random((200, 3, 8, 8), np.float32)
 ROWS = np.random.default_rng(1).normal(size=(40, 4)).astype(np.float32)
 
 
-def convolutions():
+def convolutions(lead=0.3):
+    """One class is ahead, so that rounding changes no label."""
     torch.manual_seed(0)
     layers = torch.nn.Conv2d(3, 8, 3), torch.nn.ReLU(), torch.nn.Flatten(), torch.nn.Linear(288, 5)
+    layers[-1].bias.data[0] += lead
     return torch.nn.Sequential(*layers).eval()
 
 
@@ -54,6 +58,9 @@ def ranking(monkeypatch):
             )
 
         monkeypatch.setattr(tolerance, "_Candidate", candidate)
+        monkeypatch.setattr(
+            on_worker, "_seconds", lambda predict, batch: 1 + isinstance(predict, LoadedModel)
+        )
 
     return rank
 
@@ -146,18 +153,61 @@ def test_without_enough_rows_it_stays_float32_until_they_come(ranking, caplog):
     assert "static int8" in repr(scorer)
 
 
-def test_a_worker_with_another_cpu_checks_for_itself(ranking, monkeypatch):
+def test_a_worker_with_another_cpu_judges_on_its_own_first_rows(ranking, monkeypatch, caplog):
+    def errors_by_batch():
+        predict = recipe.load(Placement())
+        return [errors(predict({"input": rows}), eager(module, rows)).max() for rows in np.split(IMAGES, 5)]
+
     ranking("static int8")
-    module, batch = convolutions(), {"input": IMAGES[:8]}
+    module = convolutions()
     scorer = zs.Scorer(module, engine="onnx", tolerance=0.1)
     scorer.predict(IMAGES)
-    recipe, wanted = planner_of(scorer).plan(ONE_COLUMN).recipe, eager(module, IMAGES[:8])
+    recipe = planner_of(scorer).plan(ONE_COLUMN).recipe
     monkeypatch.setattr(tolerance, "cpu_features", lambda: frozenset(["another"]))
-    assert 1e-4 < errors(recipe.load(Placement())(batch), wanted).max() < 0.1
+    first, second, *later = errors_by_batch()
+    assert max(first, second) < 1e-6 and 1e-4 < max(later) < 0.1
     trusted = guarded._trusted_outputs
     monkeypatch.setattr(guarded, "_trusted_outputs", lambda *args: [each * 0.8 for each in trusted(*args)])
-    with pytest.warns(UserWarning, match="this worker runs eager torch"):
-        assert errors(recipe.load(Placement())(batch), wanted).max() < 1e-6
+    assert max(errors_by_batch()) < 1e-6
+    assert "engine on this worker: float32. Passed over: static int8: relative error" in caplog.text
+
+
+def test_a_precision_that_changes_the_labels_is_passed_over_whatever_its_error(ranking):
+    ranking("static int8", "float32")
+    module = convolutions()
+    # The classes differ by far less than the outputs' size, so int8 is within the tolerance and yet flips them.
+    module[-1].weight.data = module[-1].weight.data[:1] + 1e-3 * module[-1].weight.data
+    module[-1].bias.data[:] = 5
+    scorer = zs.Scorer(module, engine="onnx", tolerance=0.1)
+    assert (scores(scorer, IMAGES).argmax(axis=1) == eager(module, IMAGES).argmax(axis=1)).mean() > 0.95
+    assert "engine='onnx float32" in repr(scorer)
+    error, share = re.search(
+        r"int8 \(9.00x\): relative error at most (\S+) .* class in (\d+)%", repr(scorer)
+    ).groups()
+    assert float(error) < 0.1 and int(share) < 95
+
+
+def test_a_saved_folder_keeps_the_choice_for_a_job_that_has_no_rows_to_show(ranking, tmp_path):
+    ranking("static int8")
+    module = convolutions()
+    scorer = zs.Scorer(module, engine="onnx", tolerance=0.1)
+    chosen = scores(scorer, IMAGES)
+    scorer.save(tmp_path / "model")
+    stored = b"".join(file.read_bytes() for file in (tmp_path / "model").rglob("*") if file.is_file())
+    assert not any(row.tobytes() in stored for row in IMAGES)
+
+    opened = zs.Scorer(tmp_path / "model")
+    got = np.concatenate([scores(opened, rows) for rows in np.split(IMAGES, 25)])
+    assert "static int8, as saved" in repr(opened) and repr(opened).endswith("-within-0.1')")
+    assert errors(got[:64], eager(module, IMAGES[:64])).max() < 1e-5
+    assert (
+        np.median(errors(got[64:], chosen[64:]))
+        < 1e-6
+        < np.median(errors(got[64:], eager(module, IMAGES[64:])))
+    )
+
+    plain = zs.Scorer(tmp_path / "model", engine="torch")
+    assert errors(scores(plain, IMAGES), eager(module, IMAGES)).max() < 1e-5 and "within" not in repr(plain)
 
 
 def test_the_error_is_the_worst_rows_and_each_output_counts_alone():
@@ -176,7 +226,6 @@ def test_the_error_is_the_worst_rows_and_each_output_counts_alone():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"tolerance": 0.1}, "engine must be 'auto'"),
         ({"tolerance": 5, "engine": "auto"}, "above 0 and below 1"),
         ({"tolerance": 0.1, "engine": "auto", "precision": "int8"}, "precision must be left out"),
     ],

@@ -132,6 +132,14 @@ def test_two_addresses_never_meet_on_one_gpu(gpus, monkeypatch, visible, address
     assert {placement.place("auto", task_gpus=[each]).device for each in addresses} == {"cuda:0", "cuda:1"}
 
 
+def test_tasks_that_each_see_only_their_own_gpu_do_not_share_a_process(monkeypatch):
+    names = set()
+    for visible in "0", "1":
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+        names.add(placement.identity_of("cuda:0"))
+    assert len(names) == 2
+
+
 def test_a_function_stays_off_the_gpu(gpus, monkeypatch):
     monkeypatch.setattr(local, "Supervisor", None)
     assert outcomes(zs.Scorer(lambda x: x * 2).predict(rows(3, {}))) == expected(3, {})

@@ -1,6 +1,8 @@
 """One model process for the tasks on a device. Threads stand in for tasks, and the CPU for the device."""
 
+import math
 import os
+import socket
 import sys
 import time
 import uuid
@@ -9,13 +11,19 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pyarrow as pa
 import pytest
+import torch
 
 import zoo_spark_serving as zs
 from tests.isolation import deadly
 from tests.isolation.deadly import INPUTS, expected, outcomes, rows
+from tests.models.packaging import encoded
+from zoo_spark_serving.devices.joining import Joiner
 from zoo_spark_serving.devices.sharing import shared_as
-from zoo_spark_serving.models.base import Placement
+from zoo_spark_serving.models.base import Answer, Placement
+from zoo_spark_serving.models.loaded import Batch
+from zoo_spark_serving.processing import CenterCrop, Normalize, Tokenize
 from zoo_spark_serving.reading.base import ONE_COLUMN
+from zoo_spark_serving.sandbox.channel import Channel
 from zoo_spark_serving.sandbox.client import SandboxPool
 from zoo_spark_serving.sandbox.launch import Executor
 from zoo_spark_serving.sandbox.surroundings import Surroundings
@@ -26,9 +34,9 @@ from zoo_spark_serving.scoring.supervisor import SupervisedJob, Supervisor, Supe
 DEVICE = f"stand-in {uuid.uuid4()}"
 
 
-def run_tasks(model, *partitions, **options):
+def run_tasks(model, *partitions, inputs=INPUTS, **options):
     """The rows of each, scored at the same time."""
-    job = planner_of(zs.Scorer(model, inputs=INPUTS, **options)).plan(ONE_COLUMN)
+    job = planner_of(zs.Scorer(model, inputs=inputs, **options)).plan(ONE_COLUMN)
     shipped = ShippedModel.pack(job.recipe, job.pickled(), job.steps, job.instance)
     work = SupervisedJob(
         job.plan, shipped, Placement("cpu", 1), Surroundings.here(), Executor.here(), shared_as(DEVICE)
@@ -105,3 +113,62 @@ def test_a_joined_batch_that_does_not_fit_is_taken_apart():
 def test_a_batch_size_that_the_user_set_is_kept(telling, tmp_path):
     assert list(map(len, run_tasks(telling, *PARTITIONS, batch_size=10))) == [100] * 4
     assert not (tmp_path / "joined").exists()
+
+
+class Summing(torch.nn.Module):
+    """Answers with a sum of its input, slowly enough for other tasks' batches to queue up."""
+
+    def forward(self, input_ids, attention_mask=None):
+        x = input_ids
+        time.sleep(0.02)
+        values = x if attention_mask is None else (x * torch.arange(1, x.shape[1] + 1)) * attention_mask
+        return values.flatten(1).double().sum(dim=1)
+
+
+def test_images_cross_as_bytes_in_shared_memory_and_keep_their_rows():
+    images = np.random.default_rng(0).integers(256, size=(3, 30, 160, 160, 3), dtype=np.uint8)
+    steps, partitions = [CenterCrop(150), Normalize()], [list(map(encoded, each)) for each in images]
+    tables = run_tasks(Summing(), *partitions, preprocess=steps, inputs=None, example=images[0, 0])
+    wanted = images[:, :, 5:155, 5:155].sum(axis=(2, 3, 4)) / 255
+    np.testing.assert_allclose(list(map(outcomes, tables)), wanted, rtol=1e-6)
+
+
+@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="needs Linux")
+def test_a_lent_array_takes_no_room_in_the_socket_and_the_memory_grows():
+    sender, receiver = map(Channel, socket.socketpair())
+    sender.socket.settimeout(5)  # Nobody reads meanwhile, so a send through the socket would block.
+    for size in 20_000_001, 70_000, 50_000_000:
+        arrays = [np.arange(size).astype(np.uint8), np.ones(3), np.arange(20_000.0)]
+        sender.send(arrays, lend=True)
+        for got, sent in zip(receiver.receive(), arrays, strict=True):
+            assert got.flags.writeable and got.flags.aligned and np.array_equal(got, sent)
+
+
+def test_the_texts_of_all_tasks_are_batched_by_their_tokens():
+    tokenizers = pytest.importorskip("tokenizers")
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 1, "b": 2, "[PAD]": 7}, "a"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    step, random, shapes = Tokenize(tokenizer), np.random.default_rng(0), []
+    tasks = [
+        [" ".join(random.choice(["a", "b"], n)) for n in random.integers(1, most, 200)]
+        for most in (9, 40, 900)
+    ]
+    batches = [Batch(step(np.array(texts, object))) for texts in tasks]
+
+    def predict(batch):
+        ids, mask = batch.tensors.values()
+        shapes.append(ids.shape)
+        assert ((ids == 7) == (mask == 0)).all()
+        return Answer(pa.array([" ".join(" ab"[each] for each in row if each != 7) for row in ids]))
+
+    joiner = Joiner(step)
+    assert len(set(map(joiner.kind_of, batches))) == 1
+    assert [answer.outputs.to_pylist() for answer in joiner.answers(batches, predict)] == tasks
+    tokens = sum(len(text.split()) for texts in tasks for text in texts)
+    assert max(map(math.prod, shapes)) <= 2**15 and sum(map(math.prod, shapes)) < 1.5 * tokens
+    assert max(rows for rows, _ in shapes) > 200
+
+    tables = run_tasks(Summing(), *(texts[:30] for texts in tasks), preprocess=step, inputs=None)
+    for table, texts in zip(tables, tasks, strict=True):
+        weighted = [sum(at * " ab".index(word) for at, word in enumerate(t.split(), 1)) for t in texts[:30]]
+        assert outcomes(table) == weighted

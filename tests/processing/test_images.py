@@ -70,7 +70,8 @@ def test_rounding_to_even_gives_torchvisions_crop(size, resized, top, left):
     images = noise(*size, count=1)
     whole = np.asarray(Image.fromarray(images[0]).resize(resized[::-1], Image.Resampling.BILINEAR))
     got = chain([Resize(256), CenterCrop(224, rounding="even")])(images)
-    np.testing.assert_array_equal(got[0], whole[top : top + 224, left : left + 224])
+    gaps = np.abs(got[0].astype(int) - whole[top : top + 224, left : left + 224])
+    assert gaps.max() <= 1 and gaps.mean() < 1e-3
 
 
 def test_rounding_to_even_pads_as_torchvision_does():

@@ -54,15 +54,25 @@ def _watching(
         setattr(kind, method, original)
 
 
-def _unknown_categories(encoder: Any, data: Any) -> Unknown:
-    import pandas as pd
-
-    counts: Unknown = {}
+def unknown_values(encoder: Any, data: Any) -> Iterator[dict[int, Any]]:
+    """For each of the encoder's columns, the values that it does not know, by row."""
     for position, categories in enumerate(encoder.categories_):
         values = data.iloc[:, position] if hasattr(data, "iloc") else np.asarray(data)[:, position]
-        known, given = (pd.Series(each, dtype=each.dtype).tolist() for each in (categories, values))
-        lookup = set(map(_comparable, known))
-        unknown = [value for value in given if _comparable(value) not in lookup]
+        lookup = set(map(_comparable, _as_list(categories)))
+        yield {row: value for row, value in enumerate(_as_list(values)) if _comparable(value) not in lookup}
+
+
+def _as_list(values: Any) -> list[Any]:
+    import pandas as pd
+
+    return list(pd.Series(values, dtype=values.dtype).tolist())
+
+
+def _unknown_categories(encoder: Any, data: Any) -> Unknown:
+    counts: Unknown = {}
+    for position, by_row in enumerate(unknown_values(encoder, data)):
+        categories = encoder.categories_[position]
+        known, unknown = _as_list(categories), list(by_row.values())
         # An encoder that knows "3.0" and "5.0" was fitted on floats, so "7" counts twice. In that way even a
         # made-up value, which the encoder knows in neither spelling, shows which spelling is right.
         knows_only_floats = _count(_AS_A_FLOAT, known) and not _count(_AS_AN_INTEGER, known)

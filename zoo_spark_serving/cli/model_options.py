@@ -112,7 +112,7 @@ class ModelOptions(EndpointOptions):
     engine: Text | None = option("torch, onnx, openvino or auto")
     precision: Text | None = option("a lower precision to run in: int8, bf16 or fp16")
     tolerance: Number | None = option(
-        "with --engine auto, allow any precision whose outputs stay within this relative error",
+        "allow any engine and precision whose outputs stay within this relative error",
         metavar="SHARE",
     )
     on_error: Literal["record", "fail"] | None = option(

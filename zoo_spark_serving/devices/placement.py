@@ -47,6 +47,14 @@ def device_for(recipe: Recipe, device: str) -> str:
     return "cpu" if device == "auto" and not uses_gpu(recipe) else device
 
 
+def identity_of(device: str) -> str:
+    """A name that differs between the GPUs of one host.
+
+    Databricks shows each task only its own GPU, so there ``cuda:0`` is another card in each task.
+    """
+    return f"{device} of {os.environ.get('CUDA_VISIBLE_DEVICES', 'all')}"
+
+
 def _gpu_count() -> int:
     # Importing torch takes seconds, which an ONNX or NumPy model on a plain machine should not pay.
     if "torch" not in sys.modules and not (may_have_gpu() and importlib.util.find_spec("torch")):

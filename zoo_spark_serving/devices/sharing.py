@@ -1,7 +1,8 @@
 """One process for each GPU, which runs the model for all of an executor's tasks and joins their batches.
 
 Each task decodes and preprocesses in a supervised process of its own. There a ``SharedModel`` stands in for the
-model, and passes each batch on to the GPU's process, which is a shared sandbox.
+model, and passes each batch on to the GPU's process, which is a shared sandbox. Images cross as bytes in shared
+memory. ``joining.py`` says how the batches of several tasks become calls of the model.
 """
 
 from __future__ import annotations
@@ -16,25 +17,23 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from ..core import tally
 from ..core.errors import ModelError, SpoiltProcessError
 from ..models.base import Answer
 from ..models.blame import is_out_of_memory, raise_if_fatal, suppress_refusals, without_waiting
 from ..models.calling import ListReader
 from ..models.loaded import Batch
-from ..reading.base import MEMORY_BUDGET, Block
+from ..processing.fused import Pixels
 from ..sandbox.channel import Call, ProcessEnded, Tag
 from ..sandbox.client import Loaded, Sandbox
 from ..sandbox.server import Caller
 from ..scoring.cache import Cache
 from ..scoring.calls import ModelCall, score_sample
 from ..scoring.supervisor import SupervisedJob
+from .joining import Joiner
 
 _MOST_DEATHS = 50
 """A task fails when other tasks' rows have ended the GPU's process this often during one of its calls."""
-_MOST_JOINED_BYTES = 4 * MEMORY_BUDGET
 
 _Counted: TypeAlias = tuple[Answer, Counter[str]]
 """An answer, with what the model counted while it made it. The task adds those counts to its own slice."""
@@ -57,6 +56,8 @@ class SharedModel:
 
     def __init__(self, name: str, job: SupervisedJob) -> None:
         self._job, self._loaded = job, Loaded(_load, job, limit=job.warm_up_limit)
+        self._one_at_a_time = threading.Lock()
+        """A decoding thread may try the driver's sample while the main thread waits for an answer."""
         self._sandbox = Sandbox(
             lambda: job.surroundings,
             job.shipped.libraries,
@@ -88,7 +89,9 @@ class SharedModel:
         supervisor = Caller.current
         for _ in range(_MOST_DEATHS):
             try:
-                return self._sandbox.call(function, self._loaded, *args, limit=supervisor.stopwatch.limit)
+                with self._one_at_a_time:
+                    limit = supervisor.stopwatch.limit
+                    return self._sandbox.call(function, self._loaded, *args, limit=limit, lend=True)
             except ProcessEnded as ended:
                 if ended.in_own_call:  # The supervisor then looks for the row, as if we had crashed.
                     supervisor.end(ended)
@@ -104,13 +107,12 @@ class SharedModel:
 class _Query:
     """What the tasks of one query have in common here."""
 
+    joiner: Joiner
     lists: ListReader = field(default_factory=ListReader)
-    most_joined_rows: int = 16_384
-    """The most rows in a joined call. It is lowered when such a call runs out of memory."""
 
 
 def _query_of(job: SupervisedJob) -> _Query:
-    return _queries.get(job.plan.run, _Query)
+    return _queries.get(job.plan.run, lambda: _Query(Joiner(job.shipped.load_steps().preprocess)))
 
 
 def _model_call(job: SupervisedJob) -> ModelCall:
@@ -119,7 +121,13 @@ def _model_call(job: SupervisedJob) -> ModelCall:
     return ModelCall.for_job(model, job.plan, steps, _query_of(job).lists)
 
 
-def _load(job: SupervisedJob) -> SupervisedJob:
+@dataclass(frozen=True)
+class _LoadedJob:
+    job: SupervisedJob
+    takes_pixels: bool
+
+
+def _load(job: SupervisedJob) -> _LoadedJob:
     call = _model_call(job)
 
     def warm_up() -> None:
@@ -128,16 +136,16 @@ def _load(job: SupervisedJob) -> SupervisedJob:
                 score_sample(sample, job.plan, job.shipped.load(job.placement)[1], call)
 
     _warmed_up.get(job.shipped.identity, warm_up)
-    return job
+    return _LoadedJob(job, call.model.takes_pixels and not call.model.stays_on_cpu)
 
 
-def _stays_on_cpu(job: SupervisedJob) -> bool:
-    return _model_call(job).model.stays_on_cpu
+def _stays_on_cpu(loaded: _LoadedJob) -> bool:
+    return _model_call(loaded.job).model.stays_on_cpu
 
 
-def _predict(job: SupervisedJob, batch: Batch, min_batch: int) -> _Counted:
+def _predict(loaded: _LoadedJob, batch: Batch, min_batch: int) -> _Counted:
     try:
-        call = _model_call(job)
+        call = _model_call(loaded.job)
         with tally.counting(Counter()) as counts:
             return call.predictions(batch, min_batch), counts
     except Exception as error:
@@ -145,9 +153,9 @@ def _predict(job: SupervisedJob, batch: Batch, min_batch: int) -> _Counted:
         raise
 
 
-def _predict_or_join(job: SupervisedJob, batch: Batch, min_batch: int) -> _Counted:
+def _predict_or_join(loaded: _LoadedJob, batch: Batch, min_batch: int) -> _Counted:
     """Does the same as ``_predict``, but tells ``_serve`` that it may join this call with other waiting ones."""
-    return _predict(job, batch, min_batch)
+    return _predict(loaded, batch, min_batch)
 
 
 # The main loop of the GPU's process
@@ -163,21 +171,22 @@ class _Waiting:
     def batch(self) -> Batch:
         return self.call.args[1]
 
-    @functools.cached_property
-    def block(self) -> Block:
-        return Block.of_rows(np.arange(len(self.batch)), self.batch.tensors)
+    @property
+    def joiner(self) -> Joiner:
+        return _query_of(self.caller.loaded.job).joiner
 
     @functools.cached_property
     def kind(self) -> Hashable:
         """A value that is equal for calls that may be joined."""
         is_joinable = self.call.function is _predict_or_join
-        return (self.caller.loaded.plan.run, self.block.kind) if is_joinable else self
+        return (self.caller.loaded.job.plan.run, self.joiner.kind_of(self.batch)) if is_joinable else self
 
 
 def _serve(callers: Iterator[Caller]) -> None:
     """Answers the tasks' calls for as long as the process lives.
 
-    A thread for each caller receives its next batch while the GPU works. Models run only on the main thread.
+    A thread for each caller receives its next batch, and copies its images to the GPU, while the GPU works on
+    another. Models run only on the main thread.
     """
     arrivals: queue.SimpleQueue[_Waiting] = queue.SimpleQueue()
 
@@ -197,20 +206,28 @@ def _serve(callers: Iterator[Caller]) -> None:
 def _listen(caller: Caller, arrivals: queue.SimpleQueue[_Waiting]) -> None:
     with contextlib.closing(caller.channel), contextlib.suppress(EOFError):
         while True:
-            arrivals.put(waiting := _Waiting(caller, caller.receive()))
+            arrivals.put(waiting := _Waiting(caller, _uploaded(caller.receive())))
             waiting.answered.wait()  # Until then, the main thread may use the channel.
             del waiting  # It holds a batch.
 
 
+def _uploaded(call: Call) -> Call:
+    """Puts the images of a call's batch on the model's device."""
+    if call.function in (_predict, _predict_or_join) and (loaded := call.args[0]).takes_pixels:
+        batch, device = call.args[1], loaded.job.placement.device
+        # If this fails, as when the GPU is full, the model's own call copies them and meets the error.
+        with contextlib.suppress(Exception):
+            tensors = {
+                name: t.on(device) if isinstance(t, Pixels) else t for name, t in batch.tensors.items()
+            }
+            call.args[1] = batch.with_tensors(tensors)
+    return call
+
+
 def _next_group(waiting: list[_Waiting]) -> list[_Waiting]:
     """The call that has waited longest, and those that can join it. No call is held back to wait for others."""
-    group, rows, nbytes = [], 0, 0
     alike = [each for each in waiting if each.kind == waiting[0].kind]
-    for each in alike if len(alike) > 1 else ():
-        rows, nbytes = rows + len(each.block), nbytes + each.block.nbytes
-        if rows <= _query_of(each.caller.loaded).most_joined_rows and nbytes <= _MOST_JOINED_BYTES:
-            group.append(each)
-    return group or waiting[:1]
+    return alike[: waiting[0].joiner.how_many([each.batch for each in alike])] if len(alike) > 1 else alike
 
 
 def _answer(group: list[_Waiting]) -> None:
@@ -225,24 +242,27 @@ def _answer(group: list[_Waiting]) -> None:
 
 
 def _joined_answers(group: list[_Waiting]) -> list[_Counted] | None:
-    """Runs the group's batches as one call, and returns an answer for each batch, or None if the call fails.
+    """Runs the group's batches together, and returns an answer for each batch, or None if a call fails.
 
-    After a failure, ``_answer`` runs each batch alone, so that an error reaches only its own task. The call's
+    After a failure, ``_answer`` runs each batch alone, so that an error reaches only its own task. The calls'
     counts cannot be told apart by batch, so they all go to the first. The query's totals are the same.
     """
-    job, first, min_batch = group[0].call.args
-    keys = {name: np.concatenate([each.batch.keys[name] for each in group]) for name in first.keys}
-    ends = np.cumsum([len(each.batch) for each in group]).tolist()
+    (loaded, _, min_batch), joiner, counts = group[0].call.args, group[0].joiner, Counter[str]()
+    batches = [each.batch for each in group]
+
+    def predict(batch: Batch) -> Answer:
+        answer, more = _predict(loaded, batch, min_batch)
+        counts.update(more)
+        return answer
+
     limit = max((each.call.limit for each in group), key=lambda limit: limit.row_seconds)
     with group[0].caller.working(limit, alone=False), without_waiting():
         try:
-            joined = Batch(Block.join([each.block for each in group]).tensors, keys)
-            answer, counts = _predict(job, joined, min_batch)
-            parts = (answer.at(at, answer.outputs.take(at)) for at in map(np.arange, [0, *ends], ends))
-            return [(part, Counter() if position else counts) for position, part in enumerate(parts)]
+            answers = joiner.answers(batches, predict)
+            return [(answer, Counter() if position else counts) for position, answer in enumerate(answers)]
         except SpoiltProcessError:  # Each task will send its batch again, to a new process.
             os._exit(1)
         except Exception as error:
             if is_out_of_memory(error):
-                _query_of(job).most_joined_rows = ends[-1] // 2
+                joiner.ran_out_of_memory(batches)
             return None

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from ..core.tensors import Tensors
-from ..models.base import Predict, Recipe
+from ..models.base import KeptChoice, Predict, Recipe
 
 
 @dataclass
@@ -55,6 +55,8 @@ class Choice:
     """Whether to log the report as a warning, because it tells of a fallback or of less exact answers."""
     wants_rows: bool = False
     """There were too few rows to use the tolerance, so the planner should choose again when it has more."""
+    kept: KeptChoice | None = None
+    """What a saved folder keeps of a choice that a ``tolerance`` has made."""
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,10 @@ class Engine(Protocol):
         """
 
     def verify(self, converted: Any, trials: Trials, precision: str | None) -> Verified: ...
+
+
+def rows_in(batch: Tensors) -> int:
+    return len(next(iter(batch.values())))
 
 
 def copied(batch: Tensors) -> Tensors:

@@ -10,12 +10,12 @@ from collections.abc import Callable
 
 from ..checks.probes import resized
 from ..core.errors import ConfigError, MissingExtraError, describe, reraised
-from ..models.base import Recipe
+from ..models.base import KeptChoice, Recipe
 from .base import Choice, Engine, Trials
-from .comparing import WORTH_SWITCHING, seconds_per_call
+from .comparing import WORTH_SWITCHING, Allowance, seconds_per_call
 from .half_precision import HalfPrecision
 from .onnx import OnnxRuntime, OpenVino
-from .tolerance import FEWEST_ROWS, ToleranceSearch, has_enough_rows
+from .tolerance import FEWEST_ROWS, ToleranceSearch, WithinTolerance, as_kept, has_enough_rows
 
 log = logging.getLogger("zoo_spark_serving")
 
@@ -25,31 +25,43 @@ MakeTrials = Callable[[], Trials]
 """Trials take many calls of the model, so they are made only when an engine needs them."""
 
 
-def choose_engine(
-    recipe: Recipe, name: str, precision: str | None, tolerance: float | None, make_trials: MakeTrials
-) -> Choice:
-    """Chooses what runs the model, and logs any choice but the model's own engine.
+@dataclasses.dataclass(frozen=True)
+class EngineOptions:
+    """What the user has asked for."""
 
-    ``name`` is the Scorer's ``engine`` argument.
-    """
-    choice = _choice(name, precision, tolerance, recipe, make_trials)
+    name: str
+    precision: str | None = None
+    allowance: Allowance | None = None
+    is_for_a_gpu: bool = False
+    """The job must run on a GPU, so a tolerance need not make a choice for a CPU."""
+    kept: KeptChoice | None = None
+    """What this tolerance chose for the Scorer that saved the model."""
+
+
+def choose_engine(recipe: Recipe, options: EngineOptions, make_trials: MakeTrials) -> Choice:
+    """Chooses what runs the model, and logs any choice but the model's own engine."""
+    choice = _choice(options, recipe, make_trials)
     if choice.report != getattr(recipe, "runs_on", "torch"):
         log.log(logging.WARNING if choice.is_notable else logging.INFO, "engine: %s", choice.report)
     return choice
 
 
-def _choice(
-    name: str, precision: str | None, tolerance: float | None, recipe: Recipe, make_trials: MakeTrials
-) -> Choice:
+def _choice(options: EngineOptions, recipe: Recipe, make_trials: MakeTrials) -> Choice:
     own, make_trials = getattr(recipe, "runs_on", "torch"), functools.cache(make_trials)
-    if name == "torch" and not precision:
+    name, precision = options.name, options.precision
+    if name == "torch" and not (precision or options.allowance):
         return Choice(recipe, own)
     # A composed model makes this same choice for each of its torch members.
-    for_member = functools.partial(_choice, name, precision, tolerance)
+    for_member = functools.partial(_choice, dataclasses.replace(options, kept=None))
     if hasattr(recipe, "with_engines") and (choice := recipe.with_engines(for_member, make_trials)):
         return choice
-    if tolerance is not None:
-        return _within_tolerance(tolerance, name, recipe, make_trials)
+    if options.allowance and own != "torch":
+        return Choice(
+            recipe, f"{own}, since a tolerance changes the engine only of a torch model", is_notable=True
+        )
+    if options.allowance:
+        choice = _within_tolerance(options, options.allowance, recipe, make_trials)
+        return dataclasses.replace(choice, recipe=WithinTolerance(choice.recipe, options.allowance))
     able = [each for each in ENGINES if precision in each.precisions and (precision or each.name != own)]
     named = [each for each in able if each.name == name]
     if named or precision:
@@ -61,17 +73,30 @@ def _choice(
     return Choice(recipe, own)
 
 
-def _within_tolerance(tolerance: float, name: str, recipe: Recipe, make_trials: MakeTrials) -> Choice:
-    if (own := getattr(recipe, "runs_on", "torch")) != "torch":
-        return Choice(recipe, f"{own}, since a tolerance applies only to torch models", is_notable=True)
+def _within_tolerance(
+    options: EngineOptions, allowance: Allowance, recipe: Recipe, make_trials: MakeTrials
+) -> Choice:
+    """The choice for a CPU."""
+    if options.is_for_a_gpu or options.name == "torch":
+        return Choice(
+            recipe, "torch, in a precision that each GPU chooses on its first rows", is_notable=True
+        )
+    engines = [
+        each for each in ENGINES if isinstance(each, OnnxRuntime) and options.name in ("auto", each.name)
+    ]
+    if options.kept and options.kept.engine:
+        try:
+            return as_kept(options.kept, engines, recipe, make_trials(), allowance)
+        except Exception as error:  # Exporters raise anything, and the choice can be made anew.
+            log.warning(
+                "the saved choice of %s cannot be used here: %s", options.kept.engine, describe(error)
+            )
     with contextlib.suppress(ValueError):  # If no trials can be made, the choice below reports why.
         if has_enough_rows(trials := make_trials()):
-            engines = [
-                each for each in ENGINES if isinstance(each, OnnxRuntime) and name in ("auto", each.name)
-            ]
-            return ToleranceSearch(recipe, trials, tolerance).best(engines)
-    exact = _choice(name, None, None, recipe, make_trials)
-    report = f"{exact.report}. It stays float32, since a tolerance is judged on {FEWEST_ROWS} or more of a job's rows"
+            return ToleranceSearch(recipe, trials, allowance).best(engines)
+    exact = _choice(EngineOptions(options.name), recipe, make_trials)
+    why = f"a tolerance is judged on {FEWEST_ROWS} or more of a job's rows"
+    report = f"{exact.report}. It stays float32 on a CPU, since {why}"
     return dataclasses.replace(exact, report=report, is_notable=True, wants_rows=True)
 
 

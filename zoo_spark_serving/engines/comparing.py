@@ -22,7 +22,7 @@ from ..core.columns.writing import to_arrow
 from ..core.tensors import Tensors, show_shape
 from ..models.base import Predict
 from ..models.calling import leaves
-from .base import copied
+from .base import copied, rows_in
 
 WORTH_SWITCHING = 1.1
 """An engine that is not at least this many times as fast as eager torch is not chosen."""
@@ -136,18 +136,40 @@ class Accuracy:
             with contextlib.suppress(HandedBack):
                 outputs = list(_paired(expected, predict(copied(batch))).values())
                 errors += np.max([_relative_errors(*pair) for pair in outputs], axis=0).tolist()
-                wanted, got = outputs[0]
-                if len(outputs) == 1 and _may_be_class_scores(wanted):
-                    same_labels += (got.argmax(axis=1) == wanted.argmax(axis=1)).tolist()
+                if scores := [pair for pair in outputs if _may_be_class_scores(pair[0])]:
+                    are_same = [wanted.argmax(axis=1) == got.argmax(axis=1) for wanted, got in scores]
+                    same_labels += np.all(are_same, axis=0).tolist()
         return cls(errors, same_labels)
 
     @property
     def worst(self) -> float:
         return max(self.errors, default=math.inf)
 
+    @property
+    def changed_labels(self) -> float:
+        return self.same_labels.count(False) / max(len(self.same_labels), 1)
+
     def __str__(self) -> str:
         labels = f", the same top class in {np.mean(self.same_labels):.0%}" if self.same_labels else ""
         return f"relative error at most {self.worst:.2g} on {len(self.errors)} of the rows{labels}"
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """What a ``tolerance`` permits: the largest relative error of a row, and a share of changed labels."""
+
+    error: float
+    changed_labels: float = 0.05
+
+    def require(self, accuracy: Accuracy, cases: Sequence[Case]) -> None:
+        """Raises ``ValueError``, with the reason, unless what was measured on the cases is within the allowance."""
+        if 2 * len(accuracy.errors) < sum(rows_in(batch) for batch, _ in cases):
+            raise ValueError("it would hand most of the rows back to torch")
+        if not accuracy.worst <= self.error or accuracy.changed_labels > self.changed_labels:
+            raise ValueError(str(accuracy))
+
+    def less(self, error: float, changed_labels: float) -> Allowance:
+        return Allowance(self.error - error, self.changed_labels - changed_labels)
 
 
 def _relative_errors(wanted: np.ndarray, got: np.ndarray) -> np.ndarray:

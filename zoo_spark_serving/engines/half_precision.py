@@ -9,6 +9,7 @@ import numpy as np
 
 from ..core.tensors import Tensor, Tensors
 from ..models.base import ModelInfo, Placement, Predict, Recipe
+from ..models.loaded import LoadedModel
 from .base import Trials, Verified, copied
 from .comparing import EnginePair, is_finite, measure
 
@@ -45,21 +46,25 @@ class Autocast:
         return self.recipe.describe()
 
     def load(self, placement: Placement) -> Predict:
-        import torch
-        from torch.utils import _pytree
+        return under_autocast(self.recipe.load(placement), placement.device.partition(":")[0], self.dtype)
 
-        inner, dtype = self.recipe.load(placement), getattr(torch, self.dtype)
-        largest = torch.finfo(dtype).max
 
-        def predict(batch: Tensors) -> Any:
-            if all(_fits(tensor, largest) for tensor in batch.values()):
-                with torch.autocast(placement.device.partition(":")[0], dtype):
-                    outputs = _pytree.tree_map(_widened, inner(copied(batch)))
-                if all(is_finite(leaf) for leaf in _pytree.tree_leaves(outputs) if hasattr(leaf, "dtype")):
-                    return outputs
-            return _pytree.tree_map(_widened, inner(batch))
+def under_autocast(inner: Predict, kind_of_device: str, dtype_name: str) -> Predict:
+    import torch
+    from torch.utils import _pytree
 
-        return predict
+    dtype = getattr(torch, dtype_name)
+    largest = torch.finfo(dtype).max
+
+    def predict(batch: Tensors) -> Any:
+        if all(_fits(tensor, largest) for tensor in batch.values()):
+            with torch.autocast(kind_of_device, dtype):
+                outputs = _pytree.tree_map(_widened, inner(copied(batch)))
+            if all(is_finite(leaf) for leaf in _pytree.tree_leaves(outputs) if hasattr(leaf, "dtype")):
+                return outputs
+        return _pytree.tree_map(_widened, inner(batch))
+
+    return LoadedModel.of(predict, takes_pixels=getattr(inner, "takes_pixels", False))
 
 
 def _fits(tensor: Tensor, largest: float) -> bool:

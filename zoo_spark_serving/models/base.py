@@ -220,6 +220,31 @@ class Answer:
 
 
 @dataclass(frozen=True)
+class KeptChoice:
+    """What a ``tolerance`` chose on some job's rows. It holds none of those rows."""
+
+    engine: str | None = None
+    """None if no engine was chosen for a CPU."""
+    precision: str = "float32"
+    graph: np.ndarray | None = None
+    """The bytes of the ONNX graph in static int8, whose scales those rows gave."""
+    ranges: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    """For each input, the range of values that those scales cover."""
+    resize_cost: tuple[float, float] | None = None
+    """If images are resized by torch's kernel: the error that this makes, and the share of labels that it changes."""
+
+
+@dataclass(frozen=True)
+class SavedEngine:
+    """The ``engine``, ``precision`` and ``tolerance`` of the Scorer that saved a folder, and what they led to."""
+
+    engine: str
+    precision: str | None
+    tolerance: float | None
+    choice: KeptChoice | None = None
+
+
+@dataclass(frozen=True)
 class Package:
     """A model with all that came with it. A Scorer's own arguments win over these."""
 
@@ -244,6 +269,7 @@ class Package:
     task: str | None = None
     """The ``task=`` that it was opened for."""
     traits: Traits = Traits()
+    engine: SavedEngine | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "rows": ()}
@@ -252,7 +278,7 @@ class Package:
         return {
             each.name: getattr(self, each.name)
             for each in fields(self)
-            if each.name not in ("samples", "rows", "traits")
+            if each.name not in ("samples", "rows", "traits", "engine")
         }
 
 

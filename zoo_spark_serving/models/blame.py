@@ -108,11 +108,17 @@ def isolate(
     count: int,
     on_failure: Callable[[int, Exception], None],
     on_out_of_memory: Callable[[int], None] = lambda size: None,
+    times: int = 1,
 ) -> Iterator[tuple[slice, T]]:
     """Yields the results of ``call`` for spans that cover ``range(count)``, and reports the positions that fail.
 
-    A span on which the call raises is halved, until single positions are left.
+    A span on which the call raises is halved, until single positions are left. Each position stands for ``times``
+    equal instances, and a text that is cut counts that often.
     """
+
+    def keep(counts: Counter[str]) -> None:
+        tally.count({name: number * (times if name == "cut_texts" else 1) for name, number in counts.items()})
+
     pending = [slice(0, count)] if count else []
     while pending:
         span = pending.pop()
@@ -130,11 +136,11 @@ def isolate(
                 middle = span.start + size // 2
                 pending += [slice(middle, span.stop), slice(span.start, middle)]
             else:  # Only a span's last try is counted, or halving would count its rows again and again.
-                tally.count(counts)
+                keep(counts)
                 for position in range(span.start, span.stop):
                     on_failure(position, error)
         else:
-            tally.count(counts)
+            keep(counts)
             yield span, result
 
 

@@ -65,11 +65,17 @@ class Batch:
 class LoadedModel:
     """A model that is ready to be called. ``answer`` takes a ``Batch`` and returns an ``Answer``.
 
-    ``on_close`` lets go of what the model holds outside Python's memory, such as files or a process.
+    ``on_close`` lets go of what the model holds outside Python's memory, such as files or a process. A model that
+    ``takes_pixels`` may get ``Pixels`` in place of normalised images, and normalises them on its own device.
     """
 
-    def __init__(self, answer: Callable[[Batch], Answer], on_close: Callable[[], Any] | None = None) -> None:
-        self.answer, self._on_close = answer, on_close
+    def __init__(
+        self,
+        answer: Callable[[Batch], Answer],
+        on_close: Callable[[], Any] | None = None,
+        takes_pixels: bool = False,
+    ) -> None:
+        self.answer, self._on_close, self.takes_pixels = answer, on_close, takes_pixels
         self._users, self._is_closed = 0, False
         self.stays_on_cpu = False
         """True for a model that was offered a GPU and cannot use it."""
@@ -77,7 +83,9 @@ class LoadedModel:
         """The digests of the driver's reference answers that this copy of the model has matched."""
 
     @classmethod
-    def of(cls, predict: Predict, on_close: Callable[[], Any] | None = None) -> LoadedModel:
+    def of(
+        cls, predict: Predict, on_close: Callable[[], Any] | None = None, takes_pixels: bool = False
+    ) -> LoadedModel:
         """Wraps a plain function of a batch's tensors. The routing keys reach it as further tensors."""
 
         def answer(batch: Batch) -> Answer:
@@ -86,7 +94,12 @@ class LoadedModel:
             )
             return output if isinstance(output, Answer) else Answer(output)
 
-        return cls(answer, on_close)
+        return cls(answer, on_close, takes_pixels)
+
+    @classmethod
+    def around(cls, predict: Predict) -> LoadedModel:
+        """What a recipe's ``load`` returned, as a loaded model."""
+        return predict if isinstance(predict, LoadedModel) else cls.of(predict)
 
     def __call__(self, tensors: Tensors) -> Any:
         """Lets a loaded model stand wherever a plain predict function does."""
@@ -127,7 +140,7 @@ def refuse_gpu(placement: Placement, why: str) -> None:
 def load_model(recipe: Recipe, placement: Placement) -> LoadedModel:
     with failing_the_job("the model"):
         predict = patiently(lambda: recipe.load(placement))
-    model = predict if isinstance(predict, LoadedModel) else LoadedModel.of(predict)
+    model = LoadedModel.around(predict)
     if placement.device != "cpu":
         note_use_of_a_gpu()
     if placement.device.startswith("cuda"):

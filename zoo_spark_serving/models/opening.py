@@ -25,7 +25,7 @@ from ..processing.prompt import Prompt
 from ..processing.scores import as_probabilities, with_classes
 from ..processing.steps import parts_of, split_prompt
 from ..storage.remote import explained, location_of, scheme_of, without_secrets
-from .base import Package, Recipe, Traits, row_specs, row_table
+from .base import Package, Recipe, SavedEngine, Traits, row_specs, row_table
 from .files import check_content, only_model_file, visible_entries, weights_beside
 from .long_text import is_type_of_pieces, prediction_ddl, with_long_text
 from .options import Model
@@ -212,7 +212,8 @@ def with_options(package: Package, options: Model) -> Package:
     version = package.version
     if version and options.given():  # One version must not stand for two sets of answers.
         version = amended(version, content_digest(options.given()))
-    package = replace(package, version=version, traits=traits)
+    engine = _to_be_chosen_again(package) if options.given() else package.engine
+    package = replace(package, version=version, traits=traits, engine=engine)
     # A prompt that the model has already is taken off, since these two options act on the text after it.
     prompt, package = without_prompt(package) if options.prompt or options.long_text else (None, package)
     prompt = Prompt(options.prompt) if options.prompt else prompt
@@ -239,6 +240,11 @@ def with_options(package: Package, options: Model) -> Package:
     refuse_step_before_reasons(package)
     is_table_now = options.takes == "table" and not table_in(package.inputs)
     return replace(package, inputs=None, samples=[]) if is_table_now else package
+
+
+def _to_be_chosen_again(package: Package) -> SavedEngine | None:
+    """A saved choice of engine holds only for the model and the inputs that it was made for."""
+    return package.engine and replace(package.engine, choice=None)
 
 
 def _with_call(package: Package, options: Model) -> Package:
@@ -367,7 +373,7 @@ def with_steps(
                 raise ConfigError(f"{name} must be a function over a batch, or a list of them, got {steps!r}")
             changes[name] = chain(steps)
     if preprocess is not None:  # The old signature and samples described the input of the old step.
-        changes |= _NO_SIGNATURE
+        changes |= _NO_SIGNATURE | {"engine": _to_be_chosen_again(package)}
         if (prompt := split_prompt(package.preprocess)[0]) and not split_prompt(changes["preprocess"])[0]:
             changes["preprocess"] = chain([prompt, *parts_of(changes["preprocess"])])
     if changes.get("postprocess") and hasattr(package.recipe, "score_classes"):

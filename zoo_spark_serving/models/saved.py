@@ -33,7 +33,7 @@ from ..processing.steps import chain, parts_of
 from ..storage.base import LocalLocation, Location, hidden_beside, publish
 from ..storage.remote import explained, location_of, without_secrets
 from ..version import __version__
-from .base import Package, Recipe, Step, Traits
+from .base import KeptChoice, Package, Recipe, SavedEngine, Step, Traits
 from .files import MANIFEST, WEIGHTS, chunks_of, folder_marked_by, inside, read_json
 from .libraries import Versions, difference, refuse_misreading, suspecting
 from .opening import ModelKind, Opener, first_answer, with_options, without_prompt
@@ -44,9 +44,11 @@ from .reasons import Explained
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 """The newest format. 2 added ``name_orders``, 3 added tables, ``output_type`` and options, 4 added ``traits``,
-5 added prompts, typed replies and endpoints, and 6 added probabilities, reasons and a classifier's own classes."""
+5 added prompts, typed replies and endpoints, 6 added probabilities, reasons and a classifier's own classes, and
+7 added the engine and ``TorchResize``."""
+_ENGINE_FILE = "engine.onnx"
 _MOST_SAMPLES = 2
 """Only this many samples are saved, the smallest ones."""
 _TYPE_FIELDS = ("type", "seen")
@@ -123,6 +125,7 @@ def write_folder(package: Package, folder: Path, kinds: Sequence[ModelKind]) -> 
         "secrets": sorted(secrets),
         "reasons": reasons,
         "probabilities": getattr(package.recipe, "gives_probabilities", False),
+        "engine": package.engine and _write_engine(folder, package.engine),
     }
     content |= {name: value for name, value in optional.items() if value}
     _refuse_plain_secrets(content["model"].get("options"), "zs.Model")
@@ -159,6 +162,7 @@ def _read_package(folder: Path, manifest: dict[str, Any], opener: Opener) -> Pac
         name_orders=tuple(tuple(map(str, order)) for order in manifest.get("name_orders", ())),
         output_type=manifest.get("output_type"),
         traits=Traits(**manifest.get("traits", {})),
+        engine=_read_engine(folder, manifest["engine"]) if "engine" in manifest else None,
     )
     if "reasons" in manifest:
         options = Model(None, **manifest["reasons"])
@@ -177,6 +181,8 @@ def write_manifest(folder: Path, content: dict[str, Any], libraries: Versions) -
 
 def _format_of(content: dict[str, Any]) -> int:
     """Returns the lowest format that holds the content. An older release then refuses only what it would misread."""
+    if "engine" in content or any("TorchResize" in step for step in content["preprocess"]):
+        return 7
     steps = [step for step in content["postprocess"] if "kind" not in step]
     names_classes = any("Probabilities" in step or "classes" in next(iter(step.values())) for step in steps)
     if names_classes or "reasons" in content or "probabilities" in content:
@@ -299,6 +305,21 @@ def read_pickle(folder: Path, entry: dict[str, Any], trust: bool) -> Any:
         )
     with reraised(ConfigError, f"{entry['file']} cannot be unpickled here"):
         return loads(inside(folder, entry["file"]).read_bytes())
+
+
+def _write_engine(folder: Path, saved: SavedEngine) -> dict[str, Any]:
+    choice = saved.choice and dict(vars(saved.choice))
+    if choice and choice["graph"] is not None:
+        choice["graph"].tofile(folder / _ENGINE_FILE)
+        choice["graph"] = _ENGINE_FILE
+    return {**vars(saved), "choice": choice}
+
+
+def _read_engine(folder: Path, entry: dict[str, Any]) -> SavedEngine:
+    if choice := entry["choice"]:
+        graph = np.fromfile(inside(folder, choice["graph"]), np.uint8) if choice["graph"] else None
+        choice = KeptChoice(**choice | {"graph": graph})
+    return SavedEngine(**entry | {"choice": choice})
 
 
 def _write_steps(folder: Path, stage: str, steps: Step | None) -> list[dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""The driver's checks of a model before a job, and the batches on which engines are compared.
+"""The driver's checks of a model before a job.
 
 ``checked`` finds out whether a row's answer depends on the other rows of its batch, and whether the Scorer's copy
 answers as the user's own object does. The answers that it gets become the reference for the workers.
@@ -8,28 +8,26 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
-import pyarrow as pa
 
 from ..checks import probes
 from ..checks.comparing import TOLERANCE, Dependence, Finding, Reference, TrialOutputs, examine, shown_row
 from ..core.columns.table import TABLE, Table, table_in
 from ..core.errors import ConfigError, ContractError, OutageError
-from ..core.tensors import STRING, Tensors, TensorSpec, as_batch_of_one
-from ..engines.base import Trials
+from ..core.tensors import Tensors, TensorSpec, as_batch_of_one
 from ..models.base import Placement, Recipe
 from ..models.blame import suppress_refusals
 from ..models.libraries import environment
 from ..models.loaded import load_model
-from ..reading.base import MEMORY_BUDGET, Block
+from ..reading.base import Block
 from ..scoring.dry_run import DryRun
-from .converting import fitted_parts, without_harmful_casts
-from .nulls import MOST_NULL_COLUMNS, read_by_code, without_mixing_nulls
 from .search import TestedSignature
+from .tables.converting import fitted_parts, without_harmful_casts
+from .tables.nulls import MOST_NULL_COLUMNS, read_by_code, without_mixing_nulls
 
 _QUICK_SECONDS = 0.01
 """A model that takes longer than this for one instance is checked on fewer rows."""
@@ -43,11 +41,6 @@ _TO_GO_ON = (
     "To score each row alone, pass batch_size=1. If it is meant so, pass zs.Model(model, deterministic=False)"
 )
 
-_FREE_SIZES = ((32, 0), (7, 4), (65, 3), (1, 0))
-"""For each made-up batch: the size of the first free axis, and how much longer each further one is."""
-_TIMED_SECONDS = 0.1
-"""Engines are timed on a batch that takes about this long."""
-_SAMPLE_BATCH = 4
 
 Case = tuple[Tensors, TrialOutputs]
 """A batch that the model accepts, with its answers."""
@@ -80,6 +73,7 @@ def checked(
     if finding.rounding == math.inf:
         return tested
     checker.compare_with_own_object(recipe, *cases[0])
+    tested = tested.with_signature(is_repeatable=not tested.signature.max_batch)
     return replace(tested, reference=checker.reference(cases, finding.rounding, libraries))
 
 
@@ -111,8 +105,8 @@ class _ModelChecker:
             parts = sorted(fitted_parts(self.tested.table, self._table), key=len, reverse=True)
             batches = [part.tensors for part in parts[:_MOST_PARTS]] or [self.tested.instance]
         else:
-            rows = max(_by_kind(self.tested.rows), key=len, default=[self.tested.instance])
-            batches = [_joined(rows[:: max(len(rows) // 4, 1)][: 4 if self._is_quick else 2])]
+            rows = max(by_kind(self.tested.rows), key=len, default=[self.tested.instance])
+            batches = [joined(rows[:: max(len(rows) // 4, 1)][: 4 if self._is_quick else 2])]
         most = self.run.most_at_once(self.tested.instance)
         batches[0] = self._with_variants(batches[0])
         found = (self._accepted({name: tensor[:most] for name, tensor in batch.items()}) for batch in batches)
@@ -125,7 +119,7 @@ class _ModelChecker:
             return batch
         scales = (1.0, 4.0, 0.25) if self._is_quick or self._table else (4.0,)
         variants = [probes.varied(first, scale, seed) for seed, scale in enumerate(scales)]
-        return _joined(
+        return joined(
             [batch, *(each for each in variants if Block.of_batch(each).kind == Block.of_batch(batch).kind)]
         )
 
@@ -160,8 +154,8 @@ class _ModelChecker:
         # answers that are all NaN would hide the differences that the trials above look for.
         first = probes.rows_of(batch, [0])
         if count > 1 and any(tensor.dtype.kind == "f" for tensor in first.values()):
-            beside_nan = self._answers(_joined([first, probes.varied(first, math.nan)]))
-            beside_itself = self._answers(_joined([first, first]))
+            beside_nan = self._answers(joined([first, probes.varied(first, math.nan)]))
+            beside_itself = self._answers(joined([first, first]))
             if beside_nan and beside_itself and beside_itself.gaps(beside_nan)[0] == math.inf:
                 return Finding((Dependence(0, beside_nan.shown(0), beside_itself.shown(0), True),))
         return finding
@@ -239,7 +233,7 @@ class _ModelChecker:
         return [case] if part and (case := self._accepted(part.tensors)) else []
 
 
-def _by_kind(rows: Sequence[Tensors]) -> list[list[Tensors]]:
+def by_kind(rows: Sequence[Tensors]) -> list[list[Tensors]]:
     """Groups the rows that can be joined into one batch."""
     groups: dict[object, list[Tensors]] = {}
     for row in rows:
@@ -247,7 +241,7 @@ def _by_kind(rows: Sequence[Tensors]) -> list[list[Tensors]]:
     return list(groups.values())
 
 
-def _joined(batches: Sequence[Tensors]) -> Tensors:
+def joined(batches: Sequence[Tensors]) -> Tensors:
     return Block.join(list(map(Block.of_batch, batches))).tensors
 
 
@@ -280,53 +274,3 @@ def _likely_cause(recipe: Recipe) -> str:
         if "Softm" in type(layer).__name__ and getattr(layer, "dim", None) == 0:
             return f"the {where}, which works along the batch (dim=0)"
     return "a mean, max, sort, softmax or attention over axis 0, or over the whole batch"
-
-
-# The batches for comparing engines
-
-
-def trials_for(run: DryRun, tested: TestedSignature, sample: Sequence[Tensors] = ()) -> Trials:
-    """The batches on which another engine must agree with torch: made-up ones, the job's rows, and the ``sample``."""
-    signature, specs = tested.signature, tested.signature.inputs
-    if any(spec.sparse for spec in specs.values()):
-        raise ValueError("it takes sparse tensors")
-    if (table := table_in(specs)) and not table.is_for_a_prompt:
-        raise ValueError("it takes a table")
-    specs = dict.fromkeys(table.names, TensorSpec(STRING)) if table else specs
-    by_cost = min(_TIMED_SECONDS / signature.seconds, MEMORY_BUDGET / max(signature.nbytes, 1))
-    trials = Trials(run.model, run.batch_size or int(min(max(by_cost, 4), 1024)))
-    has_free_axis = any(None in spec.shape or spec.dtype == STRING for spec in specs.values())
-    shapes = _FREE_SIZES if has_free_axis else _FREE_SIZES[:1] * 2
-    counts = (trials.usual_rows, 1, 2, 3)
-    varied = [
-        probes.made_up_batch(specs, count, *shape) for count, shape in zip(counts, shapes, strict=False)
-    ]
-    if table:
-        varied = [probes.as_batch(Table({n: pa.array(t) for n, t in batch.items()})) for batch in varied]
-    known = [probes.resized(tested.instance, count) for count in (2, 3, 1)]
-    trials.made_up = _model_batches(run, tested, [*varied, *known], trials)
-    # Each row is doubled, since an older torch exports a model only for batches of two or more.
-    trials.own = _model_batches(run, tested, (probes.resized(row, 2) for row in tested.rows), trials)
-    # The sample goes in small batches, since padding and dynamic scales make a row's error depend on its neighbours.
-    groups = (
-        rows[at : at + _SAMPLE_BATCH]
-        for rows in _by_kind(sample)
-        for at in range(0, len(rows), _SAMPLE_BATCH)
-    )
-    trials.sample = _model_batches(run, tested, map(_joined, groups), trials)
-    return trials
-
-
-def _model_batches(
-    run: DryRun, tested: TestedSignature, rows: Iterable[Tensors], trials: Trials
-) -> list[Tensors]:
-    """Preprocesses each batch, and keeps those that the model accepts."""
-    accepted = []
-    for some in rows:
-        with suppress_refusals():  # What preprocess refuses would never reach an engine.
-            block = run.model_inputs(tested.signature.inputs, some)[0]
-            batch = probes.resized(block.tensors, max(len(block), tested.signature.min_batch))
-            # A router cannot be called without keys, so its members try the batch later.
-            if run.is_safe(tested.signature.inputs, batch) and (run.info.key_columns or trials.accept(batch)):
-                accepted.append(batch)
-    return accepted

@@ -2,13 +2,13 @@
 
 ``Planner.plan`` takes four steps:
 
-1. It binds the job's columns to the model's inputs (``signature.py``, or ``tables.py`` for a table model).
-2. It fixes the signature (the same two files).
+1. It binds the job's columns to the model's inputs (``signature.py``, or ``tables/`` for a table model).
+2. It fixes the signature (in the same places).
 3. It checks the model's answers (``checking.py``).
-4. It chooses the engine (``engines/choice.py``).
+4. It chooses the engine (``engine.py``).
 
 The last two are slow, so their result is kept for each signature. The planner also holds the model's pickle and its
-loaded copies between jobs, and works out ``model_version``.
+loaded copies between jobs, and has ``versions.py`` work out ``model_version``.
 """
 
 from __future__ import annotations
@@ -35,15 +35,12 @@ from ..core.errors import ConfigError, ContractError, ScoringError, hiding_secre
 from ..core.secret import SecretValues, current_values
 from ..core.tensors import SparseTensor, Tensors
 from ..engines.base import Choice
-from ..engines.choice import choose_engine
 from ..engines.tolerance import FEWEST_ROWS
-from ..models.base import Package, Placement, Recipe, output_type_of, row_table
+from ..models.base import KeptChoice, Package, Placement, Recipe, SavedEngine, output_type_of, row_table
 from ..models.blame import patiently, suppress_refusals
 from ..models.costly.account import Account
 from ..models.costly.store import Paid
 from ..models.loaded import LoadedModel, load_model
-from ..models.pickling import Pickled
-from ..models.pickling.content import UNPICKLABLE, amended, content_digest, short_digest
 from ..models.reasons import Explained
 from ..reading.base import InputColumns
 from ..reading.events.fields import Events
@@ -54,7 +51,8 @@ from ..sandbox.surroundings import Surroundings
 from ..scoring.dry_run import DryRun, NoTrialCalls
 from ..scoring.plan import Plan, Reply, Settings, Signature, Steps
 from ..scoring.shipped import ShippedModel
-from .checking import checked, rescored, trials_for
+from .checking import checked, rescored
+from .engine import engine_for, kept_choice, preprocess_under
 from .first_answer import learn_type, may_show_its_type
 from .first_rows import MANY, Cost, FirstRows, JobInput
 from .job import Description, Job, Setup
@@ -62,6 +60,7 @@ from .search import TestedSignature
 from .signature import Remembered, SignatureFinder, pair_inputs, takes_pairs
 from .supervised import DeadlyRowFilter, SupervisedRun, TrialProcess
 from .tables import TableSignatureFinder
+from .versions import PickleCache, is_scaled
 
 
 class _CheckedModel(NamedTuple):
@@ -129,11 +128,12 @@ class Planner:
         self._learnt_type: pa.DataType | None = None
         self.own_requests = 0
         """The requests that were sent from the driver to learn that type."""
-        self._pickles = _PickleCache()
+        self._pickles = PickleCache()
         self._loaded: dict[tuple[int, Placement], tuple[LoadedModel, dict[str, str | None], int]] = {}
         """Each loaded model, with the secrets' values and the generation at the time of loading."""
         self._checked: dict[object, _CheckedModel] = {}
-        # These three are the latest job's, for ``describe`` and for saving.
+        # These four are the latest job's, for ``describe`` and for saving.
+        self._kept: KeptChoice | None = None
         self._finder, self._names = own, own.names
         runs_on = getattr(package.recipe, "runs_on", "torch")
         self._engine = settings.engine if runs_on == "torch" else runs_on
@@ -170,7 +170,12 @@ class Planner:
             package.recipe.check_order(given.source.names(given.types))
         (tested, engine, version), is_new = self._check_and_choose_engine(finder, given, tested)
 
-        recipe, self._engine, generation = engine.recipe, engine.report, self.generation
+        recipe, self._engine, self._kept, generation = (
+            engine.recipe,
+            engine.report,
+            engine.kept,
+            self.generation,
+        )
         events = events and replace(events, source=given.source)
         signature, account = tested.signature, None
         if package.traits.costly:
@@ -206,7 +211,7 @@ class Planner:
             is_current = is_new and generation == self.generation
             return tested.reference if is_current else rescored(tested, finder.dry_run())[0]
 
-        steps = Steps(finder.preprocess, package.postprocess, given.codec, answer)
+        steps = Steps(preprocess_under(engine, finder.preprocess), package.postprocess, given.codec, answer)
         pickled, load = functools.partial(self._pickles.of, recipe), functools.partial(self._load, recipe)
         sample = None if package.traits.costly else tested.instance
         return Job(plan, steps, recipe, pickled, load, finder.dry_run(), tested.instance, sample, reference)
@@ -281,12 +286,7 @@ class Planner:
         tested = tested.with_signature(refuses_sparse=is_in_doubt)
         if package.traits.may_be_compared:
             tested = checked(tested, run, package.recipe, self._pickles.libraries)
-        engine = Choice(package.recipe, getattr(package.recipe, "runs_on", "torch"))
-        if settings.engine != "torch" or settings.precision:
-            trials = functools.partial(trials_for, run, tested, sample)
-            engine = choose_engine(
-                package.recipe, settings.engine, settings.precision, settings.tolerance, trials
-            )
+        engine = engine_for(package, settings, run, tested, sample)
         # An exported graph takes only the dtype that it was made for.
         if engine.recipe is not package.recipe:
             tested = tested.with_signature(wider={})
@@ -318,7 +318,7 @@ class Planner:
 
     def as_package(self, needs_signature: bool) -> Package:
         """The model with all that was declared or learnt since it was opened, for saving or composing it."""
-        package, finder, tested = self.setup.package, self._finder, self._finder.latest
+        package, finder, tested = replace(self.setup.package, engine=None), self._finder, self._finder.latest
         if tested is None and (needs_signature or finder.example is not None or finder.remembered.inputs):
             tested = self._known()
         version = package.version and self._pickles.version(
@@ -340,6 +340,13 @@ class Planner:
             name_orders=finder.names.foreign(list(inputs)),
             rows=tuple(map(_without_batch_axis, rows)),
         )
+
+    def engine_to_save(self) -> SavedEngine | None:
+        settings = self.setup.settings
+        if (settings.engine, settings.precision, settings.tolerance) == ("torch", None, None):
+            return None
+        kept = self._kept or kept_choice(self.setup.package, settings)
+        return SavedEngine(settings.engine, settings.precision, settings.tolerance, kept)
 
     def remembered(self) -> Remembered:
         """What the jobs so far have shown, for an unpickled copy of this planner to ``remember``."""
@@ -383,7 +390,7 @@ class Planner:
         It names the tolerance and not the precision that was chosen for it, so that a job can resume on another CPU.
         """
         settings, format = self.setup.settings, self.setup.package.format
-        scaled = format if _is_scaled(format) else None
+        scaled = format if is_scaled(format) else None
         parts = scaled, settings.precision, settings.tolerance and f"within-{settings.tolerance:g}"
         return "".join(f"-{part}" for part in parts if part)
 
@@ -483,77 +490,6 @@ def _is_a_record(example: Any) -> bool:
 
 def _without_batch_axis(batch: Tensors) -> Tensors:
     return {name: tensor[0, ...] for name, tensor in batch.items() if isinstance(tensor, np.ndarray)}
-
-
-# The model's version
-
-
-def overrides_among(
-    model: Any, opened: Package, format: str | Codec, preprocess: Any, postprocess: Any
-) -> tuple[str, ...]:
-    """The names of the Scorer's arguments that the version of the ``opened`` model does not cover."""
-    steps = {"format": None if format in ("auto", opened.format) else format}
-    steps |= {"preprocess": preprocess, "postprocess": postprocess}
-    given = tuple(name for name, step in steps.items() if step is not None)
-    # A stream or a saved pipeline passes a package whose version already covers the arguments that come with it.
-    is_named_for_them = isinstance(model, Package) and model.version
-    return given if is_named_for_them else (*given, "inputs", "example", "allowed_root", "engine")
-
-
-def _is_scaled(format: str | Codec) -> bool:
-    """Whether the format scales pixels. Such a format is spelt out at the end of the version, and is not hashed."""
-    return isinstance(format, str) and format.startswith("image:")
-
-
-class _PickleCache:
-    """Pickles and hashes each model once. A function is pickled anew each time, since the user may have edited it."""
-
-    def __init__(self) -> None:
-        self._by_recipe: dict[int, Pickled] = {}
-        self._contents: dict[str, tuple[Pickled, str]] = {}
-
-    def of(self, recipe: Recipe) -> Pickled:
-        if id(recipe) not in self._by_recipe or getattr(recipe, "holds_live_code", False):
-            self._by_recipe[id(recipe)] = Pickled(recipe, "the model")
-        return self._by_recipe[id(recipe)]
-
-    @property
-    def libraries(self) -> list[str]:
-        """The libraries that the models pickled so far need."""
-        return [name for pickled in self._by_recipe.values() for name in pickled.libraries]
-
-    def version(self, package: Package, arguments: dict[str, Any], overrides: tuple[str, ...]) -> str:
-        """The package's own version or a digest of its model, amended for whatever else changes answers."""
-        around = {
-            "preprocess": package.preprocess,
-            "postprocess": package.postprocess,
-            "format": None if package.format == "auto" or _is_scaled(package.format) else package.format,
-            "signature": list((package.inputs or {}).items()) or None,
-            "name_orders": package.name_orders or None,
-            "output_type": package.output_type,
-        }
-        counted = {*overrides, *(() if package.version else around)}
-        changes = {
-            name: part for name, part in (around | arguments).items() if part is not None and name in counted
-        }
-        try:
-            recipe = package.recipe
-            model = package.version or short_digest(self._content("model", recipe, self.of(recipe)))
-            if not changes:
-                return model
-            pickled = Pickled(changes, "preprocess, postprocess or the codec")
-        except ConfigError:
-            return UNPICKLABLE  # predict() can still run it; shipping will raise
-        return amended(model, self._content("changes", changes, pickled))
-
-    def _content(self, slot: str, value: Any, pickled: Pickled) -> str:
-        """Hashes the value's content. That is slower than pickling, so it is skipped if the pickle is the same."""
-        before, digest = self._contents.get(slot, (None, ""))
-        is_unchanged = before and before.digest == pickled.digest and pickled.has_own_code
-        if before is not pickled and not is_unchanged:
-            digest = content_digest(value)
-        self._contents[slot] = pickled, digest
-        return digest
 
 
 def _check_reading_for_a_prompt(table: TableSpec, format: Any, allowed_root: str | None) -> None:

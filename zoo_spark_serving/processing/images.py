@@ -6,15 +6,13 @@ gigabytes once its shorter side has been scaled to 256.
 
 from __future__ import annotations
 
-import functools
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
-from ..core.errors import ConfigError, InputError, ModelError
+from ..core.errors import ConfigError, InputError
 from ..core.tensors import Specs, TensorSpec, show_shape
 from . import arguments
 
@@ -24,7 +22,11 @@ _STRIP_RATIO = 16  # An image is a strip if one side is more than this many time
 _BAND_PIXELS = 2**20  # We interpolate this many pixels at a time, since each takes 12 times its final memory.
 _CUBIC = -0.75  # This is the bicubic coefficient of OpenCV and torch. Pillow's is -0.5.
 _INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "area")
+_REACH = {"bilinear": 1, "bicubic": 2, "lanczos": 3}  # Pillow's smooth filters reach this many pixels.
 _GRAY_WEIGHTS = np.array([0.299, 0.587, 0.114], np.float32)
+
+Window: TypeAlias = tuple[slice, slice]
+"""The rows and the columns of a part of an image."""
 
 
 class _ImageStep:
@@ -40,7 +42,7 @@ class _ImageStep:
         else:
             return images
         # Only the row fails, not the job, since a user's step may have given one grey image among RGB ones.
-        raise InputError(_not_an_image(self, got))
+        raise InputError(not_an_image(self, got))
 
     def _target(self, height: int, width: int) -> tuple[int, int]:
         """The height and width that the step gives an image of this size."""
@@ -72,14 +74,24 @@ class Resize(_ImageStep):
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
         height, width = self._target(*self._checked(images).shape[1:3])
-        check_growth(images, height, width, len(images))
-        if images.shape[1:3] == (height, width):
-            return images
-        resize = _resize_with_pillow if self.antialias else _resize_with_numpy
-        result = np.empty((len(images), height, width, 3), np.uint8)
-        for index, image in enumerate(images):
-            result[index] = resize(image, height, width, self.interpolation)
+        return self.resized(images, (slice(0, height), slice(0, width)))
+
+    def resized(self, images: np.ndarray, window: Window) -> np.ndarray:
+        """Gives this part of each resized image."""
+        size, (rows, columns) = self._target(*images.shape[1:3]), window
+        check_growth(images, *size, len(images))
+        if images.shape[1:3] == size:
+            return images[:, rows, columns]
+        result = np.empty((len(images), rows.stop - rows.start, columns.stop - columns.start, 3), np.uint8)
+        for image, part in zip(images, result, strict=True):
+            self._resize(image, size, window, part)
         return result
+
+    def _resize(self, image: np.ndarray, size: tuple[int, int], window: Window, into: np.ndarray) -> None:
+        if self.antialias:
+            into[:] = _resize_with_pillow(image, size, window, self.interpolation)
+        else:
+            into[:] = _resize_with_numpy(image, *size, self.interpolation)[window]
 
     def _target(self, height: int, width: int) -> tuple[int, int]:
         if not isinstance(self.size, int):
@@ -89,6 +101,32 @@ class Resize(_ImageStep):
         if self.max_size is not None and long > self.max_size:
             short, long = max(shorter * self.max_size // longer, 1), self.max_size
         return (short, long) if width > height else (long, short)
+
+
+@dataclass(frozen=True)
+class TorchResize(Resize):
+    """Resizes with torch's kernel for bytes, as torchvision's ``v2`` and Hugging Face's torchvision processors do.
+
+    It is several times as fast as ``Resize``, and a few pixels in a thousand differ by a level or two.
+    """
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        arguments.check_choice(self, "interpolation", ("bilinear", "bicubic"))
+        arguments.check_choice(self, "antialias", (True,))
+
+    @classmethod
+    def in_place_of(cls, step: Any) -> Any:
+        """The same resize with this kernel, or else the step as it is."""
+        is_alike = type(step) is Resize and step.antialias and step.interpolation in ("bilinear", "bicubic")
+        return cls(**vars(step)) if is_alike else step
+
+    def _resize(self, image: np.ndarray, size: tuple[int, int], window: Window, into: np.ndarray) -> None:
+        import torch
+
+        planes = torch.from_numpy(np.require(image, requirements=["C", "W"])[np.newaxis]).permute(0, 3, 1, 2)
+        resized = torch.nn.functional.interpolate(planes, size, mode=self.interpolation, antialias=True)
+        into[:] = resized.numpy()[0].transpose(1, 2, 0)[window]
 
 
 @dataclass(frozen=True)
@@ -110,8 +148,7 @@ class CenterCrop(_ImageStep):
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
         height, width = self._target(*self._checked(images).shape[1:3])
-        top, left = self._offset(images.shape[1] - height), self._offset(images.shape[2] - width)
-        images = images[:, top : top + height, left : left + width]
+        images = images[(slice(None), *self.window(*images.shape[1:3]))]
         rows, columns = height - images.shape[1], width - images.shape[2]
         if rows == columns == 0:
             return images
@@ -122,9 +159,14 @@ class CenterCrop(_ImageStep):
         rows, columns = (self.size, self.size) if isinstance(self.size, int) else self.size
         return (rows, columns) if self.pad else (min(rows, height), min(columns, width))
 
-    def _offset(self, excess: int) -> int:
-        half = max(excess, 0) / 2
-        return round(half) if self.rounding == "even" else int(half)
+    def window(self, height: int, width: int) -> Window:
+        """The part that is kept of an image of this size."""
+        rows, columns = self._target(height, width)
+        return self._middle(height, min(rows, height)), self._middle(width, min(columns, width))
+
+    def _middle(self, length: int, kept: int) -> slice:
+        start = round((length - kept) / 2) if self.rounding == "even" else (length - kept) // 2
+        return slice(start, start + kept)
 
 
 @dataclass(frozen=True)
@@ -175,12 +217,18 @@ class Normalize(_ImageStep):
             images = np.floor((images * _GRAY_WEIGHTS).sum(axis=3, keepdims=True) + 0.5)
         elif self.color == "BGR":
             images = images[..., ::-1]
+        result = (images.transpose(0, 3, 1, 2) if self.layout == "CHW" else images).astype(np.float32, "C")
+        factor, offset = self.factor_and_offset
+        result *= factor
+        result -= offset
+        return result
+
+    @property
+    def factor_and_offset(self) -> tuple[np.ndarray, np.ndarray]:
+        """The result is ``pixel * factor - offset``. Both are shaped to broadcast over a batch."""
         per_channel = (-1, 1, 1) if self.layout == "CHW" else (-1,)
         mean, std = np.reshape(self.mean, per_channel), np.reshape(self.std, per_channel)
-        result = (images.transpose(0, 3, 1, 2) if self.layout == "CHW" else images).astype(np.float32, "C")
-        result *= (self.scale / std).astype(np.float32)
-        result -= (mean / std).astype(np.float32)
-        return result
+        return (self.scale / std).astype(np.float32), (mean / std).astype(np.float32)
 
 
 @dataclass(frozen=True)
@@ -218,7 +266,7 @@ def _refuse_random(transform: Any) -> None:
         _refuse_random(part)
 
 
-def _not_an_image(step: Any, got: str) -> str:
+def not_an_image(step: Any, got: str) -> str:
     advice = "; Normalize must come last" if got.startswith("float32") else ""
     return f"{type(step).__name__} takes RGB images, uint8[?, ?, 3], but got {got}{advice}"
 
@@ -246,45 +294,29 @@ def check_growth(images: np.ndarray, height: int, width: int, count: int = 1) ->
         )
 
 
-def join_image_steps(steps: Sequence[Any]) -> Iterator[Any]:
-    """The steps, with each run of built-in image steps joined into one that bounds its memory.
-
-    A user's subclass is not joined, since ``_target`` may not give the size that it makes.
-    """
-    built_in = (Resize, CenterCrop, PadToSquare, Normalize)
-    for is_built_in, group in itertools.groupby(steps, lambda step: type(step) in built_in):
-        run = tuple(group)
-        yield from [functools.partial(_run_in_pieces, run)] if is_built_in else run
-
-
-def _run_in_pieces(steps: Sequence[Any], images: Any) -> np.ndarray:
-    """Takes a few images at a time through all the steps, since a resize often enlarges what a crop cuts down."""
-    for step, following in itertools.pairwise(steps):
-        if isinstance(step, Normalize):  # The steps are in the wrong order, so no row is to blame.
-            raise ModelError(_not_an_image(following, "float32"))
-    sizes = [steps[0]._checked(images).shape[1:3]]
-    for step in steps:
-        sizes.append(step._target(*sizes[-1]))
-    count = max(WORKING_PIXELS // max(1, *(height * width for height, width in sizes[1:])), 1)
-
-    def run(piece: np.ndarray) -> np.ndarray:
-        for step in steps:
-            piece = step(piece)
-        # A crop is a view, which would keep the whole enlarged image in memory.
-        return piece.copy() if isinstance(steps[-1], CenterCrop) else piece
-
-    if len(images) <= count:
-        return run(images)
-    height, width = sizes[-1]
-    check_growth(images, height, width, len(images))
-    return np.concatenate([run(images[start : start + count]) for start in range(0, len(images), count)])
-
-
-def _resize_with_pillow(image: np.ndarray, height: int, width: int, interpolation: str) -> np.ndarray:
+def _resize_with_pillow(
+    image: np.ndarray, size: tuple[int, int], window: Window, interpolation: str
+) -> np.ndarray:
     from PIL import Image
 
     method = Image.Resampling["BOX" if interpolation == "area" else interpolation.upper()]
-    return np.asarray(Image.fromarray(image).resize((width, height), method))
+    (rows, columns), (old_height, old_width), (height, width) = window, image.shape[:2], size
+    # Pillow rounds between its two passes, so their order shows. It makes the horizontal one first, except that
+    # newer releases turn them round for an image that loses far more in height than in width.
+    is_tall = old_height - height > max(2 * (old_width - width), 0) or old_height > _STRIP_RATIO * old_width
+    is_whole = (rows.stop - rows.start, columns.stop - columns.start) == size
+    if is_whole or is_tall or interpolation not in _REACH:
+        return np.asarray(Image.fromarray(image).resize((width, height), method))[window]
+    # Each pass computes only the window, from the box that it covers. Pillow rounds a box to float32, which moves a
+    # rare pixel by one level. With a filter that is not smooth, that rounding could pick another pixel altogether.
+    left, right = (edge * old_width / width for edge in (columns.start, columns.stop))
+    top, bottom = (edge * old_height / height for edge in (rows.start, rows.stop))
+    margin = _REACH[interpolation] * max(old_height / height, 1) + 1
+    first = max(int(top - margin), 0)
+    band = Image.fromarray(image[first : int(bottom + margin) + 1])
+    band = band.resize((columns.stop - columns.start, band.height), method, (left, 0, right, band.height))
+    box = 0, top - first, band.width, bottom - first
+    return np.asarray(band.resize((band.width, rows.stop - rows.start), method, box))
 
 
 def _resize_with_numpy(image: np.ndarray, height: int, width: int, interpolation: str) -> np.ndarray:

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..core.errors import ConfigError, did_you_mean
-from .images import CenterCrop, Normalize, PadToSquare, Resize
+from .images import CenterCrop, Normalize, PadToSquare, Resize, TorchResize
 from .prompt import Prompt
 from .scores import Argmax, Probabilities, Select, Sigmoid, Softmax, TopK
 from .steps import Step, chain
@@ -20,7 +20,7 @@ STEPS: dict[str, Any] = {
     step.__name__: step
     for step in (
         Resize, CenterCrop, PadToSquare, Normalize, Prompt, Tokenize, Select, Softmax, Sigmoid, Argmax, TopK,
-        Probabilities,
+        Probabilities, TorchResize,
     )
 }  # fmt: skip
 

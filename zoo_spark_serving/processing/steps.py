@@ -16,7 +16,7 @@ from ..core.columns.frames import frame_of, in_row_order, is_frame, table_of
 from ..core.columns.table import TABLE, Table, is_table
 from ..core.errors import ConfigError, ContractError
 from ..core.tensors import SparseTensor, Specs, Tensor, Tensors
-from .images import join_image_steps
+from .fused import fuse_image_steps
 from .prompt import Prompt
 
 Step: TypeAlias = Callable[[Any], Any]
@@ -33,7 +33,7 @@ class Chain:
         return getattr(self.steps[0], "inputs", None)
 
     def __call__(self, batch: Any) -> Any:
-        first, *rest = join_image_steps(self.steps)
+        first, *rest = fuse_image_steps(self.steps)
         batch = first(batch)
         for step in rest:
             batch = _apply_to_instances(step, batch) if isinstance(batch, list) and batch else step(batch)

@@ -165,6 +165,20 @@ class Tokenize:
         return f"Tokenize(<{vocabulary:,} tokens>, {rest})"
 
 
+def length_classes(lengths: Sequence[int], most_tokens: int = 2**13) -> list[int]:
+    """Groups texts by length, and returns each text's group number.
+
+    A group pads to at most ``most_tokens``, and at most about half of it would be padding.
+    """
+    keys, key, count, total = [0] * len(lengths), 0, 0, 0
+    for at in np.argsort(lengths, kind="stable").tolist():
+        length = max(lengths[at], 16)  # Padding up to 16 tokens costs less than another call.
+        if count and (count + 1) * length > min(most_tokens, 2 * (total + length)):
+            key, count, total = key + 1, 0, 0
+        keys[at], count, total = key, count + 1, total + length
+    return keys
+
+
 @contextlib.contextmanager
 def panics_as_errors() -> Iterator[None]:
     """Makes a panic in the tokenizer's Rust code the row's error, where it would otherwise end the job.

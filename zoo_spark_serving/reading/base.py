@@ -232,6 +232,8 @@ class Failures:
     def __init__(self, attempt: Attempt = lambda stage, call: call()) -> None:
         """A call for one row goes through ``attempt``, which may find that the row is not to blame."""
         self.by_row: dict[int, tuple[str, str]] = {}
+        self.by_instance: dict[tuple[int, int], tuple[str, str]] = {}
+        """The errors that are known to be one instance's, by its row and its slot."""
         self.attempt = attempt
 
     def add(self, rows: Iterable[int | np.integer], stage: str, message: str) -> None:
@@ -239,8 +241,11 @@ class Failures:
             self.by_row.setdefault(int(row), (stage, message))
 
     def add_instance(self, block: Block, position: int, stage: str, message: str) -> None:
-        slot = block.slots[position]
-        self.add([block.rows[position]], stage, f"instance {slot}: {message}" if slot else message)
+        self.add_at(int(block.rows[position]), int(block.slots[position]), stage, message)
+
+    def add_at(self, row: int, slot: int, stage: str, message: str) -> None:
+        self.by_instance.setdefault((row, slot), (stage, message))
+        self.add([row], stage, f"instance {slot}: {message}" if slot else message)
 
     def add_error(self, row: int, error: Exception) -> None:
         """Records a row that could not be decoded, or that was decoded and does not fit."""
@@ -257,8 +262,10 @@ class Failures:
         return failed
 
 
-def regroup(blocks: Iterable[tuple[Tag, Block]], enough: int) -> Iterator[tuple[Tag, Block]]:
-    """Joins blocks of equal tag and ``kind``, until there are ``enough`` instances or they take too much memory."""
+def regroup(
+    blocks: Iterable[tuple[Tag, Block]], enough: int, most_bytes: int = MEMORY_BUDGET
+) -> Iterator[tuple[Tag, Block]]:
+    """Joins blocks of equal tag and ``kind``, until there are ``enough`` instances or they near ``most_bytes``."""
     waiting: dict[tuple[Tag, Hashable], list[Block]] = {}
     counts: dict[tuple[Tag, Hashable], int] = {}
     held = 0
@@ -276,6 +283,6 @@ def regroup(blocks: Iterable[tuple[Tag, Block]], enough: int) -> Iterator[tuple[
         held += block.nbytes
         if counts[key] >= enough:
             yield release(key)
-        if held > MEMORY_BUDGET // 2:  # joining holds everything twice
+        if held > most_bytes // 2:  # joining holds everything twice
             yield from map(release, list(waiting))
     yield from map(release, list(waiting))

@@ -25,7 +25,7 @@ from ..core.names import Order
 from ..core.stages import doing
 from ..core.tensors import SparseTensor, Tensor, Tensors, as_batch_of_one
 from ..models.blame import patiently
-from .base import Block, Column, regroup
+from .base import MEMORY_BUDGET, Block, Column, regroup
 from .fit import Fitter, needs_many
 
 _MAX_TEMPLATES = 4
@@ -69,6 +69,8 @@ class PayloadReader:
     codec: Codec | None
     options: DecodeOptions
     fast: bool = True
+    most_bytes: int = MEMORY_BUDGET
+    """A bound on the rows that wait to be joined into one block."""
     _templates: list[tuple[Template, Origin]] = field(default_factory=list)
 
     def read(
@@ -76,7 +78,7 @@ class PayloadReader:
     ) -> Iterator[Block]:
         """Yields the column's fitted blocks. ``origins``, if given, is filled in for every row that could be read."""
         for (layout, columns, has_order), block in regroup(
-            self._extract(column, fitter, origins), _PLAIN_GROUP
+            self._extract(column, fitter, origins), _PLAIN_GROUP, self.most_bytes
         ):
             if (fitted := fitter.fit(block, layout, False, columns, has_order)) is not None:
                 yield fitted

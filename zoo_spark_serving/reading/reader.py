@@ -41,10 +41,15 @@ class InputReader:
     """
 
     def __init__(
-        self, source: InputColumns, codec: Codec | None, fitter: Fitter, most_instances: int | None = None
+        self,
+        source: InputColumns,
+        codec: Codec | None,
+        fitter: Fitter,
+        most_instances: int | None = None,
+        block_bytes: int = MEMORY_BUDGET,
     ) -> None:
-        """At most ``most_instances`` of each request are read."""
-        self._source, self._codec, self._fitter = source, codec, fitter
+        """At most ``most_instances`` of each request are read. ``block_bytes`` bounds a block of payloads."""
+        self._source, self._codec, self._fitter, self._block_bytes = source, codec, fitter, block_bytes
         # Without ``many``, reading two instances is enough to refuse a request that has several.
         self._most_instances = most_instances if fitter.many else 2
         self._rows_at_once = sys.maxsize
@@ -79,7 +84,9 @@ class InputReader:
         cells = Cells.NULL_IS_NAN if fitter.takes_missing else Cells.TENSORS
         options = DecodeOptions(fitter.limits, fitter.specs, fitter.orders, self._most_instances, cells)
         is_literal = self._source.text_is_literal and _is_text_for_the_model(column, fitter.specs)
-        reader = PayloadReader(LiteralText() if is_literal else self._codec, options)
+        reader = PayloadReader(
+            LiteralText() if is_literal else self._codec, options, most_bytes=self._block_bytes
+        )
         reader = self._payload_readers.setdefault((*fitter.specs, is_literal), reader)
         # JSON's 3 may be meant as 3.0, so only the floats of a request keep their own dtype.
         floats = tuple(dtype for dtype in fitter.kept_dtypes if dtype.startswith("float"))

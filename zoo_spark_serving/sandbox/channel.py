@@ -1,7 +1,8 @@
 """The messages between a caller and its supervised process, and the socket that carries them.
 
 The caller sends a ``Call``. The process answers with pairs of a ``Tag`` and a value. Messages are pickled, with
-tensors and Arrow arrays beside the pickle, so that those are not copied into it.
+tensors and Arrow arrays beside the pickle, so that those are not copied into it. A caller may instead lend them
+to the process, in memory that the two share.
 """
 
 from __future__ import annotations
@@ -9,6 +10,9 @@ from __future__ import annotations
 import contextvars
 import enum
 import io
+import itertools
+import mmap
+import os
 import pickle
 import signal
 import socket
@@ -20,12 +24,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from .stopwatch import TimeLimit
 from .surroundings import Surroundings
 
 _SOCKET_BYTES = 4 * 2**20
+_FEWEST_LENT_BYTES = 2**16
+"""A smaller buffer goes through the socket."""
+_ALIGNMENT = 64
 _STAGES = {"decode": "decoding", "model": "the model", "reply": "the reply's codec"}
 """What an error message calls each stage."""
 
@@ -127,34 +135,74 @@ class Channel:
     def __init__(self, connection: socket.socket) -> None:
         self.socket, self.lock = connection, threading.RLock()
         self._sent_handles = weakref.WeakValueDictionary[int, PickleHandle]()
+        self._shared = memoryview(b"")
+        """The memory in which one end lends buffers to the other."""
         connection.settimeout(None)  # The user's code may have called socket.setdefaulttimeout.
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
 
     def close(self) -> None:
         self.socket.close()
 
-    def send(self, message: Any) -> None:
-        """Writes the number of parts, the size of each, the pickle, and then its buffers."""
+    def send(self, message: Any, lend: bool = False) -> None:
+        """Writes the number of parts, the size and place of each, the pickle, and then its buffers.
+
+        With ``lend``, large buffers go into shared memory, where the receiver uses them without a copy. They hold
+        until the next such message. A place of -1 means that the part follows in the socket.
+        """
         file, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
         pickler = _MessagePickler(file, protocol=5, buffer_callback=buffers.append)
         pickler.handles = self._sent_handles
         pickler.dump(message)
         parts = [buffer.raw() for buffer in buffers]
-        sizes = struct.pack(f"<{len(parts) + 2}Q", len(parts) + 1, file.tell(), *(p.nbytes for p in parts))
         try:
             with self.lock:
-                for part in [memoryview(sizes + file.getvalue()), *parts]:
-                    self.socket.sendall(part)
+                places = self._lend(parts) if lend and hasattr(os, "memfd_create") else [-1] * len(parts)
+                numbers = [file.tell(), -1, *itertools.chain(*zip(map(len, parts), places, strict=True))]
+                self.socket.sendall(
+                    struct.pack(f"<{len(numbers) + 1}q", len(parts) + 1, *numbers) + file.getvalue()
+                )
+                for part, place in zip(parts, places, strict=True):
+                    if place < 0:
+                        self.socket.sendall(part)
         except ConnectionError as error:
             raise EOFError from error
+
+    def _lend(self, parts: list[memoryview]) -> list[int]:
+        """Copies the large parts into the shared memory, and gives each part's place."""
+        sizes = [
+            -(-len(part) // _ALIGNMENT) * _ALIGNMENT * (len(part) >= _FEWEST_LENT_BYTES) for part in parts
+        ]
+        if sum(sizes) > len(self._shared):
+            # This memory has no name, and does not count against a container's small /dev/shm.
+            with open(os.memfd_create("zoo-spark-serving"), "wb") as file:
+                file.truncate(size := 2 * sum(sizes))  # Pages take no memory until they are written.
+                self._shared = memoryview(mmap.mmap(file.fileno(), size))
+                self.socket.sendall(struct.pack("<q", -size))
+                socket.send_fds(self.socket, [b"+"], [file.fileno()])
+        places = [
+            end - size if size else -1 for size, end in zip(sizes, itertools.accumulate(sizes), strict=True)
+        ]
+        for part, place in zip(parts, places, strict=True):
+            if place >= 0:
+                np.frombuffer(self._shared, np.uint8, len(part), place)[:] = (
+                    part  # NumPy lets other threads run.
+                )
+        return places
 
     def send_content(self, handle_id: int) -> None:
         content = self._sent_handles[handle_id].content()
         self.send(content if isinstance(content, Path) else pickle.PickleBuffer(content))
 
     def receive(self) -> Any:
-        (count,) = struct.unpack("<Q", self._read(8))
-        pickled, *buffers = map(self._read, struct.unpack(f"<{count}Q", self._read(8 * count)))
+        while (count := struct.unpack("<q", self._read(8))[0]) < 0:  # New shared memory comes, of this size.
+            if not (descriptors := socket.recv_fds(self.socket, 1, 1)[1]):
+                raise EOFError
+            with open(descriptors[0], "wb") as file:
+                self._shared = memoryview(mmap.mmap(file.fileno(), -count))
+        pickled, *buffers = (
+            self._read(size) if place < 0 else self._shared[place : place + size]
+            for size, place in struct.iter_unpack("<2q", self._read(16 * count))
+        )
         _receiving.set(self)
         return pickle.loads(pickled, buffers=buffers)
 

@@ -86,18 +86,20 @@ class Sandbox:
         *args: Any,
         limit: TimeLimit = NO_LIMIT,
         total_seconds: float | None = None,
+        lend: bool = False,
     ) -> Any:
         """Gives the result of ``function(*args)``, or for a generator function its items as they come.
 
         Raises what the function raises, or ``ProcessEnded``. The function must be importable by its name.
         ``limit`` applies to each call that the function makes of the user's code. ``total_seconds`` limits each wait
-        for a message from the process, whatever the process is doing.
+        for a message from the process, whatever the process is doing. With ``lend``, large arrays cross in shared
+        memory that the next call overwrites, so the function must not keep them.
         """
         if args and isinstance(args[0], Loaded):
             process, call = self.load(args[0]), Call(function, [Tag.LOADED, *args[1:]], limit)
         else:
             process, call = self._running(function), Call(function, list(args), limit, self.surroundings())
-        results = process.results(call, total_seconds)
+        results = process.results(call, total_seconds, lend)
         if inspect.isgeneratorfunction(function):
             return results
         (result,) = results
@@ -161,10 +163,10 @@ class _Process:
         """False once the process has ended, and in a fork of the caller that started it."""
         return self._caller_pid == os.getpid() and self.close.alive and not _readable([self._keeper], 0)
 
-    def results(self, call: Call, seconds: float | None = None) -> Iterator[Any]:
+    def results(self, call: Call, seconds: float | None = None, lend: bool = False) -> Iterator[Any]:
         """Yields the items of a generator, or else the function's one result."""
         try:
-            self._channel.send(call)
+            self._channel.send(call, lend)
             while True:
                 tag, value = self._receive(seconds)
                 if tag is Tag.YIELDED:

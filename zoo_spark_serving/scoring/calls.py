@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sized
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 import pyarrow as pa
@@ -13,11 +13,12 @@ from ..core.columns.table import is_table
 from ..core.columns.writing import check_batch_axis, to_arrow
 from ..core.errors import ContractError, InputError, describe
 from ..core.stages import doing
-from ..core.tensors import SparseTensor, Specs, Tensors, as_batch_of_one
+from ..core.tensors import SparseTensor, Specs, Tensor, Tensors, as_batch_of_one
 from ..models.base import Answer, ModelInfo, Step
 from ..models.blame import blaming_content, is_out_of_memory, patiently, raise_if_fatal
 from ..models.calling import ListReader, input_names_for, take_outputs, with_gaps
 from ..models.loaded import Batch, LoadedModel
+from ..processing.fused import FusedImageSteps, Pixels
 from ..processing.steps import run_preprocess
 from ..reading.base import Block, regroup
 from ..reading.fit import cast_tensor
@@ -28,16 +29,25 @@ class PostprocessError(InputError):
     """An error in ``postprocess``. That step is retried together with the model, so only this class shows the stage."""
 
 
-def materialise(tensors: Tensors, specs: Specs) -> Tensors:
+def materialise(tensors: Tensors, specs: Specs, keeps_pixels: bool = False) -> Tensors:
     """Copies each tensor, dense or sparse as declared. Code that changes a copy in place cannot spoil a retry."""
     result: Tensors = {}
     for name, tensor in tensors.items():
         wants_sparse = name in specs and specs[name].sparse
         if isinstance(tensor, SparseTensor):
             result[name] = tensor.copy() if wants_sparse or name not in specs else tensor.to_dense()
+        elif isinstance(tensor, Pixels):
+            result[name] = tensor if keeps_pixels else tensor.to_numpy()
         else:
             result[name] = SparseTensor.from_dense(tensor) if wants_sparse else tensor.copy()
     return result
+
+
+def preprocessed_images(steps: FusedImageSteps, block: Block, info: ModelInfo) -> list[Block]:
+    """Like ``preprocessed``, without its copies. A model that takes float32 gets ``Pixels``."""
+    (images,) = block.tensors.values()
+    with doing("preprocess", len(block)):
+        return [block.with_tensors(_for_model({"0": cast(Tensor, steps.deferred(images))}, info))]
 
 
 def preprocessed(step: Step, block: Block, specs: Specs, info: ModelInfo) -> list[Block]:
@@ -151,7 +161,9 @@ class ModelCall:
 
     def _postprocessed(self, batch: Batch) -> Answer:
         with blaming_content(batch.tensors):
-            answer = self.model.answer(batch.with_tensors(materialise(batch.tensors, self.specs)))
+            answer = self.model.answer(
+                batch.with_tensors(materialise(batch.tensors, self.specs, self.model.takes_pixels))
+            )
         for name, part in {"errors": answer.errors, **answer.extras}.items():
             if isinstance(part, Sized) and len(part) != len(batch):
                 raise ContractError(f"expected {len(batch)} entries in the answer's {name}, got {len(part)}")
@@ -178,6 +190,8 @@ def _for_model(tensors: Tensors, info: ModelInfo) -> Tensors:
     for name, tensor in zip(input_names_for(list(tensors), info), tensors.values(), strict=True):
         declared = (info.inputs or {}).get(name)
         dtype = declared.dtype if declared else info.float_dtype if tensor.dtype.kind == "f" else None
+        if isinstance(tensor, Pixels) and dtype not in (None, "float32"):
+            tensor = tensor.to_numpy()
         result[name], refused = cast_tensor(tensor, dtype, name) if dtype else (tensor, {})
         if refused:
             raise InputError(next(iter(refused.values())))

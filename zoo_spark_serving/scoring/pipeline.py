@@ -7,6 +7,7 @@ batches. The answers are then put back in row order. A row that fails at any ste
 
 from __future__ import annotations
 
+import functools
 import itertools
 import time
 from collections import Counter, deque
@@ -25,9 +26,11 @@ from ..core.columns.writing import as_declared
 from ..core.errors import OutageError, Retryable, describe
 from ..core.tally import COUNTED, counting
 from ..core.tensors import Tensors, show_shape
-from ..models.base import Placement
+from ..models.base import Answer, Placement
 from ..models.blame import isolate, patiently
 from ..models.loaded import Batch, LoadedModel
+from ..models.refusals import refused_rows
+from ..processing.fused import FusedImageSteps
 from ..processing.prompt import Prompt
 from ..processing.steps import parts_of
 from ..profiles.measuring import Measured
@@ -48,19 +51,18 @@ from ..reading.fit import Fitter, needs_many
 from ..reading.payloads import Origin
 from ..reading.reader import InputReader
 from .audit import Audit
-from .batching import OUTPUT_WEIGHT, BatchSizer, shortest_first
-from .calls import ModelCall, PostprocessError, Predictor, preprocessed, score_sample
+from .batching import BatchSizer, shortest_first
+from .batching.repeats import RepeatPolicy, Repeats
+from .batching.slices import SliceSizer
+from .calls import ModelCall, PostprocessError, Predictor, preprocessed, preprocessed_images, score_sample
 from .known_good import BlameCheck
 from .paid import PaidOnce
 from .plan import TIMINGS_TYPE, Plan, Steps
 from .replies import Replier, default_answers
 from .results import Results, Scored, ScoredSlice, error_column, extra_column
 
-MAX_SLICE_ROWS = 16_384
-_FIRST_SLICE_SECONDS = 2.0
-"""The first slice takes about this long to score, so that ``show()`` returns soon even with a slow model."""
-_FIRST_PAID_ROWS, _MOST_PAID_ROWS = 32, 4096
-"""``show()`` pays for a whole slice, so they start small. They grow, since each waits for its slowest request."""
+_IMAGE_BLOCK_BYTES = 2**19
+"""The built-in image steps take one image at a time, so each should reach them while it is in the CPU's cache."""
 
 
 class QueryState:
@@ -72,19 +74,19 @@ class QueryState:
             signature.inputs, plan.settings.limits, plan.many or steps.answers_requests, plan.name_orders, info,
             wider=signature.wider, refuses_sparse=signature.refuses_sparse,
         )  # fmt: skip
+        is_one_tensor = len(signature.inputs) == 1 and not plan.account
+        self.image_steps = FusedImageSteps.of(parts_of(steps.preprocess)) if is_one_tensor else None
+        block_bytes = _IMAGE_BLOCK_BYTES if self.image_steps else MEMORY_BUDGET
         self.reader = (
             EventReader(plan.events, steps.codec, fitter)
             if plan.events
-            else InputReader(plan.source, steps.codec, fitter)
+            else InputReader(plan.source, steps.codec, fitter, block_bytes=block_bytes)
         )
         self.sizer, self.audit = BatchSizer(plan, device), Audit(plan)
-        self.row_bytes: float = signature.sizes[2]
-        """The size of a recent row's results."""
+        self.slices, self.repeats = SliceSizer(plan, self.sizer, device), RepeatPolicy(plan, steps)
         self.decoded_row: Sequence[Column] | None = None
         """A recent row that the job's codec could read."""
         self.measured_rows = 0
-        self.paid_rows, self.paid_stage = _FIRST_PAID_ROWS, ""
-        """For a costly model that makes its own calls: the size of the next slice, and the Spark stage it is for."""
 
 
 @dataclass
@@ -105,9 +107,13 @@ class _Slice:
     counts: Counter[str] = field(default_factory=Counter)
     """What the model and its steps have counted, such as tokens."""
     measured: list[Measured] = field(default_factory=list)
+    repeats: Repeats | None = None
 
     def __len__(self) -> int:
         return len(self.columns[0])
+
+    def times(self, block: Block) -> int:
+        return self.repeats.times(block) if self.repeats else 1
 
 
 class Pipeline:
@@ -135,11 +141,13 @@ class Pipeline:
         # Decoding ahead pays only on a GPU. On a CPU the model already has the task's cores.
         self.decode_threads = 0 if placement.device == "cpu" else max(1, placement.threads or 4)
         self.load_seconds = 0.0
-        self._slice_rows = max(int(_FIRST_SLICE_SECONDS / max(plan.signature.seconds, 1e-9)), 32)
+        self._sizes = self._state.slices.growing_sizes()
 
     def score(self, batches: Iterable[Sequence[Column]], start: int = 0) -> Iterator[ScoredSlice]:
         """``start`` is the place of the first row in its task."""
-        slices = self._slices(batches, start)
+        slices = itertools.starmap(
+            self._slice, self._state.slices.cut(self._plan, batches, start, self._sizes)
+        )
         for part in self._decoded_ahead(slices) if self.decode_threads else slices:
             yield from self._score_within_budget(part)
 
@@ -154,35 +162,11 @@ class Pipeline:
         part.failures.add([0], stage, message)
         return self._finished(part, [], decode_seconds=0)
 
-    # Cutting the rows into slices
+    # Reading slices
 
-    def _slices(self, batches: Iterable[Sequence[Column]], before: int) -> Iterator[_Slice]:
-        for columns in batches:
-            start = 0
-            while start < len(columns[0]):
-                batch, rows = self._state.sizer.size, min(self._slice_rows, self._most_rows())
-                if self.decode_threads:  # A GPU gets a whole batch, if its results fit.
-                    rows = max(rows, min(batch, int(MEMORY_BUDGET / max(self._state.row_bytes, 1))))
-                rows = self._paid_rows() if self._plan.account else rows // batch * batch or rows
-                yield self._slice([column[start : start + rows] for column in columns], before + start)
-                start, self._slice_rows = start + rows, min(self._slice_rows * 4, MAX_SLICE_ROWS)
-            before += len(columns[0])
-
-    def _paid_rows(self) -> int:
-        state = self._state
-        if not self._plan.info.makes_own_calls:
-            return state.sizer.size
-        if (account := self._plan.account) and account.stage != state.paid_stage and not account.micro_batch:
-            state.paid_rows, state.paid_stage = _FIRST_PAID_ROWS, account.stage
-        rows, state.paid_rows = state.paid_rows, min(state.paid_rows * 4, _MOST_PAID_ROWS)
-        return min(rows, self._most_rows())
-
-    def _most_rows(self) -> int:
-        row_bytes = max(OUTPUT_WEIGHT * self._state.row_bytes, self._plan.signature.sizes[1], 1)
-        return min(max(int(MEMORY_BUDGET / row_bytes), 1), MAX_SLICE_ROWS)
-
-    def _slice(self, columns: list[Column], start: int = 0) -> _Slice:
+    def _slice(self, columns: list[Column], start: int = 0, may_share_answers: bool = True) -> _Slice:
         part = _Slice(columns, Failures(self._blame_check(columns).attempt), start=start)
+        part.repeats = self._state.repeats.for_slice() if may_share_answers and len(part) > 1 else None
         part.blocks = self._model_inputs(part)
         return part
 
@@ -225,7 +209,7 @@ class Pipeline:
             return
         start = 0
         while start < len(part):
-            stop = start + min(self._most_rows(), len(part) // 2)
+            stop = start + min(self._state.slices.most_rows(), len(part) // 2)
             smaller = self._slice([column[start:stop] for column in part.columns], part.start + start)
             yield from self._score_within_budget(smaller)
             start = stop
@@ -240,15 +224,16 @@ class Pipeline:
         scored: list[Scored] = []
         held = 0
         with counting(part.counts):
-            for batch in self._batches(part):
+            for result in self._answers(part):
                 if held > MEMORY_BUDGET and len(part) > 1:
-                    state.row_bytes = held / len(np.unique(np.concatenate([each.rows for each in scored])))
+                    state.slices.row_bytes = held / len(
+                        np.unique(np.concatenate([each.rows for each in scored]))
+                    )
                     part.blocks = ()
                     return None
-                for result in self._predicted(batch, part):
-                    scored.append(result)
-                    held += result.predictions.nbytes
-        state.row_bytes = max(held / len(part), state.row_bytes / 2)
+                scored.append(result)
+                held += result.predictions.nbytes
+        state.slices.row_bytes = max(held / len(part), state.slices.row_bytes / 2)
         decode_seconds = time.perf_counter() - started - part.model_seconds
         if self._steps.codec is not None and scored:
             state.decoded_row = row_at(part.columns, int(scored[-1].rows[-1]))
@@ -260,9 +245,15 @@ class Pipeline:
             part.events.explain(part.failures)
         return self._finished(part, scored, decode_seconds)
 
-    def _batches(self, part: _Slice) -> Iterator[Block]:
-        sizer = self._state.sizer
-        return (batch for block in part.blocks for batch in sizer.batches(block, sizer.in_model))
+    def _answers(self, part: _Slice) -> Iterator[Scored]:
+        sizer, started, own = self._state.sizer, time.perf_counter(), list[Scored]()
+        for batch in (batch for block in part.blocks for batch in sizer.batches(block, sizer.in_model)):
+            for result in self._predicted(batch, part):
+                own.append(result)
+                yield result
+        self._state.repeats.took(sum(len(each.rows) for each in own), time.perf_counter() - started)
+        if part.repeats:
+            yield from part.repeats.copies_of(own, part.failures)
 
     def _model_inputs(self, part: _Slice) -> Iterator[Block]:
         plan, width = self._plan, len(self._plan.source.columns)
@@ -274,12 +265,14 @@ class Pipeline:
         if plan.only_reads:
             yield from blocks
             return
+        blocks = part.repeats.distinct(blocks, part.keys) if part.repeats else blocks
         if self._steps.preprocess is not None:
-            ready = ((None, done) for block in blocks for done in self._preprocessed(block, part.failures))
+            ready = (
+                (part.times(block), done) for block in blocks for done in self._preprocessed(block, part)
+            )
             blocks = (block for _, block in regroup(ready, self._state.sizer.size))
-        if (
-            plan.info.model_per_key
-        ):  # Rows with the same key, which is the first key column, are put together.
+        # Rows with the same key, which is the first key column, are put together.
+        if plan.info.model_per_key:
             keys = pa.array(part.keys[plan.info.key_columns[0]], pa.string())
             ranks = keys.dictionary_encode("encode").indices.to_numpy()
         for block in blocks:
@@ -303,18 +296,23 @@ class Pipeline:
                 self._state.measured_rows += len(block)
             yield block
 
-    def _preprocessed(self, block: Block, failures: Failures) -> Iterator[Block]:
+    def _preprocessed(self, block: Block, part: _Slice) -> Iterator[Block]:
         step, plan, sizer = self._steps.preprocess, self._plan, self._state.sizer
+        is_dense = isinstance(next(iter(block.tensors.values())), np.ndarray)
         assert step is not None
 
         def run(batch: Block) -> Iterator[Any]:
             def call(span: slice) -> list[Block]:
+                if self._state.image_steps and is_dense:
+                    return preprocessed_images(self._state.image_steps, batch[span], plan.info)
                 return preprocessed(step, batch[span], plan.signature.inputs, plan.info)
 
             def failed(position: int, error: Exception) -> None:
-                failures.add_instance(batch, position, "preprocess", f"preprocess raised {describe(error)}")
+                part.failures.add_instance(
+                    batch, position, "preprocess", f"preprocess raised {describe(error)}"
+                )
 
-            return self._isolated("preprocess", call, len(batch), failed, failures)
+            return self._isolated("preprocess", call, batch, failed, part)
 
         block = shortest_first(block, is_for_a_prompt=isinstance(parts_of(step)[0], Prompt))
         for batch in sizer.batches(block, sizer.in_preprocess):
@@ -324,34 +322,45 @@ class Pipeline:
                 yield from blocks
 
     def _predicted(self, batch: Block, part: _Slice) -> Iterator[Scored]:
-        sizer, signature = self._state.sizer, self._plan.signature
-        bytes_each = sizer.bytes_each(batch)
+        started = time.perf_counter()
+        yield from self._model_calls(batch, part)
+        seconds = time.perf_counter() - started
+        part.model_seconds += seconds
+        self._state.sizer.took(len(batch), seconds)
 
-        def call(span: slice) -> Scored:
-            some = batch if span.stop - span.start == len(batch) else batch[span]
+    def _model_calls(self, batch: Block, part: _Slice) -> Iterator[Scored]:
+        sizer, signature = self._state.sizer, self._plan.signature
+        bytes_each, refused = sizer.bytes_each(batch), dict[int, Exception]()
+        may_try_again = self._plan.traits.may_be_compared and signature.min_batch == 1
+
+        def answer_for(some: Block) -> Answer:
             keys = {column: key[some.rows] for column, key in part.keys.items()}
             given = Batch(some.tensors, keys, account=self._plan.account, ids=self._ids(some, part))
-            answer = self._call.predictions(given, signature.min_batch)
+            return self._call.predictions(given, signature.min_batch)
+
+        def call(span: slice) -> Scored | None:
+            some = batch if span.stop - span.start == len(batch) else batch[span]
+            try:
+                answer = answer_for(some)
+            except Exception as error:
+                if some is batch and may_try_again:
+                    with counting(Counter()):
+                        refused.update(refused_rows(error, lambda rows: answer_for(batch[rows]), len(batch)))
+                if refused:
+                    return None
+                raise
             predictions = as_declared(answer.outputs, signature.prediction)
             sizer.in_model.note(bytes_each, predictions.nbytes / len(some))
             for position, message in answer.failures():
                 part.failures.add_instance(some, position, "model", message)
             return Scored(some.rows, some.slots, predictions, answer.versions, answer.extras)  # type: ignore[arg-type]
 
-        def failed(position: int, error: Exception) -> None:
-            if isinstance(error, PostprocessError):
-                part.failures.add_instance(batch, position, "postprocess", describe(error))
-            else:
-                shapes = ", ".join(f"{name} {show_shape(t.shape[1:])}" for name, t in batch.tensors.items())
-                row = "this row" if is_table(batch.tensors) else f"this row (shapes: {shapes})"
-                message = f"the model failed on {row}: {describe(error)}"
-                part.failures.add_instance(batch, position, "model", message)
-
-        started = time.perf_counter()
-        yield from self._isolated("model", call, len(batch), failed, part.failures)
-        seconds = time.perf_counter() - started
-        part.model_seconds += seconds
-        sizer.took(len(batch), seconds)
+        failed = functools.partial(_note_model_failure, part.failures, batch)
+        yield from filter(None, self._isolated("model", call, batch, failed, part))
+        if refused:
+            for position in sorted(refused):
+                failed(position, refused[position])
+            yield from self._model_calls(batch[np.delete(np.arange(len(batch)), list(refused))], part)
 
     def _ids(self, block: Block, part: _Slice) -> np.ndarray | None:
         """The ``ids`` of a costly model's batch."""
@@ -368,8 +377,8 @@ class Pipeline:
     # Finding the row to blame
 
     def _isolated(
-        self, stage: str, call: Callable[[slice], Any], count: int, failed: Callable[[int, Exception], None],
-        failures: Failures,
+        self, stage: str, call: Callable[[slice], Any], batch: Block, failed: Callable[[int, Exception], None],
+        part: _Slice,
     ) -> Iterator[Any]:  # fmt: skip
         """Yields the results of ``call``, and halves a batch that fails until the bad instances are found.
 
@@ -377,9 +386,10 @@ class Pipeline:
         """
 
         def attempt(span: slice) -> Any:
-            return failures.attempt(stage, lambda: call(span)) if span.stop - span.start == 1 else call(span)
+            is_alone = span.stop - span.start == 1
+            return part.failures.attempt(stage, lambda: call(span)) if is_alone else call(span)
 
-        results = isolate(attempt, count, failed, self._state.sizer.ran_out_of_memory)
+        results = isolate(attempt, len(batch), failed, self._state.sizer.ran_out_of_memory, part.times(batch))
         return (result for _, result in results)
 
     def _blame_check(self, columns: Sequence[Column]) -> BlameCheck:
@@ -405,10 +415,8 @@ class Pipeline:
             )
 
         def score(rows: np.ndarray) -> TrialOutputs:
-            some = self._slice(rows_at(columns, rows))
-            return answers(
-                some, [each for batch in self._batches(some) for each in self._predicted(batch, some)]
-            )
+            some = self._slice(rows_at(columns, rows), may_share_answers=False)
+            return answers(some, list(self._answers(some)))
 
         def show(row: int) -> str:
             values = [each if isinstance(each, list) else each.to_pylist() for each in rows_at(inputs, [row])]
@@ -460,6 +468,15 @@ class Pipeline:
             return default_answers(results, versions, part.failures)
         payloads = payloads_of(part.columns[0]) if holds_payloads(part.columns[0]) else [None] * len(part)
         return self._replier.column(payloads, part.origins, results, versions, part.failures)
+
+
+def _note_model_failure(failures: Failures, batch: Block, position: int, error: Exception) -> None:
+    if isinstance(error, PostprocessError):
+        failures.add_instance(batch, position, "postprocess", describe(error))
+        return
+    shapes = ", ".join(f"{name} {show_shape(tensor.shape[1:])}" for name, tensor in batch.tensors.items())
+    row = "this row" if is_table(batch.tensors) else f"this row (shapes: {shapes})"
+    failures.add_instance(batch, position, "model", f"the model failed on {row}: {describe(error)}")
 
 
 def _ends_in_failure(failures: Failures, scored: list[Scored]) -> bool:

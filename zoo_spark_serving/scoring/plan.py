@@ -113,7 +113,6 @@ class Settings:
             isinstance(share, float) and 0 < share < 1,
             "a share above 0 and below 1, such as 0.05",
         )
-        self._require("engine", self.engine != "torch", "'auto', 'onnx' or 'openvino' to use a tolerance")
         self._require("precision", self.precision is None, "left out, since tolerance chooses one")
 
     def _require(self, name: str, holds: Any, expected: str) -> None:
@@ -163,6 +162,8 @@ class Signature:
     """How far a row's answer moved between batches on the driver. It is infinite where answers cannot be compared."""
     refuses_sparse: bool = False
     """The model may treat the zeros that a sparse vector leaves out as missing, so the user has to choose."""
+    is_repeatable: bool = field(default=False, compare=False)
+    """The driver has seen the model answer the same rows alike twice, so equal rows may share an answer."""
 
     @property
     def nbytes(self) -> int:

@@ -32,6 +32,7 @@ _steps = Cache(max_entries=8, max_bytes=2**30)
 EXPORT_READERS = ("torch.export.pt2_archive._package", "torch.export._trace")
 _LIBRARIES = {
     "torch": ("torch",),
+    "TorchResize": ("torch",),
     "ExportedModel": EXPORT_READERS,
     "huggingface": ("torch", "transformers.modeling_utils"),
     "SentenceModel": ("sentence_transformers",),

@@ -27,9 +27,10 @@ from ..sandbox.launch import Executor
 from ..sandbox.server import Caller
 from ..sandbox.stopwatch import TimeLimit
 from ..sandbox.surroundings import Surroundings
+from .batching.slices import MAX_SLICE_ROWS
 from .cache import Cache
 from .calls import Predictor
-from .pipeline import MAX_SLICE_ROWS, Pipeline, QueryState
+from .pipeline import Pipeline, QueryState
 from .plan import Plan
 from .results import ScoredSlice
 from .shipped import ShippedModel

@@ -21,7 +21,7 @@ from pyspark.sql import SparkSession
 
 from ..core.columns.table import table_in
 from ..core.errors import ConfigError, hiding_secrets
-from ..devices.placement import device_for, place
+from ..devices.placement import device_for, identity_of, place
 from ..devices.sharing import shared_as
 from ..models.base import Placement
 from ..models.costly.account import Account
@@ -167,7 +167,7 @@ class Task:
     def _supervisor(self, plan: Plan, placement: Placement, is_shared: bool) -> Supervisor:
         # Spark Connect keeps each session's files and modules apart, so sessions must not share a process.
         session = os.environ.get("SPARK_JOB_ARTIFACT_UUID", "")
-        shared = shared_as(f"{placement.device} {session}") if is_shared else None
+        shared = shared_as(f"{identity_of(placement.device)} {session}") if is_shared else None
         job = SupervisedJob(plan, self.shipped, placement, surroundings(), this_executor(), shared)
         state = _queries.get((plan.run, plan.source, SupervisorState), lambda: SupervisorState.start(plan))
         return Supervisor(job, _sandboxes, state)

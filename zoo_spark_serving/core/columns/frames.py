@@ -1,7 +1,8 @@
 """Turning a ``Table`` into the pandas DataFrame that a model gets.
 
 Each column comes as Spark's ``toPandas()`` would give it. A model may have been fitted on another dtype, such as
-``datetime64`` for dates. ``CONVERSIONS`` lists those, and ``planning/converting.py`` finds out which a model needs.
+``datetime64`` for dates. ``CONVERSIONS`` lists those, and ``planning/tables/converting.py`` finds out which
+a model needs.
 """
 
 from __future__ import annotations

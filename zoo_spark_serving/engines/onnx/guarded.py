@@ -18,7 +18,7 @@ from ...models.blame import is_out_of_memory
 from ...models.calling import map_leaves
 from ...models.kinds.onnx import OnnxModel
 from ...models.kinds.openvino import OpenVinoModel
-from ...models.loaded import failing_the_job, load_model
+from ...models.loaded import LoadedModel, failing_the_job, load_model
 from ...models.pickling import unpickle
 from ..comparing import HandedBack, is_finite
 
@@ -120,7 +120,7 @@ class GuardedOnnx:
 
         return predict
 
-    def load_eager(self, placement: Placement) -> Predict:
+    def load_eager(self, placement: Placement) -> LoadedModel:
         with failing_the_job("the model"):
             return load_model(unpickle(self.eager), placement)
 

@@ -143,3 +143,16 @@ def test_counts_come_back_from_a_gpus_process_also_when_it_joins_batches():
 
     with ThreadPoolExecutor(3) as threads:
         assert sum(threads.map(task, range(3))) == 300
+
+
+def test_a_repeated_text_is_cut_once_and_counts_for_each_of_its_rows(monkeypatch):
+    monkeypatch.setattr("zoo_spark_serving.scoring.batching.repeats._SECONDS_EACH", 0)
+    step, seen = Tokenize(trained("wordpiece"), 8), []
+    texts = [prose(1, 50)] * 5 + ["a"] * 5 + [prose(2, 50), "a a"] * 2 + [prose(3, 50)]
+    scorer = zs.Scorer(
+        lambda input_ids, attention_mask: seen.extend(input_ids) or attention_mask.sum(1), preprocess=step
+    )
+    job = planner_of(scorer).plan(ONE_COLUMN, timings=True)
+    seen.clear()
+    assert counted_in(Pipeline(job.plan, job.steps, job.load(Placement()), Placement()).score([[texts]])) == 8
+    assert len(seen) == 5

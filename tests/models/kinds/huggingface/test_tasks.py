@@ -15,7 +15,7 @@ from tests.models.kinds.huggingface.tiny_tasks import PROMPTS, assert_same, audi
 from tests.models.kinds.tiny_transformers import configured, tiny_bert
 from tests.models.packaging import encoded, picture, predictions
 from zoo_spark_serving.models.kinds.huggingface.audio import decoded
-from zoo_spark_serving.models.kinds.huggingface.tasks import length_classes
+from zoo_spark_serving.processing.text import length_classes
 
 pytestmark = pytest.mark.filterwarnings("error:.*(will need trust|mixes rows|is random)")
 

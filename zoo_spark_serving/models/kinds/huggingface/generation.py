@@ -20,11 +20,11 @@ from ....core import tally
 from ....core.errors import ConfigError, InputError, require
 from ....core.tensors import BYTES, Specs, Tensors, TensorSpec
 from ....processing.steps import in_groups
-from ....processing.text import NO_LIMIT
+from ....processing.text import NO_LIMIT, length_classes
 from ...reply_types import ReplyType
 from .audio import MOST_SECONDS, decoded
 from .constraining import ReplyConstraint, check_constrainable
-from .tasks import PipelineTask, check_known, length_classes, texts_in
+from .tasks import PipelineTask, check_known, texts_in
 
 _NEW_TOKENS = 256  # An answer stops after this many tokens by default, as in the library's pipelines.
 _TRIAL_TOKENS = 8  # A trial call on the driver generates only this many tokens.

@@ -19,13 +19,12 @@ from ....core.errors import ConfigError, InputError, did_you_mean
 from ....core.tensors import Specs, Tensors
 from ....processing import Resize, Tokenize
 from ....processing.steps import in_groups
-from ....processing.text import LONG_TEXT_ADVICE, MAX_BYTES
+from ....processing.text import LONG_TEXT_ADVICE, MAX_BYTES, length_classes
 from .images import check_image_size
 from .modules import TOP_K
 from .pretrained import token_limit
 
 _MOST_SEQUENCES = 64  # A text pipeline gives the model at most this many sequences in one batch.
-_MOST_TOKENS = 2**13  # Texts that would pad to more tokens than this are split over several calls.
 _STRATEGIES = ("none", "simple", "first", "average", "max")
 
 
@@ -117,17 +116,6 @@ def texts_in(column: np.ndarray) -> list[str]:
         if len(text) > MAX_BYTES:  # A tokenizer needs some hundred bytes of memory for each character.
             raise InputError(f"expected a text of at most {MAX_BYTES:,} characters, got {len(text):,}")
     return texts
-
-
-def length_classes(lengths: Sequence[int]) -> list[int]:
-    """Groups texts by length, and returns each text's group number. At most about half of a group would be padding."""
-    keys, key, count, total = [0] * len(lengths), 0, 0, 0
-    for at in np.argsort(lengths, kind="stable"):
-        length = max(lengths[at], 16)  # Padding up to 16 tokens costs less than another call.
-        if count and (count + 1) * length > min(_MOST_TOKENS, 2 * (total + length)):
-            key, count, total = key + 1, 0, 0
-        keys[at], count, total = key, count + 1, total + length
-    return keys
 
 
 class _TextTask(PipelineTask):

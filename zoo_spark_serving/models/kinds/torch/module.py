@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import itertools
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -16,8 +17,10 @@ from torch.utils import _pytree
 
 from ....checks.probes import resized
 from ....core.tensors import SparseTensor, Specs, Tensor, Tensors, TensorSpec
+from ....processing.fused import Pixels
 from ...base import ModelInfo, Placement, Predict, Recipe
 from ...calling import ListReader, caller, map_leaves, parameters_of, takes_any_keyword, tidied
+from ...loaded import LoadedModel
 from ...options import Model, check_call, with_params
 from ...pickling import refusal, with_own_code
 
@@ -35,9 +38,13 @@ class TorchModule:
     """A weak reference to the user's module. It is not pickled, so only the driver has it."""
 
     def __init__(self, module: torch.nn.Module) -> None:
-        module = getattr(
-            module, "_orig_mod", module
-        )  # The wrapper that torch.compile adds cannot be pickled.
+        if hasattr(module, "_orig_mod"):
+            module = module.get_submodule("_orig_mod")
+            warnings.warn(
+                "the module runs without torch.compile, whose wrapper cannot be sent to a worker. With "
+                "tolerance=, a GPU compiles it again if that is faster; on a CPU, try engine='auto'",
+                stacklevel=2,
+            )
         self.module, self._original = _snapshot(module), weakref.ref(module)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -171,7 +178,7 @@ def numpy_name(dtype: torch.dtype) -> str:
 
 def torch_predict(
     module: Any, placement: Placement, info: ModelInfo, mode: Any = torch.inference_mode
-) -> Predict:
+) -> LoadedModel:
     """Wraps a module that is already in eval mode. The module itself is moved to the device."""
     if placement.threads is not None and placement.threads != torch.get_num_threads():
         torch.set_num_threads(placement.threads)
@@ -195,20 +202,20 @@ def torch_predict(
             return [_pytree.tree_map_only(torch.Tensor, _to_array, entry) for entry in output]
         return map_outputs(_to_array, output)
 
-    return predict
+    return LoadedModel.of(predict, takes_pixels=True)
 
 
-def _to_torch(tensor: Tensor, device: torch.device, to_bfloat16: bool) -> Any:
+def _to_torch(tensor: Tensor | Pixels, device: torch.device, to_bfloat16: bool) -> Any:
     if isinstance(tensor, SparseTensor):
         indices, values = torch.from_numpy(tensor.indices), torch.from_numpy(tensor.values)
         result = torch.sparse_coo_tensor(indices, values, tensor.shape, check_invariants=True)
         result = result.coalesce().to(device)
+    elif isinstance(tensor, Pixels):
+        result = tensor.to_torch(device)
     elif tensor.dtype == object:
         return tensor.tolist()
     else:
-        result = torch.from_numpy(np.ascontiguousarray(tensor))
-        if device.type == "cuda":
-            result = result.pin_memory().to(device, non_blocking=True)
+        result = torch.from_numpy(np.ascontiguousarray(tensor)).to(device)
     return result.bfloat16() if to_bfloat16 and result.is_floating_point() else result
 
 

@@ -1,4 +1,7 @@
-"""How many instances go into one call."""
+"""How many instances go into one call.
+
+``slices.py`` decides how many rows are scored together, and ``repeats.py`` which of them need no call of their own.
+"""
 
 from __future__ import annotations
 
@@ -8,10 +11,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..core.columns.table import TABLE, Table, table_in
-from ..core.tensors import SparseTensor
-from ..reading.base import MEMORY_BUDGET, Block
-from .plan import Plan
+from ...core.columns.table import TABLE, Table, table_in
+from ...core.tensors import SparseTensor
+from ...reading.base import MEMORY_BUDGET, Block
+from ..plan import Plan
 
 _SMALLEST, _LARGEST = 4, 4096
 # pandas and scikit-learn spend so long on each call, whatever its size, that timing would keep batches tiny.

@@ -14,12 +14,12 @@ from typing import Any, NamedTuple, cast
 
 import pyarrow as pa
 
-from .. import codecs
-from ..checks.probes import made_up_table
-from ..codecs.base import Cells, Codec, DecodeOptions
-from ..core.columns.frames import FLOATS_INSIDE
-from ..core.columns.reading import is_binary, is_number, is_text
-from ..core.columns.table import (
+from ... import codecs
+from ...checks.probes import made_up_table
+from ...codecs.base import Cells, Codec, DecodeOptions
+from ...core.columns.frames import FLOATS_INSIDE
+from ...core.columns.reading import is_binary, is_number, is_text
+from ...core.columns.table import (
     NOT_FOR_ARROW,
     NUMBER,
     TABLE,
@@ -30,17 +30,17 @@ from ..core.columns.table import (
     holds_null,
     integer_parts,
 )
-from ..core.errors import ConfigError, DecodeError, InputError
-from ..core.tensors import Limits
-from ..models.blame import suppress_refusals
-from ..reading.base import ONE_COLUMN, Column, Failures, InputColumns
-from ..reading.records import RecordReader, TableRow
-from ..reading.tables import TableExtractor, check_types, named_columns, values_of
+from ...core.errors import ConfigError, DecodeError, InputError
+from ...core.tensors import Limits
+from ...models.blame import suppress_refusals
+from ...reading.base import ONE_COLUMN, Column, Failures, InputColumns
+from ...reading.records import RecordReader, TableRow
+from ...reading.tables import TableExtractor, check_types, named_columns, values_of
+from ..first_rows import FEW, Cost, JobInput, NameOrders
+from ..search import TestedSignature, no_signature
+from ..signature import SignatureFinder
 from .converting import affordable_rows, with_conversions
-from .first_rows import FEW, Cost, JobInput, NameOrders
 from .nulls import NullTrials
-from .search import TestedSignature, no_signature
-from .signature import SignatureFinder
 
 _RECORDS_SEEN = 1024
 """A column's type is the commonest among this many values from payloads."""

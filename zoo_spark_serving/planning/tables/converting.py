@@ -18,10 +18,10 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 import pyarrow as pa
 
-from ..checks import probes
-from ..checks.comparing import TOLERANCE, TrialOutputs
-from ..checks.encoders import Unknown
-from ..core.columns.frames import (
+from ...checks import probes
+from ...checks.comparing import TOLERANCE, TrialOutputs
+from ...checks.encoders import Unknown
+from ...core.columns.frames import (
     AS_NUMBERS,
     AS_TEXT,
     CONVERSIONS,
@@ -35,7 +35,7 @@ from ..core.columns.frames import (
     has_own_index,
     table_of,
 )
-from ..core.columns.table import (
+from ...core.columns.table import (
     NUMBER,
     TABLE,
     WHOLE_TABLE,
@@ -45,10 +45,10 @@ from ..core.columns.table import (
     is_series,
     type_of_cells,
 )
-from ..core.errors import ConfigError
-from ..reading.base import Block, Failures
-from ..reading.tables import fit_table
-from ..scoring.dry_run import DryRun
+from ...core.errors import ConfigError
+from ...reading.base import Block, Failures
+from ...reading.tables import fit_table
+from ...scoring.dry_run import DryRun
 
 MOST_COLUMNS = 24
 """At most this many columns are tried one by one. If there are more, they are converted all together or not at all."""

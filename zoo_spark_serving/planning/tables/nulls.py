@@ -18,10 +18,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
-from ..checks import probes
-from ..checks.comparing import TOLERANCE, TrialOutputs
-from ..core.columns.reading import is_vector
-from ..core.columns.table import (
+from ...checks import probes
+from ...checks.comparing import TOLERANCE, TrialOutputs
+from ...core.columns.reading import is_vector
+from ...core.columns.table import (
     NOT_FOR_ARROW,
     Table,
     TableSpec,
@@ -30,9 +30,9 @@ from ..core.columns.table import (
     is_missing,
     is_series,
 )
-from ..core.errors import ConfigError
-from ..reading.tables import changes_with_nulls
-from ..scoring.dry_run import DryRun
+from ...core.errors import ConfigError
+from ...reading.tables import changes_with_nulls
+from ...scoring.dry_run import DryRun
 from .converting import MOST_COLUMNS, Response, accepted_rows, as_beside_nulls, response_to, whole_numbers
 
 MOST_NULL_COLUMNS = 12
