@@ -56,7 +56,7 @@ def test_a_device_normalises_to_the_same_bits(color, layout):
     images = np.stack([image[:9, :7] for image in crops(3)])
     pixels = Pixels(images, step := Normalize(MEAN, STD, color=color, layout=layout))
     for each in pixels, Pixels.joined([pixels[:1].on("cpu"), pixels[np.array([1, 2])].on("cpu")]):
-        got = each.to_torch("cpu")
+        got = each.to_torch("cpu:0")  # This takes the way of any other device.
         assert got.is_contiguous() and got.shape == each.shape
         np.testing.assert_array_equal(got, step(images))
 

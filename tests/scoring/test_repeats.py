@@ -18,7 +18,7 @@ DEFAULT_SECONDS = repeats._SECONDS_EACH
 @pytest.fixture(autouse=True)
 def every_model_is_slow(monkeypatch):
     monkeypatch.setattr(repeats, "_SECONDS_EACH", 0)
-    monkeypatch.setattr(repeats, "_SECONDS_PER_BYTE", 0)
+    monkeypatch.setattr(repeats, "_SECONDS_PER_BYTE", 1e-15)
 
 
 def fussy(x):

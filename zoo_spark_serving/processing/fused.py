@@ -94,6 +94,8 @@ class Pixels:
         """Copies the bytes to the device and normalises them there, with the same arithmetic as ``to_numpy``."""
         import torch
 
+        if str(device) == "cpu":  # NumPy rearranges bytes several times as fast as torch.
+            return torch.from_numpy(self.to_numpy())
         images, step = torch.as_tensor(self.images, device=device), self.normalize
         images = images.flip(3) if step.color == "BGR" else images
         images = images.permute(0, 3, 1, 2) if step.layout == "CHW" else images
@@ -131,11 +133,7 @@ class FusedImageSteps:
         if not isinstance(last, Normalize):
             return _in_pieces(self.steps, images)
         images = _in_pieces(steps, images) if steps else images
-        return (
-            last(images)
-            if last.color == "GRAY"
-            else Pixels(np.require(images, requirements=["C", "W"]), last)
-        )
+        return last(images) if last.color == "GRAY" else Pixels(np.require(images, requirements="W"), last)
 
 
 def fuse_image_steps(steps: Sequence[Any]) -> Iterator[Any]:
@@ -161,10 +159,13 @@ def _in_pieces(steps: Sequence[Any], images: np.ndarray) -> np.ndarray:
 
 def _through(steps: Sequence[Any], images: np.ndarray) -> np.ndarray:
     for step, following in zip(steps, [*steps[1:], None], strict=True):
-        if isinstance(step, Resize) and isinstance(following, CenterCrop):
-            # The crop then finds nothing left to cut, but it may still add a border.
-            images = step.resized(images, following.window(*step._target(*images.shape[1:3])))
-        else:
+        if not isinstance(step, Resize):
             images = step(images)
-    # A crop is a view, which would keep the whole enlarged image in memory.
-    return np.ascontiguousarray(images)
+            continue
+        # A crop that follows then finds nothing left to cut, but it may still add a border.
+        size = step._target(*images.shape[1:3])
+        images = step.resized(
+            images, (following if isinstance(following, CenterCrop) else CenterCrop(size)).window(*size)
+        )
+    # A crop is a view, which would keep the whole enlarged image in memory. The copy keeps the order in memory.
+    return images.copy("K")

@@ -8,25 +8,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar
 
 import numpy as np
 
 from ..core.errors import ConfigError, InputError
 from ..core.tensors import Specs, TensorSpec, show_shape
 from . import arguments
+from .resampling import Size, Window, resize_like_opencv, resize_like_pillow, resize_with_pillow
 
 MAX_PIXELS = 10**8  # A row is an error if a step would enlarge its image to more pixels than this.
 WORKING_PIXELS = 2**25  # A batch is processed in pieces if its resized images would total more pixels.
 _STRIP_RATIO = 16  # An image is a strip if one side is more than this many times the other.
-_BAND_PIXELS = 2**20  # We interpolate this many pixels at a time, since each takes 12 times its final memory.
-_CUBIC = -0.75  # This is the bicubic coefficient of OpenCV and torch. Pillow's is -0.5.
 _INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "area")
-_REACH = {"bilinear": 1, "bicubic": 2, "lanczos": 3}  # Pillow's smooth filters reach this many pixels.
 _GRAY_WEIGHTS = np.array([0.299, 0.587, 0.114], np.float32)
-
-Window: TypeAlias = tuple[slice, slice]
-"""The rows and the columns of a part of an image."""
 
 
 class _ImageStep:
@@ -73,25 +68,24 @@ class Resize(_ImageStep):
             arguments.refuse(self, "max_size", "left out where size is (height, width)")
 
     def __call__(self, images: np.ndarray) -> np.ndarray:
-        height, width = self._target(*self._checked(images).shape[1:3])
-        return self.resized(images, (slice(0, height), slice(0, width)))
+        return self.resized(self._checked(images), None)
 
-    def resized(self, images: np.ndarray, window: Window) -> np.ndarray:
-        """Gives this part of each resized image."""
-        size, (rows, columns) = self._target(*images.shape[1:3]), window
+    def resized(self, images: np.ndarray, window: Window | None) -> np.ndarray:
+        """Gives the resized images, or the ``window`` of each. With a window, a rare pixel is a level off Pillow's."""
+        size = self._target(*images.shape[1:3])
         check_growth(images, *size, len(images))
         if images.shape[1:3] == size:
-            return images[:, rows, columns]
-        result = np.empty((len(images), rows.stop - rows.start, columns.stop - columns.start, 3), np.uint8)
-        for image, part in zip(images, result, strict=True):
-            self._resize(image, size, window, part)
-        return result
+            return images[(slice(None), *(window or ()))]
+        results = [self._resize(image, size, window) for image in images]
+        # One image is left as it lies in memory, since Normalize is about to rearrange it anyway.
+        return results[0][np.newaxis] if len(results) == 1 and window else np.stack(results)
 
-    def _resize(self, image: np.ndarray, size: tuple[int, int], window: Window, into: np.ndarray) -> None:
-        if self.antialias:
-            into[:] = _resize_with_pillow(image, size, window, self.interpolation)
-        else:
-            into[:] = _resize_with_numpy(image, *size, self.interpolation)[window]
+    def _resize(self, image: np.ndarray, size: Size, window: Window | None) -> np.ndarray:
+        if not self.antialias:
+            return resize_like_opencv(image, size, self.interpolation)[window or ...]
+        if window is None:
+            return resize_with_pillow(image, size, self.interpolation)
+        return resize_like_pillow(image, size, window, self.interpolation)
 
     def _target(self, height: int, width: int) -> tuple[int, int]:
         if not isinstance(self.size, int):
@@ -121,12 +115,12 @@ class TorchResize(Resize):
         is_alike = type(step) is Resize and step.antialias and step.interpolation in ("bilinear", "bicubic")
         return cls(**vars(step)) if is_alike else step
 
-    def _resize(self, image: np.ndarray, size: tuple[int, int], window: Window, into: np.ndarray) -> None:
+    def _resize(self, image: np.ndarray, size: Size, window: Window | None) -> np.ndarray:
         import torch
 
         planes = torch.from_numpy(np.require(image, requirements=["C", "W"])[np.newaxis]).permute(0, 3, 1, 2)
         resized = torch.nn.functional.interpolate(planes, size, mode=self.interpolation, antialias=True)
-        into[:] = resized.numpy()[0].transpose(1, 2, 0)[window]
+        return resized.numpy()[0].transpose(1, 2, 0)[window or ...]
 
 
 @dataclass(frozen=True)
@@ -292,71 +286,3 @@ def check_growth(images: np.ndarray, height: int, width: int, count: int = 1) ->
             f"{'an image' if held == 1 else f'{held} images'} of {old_width}x{old_height} would grow to "
             f"{width}x{height}, over the limit of {limit:,} pixels"
         )
-
-
-def _resize_with_pillow(
-    image: np.ndarray, size: tuple[int, int], window: Window, interpolation: str
-) -> np.ndarray:
-    from PIL import Image
-
-    method = Image.Resampling["BOX" if interpolation == "area" else interpolation.upper()]
-    (rows, columns), (old_height, old_width), (height, width) = window, image.shape[:2], size
-    # Pillow rounds between its two passes, so their order shows. It makes the horizontal one first, except that
-    # newer releases turn them round for an image that loses far more in height than in width.
-    is_tall = old_height - height > max(2 * (old_width - width), 0) or old_height > _STRIP_RATIO * old_width
-    is_whole = (rows.stop - rows.start, columns.stop - columns.start) == size
-    if is_whole or is_tall or interpolation not in _REACH:
-        return np.asarray(Image.fromarray(image).resize((width, height), method))[window]
-    # Each pass computes only the window, from the box that it covers. Pillow rounds a box to float32, which moves a
-    # rare pixel by one level. With a filter that is not smooth, that rounding could pick another pixel altogether.
-    left, right = (edge * old_width / width for edge in (columns.start, columns.stop))
-    top, bottom = (edge * old_height / height for edge in (rows.start, rows.stop))
-    margin = _REACH[interpolation] * max(old_height / height, 1) + 1
-    first = max(int(top - margin), 0)
-    band = Image.fromarray(image[first : int(bottom + margin) + 1])
-    band = band.resize((columns.stop - columns.start, band.height), method, (left, 0, right, band.height))
-    box = 0, top - first, band.width, bottom - first
-    return np.asarray(band.resize((band.width, rows.stop - rows.start), method, box))
-
-
-def _resize_with_numpy(image: np.ndarray, height: int, width: int, interpolation: str) -> np.ndarray:
-    """Resizes without antialiasing. Pillow cannot do that, and workers should need neither torch nor OpenCV."""
-    # The axis that shrinks most goes first, so that the image in between stays small.
-    size = (height, width)
-    first, second = sorted((0, 1), key=lambda axis: size[axis] / image.shape[axis])
-    image = _weighted_sum(image, first, *_sources_and_weights(image.shape[first], size[first], interpolation))
-    sources, weights = _sources_and_weights(image.shape[second], size[second], interpolation)
-    result = np.empty((height, width, 3), np.uint8)
-    step = max(_BAND_PIXELS // size[first], 1)
-    for start in range(0, size[second], step):
-        band = slice(start, start + step)
-        mixed = _weighted_sum(image, second, sources[band], weights[band])
-        result[(slice(None), band) if second else band] = np.clip(np.rint(mixed), 0, 255)
-    return result
-
-
-def _weighted_sum(image: np.ndarray, axis: int, sources: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Resizes one axis of an image, to float32."""
-    along = (-1, 1, 1) if axis == 0 else (-1, 1)
-    total = np.float32(0)
-    for source, weight in zip(sources.T, weights.T.astype(np.float32), strict=True):
-        total = total + image.take(source, axis, mode="clip") * weight.reshape(along)
-    return np.asarray(total)
-
-
-def _sources_and_weights(old: int, new: int, interpolation: str) -> tuple[np.ndarray, np.ndarray]:
-    """Two arrays with a row for each new pixel on an axis: the old pixels that it mixes, and their weights."""
-    pixels = np.arange(new)[:, np.newaxis]
-    if interpolation == "nearest":
-        return (pixels.astype(np.float32) * np.float32(old / new)).astype(int), np.ones((new, 1))
-    if interpolation == "area":
-        first, end = pixels * old // new, -((pixels + 1) * -old // new)
-        sources = first + np.arange((end - first).max())
-        return sources, (sources < end) / (end - first)
-    centres = (pixels + 0.5) * old / new - 0.5
-    sources = np.floor(centres).astype(int) + ([0, 1] if interpolation == "bilinear" else [-1, 0, 1, 2])
-    distance = np.abs(centres - sources)
-    if interpolation == "bilinear":
-        return sources, 1 - distance
-    near = np.polyval([_CUBIC + 2, -_CUBIC - 3, 0, 1], distance)
-    return sources, np.where(distance <= 1, near, _CUBIC * np.polyval([1, -5, 8, -4], distance))

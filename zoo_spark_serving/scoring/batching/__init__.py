@@ -20,6 +20,7 @@ _SMALLEST, _LARGEST = 4, 4096
 # pandas and scikit-learn spend so long on each call, whatever its size, that timing would keep batches tiny.
 _SMALLEST_TABLE, _LARGEST_TABLE = 4096, 16_384
 _CALL_SECONDS = 0.1  # Past this, a larger batch saves no overhead and only spills out of the CPU's caches.
+_CACHED_BYTES = 2**22  # On a CPU a batch grows only while its input fits the cache.
 
 OUTPUT_WEIGHT = 4
 """An output byte counts this many times against the memory budget, since it is copied and fragments the heap."""
@@ -73,6 +74,8 @@ class BatchSizer:
         self._budget = math.inf if fixed else MEMORY_BUDGET * (1 if device == "cpu" else 4)
         least = max(smallest, signature.min_batch, plan.info.efficient_batch)
         self._floor = min(self._ceiling, fixed or least)
+        if device == "cpu":
+            self._ceiling = min(self._ceiling, max(self._floor, _CACHED_BYTES // max(signature.sizes[1], 1)))
         self._kept_sparse = {name for name, spec in signature.inputs.items() if spec.sparse}
         by_time = 2 ** math.floor(math.log2(_CALL_SECONDS / max(signature.seconds, 1e-9)))
         self.size = int(max(self._floor, min(self._ceiling, by_time)))

@@ -23,8 +23,9 @@ from ...reading.base import MEMORY_BUDGET, Block, Failures
 from ..plan import Plan, Steps
 from ..results import Scored
 
-_SECONDS_EACH, _SECONDS_PER_BYTE = 2.5e-4, 1e-8
-"""Repeats are looked for if scoring an instance takes this long, which is over ten times what the search takes."""
+_SECONDS_EACH, _SECONDS_PER_BYTE = 2.5e-4, 2e-8
+"""Repeats are looked for if scoring an instance takes this long, with this much more for each byte. That
+is over ten times what the search takes."""
 
 Place: TypeAlias = tuple[int, int]
 """An instance's row, and its slot in that row."""
@@ -36,7 +37,6 @@ class RepeatPolicy:
     def __init__(self, plan: Plan, steps: Steps) -> None:
         signature = plan.signature
         self._is_allowed = signature.is_repeatable and not plan.only_reads
-        self._worthwhile_seconds = _SECONDS_EACH + _SECONDS_PER_BYTE * signature.sizes[0]
         self._seconds, self._instances = signature.seconds, 1
         table = table_in(signature.inputs)
         self._may_cut_texts = (
@@ -46,8 +46,9 @@ class RepeatPolicy:
         )
 
     def for_slice(self) -> Repeats | None:
-        is_slow = self._seconds / self._instances >= self._worthwhile_seconds
-        return Repeats(self._may_cut_texts) if self._is_allowed and is_slow else None
+        spare_seconds = self._seconds / self._instances - _SECONDS_EACH
+        is_worthwhile = self._is_allowed and spare_seconds > 0
+        return Repeats(self._may_cut_texts, spare_seconds / _SECONDS_PER_BYTE) if is_worthwhile else None
 
     def took(self, instances: int, seconds: float) -> None:
         if instances:
@@ -57,8 +58,9 @@ class RepeatPolicy:
 class Repeats:
     """The repeated instances of one slice."""
 
-    def __init__(self, may_cut_texts: bool) -> None:
-        self._may_cut_texts = may_cut_texts
+    def __init__(self, may_cut_texts: bool, most_bytes: float) -> None:
+        """An instance of more than ``most_bytes`` is scored in less time than it would be worth to compare it."""
+        self._may_cut_texts, self._most_bytes = may_cut_texts, most_bytes
         self._first: dict[bytes, Place] = {}
         self._copies: dict[Place, list[Place]] = defaultdict(list)
 
@@ -70,7 +72,7 @@ class Repeats:
         """
         waiting, held = list[Block](), 0
         for block in blocks:
-            if held > MEMORY_BUDGET:
+            if held > MEMORY_BUDGET or block.nbytes > self._most_bytes * len(block):
                 yield block
             elif len(block := self._new_in(block, keys)) and self._may_cut_texts:
                 waiting.append(block)
