@@ -70,6 +70,11 @@ class Pixels:
     def __getitem__(self, rows: slice | np.ndarray) -> Pixels:
         return replace(self, images=self.images[rows])
 
+    def __reduce__(self) -> Any:
+        """Sends the bytes in the order in which they lie. Only a contiguous array travels outside the pickle."""
+        axes = np.argsort(self.images.strides)[::-1]
+        return _arrived, (np.ascontiguousarray(self.images.transpose(axes)), np.argsort(axes), self.normalize)
+
     def copy(self) -> Pixels:
         return replace(self, images=self.images.copy() if self.layout is np.ndarray else self.images.clone())
 
@@ -101,6 +106,10 @@ class Pixels:
         images = images.permute(0, 3, 1, 2) if step.layout == "CHW" else images
         factor, offset = (torch.as_tensor(each, device=device) for each in step.factor_and_offset)
         return images.to(torch.float32, memory_format=torch.contiguous_format).mul_(factor).sub_(offset)
+
+
+def _arrived(images: np.ndarray, axes: np.ndarray, normalize: Normalize) -> Pixels:
+    return Pixels(images.transpose(axes), normalize)
 
 
 @functools.cache

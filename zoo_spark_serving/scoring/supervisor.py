@@ -287,7 +287,8 @@ def _load(job: SupervisedJob) -> _LoadedJob:
     started, plan, placement = time.perf_counter(), job.plan, job.placement
     model: LoadedModel | Predictor | None = job.shared_model(job) if job.shared_model else None
     if model is not None:
-        steps = job.shipped.load_steps()
+        # Whatever the device, the task now prepares large batches while another process runs the model.
+        steps, placement = job.shipped.load_steps(), replace(placement, device="shared")
     else:
         # A model that stays on the CPU is not shared, so that each task can run it on its own core.
         placement = Placement("cpu", placement.threads) if job.shared_model else placement
