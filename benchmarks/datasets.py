@@ -19,12 +19,12 @@ FILES = 4
 Maker = Callable[[int, np.random.Generator], Any]
 
 
-def parquet(name: str, rows: int, make: Maker) -> str:
+def parquet(name: str, rows: int, make: Maker, files: int = FILES) -> str:
     """A folder with the columns ``id`` and ``x``, or those of a dict that ``make`` gives."""
-    folder = ARTIFACTS / f"{name}-{rows}"
+    folder = ARTIFACTS / (f"{name}-{rows}" + f"-in-{files}" * (files != FILES))
     if not (folder / "_SUCCESS").exists():
         folder.mkdir(parents=True, exist_ok=True)
-        files = max(FILES, rows // 150_000)
+        files = max(files, rows // 150_000)
         for number, ids in enumerate(np.array_split(np.arange(rows), files)):
             made = make(len(ids), np.random.default_rng(number))
             table = pa.table({"id": ids, **(made if isinstance(made, dict) else {"x": made})})
@@ -86,6 +86,24 @@ def jpegs(rows: int, random: np.random.Generator) -> list[bytes]:
         Image.fromarray(crop).save(file, "JPEG", quality=90)
         files.append(file.getvalue())
     return files
+
+
+def crops_of(folder: str) -> Maker:
+    """JPEGs of 500 x 375, each showing a part of one of the photographs in a folder."""
+    from PIL import Image
+
+    photos = [Image.open(path).convert("RGB") for path in sorted(Path(folder).glob("*.jpg"))]
+
+    def crop(random: np.random.Generator) -> bytes:
+        photo, file = photos[random.integers(len(photos))], io.BytesIO()
+        width = min(photo.width, photo.height * 4 / 3) * random.uniform(0.6, 1)
+        left, top = random.uniform(0, photo.width - width), random.uniform(0, photo.height - width * 0.75)
+        photo.resize((500, 375), box=(left, top, left + width, top + width * 0.75)).save(
+            file, "JPEG", quality=90
+        )
+        return file.getvalue()
+
+    return lambda rows, random: [crop(random) for _ in range(rows)]
 
 
 def texts(rows: int, random: np.random.Generator) -> list[str]:

@@ -1,8 +1,12 @@
-"""Real models, where the model is the cost: ``python -m benchmarks.deep [resnet-jpegs|minilm]``."""
+"""Real models, where the model is the cost: ``python -m benchmarks.deep [resnet-jpegs|minilm]``.
+
+The variable ``PHOTOS`` may name a folder of varied photographs, on which the share of kept labels says more.
+"""
 
 from __future__ import annotations
 
 import functools
+import os
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +16,8 @@ import numpy as np
 import zoo_spark_serving as zs
 from zoo_spark_serving.composition.member import opener
 from zoo_spark_serving.models.base import Package
+from zoo_spark_serving.processing import Resize, chain
+from zoo_spark_serving.processing.steps import parts_of
 from zoo_spark_serving.scorer import planner_of
 
 from . import datasets
@@ -22,6 +28,7 @@ from .tabular import transformed
 ROUNDS = 3
 RESNET, MINILM = "microsoft/resnet-50", "sentence-transformers/all-MiniLM-L6-v2"
 IMAGES, TEXTS = 128, 1500
+_PHOTOS = os.environ.get("PHOTOS")
 
 
 def text_decoder() -> Any:
@@ -60,10 +67,10 @@ WORK = {
     "resnet-jpegs": Work(
         "ResNet-50, JPEGs",
         RESNET,
-        ("jpegs", IMAGES, datasets.jpegs),
+        ("photos", IMAGES, datasets.crops_of(_PHOTOS)) if _PHOTOS else ("jpegs", IMAGES, datasets.jpegs),
         image_decoder,
         (1, 4, 16),
-        (0.02, 0.05),
+        (0.05,),
         labels_kept,
     ),
     "minilm": Work(
@@ -88,7 +95,11 @@ def compare(spark: Any, work: Work) -> list[dict[str, Any]]:
         lambda udf: scored_by(udf, spark, few),
         work.peer_batches,
     )
-    raw = Package(package.recipe, preprocess=package.preprocess)
+    # The peer resizes with Pillow, so the Scorers start from the same pixels.
+    steps = [
+        Resize(**vars(each)) if isinstance(each, Resize) else each for each in parts_of(package.preprocess)
+    ]
+    raw = Package(package.recipe, preprocess=chain(steps))
     inexact = {f"tolerance={each}": zs.Scorer(raw, engine="auto", tolerance=each) for each in work.tolerances}
     scorers = {"engine=auto": zs.Scorer(raw, engine="auto"), **inexact}
     frames = {"predict_batch_udf": lambda: scored_by(peer, spark, path)}

@@ -11,7 +11,7 @@ import zoo_spark_serving as zs
 
 from . import datasets
 from .baseline import baseline_udf, scored_by, zoo_arrow_decoder, zoo_json_decoder
-from .harness import race, report, session, with_best_batch
+from .harness import drain, race, report, session, with_best_batch
 
 ROUNDS = 3
 BASELINE, KEPT = "predict_batch_udf", "transform, keep"
@@ -45,9 +45,17 @@ def tensors(spark: Any, rows: int) -> list[dict[str, Any]]:
         BASELINE: lambda: scored_by(peer, spark, path),
         "transform": lambda: transformed(scorer, spark, path),
         KEPT: lambda: kept(scorer, spark, path),
+        "score_parquet": lambda: scorer.score_parquet(spark, path, "x").select("id", "prediction"),
         "udf": lambda: spark.read.parquet(path).select("id", udf("x")["prediction"].alias("prediction")),
     }
-    return race(spark, "128 floats", rows, frames, ROUNDS)
+    return race(
+        spark,
+        "128 floats",
+        rows,
+        frames,
+        ROUNDS,
+        others={"the scan alone": lambda: drain(spark.read.parquet(path))},
+    )
 
 
 def columns(spark: Any, rows: int) -> list[dict[str, Any]]:

@@ -1,1 +1,1 @@
-"""``make gpu-check``: answers and speed on a GPU, with no Spark, Java or network."""
+"""``make gpu-check``: answers and speed on a GPU, with no network. Only the last timing needs Spark."""

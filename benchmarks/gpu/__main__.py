@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import argparse
+import importlib.util
+import os
+import shutil
 import sys
 import traceback
 
 import torch
 
-from . import answers, speed
+from . import answers, on_spark, speed, tasks
 
 
 def main() -> int:
@@ -22,10 +25,19 @@ def main() -> int:
         )
     name = "the CPU" if options.device == "cpu" else torch.cuda.get_device_name(options.device)
     print(f"torch {torch.__version__} on {name}", flush=True)
-    passed = [_passes(check, options.device) for check in answers.CHECKS]
+    passed = [_passes(check, options.device) for check in (*answers.CHECKS, *tasks.CHECKS)]
     if options.images != 0:
         speed.measure(options.device, options.images)
+        if _has_spark():
+            on_spark.measure(options.device, options.images)
+        else:
+            print("skipped  the timing on Spark: it needs pyspark, Java and sentence-transformers")
     return 0 if all(passed) else 1
+
+
+def _has_spark() -> bool:
+    has_java = bool(shutil.which("java") or os.environ.get("JAVA_HOME"))
+    return has_java and all(map(importlib.util.find_spec, ("pyspark", "sentence_transformers")))
 
 
 def _passes(check: answers.Check, device: str) -> bool:

@@ -118,22 +118,10 @@ def a_batch_that_does_not_fit(device: str) -> None:
 
 
 def tasks_that_share_a_model(device: str) -> None:
-    """Threads stand in for Spark's tasks. One of them has a bad id."""
-    job = planner_of(zs.Scorer(_Telling(), inputs=_IDS, device=device)).plan(ONE_COLUMN)
-    shipped = ShippedModel.pack(job.recipe, job.pickled(), job.steps, job.instance)
-    work = SupervisedJob(
-        job.plan, shipped, place(device, 1), Surroundings.here(), Executor.here(), shared_as(device)
-    )
-
-    def task(ids: np.ndarray) -> list[Any]:
-        scores = Supervisor(work, SandboxPool(), SupervisorState.start(job.plan)).score(
-            [[pa.array(ids.tolist())]]
-        )
-        return [row for each in scores for row in each.results["prediction"].to_pylist()]
-
-    with ThreadPoolExecutor(4) as threads:
-        clean = [row for rows in threads.map(task, [_ids()] * 4) for row in rows]
-        unlucky, *others = threads.map(task, [_ids(_BAD_ROW), _ids(), _ids(), _ids()])
+    """One of the tasks has a bad id."""
+    scorer = zs.Scorer(_Telling(), inputs=_IDS, device=device)
+    clean = [row for rows in scored_in_tasks(scorer, device, [_ids().tolist()] * 4) for row in rows]
+    unlucky, *others = scored_in_tasks(scorer, device, [_ids(_BAD_ROW).tolist(), *[_ids().tolist()] * 3])
     ((pid, is_cuda),) = {(row["pid"], row["is_cuda"]) for row in clean}
     assert pid != os.getpid() and is_cuda == (device != "cpu")
     _assert_only_the_bad_row_failed([row and row["y"] for row in unlucky])
@@ -152,6 +140,28 @@ CHECKS: tuple[Check, ...] = (
     a_batch_that_does_not_fit,
     tasks_that_share_a_model,
 )
+
+
+def needs(module: str) -> Any:
+    if not importlib.util.find_spec(module):
+        raise Skipped(f"it needs {module}")
+    return importlib.import_module(module)
+
+
+def scored_in_tasks(scorer: zs.Scorer, device: str, partitions: list[list[Any]]) -> list[list[Any]]:
+    """The predictions for each partition, through the device's shared process. Threads stand in for Spark's tasks."""
+    job = planner_of(scorer).plan(ONE_COLUMN)
+    shipped = ShippedModel.pack(job.recipe, job.pickled(), job.steps, job.instance)
+    work = SupervisedJob(
+        job.plan, shipped, place(device, 1), Surroundings.here(), Executor.here(), shared_as(device)
+    )
+
+    def task(rows: list[Any]) -> list[Any]:
+        scores = Supervisor(work, SandboxPool(), SupervisorState.start(job.plan)).score([[pa.array(rows)]])
+        return [row for each in scores for row in each.results["prediction"].to_pylist()]
+
+    with ThreadPoolExecutor(len(partitions)) as threads:
+        return list(threads.map(task, partitions))
 
 
 def _export(path: Path, device: str) -> None:

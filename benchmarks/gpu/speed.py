@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import copy
-import sys
 
 import numpy as np
 import torch
 
 import zoo_spark_serving as zs
-from zoo_spark_serving.processing import CenterCrop, Normalize, Resize
 
 from .. import datasets
-from ..baseline import MEAN, STD, image_decoder
+from ..baseline import image_decoder
 from ..harness import interleaved, report
+from . import models
+from .tasks import STEPS
 
 _ROUNDS = 3
 
@@ -21,9 +21,8 @@ _ROUNDS = 3
 def measure(device: str, count: int | None) -> None:
     batch_size, default_count = (4, 32) if device == "cpu" else (128, 4096)
     count = max((count or default_count) // batch_size, 1) * batch_size
-    files, decode, on_cpu = datasets.jpegs(count, np.random.default_rng(0)), image_decoder(), _resnet()
-    steps = [Resize(256, "bicubic"), CenterCrop(224), Normalize(MEAN, STD)]
-    scorer, module = zs.Scorer(on_cpu, preprocess=steps, device=device), copy.deepcopy(on_cpu).to(device)
+    files, decode, on_cpu = datasets.jpegs(count, np.random.default_rng(0)), image_decoder(), models.resnet()
+    scorer, module = zs.Scorer(on_cpu, preprocess=STEPS, device=device), copy.deepcopy(on_cpu).to(device)
     resident = torch.from_numpy(decode(files[:batch_size])[0]).contiguous().to(device)
     torch.backends.cudnn.allow_tf32 = False  # as in the Scorer
 
@@ -44,6 +43,7 @@ def measure(device: str, count: int | None) -> None:
         "plain torch loop": plain_loop,
         "Scorer.predict": lambda: scorer.predict(files),
         "model on resident data": model_alone,
+        "decoding alone, on the device": lambda: _decoding_on_the_card(files, device, batch_size),
     }
     seconds = interleaved(runs, _ROUNDS)
     rows = [
@@ -58,11 +58,12 @@ def measure(device: str, count: int | None) -> None:
     report("gpu", rows)
 
 
-def _resnet() -> torch.nn.Module:
-    """With random weights, which cost as much to run and need no download."""
-    try:
-        from torchvision.models import resnet50
-    except ImportError:
-        sys.exit("The timing needs torchvision: pip install torchvision")
-    torch.manual_seed(0)
-    return resnet50().eval()
+def _decoding_on_the_card(files: list[bytes], device: str, batch_size: int) -> None:
+    """Only decodes. It shows whether the card could take that work from the cores, which the Scorer does not try."""
+    from torchvision.io import decode_jpeg
+
+    for start in range(0, len(files), batch_size):
+        batch = [
+            torch.frombuffer(bytearray(file), dtype=torch.uint8) for file in files[start : start + batch_size]
+        ]
+        decode_jpeg(batch, device=device)[-1].cpu()

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from pyspark.ml.linalg import Vectors
 from pyspark.sql import functions as F
 
 import zoo_spark_serving as zs
@@ -90,6 +91,34 @@ def test_packed_columns_of_mixed_types_for_a_vector_and_for_a_table(spark, tmp_p
         score = functools.partial(scorer.transform, df, names[::-1])
         with spark_settings(spark, {"spark.sql.debug.maxToStringFields": "99"}):
             assert same_as_plain(spark, score).count(".invoke") == 4
+
+
+@pytest.mark.long
+def test_a_few_columns_of_each_type_travel_as_one(spark, tmp_path):
+    chance = random.Random(1)
+    odd = {
+        **ODD_VALUES,
+        "tinyint": [-128, 1],
+        "smallint": [2**15 - 1],
+        "boolean": [True, False],
+        "string": ["a"],
+    }
+    rows = [[chance.choice([None, *values]) for values in odd.values()] for _ in range(200)]
+    df = stored(spark, tmp_path / "rows", rows, ", ".join(f"a_{type} {type}" for type in odd))
+    described = zs.Model(lambda frame: [repr(row) for row in frame.itertuples(index=False)], takes="table")
+    scorer = zs.Scorer(described)
+    assert same_as_plain(spark, lambda: scorer.transform(df.drop("a_bigint"))).count(".invoke") == 1
+
+
+@pytest.mark.long
+def test_packed_ml_vectors(spark, tmp_path):
+    vectors = [Vectors.dense(1, math.nan, -0.0), Vectors.sparse(3, [2], [5]), Vectors.sparse(3, [], []), None]
+    rows = list(enumerate([*vectors, Vectors.dense(1, 2)] * 20))
+    df = stored(spark, tmp_path / "rows", rows, ["id", "x"])
+    assert "Pack" in same_as_plain(spark, lambda: identity("float64", 3).transform(df, "x"))
+    assert "Pack" in same_as_plain(spark, lambda: identity("float64", 3).transform(df, "x", keep=["id"]))
+    table = zs.Scorer(zs.Model(lambda frame: list(map(repr, frame.x)), takes="table"))
+    assert "Pack" in same_as_plain(spark, lambda: table.transform(df))
 
 
 def test_a_query_from_another_thread_and_from_another_session(spark):

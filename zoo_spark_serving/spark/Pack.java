@@ -12,9 +12,11 @@ import org.apache.spark.sql.types.*;
 import org.apache.spark.sql.util.CaseInsensitiveStringMap;
 
 /**
- * A catalog and its one function, which gives an array of floats, doubles, ints or longs as little-endian bytes.
- * If any value is null, the result is twice as long plus one byte, so its length is odd. The values are then
- * followed by one byte for each value, which is 1 for a null, and by zeros.
+ * A catalog with two functions, which give an array of floats, doubles, ints or longs as little-endian bytes.
+ *
+ * "pack" gives the values alone. If any is null, the result is twice as long plus one byte, so its length is odd.
+ * The values are then followed by one byte for each value, which is 1 for a null, and by zeros.
+ * "pack_record" always gives the values and then those bytes, so that arrays of one length give rows of one length.
  *
  * shortcuts.py compiles this with Janino, which comes with Spark and knows no generics.
  */
@@ -22,13 +24,13 @@ public class Pack implements FunctionCatalog, SupportsNamespaces, UnboundFunctio
     private String name = "pack";
     private DataType item;
     private boolean isFraction;
+    private boolean isRecord;
     private int width;
 
     public void initialize(String name, CaseInsensitiveStringMap options) { this.name = name; }
     public String name() { return name; }
     public String description() { return "An array of numbers as bytes"; }
     public Identifier[] listFunctions(String[] namespace) { return new Identifier[0]; }
-    public UnboundFunction loadFunction(Identifier identifier) { return this; }
     public DataType[] inputTypes() { return new DataType[] {DataTypes.createArrayType(item)}; }
     public DataType resultType() { return DataTypes.BinaryType; }
     public Object produceResult(InternalRow row) { return invoke(row.getArray(0)); }
@@ -44,10 +46,17 @@ public class Pack implements FunctionCatalog, SupportsNamespaces, UnboundFunctio
     /** This makes Spark pack in a step of its own. The UDF then gets rows, and needs no barrier. */
     public boolean isDeterministic() { return false; }
 
+    public UnboundFunction loadFunction(Identifier identifier) {
+        Pack function = new Pack();
+        function.isRecord = identifier.name().equals("pack_record");
+        return function;
+    }
+
     public BoundFunction bind(StructType arguments) {
         Pack bound = new Pack();
         bound.item = ((ArrayType) arguments.fields()[0].dataType()).elementType();
         bound.isFraction = bound.item instanceof FloatType || bound.item instanceof DoubleType;
+        bound.isRecord = isRecord;
         bound.width = bound.item.defaultSize();
         return bound;
     }
@@ -55,7 +64,10 @@ public class Pack implements FunctionCatalog, SupportsNamespaces, UnboundFunctio
     public byte[] invoke(ArrayData array) {
         if (array == null) return null;
         int count = array.numElements();
-        for (int at = 0; at < count; at++) if (array.isNullAt(at)) return withNulls(array, count);
+        if (isRecord) return withNulls(array, count, (long) count * width + count);
+        for (int at = 0; at < count; at++) {
+            if (array.isNullAt(at)) return withNulls(array, count, 2L * count * width + 1);
+        }
         ByteBuffer bytes = allocate((long) count * width);
         if (isFraction && width == 4) bytes.asFloatBuffer().put(array.toFloatArray());
         else if (isFraction) bytes.asDoubleBuffer().put(array.toDoubleArray());
@@ -64,8 +76,8 @@ public class Pack implements FunctionCatalog, SupportsNamespaces, UnboundFunctio
         return bytes.array();
     }
 
-    private byte[] withNulls(ArrayData array, int count) {
-        ByteBuffer bytes = allocate(2L * count * width + 1);
+    private byte[] withNulls(ArrayData array, int count, long size) {
+        ByteBuffer bytes = allocate(size);
         for (int at = 0; at < count; at++) {
             if (array.isNullAt(at)) bytes.put(count * width + at, (byte) 1);
             else if (isFraction && width == 4) bytes.putFloat(at * 4, array.getFloat(at));

@@ -27,6 +27,7 @@ import pyarrow as pa
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 
+from ..core.columns.reading import is_vector
 from ..core.errors import describe
 from .session import is_connect, is_switched_on, runs_here
 from .shipping import outbox
@@ -41,12 +42,14 @@ SHORTCUTS = "spark.zoo_spark_serving.shortcuts"
 WORTHWHILE_BYTES = 16 * 2**20
 """A smaller input is not packed, since it would not repay the set-up."""
 _FEWEST_COLUMNS = 4
-"""Scalar columns are packed if at least this many have the same type."""
+"""Scalar columns are packed if at least this many can go into one array."""
 _LARGEST_PACKED_BATCH = 2**30
 """Columns are not packed if one Arrow batch could have more bytes than this. A binary column holds only 2 GB."""
 _MOST_WAIT_SECONDS = 5
 """A job waits this long at most for the worker that was started early."""
 _PACKABLE = {pa.float32(): "float32", pa.float64(): "float64", pa.int32(): "int32", pa.int64(): "int64"}
+_EXACT_AS_DOUBLES = (pa.bool_(), pa.int8(), pa.int16(), pa.int32(), pa.float32(), pa.float64())
+"""Where a table has too few columns of one of these types, they join its doubles."""
 _VALUES, _NULL_FLAGS, _FILLING = range(3)
 """Labels for the three runs of bytes in a packed row, in their order."""
 _COLUMNAR_INPUT = "spark.sql.execution.arrow.pythonUDF.columnarInput.enabled"
@@ -66,8 +69,36 @@ def takes_shortcuts(spark: SparkSession) -> bool:
 class _SentColumn:
     positions: tuple[int, ...]
     """The positions of the inputs that the column holds. If there are several, they are scalars packed as one array."""
-    dtype: str | None = None
-    """The dtype of the packed numbers. It is None if the column is sent as it is."""
+    types: tuple[pa.DataType, ...] = ()
+    """Their types. There are none if the column is sent as it is."""
+    dtype: str = ""
+    """The dtype in which several scalars travel."""
+
+    def packed(self, function: str, columns: Sequence[Column]) -> Column:
+        if self.dtype:
+            as_doubles = len(set(self.types)) > 1 or self.types[0] not in _PACKABLE
+            array = F.array(*(each.cast("double") if as_doubles else each for each in columns))
+            return F.call_function(f"{function}_record", array)
+        if not is_vector(self.types[0]):
+            return F.call_function(function, columns[0])
+        fields = ((field, columns[0][field.name]) for field in self.types[0])
+        parts = (
+            F.call_function(function, each) if _is_packable(field.type) else each for field, each in fields
+        )
+        return F.when(columns[0].isNotNull(), F.struct(*parts))
+
+    def unpacked(self, column: pa.Array) -> list[pa.Array]:
+        if self.dtype:
+            return _scalars(column, np.dtype(self.dtype), self.types)
+        if not self.types:
+            return [column]
+        if not is_vector(self.types[0]):
+            return [_lists(column, self.types[0])]
+        fields = zip(self.types[0], column.flatten(), strict=True)
+        parts = [_lists(each, field.type) if _is_packable(field.type) else each for field, each in fields]
+        return [
+            pa.StructArray.from_arrays(parts, [field.name for field in self.types[0]], mask=column.is_null())
+        ]
 
 
 def packed(
@@ -79,15 +110,14 @@ def packed(
     JVM cannot pack, ``df``, ``inputs`` and ``task`` are returned unchanged.
     """
     layout = _layout(types, len(inputs))
-    is_worth_it = any(each.dtype for each in layout) and _is_worth_packing(df, task)
+    is_worth_it = any(each.types for each in layout) and _is_worth_packing(df, task)
     if not is_worth_it or (function := pack_function(df.sparkSession)) is None:
         return df, inputs, task
     added, sent = [], []
     for each in layout:
         columns = [inputs[position] for position in each.positions]
-        if each.dtype:
-            name, array = f"packed_{uuid.uuid4().hex}", F.array(*columns) if len(columns) > 1 else columns[0]
-            added.append(F.call_function(function, array).alias(name))
+        if each.types:
+            added.append(each.packed(function, columns).alias(name := f"packed_{uuid.uuid4().hex}"))
             columns = [F.col(name)]
         sent += columns
     # A copy of the session has its settings, but may still fail to find the class, with any kind of error.
@@ -97,17 +127,25 @@ def packed(
 
 
 def _layout(types: Sequence[pa.DataType], count: int) -> tuple[_SentColumn, ...]:
-    layout, scalars = [], defaultdict(list)
+    layout, by_type = [], defaultdict(list)
     for position, type in enumerate(types):
-        if pa.types.is_list(type) and type.value_type in _PACKABLE:
-            layout.append(_SentColumn((position,), _PACKABLE[type.value_type]))
-        elif type in _PACKABLE:
-            scalars[_PACKABLE[type]].append(position)
-    layout += [
-        _SentColumn(tuple(each), dtype) for dtype, each in scalars.items() if len(each) >= _FEWEST_COLUMNS
-    ]
+        if _is_packable(type) or (is_vector(type) and _is_packable(type.field("values").type)):
+            layout.append(_SentColumn((position,), (type,)))
+        by_type[type].append(position)
+    scalars: dict[str, list[int]] = defaultdict(list)
+    for type, positions in by_type.items():
+        has_own_array = type in _PACKABLE and len(positions) >= _FEWEST_COLUMNS
+        if has_own_array or type in _EXACT_AS_DOUBLES:
+            scalars[_PACKABLE[type] if has_own_array else "float64"] += positions
+    for dtype, positions in scalars.items():
+        if len(positions) >= _FEWEST_COLUMNS:
+            layout.append(_SentColumn(tuple(positions), tuple(types[at] for at in positions), dtype))
     taken = {position for part in layout for position in part.positions}
     return (*layout, *(_SentColumn((position,)) for position in range(count) if position not in taken))
+
+
+def _is_packable(type: pa.DataType) -> bool:
+    return bool(pa.types.is_list(type) and type.value_type in _PACKABLE)
 
 
 def _is_worth_packing(df: DataFrame, task: Task) -> bool:
@@ -125,7 +163,7 @@ def _is_worth_packing(df: DataFrame, task: Task) -> bool:
 
 
 def pack_function(spark: SparkSession) -> str | None:
-    """Adds Pack.java to the session, and gives its function's name in SQL. Gives None if any step fails."""
+    """Adds Pack.java to the session, and gives the name of its ``pack`` in SQL. Gives None if any step fails."""
     if spark in _unable_to_pack:
         return None
     # The name has a digest, since a JVM may outlive an upgrade of this package and must not keep the old code.
@@ -171,20 +209,38 @@ def _unpack(layout: Sequence[_SentColumn], columns: Sequence[pa.Array]) -> list[
     """The very columns that Spark would have sent without packing. Those beyond the layout pass as they are."""
     inputs: dict[int, pa.Array] = {}
     for sent, column in zip(layout, columns, strict=False):
-        parts = _unpack_column(column, np.dtype(sent.dtype), len(sent.positions)) if sent.dtype else [column]
-        inputs.update(zip(sent.positions, parts, strict=True))
+        inputs.update(zip(sent.positions, sent.unpacked(column), strict=True))
     return [*(inputs[position] for position in range(len(inputs))), *columns[len(layout) :]]
 
 
-def _unpack_column(column: pa.Array, dtype: np.dtype, width: int) -> list[pa.Array]:
-    values, nulls, counts = _numbers(column, dtype)
-    if width == 1:
-        offsets = pa.array(np.append(0, np.cumsum(counts)), pa.int32())
-        mask = column.is_null() if column.null_count else None
-        return [pa.ListArray.from_arrays(offsets, pa.array(values, mask=nulls), mask=mask)]
-    masks = [None] * width if nulls is None else nulls.reshape(-1, width).T
-    scalars = values.reshape(-1, width).T.copy()
-    return [pa.array(each, mask=mask) for each, mask in zip(scalars, masks, strict=True)]
+def _lists(packed: pa.Array, type: pa.DataType) -> pa.Array:
+    values, nulls, counts = _numbers(packed, np.dtype(_PACKABLE[type.value_type]))
+    offsets = pa.array(np.append(0, np.cumsum(counts)), pa.int32())
+    mask = packed.is_null() if packed.null_count else None
+    return pa.ListArray.from_arrays(offsets, pa.array(values, mask=nulls), mask=mask)
+
+
+def _scalars(packed: pa.Array, dtype: np.dtype, types: Sequence[pa.DataType]) -> list[pa.Array]:
+    records = _bytes_of(packed)[0].view([("values", dtype, len(types)), ("is_null", bool, len(types))])
+    values, validity = (
+        records["values"].T.copy(),
+        np.packbits(~records["is_null"].T.copy(), 1, bitorder="little"),
+    )
+    arrays = (
+        pa.Array.from_buffers(
+            pa.from_numpy_dtype(dtype), len(packed), [pa.py_buffer(bits), pa.py_buffer(each)]
+        )
+        for each, bits in zip(values, validity, strict=True)
+    )
+    return [each if each.type == type else each.cast(type) for each, type in zip(arrays, types, strict=True)]
+
+
+def _bytes_of(packed: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """All the rows' bytes, and the number of bytes in each row."""
+    _, offset_bytes, data_bytes = packed.buffers()
+    offset_type = np.int64 if pa.types.is_large_binary(packed.type) else np.int32
+    offsets = np.frombuffer(offset_bytes, offset_type, packed.offset + len(packed) + 1)[packed.offset :]
+    return np.frombuffer(data_bytes or b"", np.uint8)[offsets[0] : offsets[-1]], np.diff(offsets)
 
 
 def _numbers(packed: pa.Array, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
@@ -192,10 +248,7 @@ def _numbers(packed: pa.Array, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray 
 
     The mask is None if no value is null. Pack.java describes the packed format.
     """
-    _, offset_bytes, data_bytes = packed.buffers()
-    offset_type = np.int64 if pa.types.is_large_binary(packed.type) else np.int32
-    offsets = np.frombuffer(offset_bytes, offset_type, packed.offset + len(packed) + 1)[packed.offset :]
-    data, sizes = np.frombuffer(data_bytes or b"", np.uint8)[offsets[0] : offsets[-1]], np.diff(offsets)
+    data, sizes = _bytes_of(packed)
     has_nulls = sizes % 2 == 1
     counts = sizes // dtype.itemsize >> has_nulls
     if not has_nulls.any():

@@ -282,7 +282,12 @@ def _is_narrow(plan: Any) -> bool:
 
 def _to_arrow(df: DataFrame) -> pa.Table:
     if hasattr(type(df), "toArrow"):
-        return df.toArrow()
+        # Spark writes a null struct with nulls in its fields, and then refuses those that are declared not null.
+        nullable = df.schema.toNullable()
+        has_structs = any("struct<" in field.dataType.simpleString() for field in nullable)
+        return (
+            df.select(*(df[each.name].cast(each.dataType) for each in nullable)) if has_structs else df
+        ).toArrow()
     rows = [row.asDict(recursive=True) for row in df.collect()]
     return pa.Table.from_pylist(rows, to_arrow_schema(df.schema))
 
