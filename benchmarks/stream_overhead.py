@@ -14,7 +14,7 @@ import zoo_spark_serving as zs
 
 from . import datasets
 from .baseline import baseline_udf
-from .harness import predictions_by_id, report, session, use_pool
+from .harness import collected, predictions_by_id, report, session, use_pool
 
 ROWS, ROUNDS, BATCHES, WARM_UP = 200, 3, 30, 5
 NOTHING, BASELINE = "no UDF", "predict_batch_udf"
@@ -50,7 +50,7 @@ def main() -> None:
             return contenders[name](with_features(numbers))
 
         sample = spark.range(ROWS).select(F.col("id").alias("value"))
-        theirs, ours = (predictions_by_id(built(name, sample)) for name in (BASELINE, "transform"))
+        theirs, ours = (predictions_by_id(collected(built(name, sample))) for name in (BASELINE, "transform"))
         np.testing.assert_allclose(ours, theirs, atol=1e-5)
         stream = (
             spark.readStream.format("rate-micro-batch").options(rowsPerBatch=ROWS, numPartitions=2).load()

@@ -77,7 +77,7 @@ def test_a_cut_request_is_not_taken_for_text(payload):
         (b64(VECTOR.tobytes() * 2), "base64.*unbase64"),
         (pickle.dumps([1]), "pickle.*never loaded"),
         (gzip.compress(b"[1]", mtime=0), "gzip"),
-        (image_file(noise(), "GIF"), "GIF image.*convert"),
+        (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "HEIC image.*convert"),
     ],
     ids=lambda value: ascii(value)[:20],
 )

@@ -67,7 +67,7 @@ def seeds():
         *requests_for(vector).items(),
         *((format, json.dumps(document).encode()) for format, document in documents),
         *((format, encode(mixed, format)) for format in ("ndlist", "npz", "arrow")),
-        *(("image", image_file(noise(), kind)) for kind in ("JPEG", "PNG", "WEBP", "BMP")),
+        *(("image", image_file(noise(), kind)) for kind in ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF")),
         ("kserve-v2", json.dumps({"inputs": [binary]}).encode() + b"\1\0\0\0a"),
         *(
             ("seldon-protobuf", seldon_message(document))

@@ -139,7 +139,7 @@ def test_torchscript_and_the_format_are_kept(tmp_path):
         (lambda f: os.truncate(f / "weights/model.pt2", 500), r"model\.pt2 differs"),
         (lambda f: os.truncate(f / "zoo-model.json", 50), "not whole JSON"),
         (lambda f: (f / "zoo-model.json").unlink(), r"zoo-model\.json"),
-        (lambda f: edit(f, format_version=7), "format 7.*upgrade"),
+        (lambda f: edit(f, format_version=8), "format 8.*upgrade"),
         (lambda f: edit(f, model={}), "is damaged"),
         (lambda f: edit(f, model={"kind": "file", "file": "../x.pt"}), "outside its own folder"),
     ],

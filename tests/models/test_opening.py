@@ -14,7 +14,9 @@ from tests.models.packaging import ROWS, mlp, predictions, scripted
         ({"model.pt": b"version https://git-lfs.github.com/spec/v1"}, "", "git lfs pull"),
         ({"w.safetensors": b"12345678{}"}, "w.safetensors", "state dict"),
         ({"a.pt": b"x", "b.onnx": b"x"}, "", r"several models \(a\.pt, b\.onnx\)"),
-        ({"saved_model.pb": b"x"}, "", "TensorFlow model; convert it to ONNX"),
+        ({"frozen_graph.pb": b"x"}, "", "frozen TensorFlow model; convert it to ONNX"),
+        ({"saved_model.pb": b"x"}, "", "SavedModel is a program.*trust=True"),
+        ({"model.keras": b"x"}, "", "not a whole .keras file"),
         ({"notes.txt": b"x"}, "", r"no model file.*it holds notes\.txt"),
     ],
 )

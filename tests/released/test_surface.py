@@ -7,6 +7,7 @@ from tests.released import surface
 CHANGED_ON_PURPOSE = {
     "guard_formulas=False": "guard_formulas=True",
     "combine='mean'": "combine=None",
+    "engine='torch'": "engine=None",
     "truncate=True": "truncate=None",
 }
 """CHANGELOG.md has the upgrade step for each."""

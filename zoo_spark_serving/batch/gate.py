@@ -18,9 +18,8 @@ from ..core.errors import BadRowsError
 from ..core.tally import Tally, too_many_bad_rows
 from ..reports.run import Report, error_lines
 from ..scoring.results import ScoredSlice
-from ..spark.failures import errors_from_workers, file_failure
 from ..spark.session import is_connect
-from ..storage.remote import without_secrets
+from ..core.errors import without_secrets
 from .progress import repeating
 
 SPARK_ERRORS = (PySparkException, Py4JError)
@@ -133,16 +132,3 @@ def failure_budget(
         raise
     finally:
         context.removeJobTag(tag)
-
-
-@contextlib.contextmanager
-def unwrapping_spark_errors() -> Iterator[None]:
-    """Takes one of this package's errors out of the Spark error that wraps it, and shortens a filesystem's error."""
-    try:
-        yield
-    except SPARK_ERRORS as error:
-        if ours := errors_from_workers(error):
-            raise ours[-1] from error
-        if failure := file_failure(error):
-            raise OSError(f"the job could not read or write a file: {without_secrets(failure)}") from None
-        raise

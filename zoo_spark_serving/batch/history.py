@@ -11,7 +11,7 @@ from ..core.errors import ConfigError, describe
 from ..profiles.summary import FEWEST_VALUES, Profile
 from ..reports.run import PastRun, Report
 from ..storage.hadoop import HadoopLocation
-from ..storage.remote import without_secrets
+from ..core.errors import without_secrets
 
 log = logging.getLogger(__name__)
 

@@ -14,6 +14,7 @@ from typing import Any
 
 from pyspark.sql import DataFrame
 
+from ..spark.schema import require_dataframe
 from ..core.errors import ConfigError, did_you_mean
 from ..core.tally import Tally
 from ..planning.planner import Planner
@@ -24,7 +25,8 @@ from ..spark.schema import checked_keep
 from ..spark.session import is_connect, runs_here
 from ..spark.transform import PlannedTransform, transform
 from .drift import DriftCheck, DriftOptions
-from .gate import failure_budget, judge, unwrapping_spark_errors
+from ..spark.failures import unwrapping_spark_errors
+from .gate import failure_budget, judge
 from .keyed import KeyedJob
 from .keyed.hashing import input_hash
 from .keyed.keys import refuse_unstable_keys, without_keyless_rows
@@ -46,8 +48,7 @@ def run_dataframe(
     shows_progress: bool,
 ) -> Report:
     """The body of ``Scorer.run``. ``files/command.py`` does the same for the command."""
-    if not hasattr(df, "isStreaming"):
-        raise ConfigError(f"run takes a Spark DataFrame, got {type(df).__name__}; without Spark, use predict")
+    require_dataframe(df, "run")
     if df.isStreaming:
         raise ConfigError("run takes a batch DataFrame, got a stream; use transform, or streaming.serve")
     with (

@@ -31,6 +31,15 @@ _INK = 0.75
 _COLUMNS = "id int, sent_as string, label int, payload binary"
 _EVENTS, _ANSWERS, _DEAD = "scans", "answers", "dead-letters"
 _TIMEOUT_SECONDS = 180
+_AFTER_THE_BATCH = [
+    ("Build a nightly job", "docs/tutorial.md"),
+    ("Score a file with your model", "zoo-spark-serving score --model MODEL --input ROWS.csv --output scores/"),
+    ("Watch a Kafka stream", "zoo-spark-serving demo --kafka"),
+]
+_AFTER_THE_STREAM = [
+    ("Serve your own model", "docs/guides/kafka.md"),
+    ("Start a broker to try it on", "zoo-spark-serving dev-broker"),
+]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,6 +58,9 @@ def run(args: argparse.Namespace) -> int:
         _stream_demo(args.verbose)
     else:
         _batch_demo(args.verbose, args.report)
+    print("\nWhat to try next:")
+    for what, how in _AFTER_THE_STREAM if args.kafka else _AFTER_THE_BATCH:
+        print(f"  {what:<32}{how}")
     return 0
 
 

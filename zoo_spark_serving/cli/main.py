@@ -7,9 +7,11 @@ from __future__ import annotations
 
 import argparse
 import io
+import os
 import sys
 from collections.abc import Sequence
 
+from ..core.tracebacks import WHOLE_TRACEBACKS
 from .. import __version__
 from ..spark.failures import explain
 from . import compare, demo, dev_broker, inspect, pack, score, stream
@@ -63,6 +65,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     if argv is None:  # Otherwise another program has called this function, and owns the process.
         explain_a_crash(PROGRAM)
+        if args.verbose:
+            os.environ[WHOLE_TRACEBACKS] = "1"
     try:
         return args.run(args)
     except KeyboardInterrupt:

@@ -157,7 +157,8 @@ def _read_background(path: str) -> Any:
     import pandas as pd
 
     from ..models.opening import fetch
-    from ..storage.remote import scheme_of, without_secrets
+    from ..core.errors import without_secrets
+    from ..storage.remote import scheme_of
 
     with reraised(ConfigError, f"background: cannot read {without_secrets(path)}", unless=ConfigError):
         local = path if scheme_of(path) is None else str(fetch(path))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from ..core.errors import ConfigError
 from ..reports.run import REPORT_VERSION, Report
-from ..storage.remote import without_secrets
+from ..core.errors import without_secrets
 from .endpoint_options import check_endpoint_options
 from .model_options import ModelOptions, build_scorer
 from .options import (

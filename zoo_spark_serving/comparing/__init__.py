@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from ..core.tracebacks import with_short_tracebacks
 from ..core.errors import ConfigError, concerning
 
 if TYPE_CHECKING:
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from ..scorer import Input
 
 
+@with_short_tracebacks
 def compare(
     old: Any, new: Any, df: DataFrame, input: Input | None = None, *, labels: str | None = None
 ) -> Comparison:

@@ -14,7 +14,8 @@ from pyspark import StorageLevel
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import types as T
 
-from ..batch.gate import unjudged, unwrapping_spark_errors
+from ..spark.failures import unwrapping_spark_errors
+from ..batch.gate import unjudged
 from ..batch.rows import InputRows, ResultColumns
 from ..core.columns.reading import is_list
 from ..core.errors import ConfigError, concerning

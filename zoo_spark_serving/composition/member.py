@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from ..core.tracebacks import warn
 from ..core.columns.table import TableSpec, table_in
 from ..core.errors import ConfigError, concerning
 from ..core.secret import Secret
@@ -235,7 +236,7 @@ def open_member(name: str, model: Any, trust: bool) -> Member:
     for was_given, arguments in _IGNORED_IN_A_MEMBER.items():
         if getattr(model, was_given, False):
             advice = f"{arguments} have no effect on a member; give them to the outer Scorer"
-            warnings.warn(f"{label(name)}: {advice}", stacklevel=2)
+            warn(f"{label(name)}: {advice}")
     with concerning(label(name)):
         return Member.of(name, opener(trust).open(model))
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import json
+import re
 import traceback
 from collections.abc import Iterable, Iterator
 from types import ModuleType
@@ -213,6 +214,11 @@ def redacted(text: str) -> str:
     for value in _hidden:
         text = text.replace(value, HIDDEN)
     return text
+
+
+def without_secrets(text: str) -> str:
+    """Removes the password and the signed query from any URI in the text."""
+    return re.sub(r"(:/\S*?)\?\S+", r"\1?...", re.sub(r"(?<=://)[^\s/@:]+:[^\s@]+@", "...@", text))
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
 from ..batch.drift import DriftOptions
-from ..batch.gate import unwrapping_spark_errors
+from ..spark.failures import unwrapping_spark_errors
 from ..batch.outputs import open_output
 from ..batch.outputs.base import Target
 from ..batch.progress import progress
@@ -31,7 +31,7 @@ from ..spark.schema import column_named
 from ..spark.session import is_connect
 from ..spark.table_folders import needing_delta, read_delta
 from ..storage.hadoop import HadoopLocation
-from ..storage.remote import without_secrets
+from ..core.errors import without_secrets
 from . import InputJob, NoRowsError
 from .condition import filtered, require_rows, typed_folders
 from .listing import FILE_URI, Listing, input_format, list_files, matches_of

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from pyspark.sql import DataFrame, SparkSession
 
-from ..batch.gate import unwrapping_spark_errors
+from ..spark.failures import unwrapping_spark_errors
 from ..batch.rows import ResultColumns, join_on_keys
 from ..comparing.answers import NUMBER, matched
 from ..comparing.job import Contender, compare_rows

@@ -21,7 +21,7 @@ from ..spark.session import is_connect, spark_settings
 from ..spark.table_folders import escaped, table_folder_of
 from ..storage.hadoop import WITHOUT_CHECKSUMS, HadoopLocation
 from ..storage.hidden import is_hidden
-from ..storage.remote import without_secrets
+from ..core.errors import without_secrets
 from . import EXAMPLES, NoRowsError
 
 FILE_URI = "_metadata.file_path"

@@ -17,7 +17,7 @@ import pyarrow as pa
 
 from ..core.errors import ConfigError
 from ..core.names import are_numbered, match_names, same_names
-from ..core.tensors import Specs, TensorSpec, show_specs
+from ..core.tensors import SparseTensor, Specs, Tensors, TensorSpec, show_specs
 from .base import ModelInfo
 
 
@@ -96,6 +96,12 @@ def input_names_for(given: Sequence[str], info: ModelInfo) -> list[str]:
     if same and set(same.values()).issuperset(info.input_names[: info.required_inputs]):
         return [same.get(name, name) for name in given]
     return match_names(given, info.input_names, info.required_inputs)
+
+
+def dense_inputs(batch: Tensors, info: ModelInfo) -> dict[str, np.ndarray]:
+    """The batch as dense arrays under the model's own names, as a runtime such as ONNX Runtime takes it."""
+    pairs = zip(match_names(list(batch), info.input_names), batch.values(), strict=True)
+    return {name: tensor.to_dense() if isinstance(tensor, SparseTensor) else tensor for name, tensor in pairs}
 
 
 def caller(function: Callable[..., Any], info: ModelInfo) -> Callable[[Any, Mapping[str, Any]], Any]:

@@ -24,7 +24,7 @@ If that file were at the top, a half-copied folder could open as a bare model wi
 """
 
 _FOREIGN = {
-    ".pb": "TensorFlow", ".h5": "Keras", ".keras": "Keras", ".tflite": "TensorFlow Lite", ".params": "MXNet",
+    ".pb": "frozen TensorFlow", ".tflite": "TensorFlow Lite", ".params": "MXNet",
     ".caffemodel": "Caffe", ".prototxt": "Caffe", ".model": "BigDL", ".bigdl": "BigDL",
 }  # fmt: skip
 _LFS_POINTER = b"version https://git-lfs"
@@ -34,8 +34,6 @@ def check_content(path: Path) -> None:
     start = first_bytes(path, len(_LFS_POINTER))
     if not start:
         raise ConfigError(f"{path.name} is empty")
-    if path.suffix.lower() == ".keras":  # It is a zip archive, so it could be mistaken for torch's.
-        refuse_foreign(path)
     if start == _LFS_POINTER:
         raise ConfigError(f"{path.name} is a Git LFS pointer, not the model; run git lfs pull")
 

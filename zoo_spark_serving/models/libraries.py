@@ -22,11 +22,14 @@ _DISTRIBUTIONS = {
     "xgboost": ("xgboost", "xgboost-cpu"),
     "onnxruntime": ("onnxruntime", "onnxruntime-gpu"),
     "mlflow": ("mlflow", "mlflow-skinny"),
+    "tensorflow": ("tensorflow", "tensorflow-cpu"),
 }
 """The names that pip knows a library by, where those are not its import name."""
 _BEHIND_OUR_CLASSES = {
     "models.kinds.torch": ("torch",),
     "models.kinds.huggingface": ("torch", "transformers"),
+    "models.kinds.keras": ("keras",),
+    "models.kinds.tensorflow": ("tensorflow",),
     "models.kinds.onnx": ("onnxruntime",),
     "models.kinds.openvino": ("openvino",),
     "models.kinds.mlflow": ("mlflow",),

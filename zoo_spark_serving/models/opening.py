@@ -24,7 +24,8 @@ from ..processing import Tokenize, chain
 from ..processing.prompt import Prompt
 from ..processing.scores import as_probabilities, with_classes
 from ..processing.steps import parts_of, split_prompt
-from ..storage.remote import explained, location_of, scheme_of, without_secrets
+from ..core.errors import without_secrets
+from ..storage.remote import explained, location_of, scheme_of
 from .base import Package, Recipe, SavedEngine, Traits, row_specs, row_table
 from .files import check_content, only_model_file, visible_entries, weights_beside
 from .long_text import is_type_of_pieces, prediction_ddl, with_long_text
@@ -35,6 +36,7 @@ from .reply_types import ReplyType
 
 T = TypeVar("T")
 
+_NEEDS_NO_SCORER = "which runs in Spark by itself and needs no Scorer; call its own transform(df)"
 _NO_OPTIONS = Model(None)
 _NO_SIGNATURE: dict[str, Any] = {"inputs": None, "samples": [], "rows": (), "name_orders": ()}
 """The fields of a ``Package`` that describe a row, as they are when a new step comes first."""
@@ -105,6 +107,8 @@ class Opener:
             return with_options(replace(self, options=options).open(model.source), options)
         if isinstance(model, type):
             raise ConfigError(f"the model is the class {model.__name__}; pass an instance of it")
+        if any(each.__module__.startswith("pyspark.ml.") for each in type(model).__mro__):
+            raise ConfigError(f"the model is a {type(model).__name__} of Spark ML, {_NEEDS_NO_SCORER}")
         # A Scorer, a composed model and our UDFs have this method. This layer cannot import their classes.
         if hasattr(model, "_as_package"):
             return model._as_package()
@@ -144,6 +148,8 @@ class Opener:
             raise ConfigError(f"cannot read the model {location}: {error}") from error
 
     def _open_path(self, path: Path) -> Package:
+        if any(path.glob("metadata/part-*")) and any((path / name).is_dir() for name in ("data", "stages")):
+            raise ConfigError(f"it is a saved model of Spark ML, {_NEEDS_NO_SCORER}, after its class's load(path)")
         if package := first_answer(kind.open_path(path, self) for kind in self.kinds):
             return package
         file = only_model_file(path, self.suffixes, self.model_files(path)) if path.is_dir() else path

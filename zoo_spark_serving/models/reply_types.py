@@ -39,6 +39,8 @@ def checked_output_type(given: Any) -> str | list[str] | type:
         given = given.simpleString()
     if isinstance(given, type) and issubclass(given, enum.Enum):
         given = [member.value for member in given]
+    if hasattr(given, "tolist"):  # The labels may come from NumPy or pandas, as from unique().
+        given = given.tolist()
     if isinstance(given, str) and given:
         parse_ddl(given)
         return given

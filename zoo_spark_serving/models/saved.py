@@ -23,6 +23,7 @@ from typing import Any
 
 import numpy as np
 
+from ..core.tracebacks import warn
 from ..core.columns.ddl import ddl_of, parse_ddl
 from ..core.columns.table import ColumnSpec, TableSpec, table_in
 from ..core.errors import ConfigError, describe, require_trust, reraised
@@ -31,7 +32,8 @@ from ..core.tensors import BYTES, STRING, SparseTensor, Tensor, Tensors, TensorS
 from ..processing.saving import is_built_in, spec_of, step_from_spec
 from ..processing.steps import chain, parts_of
 from ..storage.base import LocalLocation, Location, hidden_beside, publish
-from ..storage.remote import explained, location_of, without_secrets
+from ..core.errors import without_secrets
+from ..storage.remote import explained, location_of
 from ..version import __version__
 from .base import KeptChoice, Package, Recipe, SavedEngine, Step, Traits
 from .files import MANIFEST, WEIGHTS, chunks_of, folder_marked_by, inside, read_json
@@ -47,7 +49,7 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 7
 """The newest format. 2 added ``name_orders``, 3 added tables, ``output_type`` and options, 4 added ``traits``,
 5 added prompts, typed replies and endpoints, 6 added probabilities, reasons and a classifier's own classes, and
-7 added the engine and ``TorchResize``."""
+7 added the engine, ``TorchResize`` and timm's embeddings."""
 _ENGINE_FILE = "engine.onnx"
 _MOST_SAMPLES = 2
 """Only this many samples are saved, the smallest ones."""
@@ -81,7 +83,7 @@ def save_folder(package: Package, path: str, overwrite: bool, opener: Opener) ->
         finally:
             staged.delete()
     if reasons:
-        warnings.warn(f"{shown} will need trust=True to load: {'; '.join(reasons)}", stacklevel=3)
+        warn(f"{shown} will need trust=True to load: {'; '.join(reasons)}")
 
 
 def _check_replaceable(shown: str, overwrite: bool, old: Location) -> None:
@@ -181,7 +183,8 @@ def write_manifest(folder: Path, content: dict[str, Any], libraries: Versions) -
 
 def _format_of(content: dict[str, Any]) -> int:
     """Returns the lowest format that holds the content. An older release then refuses only what it would misread."""
-    if "engine" in content or any("TorchResize" in step for step in content["preprocess"]):
+    has_torch_resize = any("TorchResize" in step for step in content["preprocess"])
+    if "engine" in content or has_torch_resize or "output" in content["model"].get("head", ()):
         return 7
     steps = [step for step in content["postprocess"] if "kind" not in step]
     names_classes = any("Probabilities" in step or "classes" in next(iter(step.values())) for step in steps)

@@ -14,6 +14,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from ..core.tracebacks import warn
 from ..checks import probes
 from ..checks.comparing import TOLERANCE, Dependence, Finding, Reference, TrialOutputs, examine, shown_row
 from ..core.columns.table import TABLE, Table, table_in
@@ -63,11 +64,9 @@ def checked(
         _report_mixing(run, recipe, f"the row {shown_row(cases[0][0], first.row)} {first}")
         tested = tested.with_signature(max_batch=1)
     elif finding.rounding == math.inf:
-        warnings.warn(
+        warn(
             "the model is random: it gave the same batch different results. If it should not be, look for "
-            "dropout that stays on, or state that it keeps between calls",
-            stacklevel=2,
-        )
+            "dropout that stays on, or state that it keeps between calls")
     refuses_sparse = tested.signature.refuses_sparse and checker.tells_sparse_from_dense()
     tested = tested.with_signature(rounding=finding.rounding, refuses_sparse=refuses_sparse)
     if finding.rounding == math.inf:
@@ -260,7 +259,7 @@ def _report_mixing(run: DryRun, recipe: Recipe, evidence: str) -> None:
         )
     if run.batch_size:
         raise ConfigError(f"{found}. {_TO_GO_ON}")
-    warnings.warn(f"{found}. It is scored one row at a time, which is slower", stacklevel=2)
+    warn(f"{found}. It is scored one row at a time, which is slower")
 
 
 def _likely_cause(recipe: Recipe) -> str:

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import ConfigError
-from ..storage.remote import scheme_of, without_secrets
+from ..core.errors import without_secrets
+from ..storage.remote import scheme_of
 from .pages.layout import Page, PageVerdict
 
 

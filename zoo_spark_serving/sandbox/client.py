@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..core.tracebacks import warn
 from ..core.errors import ModelError
 from .channel import Call, Channel, ProcessEnded, Tag
 from .launch import Executor, connect_to_keeper, modules_to_preload
@@ -172,7 +173,7 @@ class _Process:
                 if tag is Tag.YIELDED:
                     yield value
                 elif tag is Tag.WARNED:
-                    warnings.warn(value[0], value[1], stacklevel=2)
+                    warn(value[0], value[1])
                 elif tag is Tag.WANTS_PICKLE:
                     self._channel.send_content(value)
                 else:

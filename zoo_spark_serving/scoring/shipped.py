@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from ..core.tracebacks import warn
 from ..checks.comparing import Reference, TrialOutputs
 from ..core.errors import ModelError, OutageError, describe
 from ..core.secret import SecretValues
@@ -227,7 +228,7 @@ def load_on_gpu(
         problem = f"the model runs on the driver's CPU, but not on {placement.device}: {describe(error)}"
         if placement.required:
             raise ModelError(problem) from error
-    warnings.warn(f"{problem}. Running on the CPU", stacklevel=1)
+    warn(f"{problem}. Running on the CPU")
     model = load(Placement("cpu", placement.threads))
     model.stays_on_cpu = True
     return model

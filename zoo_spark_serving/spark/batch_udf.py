@@ -22,6 +22,7 @@ from pyspark.sql import SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.types import DataType, LongType, StructField, StructType
 
+from ..core.tracebacks import with_short_tracebacks
 from ..core.columns.reading import fields_of, is_list, leaf_type
 from ..core.columns.writing import to_arrow
 from ..core.errors import ConfigError, InputError, ModelError, describe
@@ -36,6 +37,7 @@ _NULLABLE_INTEGERS = "spark.sql.execution.pythonUDF.pandas.preferIntExtensionDty
 _functions = Cache(max_entries=3, freeze=True)  # PySpark keeps as many.
 
 
+@with_short_tracebacks
 def predict_batch_udf(
     make_predict_fn: Callable[[], Callable[..., Any]],
     *,

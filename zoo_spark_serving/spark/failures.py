@@ -6,10 +6,12 @@ know errors by their words.
 
 from __future__ import annotations
 
+import contextlib
 import re
+from collections.abc import Iterator
 
 from ..core import errors
-from ..core.errors import ISOLATE_ADVICE, MAX_MESSAGE_CHARS, ScoringError
+from ..core.errors import ISOLATE_ADVICE, MAX_MESSAGE_CHARS, ModelError, ScoringError, without_secrets
 
 _OURS = re.compile(r"\bzoo_spark_serving\.[\w.]*\.(\w+Error): (.+)$", re.MULTILINE)
 _MISSING_MODULE = re.compile(r"^\s*ModuleNotFoundError: No module named '([^'.]+)", re.MULTILINE)
@@ -23,6 +25,14 @@ _OF_FILES = re.compile(
 _FILE = re.compile(
     r"\b(?:reading file|footer for file:?|writing rows to|path=) ?([a-z][a-z0-9]*:/[^\s;]+?)\.?(?:[\s;]|$)"
 )
+_CURES = {
+    "No space left|[Qq]uota": "Free some space there (Spark's own files go to spark.local.dir)",
+    "Permission denied|AccessDenied|AccessControl|Read-only": "Give the job's user access to it",
+    "FileNotFound|NoSuchFile|FILE_NOT_EXIST": "See that nothing moves or rewrites the file while the job runs",
+    "Parquet|Checksum|EOFException|FOOTER|[Cc]orrupt": "Replace the damaged file or take it out of the folder",
+    "": "Check the file and its store",
+}
+"""For the words that Java's errors have: what the user can do. The first match counts."""
 
 
 def is_from_spark(error: BaseException) -> bool:
@@ -34,15 +44,34 @@ def errors_from_workers(error: BaseException) -> list[ScoringError]:
     return [getattr(errors, name, ScoringError)(text.strip()) for name, text in _OURS.findall(str(error))]
 
 
-def file_failure(error: BaseException) -> str | None:
-    """The file and the cause, where Spark failed on a full disk, a damaged file or a store that refused."""
+@contextlib.contextmanager
+def unwrapping_spark_errors() -> Iterator[None]:
+    """Raises one line in place of Spark's error, where that has a known cause. Spark's error becomes the cause."""
+    try:
+        yield
+    except Exception as error:
+        if not is_from_spark(error) or (short := _shortened(error)) is None:
+            raise
+        text = str(error)
+        raise short from (error if without_secrets(text) == text else Exception(without_secrets(text)))
+
+
+def _shortened(error: BaseException) -> Exception | None:
     text = str(error)
-    if not is_from_spark(error) or _WORKER_DIED in text or "Traceback (most recent" in text:
+    if ours := errors_from_workers(error):
+        return ours[-1]
+    if _WORKER_DIED in text:
+        return ModelError(
+            f"a Python worker died, of a crash or because it was killed for its memory. {ISOLATE_ADVICE}. If no one "
+            "row is the cause, raise spark.executor.memoryOverhead or lower batch_size"
+        )
+    messages = "\n".join(line for line in text.splitlines() if not line.startswith("\tat "))
+    if "Traceback (most recent" in text or not _OF_FILES.search(messages):
         return None
-    if not _OF_FILES.search("\n".join(line for line in text.splitlines() if not line.startswith("\tat "))):
-        return None
-    cause, file = _root_cause(text)[:MAX_MESSAGE_CHARS], _FILE.search(text)
-    return f"{file[1]}: {cause}" if file and file[1].rpartition("/")[2] not in cause else cause
+    cause, file = _root_cause(text)[:MAX_MESSAGE_CHARS].rstrip("."), _FILE.search(text)
+    failure = f"{file[1]}: {cause}" if file and file[1].rpartition("/")[2] not in cause else cause
+    cure = next(cure for words, cure in _CURES.items() if re.search(words, messages))
+    return OSError(f"the job could not read or write a file: {without_secrets(failure)}. {cure}, and run it again")
 
 
 def explain(error: BaseException) -> str | None:
@@ -52,10 +81,8 @@ def explain(error: BaseException) -> str | None:
     if not is_from_spark(error):
         return None
     text = str(error)
-    if ours := errors_from_workers(error):
-        return str(ours[-1].args[0])
-    if _WORKER_DIED in text:
-        return f"a Python worker died, perhaps of one row. {ISOLATE_ADVICE} (--verbose shows the whole trace)"
+    if short := _shortened(error):
+        return str(short.args[0])
     if missing := _MISSING_MODULE.findall(text):
         return f"the Python on an executor lacks the module {missing[-1]!r}; install it there or ship it"
     return f"Spark failed: {_root_cause(text)[:MAX_MESSAGE_CHARS]} (--verbose shows the whole trace)"

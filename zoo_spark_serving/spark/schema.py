@@ -209,3 +209,13 @@ def checked_keep(keep: Any) -> list[str] | None:
     if not all(isinstance(name, str) for name in names):
         raise ConfigError(f"keep must be a list of column names, got {keep!r}")
     return list(dict.fromkeys(names))
+
+
+def require_dataframe(df: Any, method: str) -> None:
+    if not hasattr(df, "isStreaming"):
+        library = type(df).__module__.partition(".")[0]
+        kind = " ".join([library] * (library != "builtins") + [type(df).__name__])
+        advice = "call its to_spark() first" if library == "pyspark" and hasattr(df, "to_spark") else (
+            "without Spark, use scorer.predict(rows), or else pass spark.createDataFrame(rows)"
+        )
+        raise ConfigError(f"{method} takes a Spark DataFrame, got a {kind}; {advice}")

@@ -17,7 +17,7 @@ from pyspark.sql import DataFrame, DataFrameReader, SparkSession
 
 from ..core.errors import ConfigError
 from ..storage.hadoop import HadoopLocation, is_forbidden, is_missing
-from ..storage.remote import without_secrets
+from ..core.errors import without_secrets
 from .session import is_connect
 
 _MARKS = {

@@ -15,6 +15,9 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import types as T
 from pyspark.sql.pandas.types import to_arrow_schema
 
+from .schema import require_dataframe
+from .failures import unwrapping_spark_errors
+from ..core.tracebacks import warn
 from ..codecs.base import Codec
 from ..core.columns.table import table_in
 from ..core.errors import ConfigError
@@ -68,7 +71,7 @@ def transform(
 
     ``adjust`` may change the plan, or put the rows into other partitions, before they are scored.
     """
-    with starting_a_worker(df, planner.setup):
+    with unwrapping_spark_errors(), starting_a_worker(df, planner.setup):
         planned = plan_transform(planner, df, input, **options)
         if planner not in _checked_for_idle_cores and not planned.job.plan.info.makes_own_calls:
             _checked_for_idle_cores.add(planner)
@@ -178,10 +181,7 @@ def plan_transform(
     reply: str | Codec | None = None,
     timings: bool = False,
 ) -> PlannedTransform:
-    if not hasattr(df, "isStreaming"):
-        raise ConfigError(
-            f"transform takes a Spark DataFrame, got {type(df).__name__}; without Spark, use predict"
-        )
+    require_dataframe(df, "transform")
     given = input
     df, input, added = with_expressions_named(df, input)
     keep, source = checked_keep(keep), source_in(df, input, planner.setup)
@@ -298,12 +298,10 @@ def _warn_of_idle_cores(df: DataFrame) -> None:
     spark, partitions = df.sparkSession, _partitions_of(df)
     cores = int(spark.sparkContext.defaultParallelism / float(spark.conf.get("spark.task.cpus", "1")))
     if 0 < partitions < cores:
-        warnings.warn(
+        warn(
             f"the DataFrame has {partitions} partition(s) for {cores} cores, so some will be idle; "
             "repartition it first",
-            IdleCoresWarning,
-            stacklevel=4,
-        )
+            IdleCoresWarning)
 
 
 def _partitions_of(df: DataFrame) -> int:

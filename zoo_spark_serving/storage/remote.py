@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..core.errors import without_secrets
 from ..core.errors import ConfigError, ScoringError, describe
 from .base import RemoteLocation
 from .hadoop import HadoopLocation
@@ -60,11 +61,6 @@ def explained(verb: str, uri: str, caught: type[Exception] = Exception) -> Itera
         cause = getattr(error, "java_exception", None)
         reason = describe(ScoringError(cause.toString()) if cause is not None else error)
         raise ConfigError(f"cannot {verb} {without_secrets(uri)}: {without_secrets(reason)}") from None
-
-
-def without_secrets(text: str) -> str:
-    """Removes the password and the signed query from any URI in the text."""
-    return re.sub(r"(:/\S*?)\?\S+", r"\1?...", re.sub(r"(?<=://)[^\s/@:]+:[^\s@]+@", "...@", text))
 
 
 @dataclass(frozen=True)

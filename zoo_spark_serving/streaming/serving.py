@@ -16,6 +16,7 @@ from pyspark import SparkContext
 from pyspark.sql import SparkSession
 from pyspark.sql.streaming import StreamingQuery
 
+from ..core.tracebacks import with_short_tracebacks
 from ..batch.profiling import Sketching, makes_profiles, saved_profile
 from ..core.errors import ConfigError, Retryable
 from ..reports.run import Report
@@ -46,6 +47,7 @@ SINKS: tuple[type[Sink], ...] = (KafkaSink, ParquetSink, TableSink, RedisSink)
 """The sources and sinks that the ``stream`` command offers."""
 
 
+@with_short_tracebacks
 def serve(
     model: Scorer | ModelVersions | Any,
     source: Source,

@@ -5,12 +5,13 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image, ImageFile
+from PIL import Image, ImageFile, features
 
 from tests.codecs.samples import b64, image_file, noise
 from zoo_spark_serving import DecodeError, Limits, TensorSpec, decode, encode
 
-KINDS = ["JPEG", "PNG", "WEBP", "BMP"]
+AVIF = ["AVIF"] if "avif" in features.get_supported_modules() else []
+KINDS = ["JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", *AVIF]
 PNG = image_file(noise())
 
 
@@ -116,3 +117,42 @@ def test_a_batch_of_images_of_different_sizes_becomes_instances():
     files = [{"b64": b64(image_file(noise(size, size)))} for size in (2, 3)]
     instances = decode(json.dumps({"inputs": {"image": files, "n": [7, 8]}}))
     assert [(each["image"].shape, each["n"].item()) for each in instances] == [((2, 2, 3), 7), ((3, 3, 3), 8)]
+
+
+@pytest.mark.parametrize("kind", ["TIFF", "TIFF with LZW", *AVIF])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_file_that_pillow_turns_by_itself_is_turned_once(kind, orientation):
+    exif, stored = Image.Exif(), np.kron(noise(2, 3), np.ones((16, 16, 1), np.uint8))
+    exif[0x0112] = orientation
+    options = {"compression": "tiff_lzw"} if "LZW" in kind else {"quality": 100, "subsampling": "4:4:4"}
+    file = image_file(stored, kind[:4], exif=exif, **({} if kind == "TIFF" else options))
+    upright = pixels(image_file(stored, exif=exif))
+    np.testing.assert_allclose(pixels(file).astype(int), upright, atol=3 if kind == "AVIF" else 0)
+
+
+@pytest.mark.parametrize("kind", ["GIF", "TIFF"])
+def test_the_first_frame_or_page_is_read(kind):
+    first, second = (Image.new("RGB", (8, 6), colour) for colour in ("red", "blue"))
+    assert (pixels(image_file(first, kind, save_all=True, append_images=[second])) == (255, 0, 0)).all()
+
+
+@pytest.mark.parametrize("order", "<>")
+def test_a_tiff_of_16_bits_is_scaled(order):
+    assert (pixels(image_file(np.full((6, 8), 77 * 256 + 3, f"{order}u2"), "TIFF")) == 77).all()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+def test_a_tiff_of_measurements_is_refused(dtype):
+    with pytest.raises(DecodeError, match="32-bit values that are not plain colours.*preprocess="):
+        pixels(image_file(np.full((6, 8), 300, dtype), "TIFF"))
+
+
+@pytest.mark.parametrize("kind", ["GIF", "TIFF", *AVIF])
+def test_the_newer_kinds_keep_to_the_limits(kind):
+    with pytest.raises(DecodeError, match="max_"):
+        pixels(image_file(noise(64, 64), kind), limits=Limits(max_elements=64 * 64))
+
+
+@pytest.mark.parametrize("text", ["GIF89a is the newer version", "GIF87a\r\n\tand so on", "II* grade, listed"])
+def test_a_text_that_begins_like_an_image_stays_a_text(text):
+    assert pixels(text.encode(), inputs={"text": TensorSpec("string")}).item() == text

@@ -29,7 +29,7 @@ def test_resnet_50_from_jpeg_bytes_to_five_labels(tmp_path):
     jpegs = [encoded(pixels, "JPEG") for pixels in (china, flower, flower[:, 200:431], china[:50, :70])]
     name = "microsoft/resnet-50"
     scorer = zs.Scorer(f"hf://{name}")
-    processor = transformers.AutoImageProcessor.from_pretrained(name, backend="pil")
+    processor = transformers.AutoImageProcessor.from_pretrained(name)
     pipeline = transformers.pipeline("image-classification", name, image_processor=processor, device="cpu")
     expected = pipeline([Image.open(io.BytesIO(jpeg)) for jpeg in jpegs])
     assert_ranked_like(predictions(scorer, jpegs), expected)
@@ -115,6 +115,8 @@ def test_image_processors_become_our_steps_only_where_those_agree(kind, settings
     processor = pil_processor(kind)(**settings)
     processor.save_pretrained(tmp_path)
     steps, pixels = image_steps(tmp_path, trust=False), picture(3, 50)
+    if is_translated:  # The library's default may resize with torch, which differs from Pillow by a level.
+        processor = transformers.AutoImageProcessor.from_pretrained(tmp_path)
     # Left to guess, version 4 takes a height of 3 for the channels.
     expected = processor(
         Image.fromarray(pixels), return_tensors="np", input_data_format="channels_last"

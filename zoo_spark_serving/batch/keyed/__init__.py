@@ -16,6 +16,7 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
+from ...core.tracebacks import warn
 from ...core.tally import Tally
 from ...models.costly.network import write_all_answers
 from ...models.pickling import dumps
@@ -182,12 +183,10 @@ class KeyedJob:
             self._output.publish()
         staying = Counter[str]() if target.delete_missing else states.missing_versions
         if others := staying.total() - (0 if self._model_change else staying[self._version]):
-            warnings.warn(
+            warn(
                 f"{others:,} rows of {target.name} are not in this run's input, and keep the answers of "
                 f"{'an earlier model' if self._model_change else 'another model_version'}; score them too, or "
-                "remove them with delete_missing=True (--delete-missing)",
-                stacklevel=5,
-            )
+                "remove them with delete_missing=True (--delete-missing)")
         return dataclasses.replace(
             report,
             versions=dict((Counter({self._version: states.count(*IN_INPUT)}) + staying).most_common()),
@@ -243,11 +242,9 @@ class KeyedJob:
         if change is None and (change := self._recheck_output(self._output.existing)):
             self._journal.start_afresh(change)
         if change:
-            warnings.warn(
+            warn(
                 f"{change}, so every row is scored again. The model has changed under its version "
-                f"{self._version}, perhaps through a file or a package that it reads",
-                stacklevel=6,
-            )
+                f"{self._version}, perhaps through a file or a package that it reads")
         return change
 
     def _recheck_output(self, existing: DataFrame) -> str | None:

@@ -17,7 +17,8 @@ from ...core.errors import ConfigError
 from ...core.tally import Tally
 from ...storage.hadoop import HISTORY_FILE, HadoopLocation
 from ...storage.hidden import is_hidden
-from ...storage.remote import explained, without_secrets
+from ...core.errors import without_secrets
+from ...storage.remote import explained
 from ..rows import ResultColumns
 from .claim import claimed
 from .sources import overlap, partitioned_folders_read, place_of, places_read

@@ -15,7 +15,7 @@ from pyspark.sql import types as T
 from ...core.errors import ConfigError
 from ...core.tally import Tally
 from ...spark.schema import column_named
-from ...storage.remote import without_secrets
+from ...core.errors import without_secrets
 from ..rows import ResultColumns, tally_of
 
 _BY_SUFFIX = {

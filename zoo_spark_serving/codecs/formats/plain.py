@@ -14,11 +14,11 @@ from ..templates.json import JsonTemplate
 from ..wire import json_text
 from ..wire.explain import expect_file
 from ..wire.json_tensors import named_tensors, widened, writable
-from ..wire.pixels import decode_image, encode_png, image_kind
+from ..wire.pixels import IMAGE_KINDS, decode_image, encode_png, image_kind
 from ..writing import Arrays, bare_outputs, little_endian, only
 from .base import Format, JsonCodec, PayloadStart, error_reply
 
-_AN_IMAGE = "a JPEG, PNG, WebP or BMP image"
+_AN_IMAGE = f"a {IMAGE_KINDS} image"
 
 
 class PlainJsonCodec(JsonCodec):

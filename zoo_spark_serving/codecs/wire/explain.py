@@ -11,21 +11,18 @@ from ...core.tensors import show_specs
 from ..base import DecodeOptions
 from ..reading import can_be_raw, only_input, raw_unit_bytes
 from . import b64
-from .pixels import image_kind
+from .pixels import IMAGE_KINDS, image_kind
 
 CONFLUENT_FRAME = re.compile(rb"\x00\x00(?!\x00{3})....", re.DOTALL)
 """The start of a Schema Registry message: a zero byte, then a four-byte id from 1 to 2**24 - 1, then data."""
 
 _OWN_PARSER = "declare a bytes input and parse it with preprocess=..."
-_IMAGES = "convert it to JPEG, PNG, WebP or BMP"
 _PICKLES = "pickles are never loaded; send npy, npz or safetensors"
 _UNPACK = f"unpack it first, or {_OWN_PARSER}"
 _FILE_KINDS = [
     (re.compile(pattern, re.DOTALL), kind, fix)
     for pattern, kind, fix in [
-        (rb"GIF8[79]a", "a GIF image", _IMAGES),
-        (rb"II\*\x00|MM\x00\*", "a TIFF image", _IMAGES),
-        (rb"....ftyp(hei|mif|avi)", "a HEIC or AVIF image", _IMAGES),
+        (rb"....ftyp(hei|mif)", "a HEIC image", f"convert it to {IMAGE_KINDS}"),
         (rb"\x80[\x02\x03][c\]}(X]|\x80[\x04\x05]\x95", "a Python pickle", _PICKLES),
         (rb"\x1f\x8b\x08", "gzip data", _UNPACK),
         (rb"\x28\xb5\x2f\xfd", "Zstandard data", _UNPACK),

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import io
+import re
 import struct
 import threading
 from collections.abc import Iterator
@@ -16,8 +18,20 @@ from ...core.errors import DecodeError, InputError
 from ...core.tensors import show_shape
 from ..reading import Budget
 
-_BMP_HEADERS = {struct.pack("<I", size) for size in (12, 40, 52, 56, 64, 108, 124)}
-_PLUGINS = {"JPEG": "Jpeg", "PNG": "Png", "WebP": "WebP", "BMP": "Bmp"}
+IMAGE_KINDS = "JPEG, PNG, WebP, AVIF, TIFF, GIF or BMP"
+
+_STARTS = {
+    "JPEG": rb"\xff\xd8\xff[\xc0-\xff]",
+    "PNG": rb"\x89PNG\r\n\x1a\n",
+    "WebP": rb"RIFF....WEBP",
+    "AVIF": rb"\0\0\0.ftyp(?:avi[fs]|m[is]f1....(?:....){0,4}avi[fs])",
+    "TIFF": rb"II[*+]\0|MM\0[*+]",
+    # A text may begin with "GIF89a" or "BM" too, so these two go on to bytes that no text has.
+    "GIF": rb"GIF8[79]a.{0,6}[\0-\x08]",
+    "BMP": rb"BM.{12}[\x0c\x28\x34\x38\x40\x6c\x7c]\0\0\0",
+}
+_START = re.compile(b"|".join(b"(?P<%s>%s)" % (kind.encode(), start) for kind, start in _STARTS.items()), re.DOTALL)
+_TIFF_BITS, _TIFF_SAMPLE_FORMAT, _TIFF_COLOUR_MODEL = 258, 339, 262
 _EXIF_ORIENTATION = 0x0112
 _TURNS = {
     2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE", 6: "ROTATE_270",
@@ -27,20 +41,17 @@ _TURNS = {
 
 def image_kind(data: bytes) -> str | None:
     """Tells the kind of image from the first bytes of its file. None means that it is not one that we read."""
-    if data.startswith(b"\xff\xd8\xff") and data[3:4] >= b"\xc0":
-        return "JPEG"
-    if data.startswith(b"\x89PNG\r\n\x1a\n"):
-        return "PNG"
-    if data.startswith(b"RIFF") and data[8:12] == b"WEBP":
-        return "WebP"
-    return "BMP" if data.startswith(b"BM") and data[14:18] in _BMP_HEADERS else None
+    return start.lastgroup if (start := _START.match(data)) else None
 
 
 def decode_image(data: bytes, what: str, budget: Budget, least_side: int | None = None) -> np.ndarray:
-    """With ``least_side``, a JPEG is decoded at 1/2, 1/4 or 1/8 of its size if both sides stay at least that long."""
+    """Decodes the file's first frame or page, which is what Pillow opens.
+
+    With ``least_side``, a JPEG is decoded at 1/2, 1/4 or 1/8 of its size if both sides stay at least that long.
+    """
     kind = image_kind(data)
     if kind is None:
-        raise DecodeError(f"{what} is not a JPEG, PNG, WebP or BMP image")
+        raise DecodeError(f"{what} is not a {IMAGE_KINDS} image")
     try:
         return _rgb(_upright(_load(data, kind, f"{what} (a {kind} image)", budget, least_side)))
     except DecodeError:
@@ -61,8 +72,7 @@ def encode_png(pixels: np.ndarray) -> bytes:
 
 def _load(data: bytes, kind: str, what: str, budget: Budget, least_side: int | None) -> Any:
     # Image.open is avoided because it tries other formats, and applies its own size limit in place of the job's.
-    plugin = _PLUGINS[kind]
-    opener = getattr(importlib.import_module(f"PIL.{plugin}ImagePlugin"), f"{plugin}ImageFile")
+    opener = _opener(kind)
     if kind == "WebP" and data[12:16] == b"VP8X":  # Merely opening such a file allocates all its pixels.
         width, height = (int.from_bytes(data[at : at + 3], "little") + 1 for at in (24, 27))
         budget.limits.check_shape((height, width, 3), what)
@@ -71,10 +81,33 @@ def _load(data: bytes, kind: str, what: str, budget: Budget, least_side: int | N
         budget.spend((image.height, image.width, 3), what)
         if kind == "PNG":  # Loading skips the checksums of the pixel data.
             opener(io.BytesIO(data)).verify()
+        if kind == "TIFF":
+            _require_plain_pixels(image, what)
         if kind == "JPEG" and least_side:
             image.draft(None, (least_side, least_side))
         image.load()
     return image
+
+
+@functools.cache
+def _opener(kind: str) -> Any:
+    from PIL import features
+
+    if kind == "AVIF" and "avif" not in features.get_supported_modules():
+        raise DecodeError("this Pillow cannot read an AVIF image; install one that can: pip install 'pillow>=11.3'")
+    plugin = kind if kind == "WebP" else kind.title()
+    return getattr(importlib.import_module(f"PIL.{plugin}ImagePlugin"), f"{plugin}ImageFile")
+
+
+def _require_plain_pixels(image: Any, what: str) -> None:
+    """A TIFF may hold measurements, such as floats or signed numbers, and no one rule turns those into colours."""
+    bits, formats = (set(image.tag_v2.get(tag, (1,))) for tag in (_TIFF_BITS, _TIFF_SAMPLE_FORMAT))
+    is_inverted = bits == {16} and image.tag_v2.get(_TIFF_COLOUR_MODEL) == 0  # Pillow would not turn it back.
+    if formats != {1} or not bits <= {1, 2, 4, 8, 16} or is_inverted or image.mode == "LAB":
+        raise DecodeError(
+            f"{what} holds {max(bits)}-bit values that are not plain colours; declare a bytes input and read it "
+            "with preprocess=..."
+        )
 
 
 _lock, _decoding, _was_lenient = threading.Lock(), 0, False

@@ -9,10 +9,12 @@ from .djl import DjlKind
 from .endpoint import EndpointKind
 from .function import CallableKind, FunctionKind
 from .huggingface import HuggingFaceKind
+from .keras import KerasKind
 from .mlflow import MlflowKind
 from .onnx import OnnxKind
 from .openvino import OpenVinoKind
 from .tabular import TabularKind
+from .tensorflow import TensorFlowKind
 from .torch import TorchKind
 
 KINDS: tuple[ModelKind, ...] = (
@@ -22,6 +24,8 @@ KINDS: tuple[ModelKind, ...] = (
     DjlKind(),
     MlflowKind(),
     HuggingFaceKind(),
+    KerasKind(),
+    TensorFlowKind(),
     TabularKind(),
     OnnxKind(),
     OpenVinoKind(),

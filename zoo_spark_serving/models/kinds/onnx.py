@@ -13,11 +13,12 @@ from typing import Any
 
 import numpy as np
 
+from ...core.tracebacks import warn
 from ...core.errors import ConfigError, InputError, ModelError, require, reraised
 from ...core.names import match_names
 from ...core.tensors import STRING, SparseTensor, Tensors, TensorSpec
 from ..base import ModelInfo, Package, Placement, Predict
-from ..calling import info_from_batched
+from ..calling import dense_inputs, info_from_batched
 from ..files import inside
 from ..loaded import LoadedModel
 from ..opening import ModelKind, Opener
@@ -73,7 +74,7 @@ class OnnxModel:
         names = [each.name for each in session.get_outputs() if not each.name.startswith(_BAD_INDICES)]
 
         def predict(batch: Tensors) -> Any:
-            outputs = [_as_array(output) for output in session.run(None, graph_inputs(batch, self.info))]
+            outputs = [_as_array(output) for output in session.run(None, dense_inputs(batch, self.info))]
             if any(outputs[len(names) :]):
                 raise InputError("an index is out of range")
             return outputs[0] if len(names) == 1 else dict(zip(names, outputs, strict=False))
@@ -111,12 +112,6 @@ class OnnxModel:
         return session
 
 
-def graph_inputs(batch: Tensors, info: ModelInfo) -> dict[str, np.ndarray]:
-    """The batch as dense arrays under the graph's own names, as ONNX Runtime and OpenVINO take it."""
-    pairs = zip(match_names(list(batch), info.input_names), batch.values(), strict=True)
-    return {name: tensor.to_dense() if isinstance(tensor, SparseTensor) else tensor for name, tensor in pairs}
-
-
 def _providers(runtime: Any, placement: Placement) -> list[Any]:
     kind, _, index = placement.device.partition(":")
     if kind == "cuda" and _CUDA in runtime.get_available_providers():
@@ -129,7 +124,7 @@ def _providers(runtime: Any, placement: Placement) -> list[Any]:
         )
         if placement.required:
             raise ModelError(message)
-        warnings.warn(f"{message}. Running on the CPU", stacklevel=1)
+        warn(f"{message}. Running on the CPU")
     return [_CPU]
 
 

@@ -24,7 +24,7 @@ from ..base import ModelInfo, Package, Placement, Predict
 from ..calling import info_from_batched
 from ..opening import ModelKind, Opener
 from ..saved import write_model_file
-from .onnx import graph_inputs
+from ..calling import dense_inputs
 
 _INT32 = np.iinfo(np.int32)
 _FIRST_INEXACT = 2**24
@@ -117,7 +117,7 @@ class OpenVinoModel:
 
         def predict(batch: Tensors) -> Any:
             nonlocal request
-            given = graph_inputs(batch, self.info)
+            given = dense_inputs(batch, self.info)
             for name, array in given.items():
                 if not _fits_int32(array):
                     raise InputError(

@@ -27,6 +27,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from ...core.tracebacks import warn
 from ...core.errors import ConfigError, describe
 from ...core.secret import note_secrets, secrets_pickled
 from ..libraries import versions_behind
@@ -179,11 +180,9 @@ def _pickle(value: Any, what: str, buffers: Buffers | None) -> _Pickler:
     except Exception:  # Pickling runs the objects' own code, which can raise anything.
         return _without_own_modules(value, what, buffers)
     for function in filter(own_code.looks_up_globals, pickler.functions):
-        warnings.warn(
+        warn(
             f"{function.__qualname__} in {what} calls globals(), where a worker finds only the names that the "
-            "code also writes out; look them up in a dict of your own",
-            stacklevel=2,
-        )
+            "code also writes out; look them up in a dict of your own")
     return pickler
 
 
@@ -200,11 +199,9 @@ def _without_own_modules(value: Any, what: str, buffers: Buffers | None) -> _Pic
     except Exception as error:
         raise refusal(value, what, error) from error
     part = _unpicklable_part(value, lambda part: _with_own_modules(part, []))
-    warnings.warn(
+    warn(
         f"{what} uses a module of yours that cannot be pickled{f' because of {part}' if part else ''}. "
-        "Its code is not sent along, so the workers need the same module installed",
-        stacklevel=2,
-    )
+        "Its code is not sent along, so the workers need the same module installed")
     return pickler
 
 

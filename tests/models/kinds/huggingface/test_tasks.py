@@ -148,7 +148,7 @@ def test_prompts_share_calls_and_a_bad_one_costs_itself(tmp_path, monkeypatch):
     assert [bool(error) for error in found] == [False, True, True, True, False]
     assert "1 to 64 tokens, got 70" in found[1]
     sizes = batch_sizes(monkeypatch, transformers.GPT2LMHeadModel, "generate")
-    predictions(scorer, PROMPTS * 6)
+    predictions(scorer, [f"{prompt}{' ok' * count}" for prompt in PROMPTS for count in range(6)])
     assert sizes == [30]
 
 
@@ -208,6 +208,22 @@ def test_a_timm_folder_is_an_image_classifier(tmp_path):
     two = zs.Model(folder, params={"top_k": 2})
     check(two, files, [row[:2] for row in expected], tmp_path / "two")
     assert "would grow" in errors(zs.Scorer(two), [encoded(picture(1, 9000))])[0]
+
+
+@pytest.mark.long
+def test_a_timm_model_gives_the_embeddings_that_it_gives_without_its_classifier(tmp_path):
+    import timm
+
+    folder = tiny.timm_model(tmp_path / "model")
+    model = timm.create_model(f"local-dir:{folder}", pretrained=True, num_classes=0).eval()
+    transform = timm.data.create_transform(**timm.data.resolve_data_config({}, model=model))
+    with torch.no_grad():
+        expected = model(torch.stack([transform(Image.fromarray(p)) for p in PICTURES]))
+    scorer = zs.Scorer(zs.Model(folder, task="feature-extraction"))
+    scorer.save(tmp_path / "saved")
+    timm.models.save_for_hf(model, tmp_path / "headless", safe_serialization=True)
+    for each in scorer, zs.Scorer(tmp_path / "saved"), zs.Scorer(tmp_path / "headless"):
+        np.testing.assert_allclose(predictions(each, list(map(encoded, PICTURES))), expected, atol=1e-4)
 
 
 @pytest.mark.long

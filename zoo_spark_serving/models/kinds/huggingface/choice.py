@@ -158,6 +158,8 @@ def _chosen_task(config: dict[str, Any], asked: str | None) -> str:
             f"it is a {architecture}, which has no task here; load it with transformers and pass a function that "
             "calls it, or the module with preprocess=processing.Tokenize(tokenizer)"
         )
+    if is_timm(config) and asked in (FEATURES, EMBEDDING):
+        return FEATURES
     if asked is None or (own, asked) == (_TEXT_TO_TEXT, "text-generation"):
         return own
     if asked not in (uses := (own, *_OTHER_USES.get(own, ()))):
@@ -167,7 +169,8 @@ def _chosen_task(config: dict[str, Any], asked: str | None) -> str:
 
 def _task_of_head(architecture: str, config: dict[str, Any]) -> str | None:
     if is_timm(config):
-        return "image-classification"
+        # A model that was trained without labels, such as DINOv2, has no classifier.
+        return FEATURES if config.get("num_classes") == 0 else "image-classification"
     has_submodels = bool({"text_config", "vision_config", "encoder"} & config.keys())
     takes_audio = bool({"num_mel_bins", "input_feat_per_channel"} & config.keys())
     generates = architecture.endswith(("ForConditionalGeneration", "WithLMHeadModel", "MTModel"))

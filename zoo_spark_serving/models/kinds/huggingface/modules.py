@@ -40,6 +40,7 @@ class HeadedModel(torch.nn.Module):
     A saved folder stores ``head`` in its manifest.
     ``head["task"]`` is text-classification, image-classification, text-features or image-features. A sentence
     embedding also has ``pooling``, the Dense and Normalize ``layers`` that follow, and the ``size`` to cut it to.
+    A timm embedding names the model's ``output`` to take, which is otherwise the first.
     """
 
     def __init__(self, model: Any, head: dict[str, Any]) -> None:
@@ -56,7 +57,7 @@ class HeadedModel(torch.nn.Module):
 
 class ImageModel(HeadedModel):
     def forward(self, pixel_values: Any) -> Any:
-        return self.model(pixel_values=pixel_values, return_dict=True)[0]
+        return self.model(pixel_values=pixel_values, return_dict=True)[self.head.get("output", 0)]
 
 
 class TextModel(HeadedModel):

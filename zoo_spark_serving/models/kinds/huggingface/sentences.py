@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 from ....core.errors import ConfigError
 from ...files import inside, read_json
-from .choice import EMBEDDING, FEATURES, RANKING, SENTENCE_CONFIG, optional_json, sentence_modules
+from .choice import EMBEDDING, FEATURES, RANKING, SENTENCE_CONFIG, is_timm, optional_json, sentence_modules
 
 _ENCODER_FILES = [
     f"sentence_{name}_config.json"
@@ -94,6 +94,8 @@ class ModuleSettings:
 
 def module_settings(folder: Path, task: str) -> ModuleSettings:
     if not (modules := sentence_modules(folder)):
+        if task == FEATURES and is_timm(optional_json(folder / "config.json")):
+            return ModuleSettings(folder, {"task": "image-features", "output": "pooler_output"})
         return ModuleSettings(folder, {"task": _head_task(folder, task)})
     kinds, (encoder, *later) = _kinds_of(modules), [inside(folder, module["path"]) for module in modules]
     head: dict[str, Any] = {"task": "text-features" if later else _head_task(encoder, task)}

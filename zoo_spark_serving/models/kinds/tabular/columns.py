@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from ....core.tracebacks import warn
 from ....core.columns import table
 from ....core.columns.reading import is_valid
 from ....core.columns.table import MISSING_IN_CSV, ColumnSpec
@@ -368,7 +369,7 @@ def _check_xgboost_categories(name: str, categories: list[bytes]) -> None:
     told = f"XGBoost has stored the categories of {name!r} damaged, as it does with those that are not ASCII"
     if not (all(map(bytes.isascii, categories[:-1])) and is_valid(pa.array(categories).view(pa.string()))):
         raise ConfigError(f"{told}. {_CATEGORY_ADVICE}")
-    warnings.warn(f"{told}, so rows with the last one will fail. {_CATEGORY_ADVICE}", stacklevel=2)
+    warn(f"{told}, so rows with the last one will fail. {_CATEGORY_ADVICE}")
 
 
 def _xgboost_stores_unicode() -> bool:

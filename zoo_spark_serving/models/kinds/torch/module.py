@@ -15,6 +15,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree
 
+from ....core.tracebacks import warn
 from ....checks.probes import resized
 from ....core.tensors import SparseTensor, Specs, Tensor, Tensors, TensorSpec
 from ....processing.fused import Pixels
@@ -40,11 +41,9 @@ class TorchModule:
     def __init__(self, module: torch.nn.Module) -> None:
         if hasattr(module, "_orig_mod"):
             module = module.get_submodule("_orig_mod")
-            warnings.warn(
+            warn(
                 "the module runs without torch.compile, whose wrapper cannot be sent to a worker. With "
-                "tolerance=, a GPU compiles it again if that is faster; on a CPU, try engine='auto'",
-                stacklevel=2,
-            )
+                "tolerance=, a GPU compiles it again if that is faster; on a CPU, try engine='auto'")
         self.module, self._original = _snapshot(module), weakref.ref(module)
 
     def __getstate__(self) -> dict[str, Any]:

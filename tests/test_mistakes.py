@@ -1,0 +1,89 @@
+"""What a newcomer sees after a common mistake: one message that says what to do, under their own frames."""
+
+import os
+import traceback
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.linear_model import LogisticRegression
+
+import zoo_spark_serving as zs
+from zoo_spark_serving.processing import Argmax
+
+
+def test_an_option_of_the_model_points_to_zs_model():
+    with pytest.raises(zs.ConfigError, match=r"zs\.Scorer\(zs\.Model\(model, method=\.\.\., explain=\.\.\.\)\)"):
+        zs.Scorer(LogisticRegression(), method="predict_proba", explain=3)
+
+
+@pytest.mark.parametrize("method", ["transform", "run"])
+def test_a_pandas_frame_points_to_predict(method):
+    with pytest.raises(zs.ConfigError, match=r"got a pandas DataFrame.*scorer\.predict"):
+        getattr(zs.Scorer(np.negative), method)(pd.DataFrame({"x": [1]}), "x")
+
+
+@pytest.mark.parametrize("kind", [np.array, lambda each: list(np.array(each)), pd.Series, pd.Index])
+def test_numpy_strings_are_labels(kind):
+    labels = kind(["cat", "dog"])
+    scorer = zs.Scorer(lambda x: x, postprocess=Argmax(labels=labels))
+    assert scorer.predict([[0.1, 0.9]])["prediction"].to_pylist() == ["dog"]
+    assert zs.Model("any", output_type=labels).output_type == ["cat", "dog"]
+
+
+def frames_shown(error):
+    return [line for line in "".join(traceback.format_exception(error)).splitlines() if line.startswith("  File")]
+
+
+def test_a_traceback_has_the_users_frames_and_one_of_ours(monkeypatch):
+    def broken(x):
+        raise KeyError("typo")
+
+    def attempt():
+        with pytest.raises(zs.ScoringError, match="typo") as caught:
+            zs.Scorer(broken, example=[1.0]).predict([[1.0]])
+        return frames_shown(caught.value)
+
+    frames = attempt()
+    assert any("in broken" in frame for frame in frames)
+    assert sum(f"zoo_spark_serving{os.sep}" in frame for frame in frames) == 1
+    monkeypatch.setenv("ZOO_SPARK_SERVING_TRACEBACKS", "1")
+    assert len(attempt()) > len(frames) + 5
+
+
+def test_a_warning_points_to_the_users_line(tmp_path):
+    with pytest.warns(UserWarning, match="will need trust") as caught:
+        zs.Scorer(lambda x: x, example=[1.0]).save(tmp_path)
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.long
+def test_a_spark_ml_model_is_sent_to_its_own_transform(spark, tmp_path):
+    from pyspark.ml import PipelineModel
+    from pyspark.ml.feature import Binarizer
+
+    model = PipelineModel([Binarizer(inputCol="x", outputCol="y")])
+    model.save(str(tmp_path / "model"))
+    for source in model, model.stages[0], tmp_path / "model":
+        with pytest.raises(zs.ConfigError, match=r"Spark ML.*its own transform\(df\)"):
+            zs.Scorer(source)
+
+
+@pytest.mark.long
+def test_a_crashed_worker_gives_one_line_and_the_cure(spark, tmp_path):
+    def crashes(x):
+        return os._exit(1) if (x == 4000).any() else x
+
+    with pytest.raises(zs.ModelError, match=r"worker died.*isolate=True") as caught:
+        zs.Scorer(crashes).run(spark.range(5000), "id", path=tmp_path / "out", progress=False)
+    assert "\n" not in str(caught.value) and "exited unexpectedly" in str(caught.value.__cause__)
+
+
+@pytest.mark.long
+def test_a_damaged_input_is_named_while_transform_plans(spark, tmp_path):
+    spark.range(9).coalesce(1).write.parquet(str(tmp_path / "in"))
+    df, (file,) = spark.read.parquet(str(tmp_path / "in")), tmp_path.glob("in/part-*")
+    file.write_bytes(bytes(file.stat().st_size))
+    with pytest.raises(OSError, match=f"{file.name}.*Replace the damaged file") as caught:
+        zs.Scorer(np.negative).transform(df, "id")
+    assert "\n" not in str(caught.value) and caught.value.__cause__ is not None
