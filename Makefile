@@ -17,7 +17,7 @@ CONDA ?= $(firstword $(shell command -v micromamba mamba conda))
 pin = $(shell sed -n 's/^\(. \)*$(1)==//p' $<)
 
 .PRECIOUS: .venv-%/.installed
-.PHONY: zip demo test test-long test-all test-deploy test-stack test-stacks test-old lint bench bench-peers bench-endpoints bench-profiles peers gpu-check install java clean
+.PHONY: zip demo test test-long test-all test-deploy test-stack test-stacks test-old lint docs bench bench-peers bench-endpoints bench-profiles peers gpu-check install java clean
 
 demo: java $(VENV)/.core
 	@$(BIN)/zoo-spark-serving demo
@@ -51,6 +51,11 @@ lint: install
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# It writes docs/reference/ from the docstrings, and builds the site in build/site. A broken link fails it.
+docs: install
+	$(BIN)/python docs/make_reference.py
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 bench: java install
 	$(BIN)/python -m benchmarks $(ARGS)

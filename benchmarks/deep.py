@@ -61,6 +61,8 @@ class Work:
     peer_batches: tuple[int, ...]
     tolerances: tuple[float, ...]
     accuracy: Any
+    rounding: float = 1e-3
+    """How far the float32 answers may be from the peer's."""
 
 
 WORK = {
@@ -72,6 +74,7 @@ WORK = {
         (1, 4, 16),
         (0.05,),
         labels_kept,
+        2e-2,  # A rare pixel of our resize differs from Pillow's by one level.
     ),
     "minilm": Work(
         "MiniLM",
@@ -111,7 +114,7 @@ def compare(spark: Any, work: Work) -> list[dict[str, Any]]:
             flush=True,
         )
     return race(
-        spark, work.title, rows, frames, ROUNDS, tolerance=1e-3, inexact=dict.fromkeys(inexact, work.accuracy)
+        spark, work.title, rows, frames, ROUNDS, work.rounding, inexact=dict.fromkeys(inexact, work.accuracy)
     )
 
 

@@ -1,5 +1,5 @@
 # export LLM_KEY=...; zoo-spark-serving score conf/score-llm.yaml
-# Sorts support tickets with a language model. docs/endpoints.md describes the limits, and what is paid for.
+# Sorts support tickets with a language model. docs/guides/llm.md describes the limits, and what is paid for.
 version: 1
 
 endpoint: http://localhost:8000/v1   # any server with OpenAI's protocol

@@ -1,56 +1,46 @@
-"""The examples of the README, the docs and the docstrings run as they are written, and links lead somewhere."""
+"""The examples of the README, the manual and the docstrings run as they are written, and links lead somewhere."""
 
-import csv
+import contextlib
 import doctest
 import inspect
 import json
 import re
-import shlex
-import subprocess
-import sys
-from pathlib import Path
+import runpy
+import textwrap
 
 import numpy as np
 import pandas as pd
 import pytest
+from pyspark.sql import functions as F
 from sklearn.linear_model import LinearRegression
 
 import zoo_spark_serving as zs
-from zoo_spark_serving.cli.main import main
+from tests.endpoints.standin import StandIn, completion, prompt_in
+from tests.manual import ROOT, blocks, check, working_in
 
-ROOT = Path(__file__).resolve().parent.parent
-# jobs.md and events.md have tests of their own.
-PAGES_WITH_PYTHON = (
-    "composing", "engines", "formats", "huggingface", "install", "isolation", "migration", "models",
-    "processing", "reasons", "scoring", "streaming", "tables", "tuning",
-)  # fmt: skip
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+# The Kafka guide runs beside the broker's other tests, and the page on operating a stream has no code.
+GUIDES = [page for page in sorted(ROOT.glob("docs/guides/*.md")) if page.stem not in ("kafka", "operations")]
+PAGES = [ROOT / "README.md", ROOT / "docs/install.md", ROOT / "docs/tutorial.md", *GUIDES]
 
 
 @pytest.mark.long
-def test_the_readme(spark, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    names = {}
-    for code in blocks("README.md", "python"):
-        exec(code, names)
-    printed = capsys.readouterr().out
-    assert all(shown in printed for shown in blocks("README.md", "text"))
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_a_page_prints_what_it_shows(page, spark, tmp_path, monkeypatch):
+    with working_in(tmp_path, spark, monkeypatch), contextlib.closing(StandIn()) as llm:
+        llm.fault = sorting_tickets
+        check(page, {"http://localhost:8080/v1": llm.url})
 
-    names["df"].write.parquet(str(tmp_path / "rows.parquet"))
-    (command,) = re.findall(r"zoo-spark-serving (score .*)", "".join(blocks("README.md", "sh")))
-    # The shared JVM has another working directory.
-    words = [str(tmp_path / word) if word.endswith(".parquet") else word for word in shlex.split(command)]
-    assert main(words) == 0, capsys.readouterr().err
-    scored = spark.read.parquet(str(tmp_path / "scored.parquet"))
-    assert {row.id: row.error is None for row in scored.collect()} == {1: True, 2: False, 3: False}
+
+def sorting_tickets(body):
+    ticket = prompt_in(body).partition("?")[2]
+    label = "billing" if "refund" in ticket else "bug" if "Crash" in ticket else "other"
+    return completion(json.dumps({"answer": label}))
 
 
 @pytest.mark.long
 def test_the_readmes_nightly_job_over_three_nights(spark, tmp_path):
-    (job,) = (code for code in blocks("README.md", "py") if ".run(" in code)
+    (job,) = re.findall(r"^.*\.run\(.*", blocks("README.md", "py")[0], re.MULTILINE)
     lot = np.random.default_rng(3)
 
     def draw(ids):
@@ -82,28 +72,6 @@ def test_the_readmes_nightly_job_over_three_nights(spark, tmp_path):
         spark.sql("DROP DATABASE nightly CASCADE")
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("page", PAGES_WITH_PYTHON)
-def test_a_pages_first_example_runs_by_itself(page, spark, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    code = blocks(f"docs/{page}.md", "python")[0]
-    assert "assert " in code, "an example shows its result by asserting it"
-    exec(code, {})
-
-
-@pytest.mark.long
-@pytest.mark.parametrize("page", ["cli", "files"])
-def test_a_pages_first_commands_run(page, spark, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    *setup, command = blocks(f"docs/{page}.md", "sh")[0].splitlines()
-    subprocess.run("\n".join(setup).replace("python ", f"{sys.executable} "), shell=True, check=True)
-    words = [str(tmp_path / word) if word.endswith(".csv") else word for word in shlex.split(command)[1:]]
-    assert main(words) == 0, capsys.readouterr().err
-    with open(tmp_path / "scored.csv") as file:
-        assert [row["prediction"] for row in csv.DictReader(file)] == ["3.5", ""]
-    assert "Scored 1 of 2 rows" in capsys.readouterr().out
-
-
 def public_calls():
     methods = [each for name, each in vars(zs.Scorer).items() if not name.startswith("_")]
     streaming = [getattr(zs.streaming, name) for name in zs.streaming.__all__]
@@ -124,28 +92,42 @@ def test_the_scorers_own_example():
     assert tuple(doctest.DocTestRunner().run(example)) == (0, 2)
 
 
+def test_the_reference_is_up_to_date():
+    pages = runpy.run_path(str(ROOT / "docs/make_reference.py"))["pages"]()
+    assert pages == {page.name: page.read_text() for page in ROOT.glob("docs/reference/*.md")}, (
+        "run make docs"
+    )
+
+
+@pytest.mark.parametrize("words", ["API key", "forecast", "registry alias"])
+def test_the_manuals_first_page_has_what_newcomers_search_for(words):
+    assert words in (ROOT / "docs/index.md").read_text()
+
+
+def example_in(documented):
+    return textwrap.dedent(re.search(r"::\n\n((?:    .*\n*)+)", inspect.getdoc(documented))[1])
+
+
 @pytest.mark.long
-def test_the_events_page_and_a_source_and_sink_of_ones_own(spark, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    exec(blocks("docs/events.md", "python")[0], names := {})
-    exec(blocks("docs/streaming.md", "python")[-1], names)
-    bodies = spark.createDataFrame([("k", json.dumps(names["events"][0]))], "id string, body string")
+def test_a_source_and_a_sink_of_ones_own(spark, tmp_path):
+    names = {"F": F, **{name: getattr(zs.streaming, name) for name in zs.streaming.__all__}}
+    for base in zs.streaming.Source, zs.streaming.Sink:
+        exec(example_in(base), names)
+    event = {"amount": 12.5, "user": {"age": 31, "country": "DE"}}
+    bodies = spark.createDataFrame([("k", json.dumps(event))], "id string, body string")
     bodies.write.saveAsTable("documented_events", path=str(tmp_path / "table"))
     route = names["TableSource"]("documented_events"), names["JsonSink"](tmp_path / "out")
-    options = names["options"] | {"keep": "user.country", "checkpoint": tmp_path / "own"}
-    names["serve"](names["scorer"], *route, **options).awaitTermination()
+    options = {"fields": ["amount", "user.age"], "keep": "user.country", "until_caught_up": True}
+    scorer = zs.Scorer(lambda x: x.sum(axis=1), example=[1.0, 1.0])
+    zs.streaming.serve(scorer, *route, checkpoint=tmp_path / "own", **options).awaitTermination()
     spark.sql("DROP TABLE documented_events")
     written = spark.read.json(str(tmp_path / "out")).select("id", "country", "prediction")
     assert written.collect() == [("k", "DE", 43.5)]
 
 
-@pytest.mark.long
-@pytest.mark.parametrize(
-    "page",
-    [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))],
-    ids=lambda page: page.name,
-)
+@pytest.mark.parametrize("page", [ROOT / "README.md", ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links(page):
+    """``make docs`` checks those of the manual."""
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
         path = page.parent / target if target else page
         assert path.exists(), target

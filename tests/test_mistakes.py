@@ -13,14 +13,16 @@ from zoo_spark_serving.processing import Argmax
 
 
 def test_an_option_of_the_model_points_to_zs_model():
-    with pytest.raises(zs.ConfigError, match=r"zs\.Scorer\(zs\.Model\(model, method=\.\.\., explain=\.\.\.\)\)"):
+    with pytest.raises(
+        zs.ConfigError, match=r"zs\.Scorer\(zs\.Model\(model, method=\.\.\., explain=\.\.\.\)\)"
+    ):
         zs.Scorer(LogisticRegression(), method="predict_proba", explain=3)
 
 
-@pytest.mark.parametrize("method", ["transform", "run"])
-def test_a_pandas_frame_points_to_predict(method):
+@pytest.mark.parametrize(("method", "options"), [("transform", {}), ("run", {"path": "out"})])
+def test_a_pandas_frame_points_to_predict(method, options):
     with pytest.raises(zs.ConfigError, match=r"got a pandas DataFrame.*scorer\.predict"):
-        getattr(zs.Scorer(np.negative), method)(pd.DataFrame({"x": [1]}), "x")
+        getattr(zs.Scorer(np.negative), method)(pd.DataFrame({"x": [1]}), "x", **options)
 
 
 @pytest.mark.parametrize("kind", [np.array, lambda each: list(np.array(each)), pd.Series, pd.Index])
@@ -31,8 +33,20 @@ def test_numpy_strings_are_labels(kind):
     assert zs.Model("any", output_type=labels).output_type == ["cat", "dog"]
 
 
+def test_a_shadow_that_needs_other_columns_is_warned_of():
+    rows = pd.DataFrame({"a": [0.0, 1.0], "b": [1.0, 0.0]})
+    narrow, wide = (LogisticRegression().fit(each, [0, 1]) for each in (rows[["a"]], rows))
+    with pytest.warns(UserWarning, match=r"without \['b'\] it will fail on every row"):
+        zs.Shadow(narrow, wide)
+    assert [
+        each["prediction"] for each in zs.Scorer(zs.Shadow(wide, narrow)).predict(rows)["shadow"].to_pylist()
+    ] == [0, 1]
+
+
 def frames_shown(error):
-    return [line for line in "".join(traceback.format_exception(error)).splitlines() if line.startswith("  File")]
+    return [
+        line for line in "".join(traceback.format_exception(error)).splitlines() if line.startswith("  File")
+    ]
 
 
 def test_a_traceback_has_the_users_frames_and_one_of_ours(monkeypatch):

@@ -56,6 +56,9 @@ class ScoringTransformer(Transformer, HasInputCol, HasInputCols, HasOutputCol, M
         inputCol: The input column: an ML vector, an array or a payload.
         inputCols: Scalar columns that make one vector, in place of ``inputCol``.
         outputCol: Another name for ``prediction``.
+
+    Saving needs the model's signature, so give a bare module an ``example``, or score with it first. If the model
+    was pickled, or the Scorer has an ``allowed_root``, load the pipeline inside ``with zs.ml.trusted():``.
     """
 
     def __init__(

@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeAlias
 
 import pyarrow as pa
 
-from .core.errors import ConfigError
-from .core.tracebacks import with_short_tracebacks
-from .models.options import Model
 from .codecs.base import Codec
 from .composition.kind import ALL_KINDS
 from .core.columns.writing import show_type
+from .core.errors import ConfigError
 from .core.tensors import Limits, TensorSpec, show_specs
+from .core.tracebacks import with_short_tracebacks
 from .models.base import Package
 from .models.opening import Opener, with_steps
+from .models.options import Model
 from .models.reasons import Explained
 from .models.saved import save_folder
 from .planning import local, stored
@@ -66,7 +66,7 @@ class Scorer:
         model: A fitted estimator, a torch module, a function over NumPy batches, a file or folder,
             ``"hf://owner/name"``, a composed model, or any of these in a ``zs.Model``, which
             takes options such as ``method="predict_proba"``.
-        inputs: ``{name: zs.TensorSpec}`` for one instance. By default the model or the first rows say.
+        inputs: ``{name: zs.TensorSpec}`` for one instance, which is one row's inputs without a batch axis.
         example: One instance, as a row would hold it. Streams, UDFs and ``save`` need this or ``inputs``,
             unless the model declares what it takes.
         format: The wire format of a string or binary column, such as ``"seldon"`` or ``"text"``.
@@ -74,23 +74,62 @@ class Scorer:
             some.
         postprocess: The same, for the model's output.
         batch_size: The most instances in one call. ``"auto"`` adapts to the model.
-        device: ``"cpu"``, ``"cuda"``, ``"cuda:N"``, or ``"auto"`` for a GPU where there is one.
+        device: ``"cpu"``, ``"cuda"``, ``"cuda:N"``, or ``"auto"`` for a GPU where there is one. If the model fails
+            on the GPU, ``"auto"`` warns and uses the CPU, and ``"cuda"`` fails the job.
         engine: What runs a torch model: ``"torch"``, ``"onnx"``, ``"openvino"``, or ``"auto"`` to time them.
             By default a saved folder's own, ``"auto"`` with a ``tolerance``, and otherwise ``"torch"``.
         on_error: ``"record"``, or ``"fail"`` to stop at the first bad row.
-        max_error_rate: Stop once more than this share of the rows has failed.
-        precision: Force ``"int8"``, ``"bf16"`` or ``"fp16"``.
-        tolerance: The relative error in the model's output that may be traded for speed. A classifier also
-            keeps 95% of its labels on the rows that are judged.
+        max_error_rate: Stop once more than this share of the rows has failed. ``run`` and ``serve`` judge the whole
+            job. In the other calls, each worker judges its own rows.
+        precision: Force ``"int8"``, ``"bf16"`` or ``"fp16"``. The measured deviation is logged as a warning.
+        tolerance: The relative error that may be traded for speed: the L2 norm of a row's difference from float32,
+            over the norm of its float32 output, before ``postprocess``. Integer outputs must be equal, and a
+            classifier also keeps 95% of its labels on the rows that are judged.
         limits: A ``zs.Limits``, on the size of one row.
-        allowed_root: Rows are paths, and may name files under this folder only.
+        allowed_root: Rows are paths, and may name files under this folder only, which may be a URI that
+            ``pyarrow.fs`` opens. A path that leaves it, by ``..`` or by a local link, is that row's error.
         trust: Let a model file or folder run code and load pickles.
-        timeout: The seconds that one row may take.
+        timeout: The seconds that one row may take. Loading the model and waiting out an outage do not count.
         isolate: ``True`` runs the model in a supervised process, where a crash costs one row. ``"auto"`` does
             so with a ``timeout``, on a GPU, and when Spark tries a task again.
 
     Raises:
         ConfigError: The model cannot be opened, or an argument is wrong.
+
+    The signature:
+        The driver fixes the inputs' types and shapes before any row is scored. It takes them from ``inputs``, or
+        else from the model's file or steps, or else from ``example``, or else from the job's first rows. If it
+        fixes an axis that should be free, pass ``inputs``. ``repr(scorer)`` shows what it chose.
+
+        Numbers are cast to the model's dtype. A row is refused if the cast would change an integer or make a finite
+        number infinite. Integers keep their own dtype if the model takes it, and overflow as they do in NumPy or
+        torch. NaN is a number, and reaches the model. Only a table model takes a null.
+
+    Names:
+        Tensors meet the model's parameters by name, ignoring case. A model with one parameter gets several inputs
+        as a dict. Names that the model does not know are refused, unless something gives their order: the columns
+        that it was fitted on, ``example``, your own list of columns, or a protocol that goes by order. So give a
+        stream an ``example`` with the names that its messages use.
+
+    Checks:
+        The driver compares its copy of the model with your own object. It also checks that a row gets the same
+        answer alone and in a batch. Each worker must reproduce some of the driver's answers, and scores a few rows
+        again now and then. The checks call the model some dozens of times. They look at samples, so they can miss a
+        rare fault.
+
+    What travels:
+        A torch module, a Keras model or an estimator is copied when the Scorer is made, so later training does not
+        reach it. A function is sent as it is when each job starts. Classes and functions from a notebook, or from
+        your own modules, travel with the model. A worker loads the model once for each Scorer, and uses as many
+        threads as its task has CPUs. It takes over the driver's settings of NumPy, pandas, torch, scikit-learn and
+        ``decimal`` that can change an answer.
+
+    The model's version:
+        A model from a registry, a hub or a saved folder has the version that it came with, plus a digest if the
+        Scorer adds something that changes answers. Any other model's version is a digest of its weights, code,
+        steps and options. Comments, secrets and limits such as ``timeout`` do not count. Another version of Python
+        or of the model's library may change the digest. It cannot see the files, services and installed packages
+        that your code reads.
     """
 
     @with_short_tracebacks
@@ -154,6 +193,28 @@ class Scorer:
             keep: The columns to carry along. Naming a few is faster than the default of all.
             many: A row may hold any number of instances, and its prediction has an entry for each.
             reply: Adds a column that answers each request in this format, or with ``"auto"`` in its own.
+
+        Input columns:
+            A column is a name, a nested field such as ``request.features``, or an expression. It may hold:
+
+            - numbers, booleans or decimals, or arrays of them to any depth. A flat array also fills a declared
+              shape;
+            - ML vectors, dense or sparse;
+            - strings or bytes, which are texts, images, or requests in a wire format;
+            - structs, whose fields are the model's named inputs, or images of Spark's ``image`` source.
+
+        Result columns:
+            - ``prediction`` is a scalar or nested arrays. A dict or a pandas DataFrame becomes a struct, and so
+              does a tuple, with the fields ``0``, ``1`` and so on. Its last bits can differ with the batch, as they
+              do in torch.
+            - ``error`` is null, or ``struct<stage, message>``.
+            - ``model_version`` is a name or a digest.
+            - ``usage``, ``reasons``, ``shadow`` and ``reply`` are added by the models and options that give them.
+
+        On Spark:
+            Spark pushes no filter or limit below the scoring, so filter first. Two actions on the result score it
+            twice, unless it is cached. After ``keep``, write ``"id"`` in place of ``df.id``. To know each row's
+            file, add ``input_file_name()`` as a column before scoring.
         """
         from .spark.transform import transform
 
@@ -178,6 +239,8 @@ class Scorer:
             spark: The session.
             path: A Parquet file or folder.
             input, output, keep, many: As for ``transform``.
+
+        To read files whose checksums are wrong, set ``spark.hadoop.parquet.page.verify-checksum.enabled=false``.
         """
         from .spark.table_folders import read_parquet
         from .spark.transform import transform
@@ -218,11 +281,12 @@ class Scorer:
             key: The column or columns that identify a row. The same call after a crash, or on the next night,
                 then scores only the rows that are new, have changed or had failed. Without it, the output
                 appears whole or not at all.
-            partition_by: The output's partition columns.
+            partition_by: The output's partition columns, which cannot be timestamps. Later runs keep them.
             overwrite: Replace an earlier output, once the new one is whole.
             delete_missing: With a ``key``, remove from the output the keys that are not in ``df``.
             guard_formulas: In CSV, put a ``'`` before a text cell that a spreadsheet would run as a formula.
-            work_folder: Where a keyed job keeps its unfinished work.
+            work_folder: Where unfinished work is kept, in place of a hidden folder beside the output. The driver and
+                the executors must share it, and for files it must be on the output's own mount or bucket.
             baseline: What ``report.drift`` compares with: a DataFrame such as the training data, a report, or the
                 JSON file that one was saved as. By default it is the output's last run.
             max_drift: Publish nothing if a column's PSI is above this, such as 0.25. A dict limits only the
@@ -232,6 +296,45 @@ class Scorer:
         Raises:
             BadRowsError: Every row failed, or more than ``max_error_rate`` allows, or a column is over
                 ``max_drift``. Nothing is published.
+
+        Outputs:
+            - Parquet files, Parquet tables of Spark's own catalog, Delta Lake and Iceberg take a ``key``. The
+              session must have Delta's or Iceberg's jars and settings. Small files are joined as they gather, and
+              those two formats keep the old files until you run ``VACUUM`` or ``expire_snapshots``.
+            - Any other table takes no key. Its overwrite is Spark's own, which a crash can leave half done.
+            - JSON Lines and CSV take no key. A name such as ``scored.csv``, ``scored.tsv`` or ``scored.jsonl``
+              gives one file, and any other name gives a folder. Binary values are written as base64. In CSV, arrays
+              and structs are JSON.
+
+            An output that the job also reads is refused. A folder is replaced only if it holds nothing but part
+            files and their markers. One run at a time holds an output. After a run was killed on another machine,
+            the next one waits about a minute for its claim to lapse.
+
+        Keys:
+            A null or repeated key is refused before anything is scored. The output gains the column ``input_hash``,
+            which covers the model's input columns with their types and order, and under ``allowed_root`` the files'
+            contents. A row that differs only in kept columns is updated and keeps its answer. The input may gain
+            columns, but one that goes or changes its type needs ``overwrite=True`` once. The input is read several
+            times, so cache one that is costly to compute. A composed model writes ``VERSION/member`` as its
+            version.
+
+            Without a key, an empty input is an error. With one, it is an error only if the output would be emptied.
+
+        The error rate:
+            With a key, new rows are judged among tonight's rows, and changed rows among all rows. A row that had
+            failed before and has not changed does not count. A hopeless job is stopped early.
+
+        Drift:
+            A run profiles its decoded inputs and its predictions. Numbers and dates get quantiles, categories get
+            their commonest values, and a text gets its length. Short vectors and structs are measured part by part.
+            A long vector is measured by its norm and a few directions, so a change in one position can pass. An
+            image is measured by its size and mean. Nulls and new categories count too. A job with a key profiles
+            its whole input.
+
+            The profile is stored with the output, as ``_profile.json`` in a folder, or as a hidden file beside any
+            other. It holds no row, but it has the quantiles, extremes and common categories of all the model's
+            inputs. Set ``spark.zoo_spark_serving.profile=false`` to turn profiles off. Under Spark Connect none is
+            stored.
         """
         from .batch.drift import DriftOptions
         from .batch.outputs.base import Target
@@ -267,6 +370,11 @@ class Scorer:
             spark: The session.
             name: The function's name, as in ``SELECT name(features).prediction FROM ...``.
             many: As for ``transform``.
+
+        A SQL function cannot see its arguments' names, so call a table model as ``name(struct(*))``. Before Spark
+        4.1, SQL passes through pandas. It then refuses NaN as it does null, and may refuse an integer above 2^53.
+        To read ML vectors straight from Parquet on Spark 4.3, set
+        ``spark.sql.execution.arrow.pythonUDF.columnarInput.enabled=false``.
         """
         from .spark.udfs import fastest_udf_binding, make_udf
 

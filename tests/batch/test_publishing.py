@@ -110,7 +110,7 @@ def test_a_mount_point_is_written_replaced_and_survives_filling_up(spark, volume
     assert read() == expected(range(5))
 
     before = snapshot(volume)
-    with pytest.raises(OSError, match="No space left on device.*Free some space") as full:
+    with pytest.raises(OSError, match=r"No space left on device.*Free some space") as full:
         scorer().run(frame(spark, range(600_000)), "x", path=volume, key="id")
     assert len(str(full.value)) < 400 and before.items() <= snapshot(volume).items()
     assert read() == expected(range(5))

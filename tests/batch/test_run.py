@@ -13,17 +13,9 @@ from pyspark.sql import functions as F
 
 import zoo_spark_serving as zs
 from tests.batch.jobs import expected, frame, outcomes, scorer, snapshot, take_scored
-from tests.test_docs import blocks
 from zoo_spark_serving.batch import gate
 from zoo_spark_serving.core.tally import Cause
 from zoo_spark_serving.reports.run import LeftOut
-
-
-@pytest.mark.long
-def test_the_manuals_example(spark, tmp_path):
-    code = blocks("docs/jobs.md", "python")[0].replace('"scores"', repr(str(tmp_path / "scores")))
-    exec(code, names := {"spark": spark})
-    assert (names["report"].rows, names["report"].skipped) == (201, 999)
 
 
 def test_the_report_groups_failures_by_cause(spark, tmp_path):

@@ -1,9 +1,7 @@
 """``zs.compare`` and its command, on Spark, against the models' own answers and scikit-learn's metrics."""
 
 import json
-import re
 from collections import Counter
-from pathlib import Path
 
 import joblib
 import numpy as np
@@ -214,13 +212,6 @@ def test_the_command_on_regressors_with_other_columns(name, spark, table, tmp_pa
         wanted = sk.mean_absolute_error(*pair), sk.root_mean_squared_error(*pair), sk.r2_score(*pair)
         assert list(found["metrics"][side].values()) == pytest.approx(wanted, rel=1e-12)
     assert (found["old"]["failed"], found["new"]["failed"]) == (0, 1)
-
-
-def test_the_pages_example(spark):
-    page = (Path(__file__).parents[2] / "docs/comparing.md").read_text()
-    code = re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0]
-    assert "assert " in code
-    exec(code, {})
 
 
 def test_log_odds_are_ranked_and_not_subtracted_from_the_labels(spark, table):

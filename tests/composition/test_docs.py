@@ -1,8 +1,7 @@
-"""The snippets of docs/composing.md, and those of docs/migration.md that use this package."""
+"""The sketches of docs/guides/migration.md, and the composed model in YAML of the reference."""
 
 import json
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,18 +10,19 @@ from pyspark.sql import types as T
 
 import zoo_spark_serving as zs
 from tests.composition.parts import ROWS, alone, predictions
+from tests.manual import ROOT
 from tests.nets import assert_close, mlp, zoo_json
+from tests.test_docs import example_in
+from zoo_spark_serving.composition.kind import ComposedKind
 
-DOCS = Path(__file__).parents[2] / "docs"
 EXPECTED = alone(mlp())
 
 
-def snippets(page, language="python", heading=None):
-    text = (DOCS / page).read_text()
-    text = text if heading is None else text.partition(f"## {heading}")[2].partition("\n## ")[0]
-    found = re.findall(rf"(Before[^\n]*\n\n)?```{language}\n(.*?)```", text, re.DOTALL)
+def snippets(heading):
+    text = (ROOT / "docs/guides/migration.md").read_text().partition(f"## {heading}")[2].partition("\n## ")[0]
+    found = re.findall(r"```py\n(.*?)```", text, re.DOTALL)
     assert found
-    return [code for before, code in found if not before]
+    return found
 
 
 def make_predict_fn():
@@ -33,7 +33,7 @@ def make_predict_fn():
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("docs")
-    for name in ("models/net", "models/old", "models/new", "tenants/acme"):
+    for name in ("models/net", "models/old", "models/new"):
         zs.Scorer(mlp(), example=ROWS[0]).save(folder / name)
     (folder / "deployment.yaml").write_text(
         "spec: {predictors: [{graph: {name: net, modelUri: models/net}}]}"
@@ -50,12 +50,10 @@ def names(spark, folder, monkeypatch):
         return spark.createDataFrame([(n, write(row)) for n, row in enumerate(ROWS)], ["user", "body"])
 
     monkeypatch.chdir(folder)
-    rows = [(n, "acme", row.tolist()) for n, row in enumerate(ROWS)]
+    rows = [(n, row.tolist()) for n, row in enumerate(ROWS)]
     return {
         "zs": zs,
-        "df": spark.createDataFrame(rows, "user long, tenant string, features array<float>"),
-        "old_model": mlp(),
-        "new_model": mlp(seed=1),
+        "df": spark.createDataFrame(rows, "user long, features array<float>"),
         "make_predict_fn": make_predict_fn,
         "return_type": T.ArrayType(T.FloatType()),
         "zoo_requests": requests(zoo_json),
@@ -65,7 +63,7 @@ def names(spark, folder, monkeypatch):
 
 
 def run_after(heading, names, folder):
-    for code in snippets("migration.md", heading=heading):
+    for code in snippets(heading):
         exec(code.replace('"pipeline"', repr(str(folder / "pipeline"))), names)  # The JVM has its own folder.
         scored = sorted(names["scored"].select("user", "prediction").collect())
         assert_close(np.reshape([row.prediction for row in scored], EXPECTED.shape), EXPECTED)
@@ -89,13 +87,9 @@ def test_moving_over_from_mlflow(names, folder, monkeypatch):
 
 
 @pytest.mark.long
-def test_composing(names, folder, capsys):
-    for code, shown in zip(
-        snippets("composing.md")[1:], ("|          old|", " NULL|         acme|", "NULL|"), strict=True
-    ):
-        exec(code, names)
-        assert shown in capsys.readouterr().out
-    (folder / "split.yaml").write_text(snippets("composing.md", "yaml")[0])
-    table = zs.Scorer("split.yaml").predict({"x": np.tile(ROWS[0], (200, 1)), "user": range(200)})
-    both = (EXPECTED[0] + np.exp(EXPECTED[0]) / np.exp(EXPECTED[0]).sum()) / 2
-    assert_close(predictions(table)[table["model_version"].to_pylist().index("both")], both)
+def test_a_split_in_yaml(folder):
+    (folder / "split.yaml").write_text(example_in(ComposedKind))
+    table = zs.Scorer(folder / "split.yaml").predict({"x": np.tile(ROWS[0], (200, 1)), "user": range(200)})
+    softmax = np.exp(EXPECTED[0]) / np.exp(EXPECTED[0]).sum()
+    for name, expected in ("old", EXPECTED[0]), ("new", softmax):
+        assert_close(predictions(table)[table["model_version"].to_pylist().index(name)], expected)

@@ -13,7 +13,6 @@ from pyspark.sql import functions as F
 
 import zoo_spark_serving as zs
 from tests.endpoints.standin import completion, error, prompt_in, vector_of
-from tests.test_docs import blocks
 from zoo_spark_serving.models.costly.network import Address
 from zoo_spark_serving.spark import task
 from zoo_spark_serving.streaming import FileSource, ParquetSink, serve
@@ -189,16 +188,6 @@ def test_the_row_that_shows_a_servers_type_is_paid_for_once_and_counted(spark, s
     report = scorer.run(rows, "x", path=tmp_path / "out", progress=False)
     assert (
         report.usage["requests"] == len(server.bodies) and sum(len(b["inputs"]) for b in server.bodies) == 9
-    )
-
-
-def test_the_first_example_of_the_docs(spark, server):
-    server.fault = lambda body: completion('{"answer": "billing"}')
-    exec(
-        blocks("docs/endpoints.md", "python")[0].replace("http://localhost:8080/v1", server.url), names := {}
-    )
-    assert names["row"].prediction == "billing" and server.prompts[0].endswith(
-        "twice: Please refund one payment."
     )
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -189,15 +188,3 @@ def test_a_streams_gauges(spark, run, pipeline, tmp_path):
         < shown['zoo_spark_serving_drift{column="prediction"}']
     )
     assert shown['zoo_spark_serving_unknown_categories{column="plan"}'] == 0.1
-
-
-def test_the_first_example_of_the_docs(spark, tmp_path, monkeypatch):
-    code = (
-        Path(zs.__file__)
-        .parent.parent.joinpath("docs/drift.md")
-        .read_text()
-        .split("```python\n")[1]
-        .split("```")[0]
-    )
-    exec(code.replace('"scores"', repr(str(tmp_path / "scores"))), names := {})
-    assert names["report"].drift["age"] > 0.25 > names["report"].drift["spend"]

@@ -19,7 +19,6 @@ from ..core.tally import Tally, too_many_bad_rows
 from ..reports.run import Report, error_lines
 from ..scoring.results import ScoredSlice
 from ..spark.session import is_connect
-from ..core.errors import without_secrets
 from .progress import repeating
 
 SPARK_ERRORS = (PySparkException, Py4JError)

@@ -7,11 +7,10 @@ import logging
 from dataclasses import dataclass
 
 from ..core.config import take_version
-from ..core.errors import ConfigError, describe
+from ..core.errors import ConfigError, describe, without_secrets
 from ..profiles.summary import FEWEST_VALUES, Profile
 from ..reports.run import PastRun, Report
 from ..storage.hadoop import HadoopLocation
-from ..core.errors import without_secrets
 
 log = logging.getLogger(__name__)
 

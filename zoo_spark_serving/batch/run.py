@@ -14,18 +14,17 @@ from typing import Any
 
 from pyspark.sql import DataFrame
 
-from ..spark.schema import require_dataframe
 from ..core.errors import ConfigError, did_you_mean
 from ..core.tally import Tally
 from ..planning.planner import Planner
 from ..profiles.measuring import Measures
 from ..profiles.summary import Profile
 from ..reports.run import LeftOut, Report, report_of
-from ..spark.schema import checked_keep
+from ..spark.failures import unwrapping_spark_errors
+from ..spark.schema import checked_keep, require_dataframe
 from ..spark.session import is_connect, runs_here
 from ..spark.transform import PlannedTransform, transform
 from .drift import DriftCheck, DriftOptions
-from ..spark.failures import unwrapping_spark_errors
 from .gate import failure_budget, judge
 from .keyed import KeyedJob
 from .keyed.hashing import input_hash

@@ -33,7 +33,10 @@ _EVENTS, _ANSWERS, _DEAD = "scans", "answers", "dead-letters"
 _TIMEOUT_SECONDS = 180
 _AFTER_THE_BATCH = [
     ("Build a nightly job", "docs/tutorial.md"),
-    ("Score a file with your model", "zoo-spark-serving score --model MODEL --input ROWS.csv --output scores/"),
+    (
+        "Score a file with your model",
+        "zoo-spark-serving score --model MODEL --input ROWS.csv --output scores/",
+    ),
     ("Watch a Kafka stream", "zoo-spark-serving demo --kafka"),
 ]
 _AFTER_THE_STREAM = [

@@ -11,8 +11,8 @@ import os
 import sys
 from collections.abc import Sequence
 
-from ..core.tracebacks import WHOLE_TRACEBACKS
 from .. import __version__
+from ..core.tracebacks import WHOLE_TRACEBACKS
 from ..spark.failures import explain
 from . import compare, demo, dev_broker, inspect, pack, score, stream
 from .process import explain_a_crash

@@ -156,8 +156,8 @@ def with_model_options(source: Any, job: ModelOptions) -> "Model":
 def _read_background(path: str) -> Any:
     import pandas as pd
 
-    from ..models.opening import fetch
     from ..core.errors import without_secrets
+    from ..models.opening import fetch
     from ..storage.remote import scheme_of
 
     with reraised(ConfigError, f"background: cannot read {without_secrets(path)}", unless=ConfigError):

@@ -5,9 +5,8 @@ import codecs
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from ..core.errors import ConfigError
+from ..core.errors import ConfigError, without_secrets
 from ..reports.run import REPORT_VERSION, Report
-from ..core.errors import without_secrets
 from .endpoint_options import check_endpoint_options
 from .model_options import ModelOptions, build_scorer
 from .options import (

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from ..core.tracebacks import with_short_tracebacks
 from ..core.errors import ConfigError, concerning
+from ..core.tracebacks import with_short_tracebacks
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
@@ -32,6 +32,24 @@ def compare(
 
     Raises:
         ConfigError: The two models' answers cannot be compared with each other, or with the labels.
+
+    Changes:
+        Any difference in a label, a whole number or a text is a change. Floats must differ by more than rounding.
+        Probabilities are compared by class. Answers that cannot meet, such as embeddings of two lengths, are
+        refused. To compare a bare booster with another classifier, give both ``probabilities=True``.
+
+    Metrics:
+        They equal scikit-learn's, on the rows that have a label and that both models answered.
+
+        - Labels get ``accuracy``, ``precision``, ``recall`` and ``f1``. With more than two classes, these are macro
+          averages.
+        - Probabilities also get ``log_loss`` and ``roc_auc``.
+        - Floats get ``mae``, ``rmse`` and ``r2``. Scores for two classes get ``roc_auc``.
+        - Free texts get ``accuracy``, as the share of equal texts.
+
+        Of two classes, the positive one is 1 or true, or else the greater. Each difference has a paired 95%
+        interval: a seeded bootstrap for labels, DeLong's for ``roc_auc``, and Student's for the rest. The intervals
+        take the rows to be independent, and are too narrow for a class with few rows.
     """
     from ..batch.rows import InputRows
     from ..scorer import Scorer, planner_of

@@ -14,7 +14,6 @@ from pyspark import StorageLevel
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import types as T
 
-from ..spark.failures import unwrapping_spark_errors
 from ..batch.gate import unjudged
 from ..batch.rows import InputRows, ResultColumns
 from ..core.columns.reading import is_list
@@ -23,6 +22,7 @@ from ..models.kinds.tabular.estimator import Estimator
 from ..planning.job import Job
 from ..planning.planner import Planner
 from ..reports.comparison import Comparison
+from ..spark.failures import unwrapping_spark_errors
 from ..spark.schema import arrow_type, column_named, find_column, spark_struct
 from ..spark.shortcuts import starting_a_worker
 from ..spark.task import Task

@@ -1,4 +1,4 @@
-"""Models that are made of other models, which are called their members. docs/composing.md describes them.
+"""Models that are made of other models, which are called their members.
 
 ``member.py`` opens the members on the driver, and ``signature.py`` works out the inputs that they share. On a worker,
 ``running.py`` calls each member and ``answers.py`` puts their answers together.

@@ -44,6 +44,11 @@ class Ensemble(Composed):
         weights: One for each member, for ``"mean"`` and ``"vote"``.
         quorum: A row on which members fail is answered by the others, if this many remain.
         trust: Let the members' files run code.
+
+    Outputs are averaged as they are, so give each member a ``Softmax`` step to average probabilities. In a vote,
+    float scores vote for their best class, and a tie goes to the earliest member. With a ``quorum``,
+    ``model_version`` names the members that answered. A member that cannot load fails the job, and one that crashes
+    or hangs costs the row.
     """
 
     _are_labels = False  # Pickles of earlier releases lack this attribute.

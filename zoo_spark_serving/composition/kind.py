@@ -28,6 +28,41 @@ from .signature import in_order, names_in
 
 
 class ComposedKind(ModelKind):
+    """A ``.yaml`` or ``.json`` file may describe a composed model, an endpoint, or a Seldon Core v1 graph.
+
+    The same keys work under ``model:`` in a job file. They are the arguments of ``Ensemble``, ``Split``,
+    ``PerKey``, ``Shadow``, ``Scorer``, ``Model`` and ``Endpoint``. Paths start at the file's folder. For example::
+
+        version: 1
+        Split:
+          key: user
+          weights: {old: 95, new: 5}
+          members:
+            old: models/old
+            new: {Scorer: {model: models/new, postprocess: [Softmax]}}
+
+    An endpoint's key is written as ``api_key: {Secret: LLM_KEY}``. A model's file could send your rows to any host,
+    so it needs ``trust=True`` unless the endpoint is on this machine. A job file is your own, and needs none.
+
+    Members:
+        A row is decoded once. Each member keeps its own steps, and the outer Scorer's steps run around the whole.
+        The device, engine, error policy and ``timeout`` are the outer Scorer's. Table models each get their own
+        columns, and other members must take the same rows. Their outputs must agree in structure and shape. Key
+        columns are read as text, so use strings or integers. A UDF takes them after the inputs. In a Kafka stream,
+        the message's key is the column ``key``.
+
+    Seldon graphs:
+        - A ``MODEL`` with a ``modelUri`` becomes that model. ``SKLEARN_SERVER`` and ``XGBOOST_SERVER`` call the
+          method that Seldon would.
+        - ``AVERAGE_COMBINER`` becomes an ``Ensemble``.
+        - ``RANDOM_ABTEST`` and several predictors become a ``Split``, and a predictor with ``shadow: true`` a
+          ``Shadow``.
+
+        Other nodes are refused. The arm is chosen by a hash of the inputs, so a retry gets the same answer. To
+        split on a column, write ``Seldon: {graph: deployment.yaml, key: user}``. The arm is named in
+        ``model_version``.
+    """
+
     def open_path(self, path: Path, opener: Opener) -> Package | None:
         if path.suffix.lower() not in (".yaml", ".yml", ".json") or path.is_dir():
             return None

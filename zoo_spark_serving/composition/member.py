@@ -11,7 +11,6 @@ import math
 import os
 import pickle
 import shutil
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
@@ -21,11 +20,11 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from ..core.tracebacks import warn
 from ..core.columns.table import TableSpec, table_in
 from ..core.errors import ConfigError, concerning
 from ..core.secret import Secret
 from ..core.tensors import Specs
+from ..core.tracebacks import warn
 from ..models.base import ModelInfo, Package, row_specs, row_table
 from ..models.files import MANIFEST, chunks_of, weights_beside
 from ..models.opening import Opener, existing_path, fetch

@@ -46,6 +46,9 @@ class Split(Composed):
         key: The column to hash. With None, the model's inputs are hashed.
         salt: Give each experiment its own, or the same keys land in the first arm of all of them.
         trust: Let the members' files run code.
+
+    Raising the last member's share moves nobody out of it. A null key is that row's error. Nested routers give a
+    path such as ``eu/canary`` as the version.
     """
 
     def __init__(
@@ -99,6 +102,11 @@ class PerKey(Composed):
         key: The column. An unknown key is that row's error.
         max_loaded: A worker loads a member when it first needs it, and keeps at most this many.
         trust: Let the members' files run code.
+
+    Members that are given as paths must be where the workers can read them. The folder is listed once, so build the
+    model again to take on new keys. All members must take the same inputs and give the same type, but their outputs
+    may differ in size. A member that cannot be opened fails the job when its key first comes. On a cluster with
+    GPUs, pass ``device="cpu"`` to the Scorer if the members do not use one.
     """
 
     def __init__(

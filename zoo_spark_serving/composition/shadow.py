@@ -17,6 +17,7 @@ import pyarrow as pa
 
 from ..core.columns.writing import as_declared, to_arrow
 from ..core.errors import ConfigError, describe
+from ..core.tracebacks import warn
 from ..models.base import REASONS, SHADOW, Answer, Package, Placement, Step
 from ..models.blame import isolate, without_waiting
 from ..models.calling import take_outputs
@@ -37,6 +38,10 @@ class Shadow(Composed):
         share_gpu: By default the shadow runs on the CPU, since one fault on a GPU can break every model
             there.
         trust: Let the members' files run code.
+
+    The shadow gets the main model's input columns and the outer Scorer's ``postprocess``, and must give the main
+    model's type. Its failures count toward no limit. It shares the main model's process, so it adds to the latency,
+    and a crash in it costs the row both answers.
     """
 
     def __init__(self, main: Any, shadow: Any, *, share_gpu: bool = False, trust: bool = False) -> None:
@@ -49,6 +54,7 @@ class Shadow(Composed):
                 "Shadow: only the main model's reasons are kept; leave explain= out of the shadow"
             )
         self._main, self._shadow, self._share_gpu = main, Sealed(shadow), share_gpu
+        _warn_of_columns_it_will_lack(main, shadow)
         # Rows are read as if the shadow were not there, apart from any key column that it needs.
         info = with_routing(shared_info([main]), [main, shadow])
         super().__init__(dataclasses.replace(info, extras=(*main.info.extras, SHADOW)), [main])
@@ -111,6 +117,19 @@ class Shadow(Composed):
                 spans = [each for span in tried for each in _cut_at_errors(span)]
         extra = ShadowAnswers(spans, np.arange(len(batch)))
         return dataclasses.replace(answer, extras={**answer.extras, SHADOW.name: extra})
+
+
+def _warn_of_columns_it_will_lack(main: Member, shadow: Member) -> None:
+    if not (main.table and shadow.table) or main.table.is_open or shadow.table.by_position:
+        return
+    given = {name.lower() for name in main.table.names}
+    if lacking := [
+        each.name for each in shadow.table.columns if not (each.optional or each.name.lower() in given)
+    ]:
+        warn(
+            f"Shadow: a shadow gets only the main model's columns, so without {lacking} it will fail on every row. "
+            "Use zs.compare, or score the rows a second time with output="
+        )
 
 
 def refuse_two_shadows(members: Iterable[Member], own: bool = False) -> None:

@@ -104,6 +104,11 @@ class Retryable(ScoringError):
     """Raise it in a model, step or codec for a failure that is no row's fault, such as a service that is down.
 
     The call is tried again with back-off for about half a minute. Then the job fails, and no row is blamed.
+
+    Some failures are treated in the same way without your help, if they strike every row. These are refused or cut
+    connections, time-outs, the HTTP statuses 408, 429, 502, 503 and 504, and the like codes of gRPC and botocore.
+    They are recognised from urllib, requests, httpx, aiohttp, openai and redis too. ``Retry-After`` lengthens the
+    waits, up to a limit. Any other status, such as 400 or 500, is the row's error.
     """
 
 

@@ -77,6 +77,10 @@ class Secret:
 
     Args:
         name: The name of the environment variable.
+
+    Call ``get()`` inside the function that needs the value. A variable that is not set fails the job. The value
+    travels with Spark's tasks, so it is as safe as your cluster's network. What your own code prints is not
+    cleaned.
     """
 
     def __init__(self, name: str) -> None:

@@ -17,21 +17,20 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
 from ..batch.drift import DriftOptions
-from ..spark.failures import unwrapping_spark_errors
 from ..batch.outputs import open_output
 from ..batch.outputs.base import Target
 from ..batch.progress import progress
 from ..batch.rows import InputRows
 from ..batch.run import report_without_rows, run
 from ..core.columns.table import TableSpec
-from ..core.errors import ConfigError
+from ..core.errors import ConfigError, without_secrets
 from ..planning.planner import Planner
 from ..reports.run import LeftOut, Report
+from ..spark.failures import unwrapping_spark_errors
 from ..spark.schema import column_named
 from ..spark.session import is_connect
 from ..spark.table_folders import needing_delta, read_delta
 from ..storage.hadoop import HadoopLocation
-from ..core.errors import without_secrets
 from . import InputJob, NoRowsError
 from .condition import filtered, require_rows, typed_folders
 from .listing import FILE_URI, Listing, input_format, list_files, matches_of

@@ -8,13 +8,13 @@ from dataclasses import replace
 
 from pyspark.sql import DataFrame, SparkSession
 
-from ..spark.failures import unwrapping_spark_errors
 from ..batch.rows import ResultColumns, join_on_keys
 from ..comparing.answers import NUMBER, matched
 from ..comparing.job import Contender, compare_rows
 from ..core.errors import concerning
 from ..planning.planner import Planner
 from ..reports.comparison import Comparison
+from ..spark.failures import unwrapping_spark_errors
 from ..spark.schema import column_named
 from ..spark.session import is_connect
 from . import InputJob

@@ -15,13 +15,12 @@ from pyspark.sql import functions as F
 
 from ..batch.gate import SPARK_ERRORS
 from ..batch.outputs.writer import format_by_name
-from ..core.errors import ConfigError
+from ..core.errors import ConfigError, without_secrets
 from ..reports.run import LeftOut
 from ..spark.session import is_connect, spark_settings
 from ..spark.table_folders import escaped, table_folder_of
 from ..storage.hadoop import WITHOUT_CHECKSUMS, HadoopLocation
 from ..storage.hidden import is_hidden
-from ..core.errors import without_secrets
 from . import EXAMPLES, NoRowsError
 
 FILE_URI = "_metadata.file_path"

@@ -18,13 +18,12 @@ from urllib.parse import unquote, urlsplit
 
 from ..codecs.base import Codec
 from ..core.columns.table import table_in
-from ..core.errors import ConfigError, concerning, did_you_mean
+from ..core.errors import ConfigError, concerning, did_you_mean, without_secrets
 from ..core.tensors import show_specs
 from ..processing import Tokenize, chain
 from ..processing.prompt import Prompt
 from ..processing.scores import as_probabilities, with_classes
 from ..processing.steps import parts_of, split_prompt
-from ..core.errors import without_secrets
 from ..storage.remote import explained, location_of, scheme_of
 from .base import Package, Recipe, SavedEngine, Traits, row_specs, row_table
 from .files import check_content, only_model_file, visible_entries, weights_beside
@@ -149,7 +148,9 @@ class Opener:
 
     def _open_path(self, path: Path) -> Package:
         if any(path.glob("metadata/part-*")) and any((path / name).is_dir() for name in ("data", "stages")):
-            raise ConfigError(f"it is a saved model of Spark ML, {_NEEDS_NO_SCORER}, after its class's load(path)")
+            raise ConfigError(
+                f"it is a saved model of Spark ML, {_NEEDS_NO_SCORER}, after its class's load(path)"
+            )
         if package := first_answer(kind.open_path(path, self) for kind in self.kinds):
             return package
         file = only_model_file(path, self.suffixes, self.model_files(path)) if path.is_dir() else path

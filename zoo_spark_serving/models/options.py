@@ -43,6 +43,50 @@ class Model:
         explain: Adds the column ``reasons``, with this many of a row's columns, those that moved its score most.
         background: Up to 100 typical rows that ``explain`` compares each row with. Boosted trees and linear
             models need none.
+
+    Prompts:
+        A row's value is inserted as text, and braces in it are never expanded. Write ``{{`` for a brace of your
+        own, and put a column's name in backticks if it has other signs than letters and digits. Arrays, maps and
+        structs become JSON. For a chat endpoint, the bytes of an image become that image. A null is the row's
+        error. ``system`` is the same text for every row. A UDF takes the columns in the order in which the template
+        first names them.
+
+    Typed replies:
+        Every field of DDL is required, so use a pydantic class where a value may be absent. A class's descriptions
+        are sent in the schema, and its validators run. A timestamp needs a zone, and decimals are refused. A reply
+        that is cut or invalid is that row's error, and the message holds its text. With a ``postprocess``, DDL is
+        the type of what that step returns, and the step gets free text. To have both, nest one ``zs.Model`` in
+        another.
+
+    Long texts:
+        ``"chunk"`` gives each row a list of ``struct<start, end, prediction>``, where ``start`` and ``end`` count
+        characters. The pieces cover the text without overlap. With ``prompt``, the filled-in text is what is cut or
+        split.
+
+    Probabilities:
+        The label is what the model's own ``predict`` gives, and the map's keys are the classes as ``str`` writes
+        them. The option suits estimators with ``predict_proba``, bare XGBoost and LightGBM boosters, and Hugging
+        Face classifiers by name or folder. For a torch module, use the steps ``Softmax`` and ``TopK``.
+
+    Reasons:
+        ``reasons`` is ``array<struct<column, value, contribution>>``, with the largest contribution first. The
+        contributions of all columns add up to the row's score less a reference, and ``repr(scorer)`` names their
+        unit.
+
+        - Boosted trees give their library's SHAP values, in the raw score, such as the log-odds.
+        - Linear models give coefficient times feature, in the raw score. Without a ``background``, features are
+          measured from zero, so pass one if your columns are not centred.
+        - Other models give Shapley values against the ``background``, which need the ``explain`` extra on the
+          workers too. They are exact for a few columns, and estimated for many.
+
+        Of two classes the second is explained, and of more the predicted one. Contributions are summed back through
+        a Pipeline's encoders, scalers and selectors. A step that mixes columns, such as PCA, needs a
+        ``background``. A ``preprocess`` step hides the columns, so it is refused. A saved folder stores the
+        background's rows.
+
+    Costly functions:
+        A costly function needs ``output_type``, and gets one row in each call. With a ``batch_size`` of your own, a
+        call that raises fails all its rows, and none is sent again.
     """
 
     source: Any

@@ -1,7 +1,7 @@
 """The folder that ``scorer.save`` writes, with a model, its signature, its samples and its steps.
 
 The manifest, ``zoo-model.json``, describes these parts and has a digest of every other file. A part is stored as plain
-data where it can be. Otherwise it is a pickle, which needs ``trust=True`` to open. docs/models.md lists the files.
+data where it can be. Otherwise it is a pickle, which needs ``trust=True`` to open.
 """
 
 from __future__ import annotations
@@ -15,7 +15,6 @@ import json
 import logging
 import platform
 import sys
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -23,16 +22,15 @@ from typing import Any
 
 import numpy as np
 
-from ..core.tracebacks import warn
 from ..core.columns.ddl import ddl_of, parse_ddl
 from ..core.columns.table import ColumnSpec, TableSpec, table_in
-from ..core.errors import ConfigError, describe, require_trust, reraised
+from ..core.errors import ConfigError, describe, require_trust, reraised, without_secrets
 from ..core.secret import is_variable_name, note_secrets, secrets_pickled
 from ..core.tensors import BYTES, STRING, SparseTensor, Tensor, Tensors, TensorSpec, dtype_of
+from ..core.tracebacks import warn
 from ..processing.saving import is_built_in, spec_of, step_from_spec
 from ..processing.steps import chain, parts_of
 from ..storage.base import LocalLocation, Location, hidden_beside, publish
-from ..core.errors import without_secrets
 from ..storage.remote import explained, location_of
 from ..version import __version__
 from .base import KeptChoice, Package, Recipe, SavedEngine, Step, Traits
@@ -63,6 +61,32 @@ is_saving = _is_saving.get
 
 
 class SavedFolderKind(ModelKind):
+    """This is the folder that ``scorer.save`` writes. Every later release opens it.
+
+    - ``zoo-model.json`` has the format's version, the libraries' versions, the signature, the steps, and a digest
+      of every other file. ``model_version`` is a digest of this file, unless you set ``"version"`` in it.
+    - ``weights/`` has the model in its library's own format.
+    - ``samples.json`` has the ``example``, if one was given. Rows of a job are never stored.
+    - ``engine.onnx`` has the int8 graph, if a ``tolerance`` chose one.
+    - ``*.pkl`` files have whatever is Python code. They need ``trust=True``, and the same minor version of Python.
+
+    A torch module is exported, and the export is compared with it. If they differ, the module is pickled.
+    Functions, your own steps, and most scikit-learn models are pickled too.
+
+    A folder with a missing or changed file is refused. The digests detect damage, and not tampering. With
+    ``overwrite=True`` the path is briefly absent, so give a running stream a new folder.
+
+    Other versions:
+        A folder moves forward to later libraries, with a warning if it holds a pickle. It does not always move
+        back. torch 2.6 and 2.7 read no later archive, and XGBoost before 3.1 would misread a later model, so both
+        are refused. To save for an older cluster, save under its versions.
+
+    Remote filesystems:
+        A URI such as ``hdfs://`` or ``s3a://`` goes through the Hadoop connectors of the running Spark session.
+        Without a session, or under Spark Connect, it goes through ``pyarrow.fs``. A model's path without a scheme
+        is always local.
+    """
+
     def open_path(self, path: Path, opener: Opener) -> Package | None:
         folder = folder_marked_by(MANIFEST, path)
         return open_folder(folder, opener) if folder else None

@@ -7,19 +7,18 @@ answers as the user's own object does. The answers that it gets become the refer
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
 
-from ..core.tracebacks import warn
 from ..checks import probes
 from ..checks.comparing import TOLERANCE, Dependence, Finding, Reference, TrialOutputs, examine, shown_row
 from ..core.columns.table import TABLE, Table, table_in
 from ..core.errors import ConfigError, ContractError, OutageError
 from ..core.tensors import Tensors, TensorSpec, as_batch_of_one
+from ..core.tracebacks import warn
 from ..models.base import Placement, Recipe
 from ..models.blame import suppress_refusals
 from ..models.libraries import environment
@@ -66,7 +65,8 @@ def checked(
     elif finding.rounding == math.inf:
         warn(
             "the model is random: it gave the same batch different results. If it should not be, look for "
-            "dropout that stays on, or state that it keeps between calls")
+            "dropout that stays on, or state that it keeps between calls"
+        )
     refuses_sparse = tested.signature.refuses_sparse and checker.tells_sparse_from_dense()
     tested = tested.with_signature(rounding=finding.rounding, refuses_sparse=refuses_sparse)
     if finding.rounding == math.inf:

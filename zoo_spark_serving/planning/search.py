@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
+import traceback
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -115,7 +116,8 @@ class SignatureSearch:
             except OutageError:
                 raise
             except Exception as error:  # The user's model may raise anything for a wrong input.
-                self._refusals.append((specs, error.with_traceback(None)))
+                traceback.clear_frames(error.__traceback__)  # The frames' variables may hold much memory.
+                self._refusals.append((specs, error))
                 if not isinstance(error, ModelError):
                     retry.append((specs, instance))
         for specs, instance in retry[:_ROWS_TRIED]:
@@ -124,7 +126,16 @@ class SignatureSearch:
         return None
 
     def failure(self, what: str) -> Exception:
-        """The error to raise when no candidate worked. ``what`` says where the instances came from."""
+        """The error to raise when no candidate worked. ``what`` says where the instances came from.
+
+        Its cause is the model's first error, whose traceback shows the user the line that raised.
+        """
+        failure = self._explained(what)
+        if self._refusals and all(failure is not error for _, error in self._refusals):
+            failure.__cause__ = self._refusals[0][1]
+        return failure
+
+    def _explained(self, what: str) -> Exception:
         for error in (*(error for _, error in self._refusals), *self._unreachable):
             if is_connection_failure(error):
                 return Retryable(f"the dry run failed on all of {what}: {describe(error)}")

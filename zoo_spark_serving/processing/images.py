@@ -51,6 +51,10 @@ class Resize(_ImageStep):
     ``antialias=True`` resizes with Pillow, as torchvision and Hugging Face do. ``False`` resizes like OpenCV and
     ``torch.nn.functional.interpolate``, as Zoo and DJL do. The two differ visibly when an image shrinks, so use
     the one that the model was trained with.
+
+    ``interpolation`` is ``nearest``, ``bilinear``, ``bicubic``, ``area`` or ``lanczos``. Before a ``CenterCrop``,
+    only the kept pixels are computed, and a rare one differs from Pillow's by one level. An image that would be
+    enlarged to many millions of pixels, such as a long thin strip, is that row's error.
     """
 
     size: int | tuple[int, int]
@@ -188,7 +192,10 @@ class PadToSquare(_ImageStep):
 
 @dataclass(frozen=True)
 class Normalize(_ImageStep):
-    """Gives float32 ``(pixel * scale - mean) / std``, with ``mean`` and ``std`` in the order of ``color``."""
+    """Gives float32 ``(pixel * scale - mean) / std``, with ``mean`` and ``std`` in the order of ``color``.
+
+    ``color`` is ``RGB``, ``BGR`` or ``GRAY``, and ``layout`` is ``CHW`` or ``HWC``.
+    """
 
     mean: float | Sequence[float] = 0.0
     std: float | Sequence[float] = 1.0

@@ -98,6 +98,8 @@ class TopK(_NamingStep):
     """Gives the ``k`` best classes, best first, as ``array<struct<label, score>>``.
 
     Labels default to the classifier's own classes, or else to indices.
+
+    A NaN among the scores is that row's error. The wrong number of labels stops the job on the driver.
     """
 
     k: int = 5

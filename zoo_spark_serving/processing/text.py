@@ -65,6 +65,10 @@ class Tokenize:
     as a path or as text. The step keeps it as that text. ``max_length``, ``outputs`` and ``pad_id`` default to the
     tokenizer's own. ``truncate`` says whether a longer text is cut or is an error. By default it is cut only if
     ``max_length`` is given here, or the ``tokenizer.json`` asks for truncation.
+
+    It needs the ``hf`` extra. With ``padding=False``, only texts of equal length share a batch, and the Scorer
+    chooses that by itself if padding changes the model's answer. For pairs, declare two string inputs. A text is
+    that row's error if more than 1 MiB of it would have to be tokenized.
     """
 
     tokenizer: Any

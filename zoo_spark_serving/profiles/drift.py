@@ -51,6 +51,10 @@ class Shift:
     psi: float
     is_beyond_chance: bool
 
+    @property
+    def is_large_by_chance(self) -> bool:
+        return self.psi > USUAL_LIMIT and not self.is_beyond_chance
+
     def __str__(self) -> str:
         return printable(f"{feature_name(self.column, self.part)} {self.psi:.2f}")
 

@@ -22,12 +22,24 @@ REPORT_VERSION = 1
 class Report(RunFindings, Presentable):
     """What ``Scorer.run`` did. Print it, leave it as a notebook cell's last line, or ``save`` it as HTML or JSON.
 
-    ``rows`` were scored in ``seconds``, and of those ``failed`` failed, for the causes in ``errors``.
-    ``skipped`` counts the rows that were not scored, and ``left_out`` says why. ``time_split`` has the
-    workers' seconds by phase, and ``versions`` the rows by ``model_version``. With a key, ``new``, ``changed``,
-    ``updated`` and ``deleted`` count the rows in which the input differed from the output. ``usage`` has a costly
-    model's tokens and requests. ``drift`` has each column's PSI against the baseline, ``unknown_categories`` the
-    values that the model was not fitted on, and ``moved`` says how far a new version has moved the answers.
+    Attributes:
+        rows, failed: The rows that this run gave to the model, and those of them that got an error.
+        errors: The commonest causes, each with its ``stage``, ``message``, ``rows`` and a few ``keys``.
+        skipped, left_out: The number of rows that were not scored, and each ``reason`` for that with its ``count``.
+        seconds, rows_per_second, time_split: The run's time and rate, and the workers' seconds by phase.
+        model_version, versions: This run's version, and the output's rows by version.
+        new, changed, updated, deleted: With a key, the rows in which the input differed from the output. An updated
+            row differed only in kept columns.
+        replaced, moved: The rows that another version had answered, and how far their answers moved.
+        model_change: Why every row was scored, if the model changed under its version.
+        drift, drifted: Each column's PSI against the baseline, and the columns that moved by more than chance.
+        unknown_categories: The commonest values that the model's encoders were not fitted on.
+        history: The output's recent runs.
+        usage: For a costly model, ``input_tokens``, ``output_tokens``, ``requests``, ``retries`` and ``cached``.
+        cut_texts, guarded: The texts that were cut to fit the model, and the CSV cells that were kept from running.
+
+    On the page, grey is the baseline and blue is this run. The histograms are estimates from the profile. The page
+    needs no network and has no script. It shows the messages and keys of a few failed rows, so mind who gets it.
     """
 
     @property
@@ -75,8 +87,9 @@ class Report(RunFindings, Presentable):
                 f"Drift from {self.baseline_name}, as PSI: {', '.join(map(str, self.drifted[:5]))}{more}"
             )
         elif self.shifts:
-            chance = "" if self.shifts[0].is_beyond_chance else ", which may be chance"
-            notes.append(f"No drift from {self.baseline_name}; the largest PSI is {self.shifts[0]}{chance}")
+            largest = self.shifts[0]
+            chance = ", which may be chance" * largest.is_large_by_chance
+            notes.append(f"No drift from {self.baseline_name}; the largest PSI is {largest}{chance}")
         notes += self.sample_notes()
         for feature in self.profile.with_unknown_categories[:5] if self.profile else ():
             examples = f": {'; '.join(map(str, feature.unknown[:3]))}" * bool(feature.unknown)

@@ -11,8 +11,7 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from ..core.errors import ConfigError
-from ..core.errors import without_secrets
+from ..core.errors import ConfigError, without_secrets
 from ..storage.remote import scheme_of
 from .pages.layout import Page, PageVerdict
 

@@ -8,14 +8,13 @@ import os
 import select
 import socket
 import time
-import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..core.tracebacks import warn
 from ..core.errors import ModelError
+from ..core.tracebacks import warn
 from .channel import Call, Channel, ProcessEnded, Tag
 from .launch import Executor, connect_to_keeper, modules_to_preload
 from .server import Caller, load_and_keep, serve_one_caller

@@ -5,17 +5,16 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-import warnings
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ..core.tracebacks import warn
 from ..checks.comparing import Reference, TrialOutputs
 from ..core.errors import ModelError, OutageError, describe
 from ..core.secret import SecretValues
 from ..core.tensors import Tensors
+from ..core.tracebacks import warn
 from ..models.base import Answer, Placement, Recipe
 from ..models.blame import is_connection_failure, is_out_of_memory, raise_if_fatal
 from ..models.libraries import difference, environment, refuse_misreading, suspecting

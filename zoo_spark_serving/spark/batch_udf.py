@@ -22,11 +22,11 @@ from pyspark.sql import SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.types import DataType, LongType, StructField, StructType
 
-from ..core.tracebacks import with_short_tracebacks
 from ..core.columns.reading import fields_of, is_list, leaf_type
 from ..core.columns.writing import to_arrow
 from ..core.errors import ConfigError, InputError, ModelError, describe
 from ..core.tensors import show_shape
+from ..core.tracebacks import with_short_tracebacks
 from ..models.base import Package
 from ..models.kinds.function import FactoryModel
 from ..scoring.cache import Cache
@@ -54,6 +54,9 @@ def predict_batch_udf(
         return_type: The Spark type of one row's result.
         batch_size: The most rows in one call.
         input_tensor_shapes: The shape of each array column's rows, as a list or by position.
+
+    Numbers and even arrays of them go from Arrow to NumPy without pandas. Other batches take PySpark's own
+    conversions. Before Spark 4.1, and for a ``timestamp`` in ``return_type``, this is PySpark's own function.
     """
     if not callable(make_predict_fn) or not isinstance(return_type, DataType):
         raise ConfigError(

@@ -71,7 +71,9 @@ def _shortened(error: BaseException) -> Exception | None:
     cause, file = _root_cause(text)[:MAX_MESSAGE_CHARS].rstrip("."), _FILE.search(text)
     failure = f"{file[1]}: {cause}" if file and file[1].rpartition("/")[2] not in cause else cause
     cure = next(cure for words, cure in _CURES.items() if re.search(words, messages))
-    return OSError(f"the job could not read or write a file: {without_secrets(failure)}. {cure}, and run it again")
+    return OSError(
+        f"the job could not read or write a file: {without_secrets(failure)}. {cure}, and run it again"
+    )
 
 
 def explain(error: BaseException) -> str | None:

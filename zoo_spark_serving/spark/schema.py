@@ -215,7 +215,9 @@ def require_dataframe(df: Any, method: str) -> None:
     if not hasattr(df, "isStreaming"):
         library = type(df).__module__.partition(".")[0]
         kind = " ".join([library] * (library != "builtins") + [type(df).__name__])
-        advice = "call its to_spark() first" if library == "pyspark" and hasattr(df, "to_spark") else (
-            "without Spark, use scorer.predict(rows), or else pass spark.createDataFrame(rows)"
+        advice = (
+            "call its to_spark() first"
+            if library == "pyspark" and hasattr(df, "to_spark")
+            else ("without Spark, use scorer.predict(rows), or else pass spark.createDataFrame(rows)")
         )
         raise ConfigError(f"{method} takes a Spark DataFrame, got a {kind}; {advice}")

@@ -15,9 +15,8 @@ from urllib.parse import unquote
 from pyspark.errors import AnalysisException, IllegalArgumentException
 from pyspark.sql import DataFrame, DataFrameReader, SparkSession
 
-from ..core.errors import ConfigError
+from ..core.errors import ConfigError, without_secrets
 from ..storage.hadoop import HadoopLocation, is_forbidden, is_missing
-from ..core.errors import without_secrets
 from .session import is_connect
 
 _MARKS = {

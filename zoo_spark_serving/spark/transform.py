@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import uuid
-import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,13 +14,11 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import types as T
 from pyspark.sql.pandas.types import to_arrow_schema
 
-from .schema import require_dataframe
-from .failures import unwrapping_spark_errors
-from ..core.tracebacks import warn
 from ..codecs.base import Codec
 from ..core.columns.table import table_in
 from ..core.errors import ConfigError
 from ..core.names import Order, settled_positions
+from ..core.tracebacks import warn
 from ..planning.first_rows import Cost, FirstRows
 from ..planning.job import Job, Setup
 from ..planning.planner import Planner
@@ -29,6 +26,7 @@ from ..planning.signature import takes_pairs
 from ..reading.base import InputColumns
 from ..reading.tables import table_source
 from ..scoring.observers import Observer
+from .failures import unwrapping_spark_errors
 from .schema import (
     assembled_names,
     checked_keep,
@@ -36,6 +34,7 @@ from .schema import (
     find_column,
     input_column,
     own_names,
+    require_dataframe,
     result_names,
     spark_struct,
     with_expressions_named,
@@ -301,7 +300,8 @@ def _warn_of_idle_cores(df: DataFrame) -> None:
         warn(
             f"the DataFrame has {partitions} partition(s) for {cores} cores, so some will be idle; "
             "repartition it first",
-            IdleCoresWarning)
+            IdleCoresWarning,
+        )
 
 
 def _partitions_of(df: DataFrame) -> int:

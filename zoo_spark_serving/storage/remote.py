@@ -14,8 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..core.errors import without_secrets
-from ..core.errors import ConfigError, ScoringError, describe
+from ..core.errors import ConfigError, ScoringError, describe, without_secrets
 from .base import RemoteLocation
 from .hadoop import HadoopLocation
 

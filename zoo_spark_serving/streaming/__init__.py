@@ -1,4 +1,4 @@
-"""Serves a model on a stream: ``serve(scorer, source, sink, checkpoint=...)``. See docs/streaming.md.
+"""Serves a model on a stream: ``serve(scorer, source, sink, checkpoint=...)``.
 
 ``serving.py`` sets a job up. Each micro-batch then goes from a source (``kafka/``, ``redis/``, ``files.py``)
 through ``flow/`` on the driver and ``task.py`` on the workers, to a sink (``kafka/``, ``redis/``, ``tables.py``).

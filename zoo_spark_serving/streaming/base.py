@@ -1,4 +1,4 @@
-"""The interfaces that every source and sink implements. docs/streaming.md has an example of each."""
+"""The interfaces that every source and sink implements."""
 
 from __future__ import annotations
 
@@ -107,7 +107,19 @@ class Tracker:
 
 
 class Source(SourceOrSink):
-    """Where messages come from. Only ``open`` is required; docs/streaming.md has an example."""
+    """Subclass this to read messages from somewhere else. Only ``open`` is required.
+
+    It describes a streaming DataFrame as ``Messages``: the column to score, a key, and the columns that tell one
+    message from another. For example::
+
+        class TableSource(Source):
+            def __init__(self, name):
+                self.name = name
+
+            def open(self, spark, max_batch):
+                frame = spark.readStream.table(self.name)
+                return Messages(frame, input="body", key=F.col("id").cast("binary"), origin={"id": F.col("id")})
+    """
 
     default_max_batch: ClassVar[int] = 10_000
     """The ``max_batch`` that ``open`` gets if the user gives none."""
@@ -225,7 +237,22 @@ class SinkSetup:
 
 
 class Sink(SourceOrSink):
-    """Where results go. Only ``open`` is required; docs/streaming.md has an example."""
+    """Subclass this to write results somewhere else. Only ``open`` is required, and it returns an ``Output``.
+
+    After a crash, ``write_batch`` may get a batch again, with the same id. For example::
+
+        class JsonSink(Sink, Output):
+            def __init__(self, folder):
+                self.folder = folder
+
+            def open(self, setup):
+                self.kept = [column.alias(name) for name, column in setup.kept.items()]
+                return self
+
+            def write_batch(self, scored, batch_id):
+                rows = scored.select("id", *self.kept, "prediction", "error")
+                rows.write.mode("overwrite").json(f"{self.folder}/batch={batch_id}")
+    """
 
     @abstractmethod
     def open(self, setup: SinkSetup) -> Output: ...

@@ -73,6 +73,11 @@ class FileSource(Source):
         kind: A request is a line (``"lines"``), a file (``"whole"``) or a row (``"parquet"``).
         column: The Parquet column to score. By default, the job scores the columns that the model names, or those
             in the job's ``fields`` option.
+
+    You may delete a file once it is scored, or move it to a subfolder such as ``_done``. Do so in a long job, since
+    Spark lists the folder again and again. A change shows in a file's time or size, so keep the times when you copy
+    the folder. The checkpoint and the output must be outside it, or under a name that starts with ``_``. A Parquet
+    folder needs one file at the start, for the schema.
     """
 
     folder: str | os.PathLike[str]

@@ -16,9 +16,9 @@ from pyspark import SparkContext
 from pyspark.sql import SparkSession
 from pyspark.sql.streaming import StreamingQuery
 
-from ..core.tracebacks import with_short_tracebacks
 from ..batch.profiling import Sketching, makes_profiles, saved_profile
 from ..core.errors import ConfigError, Retryable
+from ..core.tracebacks import with_short_tracebacks
 from ..reports.run import Report
 from ..scorer import Scorer, planner_of
 from ..spark.session import is_connect, launch_jvm, spark_settings, start_session, under_spark_submit
@@ -93,6 +93,49 @@ def serve(
             finished.
         baseline: A batch job's report, or the JSON file that it was saved as, for the drift among the ``metrics``.
             By default the stream's first messages are the baseline.
+
+    It needs a driver of its own, so it does not run under Spark Connect. It logs to the logger
+    ``zoo_spark_serving``.
+
+    Fields:
+        ``items.0`` is a list's first entry, and backticks keep a dot in a key. A table model finds its own columns,
+        in the event or in the one object that ``fields`` names. Text where a number is wanted is an error, even
+        ``"12.5"``. A null is an error unless the model takes missing values, and an absent field is an error unless
+        it is ``optional``. A time with a zone is given in ``spark.sql.session.timeZone``, and a bare number is no
+        time. A value that cannot be read matters only in a field that the job uses.
+
+        ``keep`` also takes ``{name: field}``. A nested field goes by the last part of its name, and an absent one
+        is null. Kept fields have their own types in Kafka's JSON answers, and are text in Parquet, tables and Avro.
+
+    Preparing:
+        ``prepare`` gets the source's columns and ``event``, which is the message as JSON text. It must keep the
+        source's columns, and may join static tables. ``fields`` and ``keep`` may name the columns that it adds. A
+        message that it drops gets no answer and no dead letter, and a join that matches twice gives two answers. An
+        expression that raises fails the query, so use ``try_cast``.
+
+    Results as rows:
+        Parquet, a table and a function get a row for each message. It has the result columns, the kept fields, the
+        ``source_*`` columns, and for a failure its ``original`` bytes. Without ``fields``, a message may hold many
+        instances, so ``prediction`` is an array with an entry for each.
+
+    Metrics:
+        Each name starts with ``zoo_spark_serving_``. The same counts are in
+        ``query.lastProgress["observedMetrics"]["scoring"]``.
+
+        - ``rows_total``, ``errors_total{stage}`` and ``not_finite_total`` count messages, failures, and answers
+          with a NaN or an infinity.
+        - ``batch_seconds`` and ``work_seconds_total{phase}`` time the micro-batches, and the loading, decoding and
+          model in them.
+        - ``lag_messages``, ``state{state}``, ``last_batch_timestamp_seconds`` and ``restarts_total`` show the job's
+          health. Lag is unknown for files.
+        - ``drift{column}`` and ``unknown_categories{column}`` describe the recent messages. Drift never stops a
+          stream.
+        - ``absent_fields_total{field}`` and ``cut_texts_total`` count absent fields and texts that were cut.
+        - ``left_out_total`` and ``lost_messages_total`` count the messages that ``prepare`` dropped, and that
+          retention deleted.
+        - ``input_tokens_total``, ``output_tokens_total``, ``requests_total``, ``retries_total`` and
+          ``cached_total`` are for a costly model.
+        - ``model_info{version}``, ``versions_refused`` and ``versions_rolled_back`` follow the model's versions.
     """
     job = StreamJob(
         source,

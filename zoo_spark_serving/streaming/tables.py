@@ -70,6 +70,9 @@ class ParquetSink(Sink):
     """Writes a row for each message to Parquet files in ``folder``, exactly once.
 
     A failed message has its ``error`` and its ``original`` bytes.
+
+    Read the folder with Spark, which tells finished files from those that a crash left. With ``ModelVersions``,
+    each micro-batch is a partition folder. Set ``interval`` to get fewer, larger files.
     """
 
     folder: str | os.PathLike[str]

@@ -124,9 +124,11 @@ def test_a_batch_of_images_of_different_sizes_becomes_instances():
 def test_a_file_that_pillow_turns_by_itself_is_turned_once(kind, orientation):
     exif, stored = Image.Exif(), np.kron(noise(2, 3), np.ones((16, 16, 1), np.uint8))
     exif[0x0112] = orientation
+    upright = pixels(
+        image_file(stored, exif=exif)
+    )  # This comes first, since saving an AVIF changes ``exif``.
     options = {"compression": "tiff_lzw"} if "LZW" in kind else {"quality": 100, "subsampling": "4:4:4"}
     file = image_file(stored, kind[:4], exif=exif, **({} if kind == "TIFF" else options))
-    upright = pixels(image_file(stored, exif=exif))
     np.testing.assert_allclose(pixels(file).astype(int), upright, atol=3 if kind == "AVIF" else 0)
 
 
@@ -143,7 +145,7 @@ def test_a_tiff_of_16_bits_is_scaled(order):
 
 @pytest.mark.parametrize("dtype", ["float32", "int32"])
 def test_a_tiff_of_measurements_is_refused(dtype):
-    with pytest.raises(DecodeError, match="32-bit values that are not plain colours.*preprocess="):
+    with pytest.raises(DecodeError, match=r"32-bit values that are not plain colours.*preprocess="):
         pixels(image_file(np.full((6, 8), 300, dtype), "TIFF"))
 
 
@@ -153,6 +155,8 @@ def test_the_newer_kinds_keep_to_the_limits(kind):
         pixels(image_file(noise(64, 64), kind), limits=Limits(max_elements=64 * 64))
 
 
-@pytest.mark.parametrize("text", ["GIF89a is the newer version", "GIF87a\r\n\tand so on", "II* grade, listed"])
+@pytest.mark.parametrize(
+    "text", ["GIF89a is the newer version", "GIF87a\r\n\tand so on", "II* grade, listed"]
+)
 def test_a_text_that_begins_like_an_image_stays_a_text(text):
     assert pixels(text.encode(), inputs={"text": TensorSpec("string")}).item() == text

@@ -15,12 +15,18 @@ from tests.models.packaging import ROWS, predictions
 os.environ.setdefault("KERAS_BACKEND", "torch")
 keras = pytest.importorskip("keras")
 ops, layers = keras.ops, keras.layers
+pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")
 SCALE = 3.0
 
 
 def sequential():
     keras.utils.set_random_seed(0)
-    stack = [layers.Dense(8, "relu"), layers.BatchNormalization(), layers.Dropout(0.5), layers.Dense(3, "softmax")]
+    stack = [
+        layers.Dense(8, "relu"),
+        layers.BatchNormalization(),
+        layers.Dropout(0.5),
+        layers.Dense(3, "softmax"),
+    ]
     model = keras.Sequential([keras.Input((4,)), *stack])
     model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
     model.fit(ROWS, np.arange(len(ROWS)) % 3, verbose=0)
@@ -121,7 +127,7 @@ def test_the_users_own_code_is_saved_with_the_model_and_needs_trust(make, tmp_pa
 def test_a_file_that_names_code_needs_trust(tmp_path):
     model = keras.Sequential([keras.Input((4,)), layers.Lambda(lambda x: x * 2), layers.Dense(2)])
     model.save(tmp_path / "lambda.keras")
-    with pytest.raises(zs.ConfigError, match="it has a Lambda.*trust=True"):
+    with pytest.raises(zs.ConfigError, match=r"it has a Lambda.*trust=True"):
         zs.Scorer(tmp_path / "lambda.keras")
     assert_like(zs.Scorer(tmp_path / "lambda.keras", trust=True), model)
 
@@ -129,13 +135,13 @@ def test_a_file_that_names_code_needs_trust(tmp_path):
     with zipfile.ZipFile(tmp_path / "other.keras", "w") as archive:
         config = {"module": "keras", "class_name": "Sequential", "config": {"layers": [layer]}}
         archive.writestr("config.json", json.dumps(config))
-    with pytest.raises(zs.ConfigError, match="function get_file.*trust=True"):
+    with pytest.raises(zs.ConfigError, match=r"function get_file.*trust=True"):
         zs.Scorer(tmp_path / "other.keras")
 
 
 def test_the_old_format_opens_with_trust(tmp_path):
     (model := sequential()).save(tmp_path / "model.h5")
-    with pytest.raises(zs.ConfigError, match="old format.*trust=True"):
+    with pytest.raises(zs.ConfigError, match=r"old format.*trust=True"):
         zs.Scorer(tmp_path / "model.h5")
     assert_like(zs.Scorer(tmp_path / "model.h5", trust=True), model)
 

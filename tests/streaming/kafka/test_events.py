@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import re
 import ssl
 import time
 
@@ -18,11 +19,10 @@ from pyspark.sql import SparkSession
 from pyspark.sql import functions as F
 
 import zoo_spark_serving as zs
-from tests.endpoints.standin import StandIn
+from tests.manual import blocks, check
 from tests.scoring.test_answers import Metered
 from tests.streaming.harness import PASSWORD, get, metrics_at, serve_what_waits, wait_for
 from tests.streaming.registries import LoopbackRegistry, avro, json_schema, order_class, protobuf, record
-from tests.test_docs import blocks
 from zoo_spark_serving.streaming import KafkaSink, KafkaSource, ParquetSink, serve
 from zoo_spark_serving.streaming.kafka.broker import free_port
 from zoo_spark_serving.streaming.serving import _new_session
@@ -341,28 +341,35 @@ def test_so_does_a_ragged_prediction(kafka, driver, tmp_path):
     assert "BadRowsError" in told and "ragged" in told and not kafka.read(answers)
 
 
-def run_the_readmes_first_screen(changes):
+def run_the_readmes_sketches(changes):
     spark, code = _new_session(needs_connector=True), blocks("README.md", "py")[0]
     exec(blocks("README.md", "python")[0], names := {})
     names["reviews"] = spark.createDataFrame([("Witty.",)], "text string")
-    names["tickets"] = names["reviews"]
     for old, new in changes.items():
         code = code.replace(f'"{old}"', repr(new))
-    exec(code, names)
+    exec(re.sub(r".*\.run\(.*", "", code), names)  # The nightly job has a test of its own.
     names["query"].processAllAvailable()
     names["query"].stop()
-    return names["scored"].first().prediction, len(names["embedded"].first().prediction)
+    return len(names["embedded"].first().prediction)
 
 
 @pytest.mark.long
-def test_the_readmes_first_screen(kafka, driver, tmp_path):
+def test_the_readmes_sketches(kafka, driver, tmp_path):
     topics = {name: kafka.topic(name) for name in ("people", "scores")}
     send(kafka, topics["people"], [{"zip": "10115", "age": 58}])
     changes = {"localhost:9092": kafka.address, "state": str(tmp_path), **topics}
-    with contextlib.closing(StandIn()) as llm:
-        changes["http://localhost:8080/v1"] = llm.url
-        assert driver(run_the_readmes_first_screen, changes) == ("leaves", 384)
+    assert driver(run_the_readmes_sketches, changes) == 384
     assert [record.json["predictions"] for record in kafka.read(topics["scores"])] == [["stays"]]
+
+
+@pytest.mark.long
+def test_the_kafka_guide(kafka, driver, tmp_path):
+    topics = {name: kafka.topic(name) for name in ("orders", "scores", "dead-letters")}
+    driver(
+        check,
+        "docs/guides/kafka.md",
+        {"localhost:9092": kafka.address, "checkpoint": str(tmp_path), **topics},
+    )
 
 
 @pytest.mark.long

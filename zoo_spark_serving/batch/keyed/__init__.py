@@ -9,15 +9,14 @@ from __future__ import annotations
 import dataclasses
 import functools
 import random
-import warnings
 from collections import Counter, defaultdict
 
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from ...core.tracebacks import warn
 from ...core.tally import Tally
+from ...core.tracebacks import warn
 from ...models.costly.network import write_all_answers
 from ...models.pickling import dumps
 from ...models.pickling.content import content_digest
@@ -186,7 +185,8 @@ class KeyedJob:
             warn(
                 f"{others:,} rows of {target.name} are not in this run's input, and keep the answers of "
                 f"{'an earlier model' if self._model_change else 'another model_version'}; score them too, or "
-                "remove them with delete_missing=True (--delete-missing)")
+                "remove them with delete_missing=True (--delete-missing)"
+            )
         return dataclasses.replace(
             report,
             versions=dict((Counter({self._version: states.count(*IN_INPUT)}) + staying).most_common()),
@@ -244,7 +244,8 @@ class KeyedJob:
         if change:
             warn(
                 f"{change}, so every row is scored again. The model has changed under its version "
-                f"{self._version}, perhaps through a file or a package that it reads")
+                f"{self._version}, perhaps through a file or a package that it reads"
+            )
         return change
 
     def _recheck_output(self, existing: DataFrame) -> str | None:

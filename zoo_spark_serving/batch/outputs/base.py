@@ -13,11 +13,10 @@ from dataclasses import dataclass, field
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import types as T
 
-from ...core.errors import ConfigError
+from ...core.errors import ConfigError, without_secrets
 from ...core.tally import Tally
 from ...storage.hadoop import HISTORY_FILE, HadoopLocation
 from ...storage.hidden import is_hidden
-from ...core.errors import without_secrets
 from ...storage.remote import explained
 from ..rows import ResultColumns
 from .claim import claimed

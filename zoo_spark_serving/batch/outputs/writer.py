@@ -12,10 +12,9 @@ from pyspark.sql import Column, DataFrame, DataFrameReader, Observation, SparkSe
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from ...core.errors import ConfigError
+from ...core.errors import ConfigError, without_secrets
 from ...core.tally import Tally
 from ...spark.schema import column_named
-from ...core.errors import without_secrets
 from ..rows import ResultColumns, tally_of
 
 _BY_SUFFIX = {

@@ -1,4 +1,14 @@
-"""Translates the ``config.yaml`` of Analytics Zoo and BigDL into a job file for the ``stream`` command."""
+"""The ``stream`` command also takes the ``config.yaml`` of Analytics Zoo and BigDL as its job file.
+
+- ``modelPath``, ``jobName``, ``redisUrl`` and ``redisSecureEnabled`` have Zoo's meaning.
+- ``kafkaUrl`` serves Kafka, with BigDL's topic names, in place of Redis.
+- ``postProcessing: topN(n)`` gives Zoo's ``topN`` text.
+- ``imageResize`` gives the model images as Zoo does: BGR, channels first, from 0 to 255.
+- ``inputAlreadyBatched``, ``modelEncrypted``, ``recordEncrypted`` and ``pickTopN(n)`` are refused, since ignoring
+  them would change answers. Zoo's other keys are ignored, with a warning.
+
+Our own keys may stand in the same file. The checkpoint is ``<jobName>-checkpoint`` beside it, unless one is given.
+"""
 
 from __future__ import annotations
 

@@ -30,7 +30,9 @@ _STARTS = {
     "GIF": rb"GIF8[79]a.{0,6}[\0-\x08]",
     "BMP": rb"BM.{12}[\x0c\x28\x34\x38\x40\x6c\x7c]\0\0\0",
 }
-_START = re.compile(b"|".join(b"(?P<%s>%s)" % (kind.encode(), start) for kind, start in _STARTS.items()), re.DOTALL)
+_START = re.compile(
+    b"|".join(b"(?P<%s>%s)" % (kind.encode(), start) for kind, start in _STARTS.items()), re.DOTALL
+)
 _TIFF_BITS, _TIFF_SAMPLE_FORMAT, _TIFF_COLOUR_MODEL = 258, 339, 262
 _EXIF_ORIENTATION = 0x0112
 _TURNS = {
@@ -94,7 +96,9 @@ def _opener(kind: str) -> Any:
     from PIL import features
 
     if kind == "AVIF" and "avif" not in features.get_supported_modules():
-        raise DecodeError("this Pillow cannot read an AVIF image; install one that can: pip install 'pillow>=11.3'")
+        raise DecodeError(
+            "this Pillow cannot read an AVIF image; install one that can: pip install 'pillow>=11.3'"
+        )
     plugin = kind if kind == "WebP" else kind.title()
     return getattr(importlib.import_module(f"PIL.{plugin}ImagePlugin"), f"{plugin}ImageFile")
 

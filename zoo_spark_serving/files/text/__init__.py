@@ -2,6 +2,10 @@
 
 Spark's own parsers lose rows in silence: all that follows a stray quote, or a second JSON value on a line. The files
 are read twice. ``survey.py`` finds their columns and types, and ``table.py`` then makes the rows.
+
+Python's ``csv`` and ``json`` modules do the parsing, because the readers that take a whole file lose rows. pyarrow
+and Spark swallow the rows after a stray quote, and DuckDB fails the file. pyarrow and DuckDB stop at one bad JSON
+record, and Spark replaces bad bytes in silence. None of them asks about a decimal mark.
 """
 
 from __future__ import annotations

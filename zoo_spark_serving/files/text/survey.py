@@ -99,7 +99,7 @@ class NumberCounts:
 
 
 def _evident_notation(unambiguous: Counter[str], ambiguous: Counter[str], delimiter: str) -> Notation | None:
-    """The notation that a file's cells show, or None if the user must be asked. docs/files.md has the rule.
+    """The notation that a file's cells show, or None if the user must be asked.
 
     A few unambiguous cells may be typing errors, so they do not decide the value of many ambiguous ones.
     """

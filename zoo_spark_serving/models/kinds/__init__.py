@@ -32,4 +32,8 @@ KINDS: tuple[ModelKind, ...] = (
     TorchKind(),
     CallableKind(),
 )
-"""The first kind that knows a model gets it. ``TorchKind`` takes any file left, and ``CallableKind`` any callable."""
+"""The first kind that knows a model gets it. ``TorchKind`` takes any file left, and ``CallableKind`` any callable.
+
+No other kind wants a ``def`` or a ``lambda``, so ``FunctionKind`` is asked first. A kind's docstring is its entry in
+the reference.
+"""

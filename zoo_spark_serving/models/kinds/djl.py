@@ -1,4 +1,4 @@
-"""Opens a model folder of DJL (Deep Java Library). docs/models.md lists the settings that are read.
+"""Opens a model folder of DJL (Deep Java Library).
 
 Such a folder holds ``serving.properties`` and a PyTorch or ONNX model. The properties may name a "translator",
 which is DJL's word for the code before and after the model. Java cannot run here, so the translator for image
@@ -56,6 +56,26 @@ _BOOLEANS = {"true": True, "false": False}
 
 
 class DjlKind(ModelKind):
+    """A folder with ``serving.properties`` opens as it is, if its ``engine`` is ``PyTorch``, ``OnnxRuntime`` or
+    absent.
+
+    The model is the file that ``option.modelName`` names, or else the one named like the folder, ``model``, or the
+    only one. Server settings such as ``batch_size`` are ignored. Text files must be UTF-8 or UTF-16.
+
+    Image classification:
+        This translator is built in, and gives ``array<struct<label, score>>``. It reads ``width``, ``height``,
+        ``flag``, ``pad``, ``resize``, ``resizeShort``, ``centerCrop``, ``centerFit``, ``toTensor``, ``normalize``,
+        ``range``, ``applySoftmax``, ``topK``, ``synset`` and ``synsetFileName`` as DJL does. ``synsetUrl`` is not
+        fetched, so put the labels in ``synset.txt``. Images are turned upright, and resized pixels can differ from
+        DJL's by one level.
+
+    Python translators:
+        Any other translator must be Python, and needs ``trust=True``. Name it as ``translator=file.py:Class``, as
+        ``module.Class``, or as ``file.py`` for top-level functions. It may have the whole-batch steps
+        ``preprocess`` and ``postprocess``, and the attributes ``inputs`` and ``format``. Its constructor may take
+        the folder's properties as a dict of strings.
+    """
+
     def open_path(self, path: Path, opener: Opener) -> Package | None:
         if (folder := folder_marked_by(_PROPERTIES, path)) is None:
             return None

@@ -28,7 +28,13 @@ from .tabular.classes import classes_of, has_a_score_for_each_class
 
 
 class FunctionKind(ModelKind):
-    """Takes a ``def`` or a ``lambda``. No other kind wants those, so this kind is asked first."""
+    """A function gets NumPy arrays with the batch on axis 0, and returns an array, a dict or tuple of them, or a list.
+
+    A list has one entry for each row, such as a dict, a list or a string. A masked element becomes null, and
+    ``None`` for a row is that row's error. If the driver sees only empty lists, it asks for ``output_type``. An
+    ``async def`` function gets one row's values in each call, and a task awaits up to ``batch_size`` rows at once.
+    Any other callable works too, as does any object for which ``zs.Model`` names a ``method``.
+    """
 
     def open_object(self, model: Any, opener: Opener) -> Recipe | None:
         return FunctionModel(model) if inspect.isfunction(model) and not isinstance(model, Recipe) else None

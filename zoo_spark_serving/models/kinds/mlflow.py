@@ -46,6 +46,18 @@ _REGISTERED = re.compile(r"(?P<model>models:/(?:/[^/]+/)?[^/@]+)(?:@[^/]+|/(?P<v
 
 
 class MlflowKind(ModelKind):
+    """These are ``models:/`` and ``runs:/`` URIs, and folders with an ``MLmodel`` file. They need the ``mlflow``
+    extra.
+
+    Only the driver reads the model, and its requirements are not installed for you. A PyTorch model runs as a torch
+    model, and any other runs through ``mlflow.pyfunc``. All but an exported PyTorch model need ``trust=True``.
+
+    The model's signature becomes the Scorer's, and one with columns makes it a table model. As in MLflow, a null in
+    a required integer or boolean column is refused. ``params`` sets the signature's parameters. For scikit-learn,
+    XGBoost and LightGBM, ``method`` calls the estimator itself. A ``predict`` with a type hint gets a Python value
+    for each row.
+    """
+
     uri_prefixes = ("models:/", "runs:/")
 
     def open_uri(self, uri: str, opener: Opener) -> Package:

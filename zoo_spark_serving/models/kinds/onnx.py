@@ -6,17 +6,15 @@
 from __future__ import annotations
 
 import tempfile
-import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ...core.tracebacks import warn
 from ...core.errors import ConfigError, InputError, ModelError, require, reraised
-from ...core.names import match_names
-from ...core.tensors import STRING, SparseTensor, Tensors, TensorSpec
+from ...core.tensors import STRING, Tensors, TensorSpec
+from ...core.tracebacks import warn
 from ..base import ModelInfo, Package, Placement, Predict
 from ..calling import dense_inputs, info_from_batched
 from ..files import inside
@@ -30,6 +28,12 @@ _BAD_INDICES = "zs_indices_out_of_range"
 
 
 class OnnxKind(ModelKind):
+    """An ``.onnx`` file needs the ``onnx`` extra, and ``onnxruntime-gpu`` for CUDA.
+
+    External weights are read from beside it. From a remote filesystem, ``NAME.onnx.data`` is fetched with it. For
+    weights of other names, give the folder.
+    """
+
     suffixes = (".onnx",)
 
     def open_file(self, path: Path, opener: Opener) -> OnnxModel | None:

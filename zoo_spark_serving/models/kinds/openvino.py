@@ -21,10 +21,9 @@ import numpy as np
 from ...core.errors import ConfigError, InputError, ModelError, require, reraised
 from ...core.tensors import Tensors, TensorSpec
 from ..base import ModelInfo, Package, Placement, Predict
-from ..calling import info_from_batched
+from ..calling import dense_inputs, info_from_batched
 from ..opening import ModelKind, Opener
 from ..saved import write_model_file
-from ..calling import dense_inputs
 
 _INT32 = np.iinfo(np.int32)
 _FIRST_INEXACT = 2**24
@@ -64,7 +63,11 @@ def has_bf16() -> bool:
 
 
 class OpenVinoKind(ModelKind):
-    """This kind has no ``suffixes``, since most ``.xml`` files are not models."""
+    """An ``.xml`` file with its ``.bin`` needs the ``openvino`` extra, and runs in float32 on the CPU.
+
+    Name the file itself, since most ``.xml`` files are not models. A row with an integer beyond 32 bits is refused.
+    Large int64 arithmetic runs more slowly, so that it is exact, or else its row gets an error.
+    """
 
     def holds_model(self, path: Path) -> bool:
         return path.suffix.lower() == ".xml" and path.with_suffix(".bin").is_file()

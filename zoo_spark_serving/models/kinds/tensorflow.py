@@ -26,6 +26,12 @@ _IS_A_PROGRAM = "a TensorFlow SavedModel is a program that may read and write fi
 
 
 class TensorFlowKind(ModelKind):
+    """A SavedModel folder needs the ``tensorflow`` extra and ``trust=True``, and runs on the CPU.
+
+    Its signature ``serving_default`` is called, unless ``zs.Model`` names another as ``method``. Convert a frozen
+    graph, a TensorFlow Lite file, or a Caffe or MXNet model to ONNX.
+    """
+
     def open_path(self, path: Path, opener: Opener) -> Package | None:
         folder = folder_marked_by(_GRAPH, path)
         return Package(_opened(folder, opener.options.method, opener.trust)) if folder else None
@@ -34,7 +40,12 @@ class TensorFlowKind(ModelKind):
         if type(recipe := package.recipe) is not SavedModel:
             return None
         recipe.write(folder / WEIGHTS)
-        return {"kind": "tensorflow", "folder": WEIGHTS, "signature": recipe.signature, "reason": _IS_A_PROGRAM}
+        return {
+            "kind": "tensorflow",
+            "folder": WEIGHTS,
+            "signature": recipe.signature,
+            "reason": _IS_A_PROGRAM,
+        }
 
     def read(self, entry: dict[str, Any], folder: Path, opener: Opener) -> Recipe | None:
         if entry["kind"] != "tensorflow":
@@ -45,7 +56,9 @@ class TensorFlowKind(ModelKind):
 def _opened(folder: Path, signature: str | None, trust: bool) -> SavedModel:
     require_trust(trust, _IS_A_PROGRAM)
     paths = [folder / _GRAPH, *sorted(folder.glob("variables/**/*")), *sorted(folder.glob("assets/**/*"))]
-    files = {path.relative_to(folder).as_posix(): np.fromfile(path, np.uint8) for path in paths if path.is_file()}
+    files = {
+        path.relative_to(folder).as_posix(): np.fromfile(path, np.uint8) for path in paths if path.is_file()
+    }
     return SavedModel(files, signature)
 
 
@@ -99,7 +112,9 @@ class SavedModel:
             specs = function.structured_input_signature[1]
             with tensorflow.device("CPU"):
                 given = dense_inputs(batch, self.info).items()
-                outputs = function(**{name: tensorflow.constant(each, specs[name].dtype) for name, each in given})
+                outputs = function(
+                    **{name: tensorflow.constant(each, specs[name].dtype) for name, each in given}
+                )
             arrays = {name: outputs[name].numpy() for name in sorted(outputs)}
             return next(iter(arrays.values())) if len(arrays) == 1 else arrays
 
@@ -113,8 +128,14 @@ class SavedModel:
 
 def _signature(tensorflow: Any, function: Any) -> ModelInfo:
     specs = dict(sorted(function.structured_input_signature[1].items()))
-    if any(spec.shape.rank is None for spec in specs.values()):  # The driver will learn the shapes from the rows.
+    if any(
+        spec.shape.rank is None for spec in specs.values()
+    ):  # The driver will learn the shapes from the rows.
         return ModelInfo(None, tuple(specs), len(specs))
     # TensorFlow's strings are bytes, which may hold a text, an image file or a serialised Example.
-    dtypes = {name: BYTES if spec.dtype == tensorflow.string else spec.dtype.name for name, spec in specs.items()}
-    return info_from_batched({name: TensorSpec(dtypes[name], spec.shape.as_list()) for name, spec in specs.items()})
+    dtypes = {
+        name: BYTES if spec.dtype == tensorflow.string else spec.dtype.name for name, spec in specs.items()
+    }
+    return info_from_batched(
+        {name: TensorSpec(dtypes[name], spec.shape.as_list()) for name, spec in specs.items()}
+    )

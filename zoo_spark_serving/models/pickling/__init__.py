@@ -18,7 +18,6 @@ import struct
 import sys
 import threading
 import types
-import warnings
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
@@ -27,9 +26,9 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from ...core.tracebacks import warn
 from ...core.errors import ConfigError, describe
 from ...core.secret import note_secrets, secrets_pickled
+from ...core.tracebacks import warn
 from ..libraries import versions_behind
 from . import own_code, stored_names
 
@@ -182,7 +181,8 @@ def _pickle(value: Any, what: str, buffers: Buffers | None) -> _Pickler:
     for function in filter(own_code.looks_up_globals, pickler.functions):
         warn(
             f"{function.__qualname__} in {what} calls globals(), where a worker finds only the names that the "
-            "code also writes out; look them up in a dict of your own")
+            "code also writes out; look them up in a dict of your own"
+        )
     return pickler
 
 
@@ -201,7 +201,8 @@ def _without_own_modules(value: Any, what: str, buffers: Buffers | None) -> _Pic
     part = _unpicklable_part(value, lambda part: _with_own_modules(part, []))
     warn(
         f"{what} uses a module of yours that cannot be pickled{f' because of {part}' if part else ''}. "
-        "Its code is not sent along, so the workers need the same module installed")
+        "Its code is not sent along, so the workers need the same module installed"
+    )
     return pickler
 
 

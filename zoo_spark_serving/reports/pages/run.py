@@ -96,7 +96,7 @@ def _figures(run: RunFindings) -> Markup:
     if run.shifts:
         has_scores = run.profile and run.profile.output in run.drift
         largest, among = run.shifts[0], f"of {len(run.drift):,}" + ", counting the scores" * bool(has_scores)
-        chance = "" if largest.is_beyond_chance else ", may be chance"
+        chance = ", may be chance" * largest.is_large_by_chance
         figures += [
             key_figure("Columns drifted", f"{len(run.drifted):,}", among, bool(run.drifted)),
             key_figure("Largest PSI", f"{largest.psi:.2f}", shortened(largest.column, 40) + chance),

@@ -49,6 +49,41 @@ class KafkaSink(Sink):
             letter for each message. Otherwise some may come again after a failure.
         schema_registry: For ``reply="avro"``, where it is not the source's. It is given as for ``KafkaSource``.
         options: Kafka client properties.
+
+    Headers:
+        - ``zs.source.topic``, ``zs.source.partition`` and ``zs.source.offset`` say where the request is. For Redis
+          they are ``.stream`` and ``.id``, and for files ``.file`` and ``.row``.
+        - ``zs.model_version`` names the version that answered.
+        - ``zs.error.stage`` and ``zs.error.message`` describe a failure.
+        - ``zs.keep`` and ``zs.shadow`` hold JSON for which the value has no place.
+        - ``zs.truncated`` says what was cut from a dead letter that was too large. None is cut if that topic's
+          ``max.message.bytes`` is 8 KB above the input's.
+
+        A request's own ``zs.`` headers are dropped. On a compacted topic, a message without a key gets its place as
+        one. Size limits are read when the job starts.
+
+    Who writes:
+        With the ``kafka`` extra on the driver and the executors, the Python workers write the answers. They log in
+        by PLAIN, SCRAM, mutual TLS or OAUTHBEARER. For Kerberos, Amazon's IAM login or a plug-in class, Spark's
+        slower connector writes, and the log says why.
+
+    Avro:
+        The job registers a schema for its answers under the subject ``TOPIC-value``. It needs a dead-letter topic,
+        since the schema has no room for an error.
+
+    Exactly once:
+        It needs the ``kafka`` extra, a source in the same cluster, and a login that the workers can make. A
+        ``prepare`` must keep the columns ``topic``, ``partition`` and ``offset``. Each input partition commits by
+        itself and in order, so after a crash a part of a batch may be visible. Consumers may wait for
+        ``transaction.timeout.ms`` then.
+
+        The job's name in Kafka is ``zoo-spark-serving:`` and the output topic, unless the option
+        ``transactional.id`` gives another. It keeps its progress in a consumer group of that name, which you must
+        not reset or delete. With ACLs, it needs Read on that group, and Write on the transactional ids with that
+        prefix. A job that answers old messages again needs a name of its own. So does a second model on the same
+        topics, and a job whose checkpoint is lost.
+
+        You may switch it on or off on the same checkpoint. Do not change the model in the same step.
     """
 
     servers: str

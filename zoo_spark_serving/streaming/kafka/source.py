@@ -61,6 +61,32 @@ class KafkaSource(Source):
         schema_registry: A URL, or the settings of Confluent's ``SchemaRegistryClient``.
         group_id: Offsets are committed for this group after each batch, so that Kafka's tools see the lag.
         options: Kafka client properties (``security.protocol``) and the connector's (``minPartitions``).
+
+    Named topics must exist. Only committed transactions are read. ``startingOffsets`` or ``auto.offset.reset``
+    starts a new job elsewhere. The job never reads its ``group_id``'s offsets, since the checkpoint decides. On a
+    cluster, a trust store must be on every executor. With a vendor's connector, class names in options need that
+    vendor's prefix.
+
+    Schema registry:
+        Avro, Protobuf and JSON Schema messages in Confluent's format may mix on a topic, and any other message is
+        read as JSON. This needs the ``registry`` extra, and ``protoc`` for a registry that gives Protobuf schemas
+        only as text. An old Avro message gets the defaults and aliases of its subject's newest schema. If a
+        context's subjects are named for records, end the URL in ``/contexts/.NAME``.
+
+        A login goes in the URL, in the settings, or in ``options`` as Java's clients take it. Mutual TLS with a
+        trust store needs confluent-kafka 2.12. While the registry is away, messages wait. A refused login stops the
+        job. An unknown schema makes a dead letter, and so does one with rules such as encryption. JSON is not
+        validated.
+
+    Debezium:
+        Pick the row with ``fields="after"`` for Avro, or ``fields="payload.after"`` for JSON. Decimals and times
+        are read by the schema that comes with them. In JSON without a schema they are errors, so set
+        ``decimal.handling.mode=double`` there. A ``Timestamp`` has no zone, and is not shifted.
+
+    BigDL's client:
+        A value of the form ``{"uri": ..., "data": ...}`` has its ``data`` scored, and its ``uri`` becomes the
+        answer's key. Use ``reply="zoo-result"``, the output topic ``cluster-serving_<job name>``, and a dead-letter
+        topic.
     """
 
     servers: str

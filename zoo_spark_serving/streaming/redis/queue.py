@@ -42,6 +42,11 @@ class RedisSource(Source):
     Args:
         url: ``host:port``, or a ``redis://`` or ``rediss://`` URL.
         name: The stream.
+
+    It needs the ``redis`` extra, Spark 4, and a primary of Redis 6.2 or later that is not in cluster mode. The
+    job's user needs ``XGROUP``, ``XINFO``, ``XPENDING`` and ``XTRIM``. A reader that uses plain ``XREAD`` cannot be
+    seen, so give it a group. When you retire a reader or discard a checkpoint, remove its group with
+    ``XGROUP DESTROY``, or Redis will fill.
     """
 
     url: str = field(repr=False)
@@ -79,6 +84,11 @@ class RedisSink(Sink):
         url, name: As for ``RedisSource``.
         reply: The answers' format. By default, an answer that Zoo's client cannot read fails its request.
         expire_seconds: How long an answer waits for its client. By default, for ever.
+
+    The hash also has ``model_version``. A failure has the value ``NaN``, and its reason in ``error``. Zoo's client
+    reads only numbers, so map labels to numbers, or read ``reply="zoo-result:text"`` with a client of your own. It
+    drops leading axes of length one, and its ``dequeue()`` cuts a name at the first colon. The client itself needs
+    pyarrow 12 and NumPy 1.24.
     """
 
     url: str = field(repr=False)

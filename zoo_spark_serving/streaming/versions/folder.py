@@ -31,6 +31,12 @@ class ModelVersions:
             options.
         poll_seconds: How often to look for a new one.
         scorer_options: Arguments of ``Scorer``.
+
+    A version's name is its ``model_version``, and ``v10`` is above ``v9``. Names that start with ``.`` or ``_``, or
+    end in ``.tmp`` or ``.partial``, are passed over. A new version must load, have the serving version's inputs and
+    output type, and score its sample. A version that is refused or rolled back is tried again when its files
+    change. The checkpoint holds copies of the versions in use. A large one also stays on the executors' disks until
+    the application ends.
     """
 
     def __init__(

@@ -43,6 +43,40 @@ class Endpoint:
         tokens_per_minute: A limit on tokens in and out.
         max_total_tokens: The job stops before it would use more tokens than this.
         cache: A folder that keeps answers between jobs. A path without a scheme is on the driver.
+
+    Limits:
+        The driver keeps the count, and each worker asks it before a request. Two applications do not know of each
+        other, so divide a limit between them. A budget holds for one DataFrame, UDF, ``run`` or ``predict``, and
+        for a stream until its process ends. Under a schema or a budget, a reply may have 2,048 tokens unless
+        ``params`` has another ``max_tokens``. The Scorer's ``timeout`` is the time for one request, which is ten
+        minutes by default. A request that is sent again after a time-out may be billed twice.
+
+        Under Spark Connect the workers cannot reach your process. There ``transform`` and ``run`` keep to the
+        limits by using one task, and a UDF with limits is refused, as is ``max_total_tokens``.
+
+    Input:
+        Without a ``prompt``, a chat model takes one column of texts, of images, or of messages as
+        ``array<struct<role, content>>``. A row's messages cannot name a URL or a file for the server to open.
+        Embeddings, KServe and MLflow get many rows in a request, and ``takes="table"`` sends the last two named
+        columns. Where nothing gives the prediction's type, one row is sent early to learn it.
+
+    The cache:
+        It is a folder of Parquet files with the answers and hashes of the prompts, and jobs may share it. Errors
+        are not kept. Nothing expires, so delete the folder to start afresh. With a ``temperature`` above 0, or
+        ``deterministic=False``, equal prompts get an answer each.
+
+    The key:
+        A key that is given as a string works, but that Scorer cannot be saved. ``OPENAI_API_KEY`` is used unasked
+        only for OpenAI's own host. No redirect is followed, and a key in the URL is refused.
+
+    Particular servers:
+        - llama.cpp answers from its one model whatever name is asked for, so another ``model`` is refused.
+        - Ollama cuts a long text without saying so. A row that fills the context gets an error, but early messages
+          that it drops from a chat can go unseen.
+        - Text Embeddings Inference should be started without automatic truncation, which cannot be seen.
+        - MLflow answers every exception with status 400, so an outage behind it becomes rows' errors. It ignores
+          ``params`` that the model does not declare. Use its major version of pandas where texts may be missing.
+        - MLServer gives an undeclared output as an array. In a table, only float columns may hold nulls.
     """
 
     url: str

@@ -29,6 +29,61 @@ _FILES_OF_OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*"]
 
 
 class HuggingFaceKind(ModelKind):
+    """These are ``hf://owner/name``, folders of transformers, sentence-transformers or timm, and live objects.
+
+    ``hf://owner/name@revision`` pins a branch, tag or commit, and ``model_version`` names the commit. The driver
+    downloads to the usual cache, and honours ``HF_TOKEN`` and ``HF_HUB_OFFLINE``. Workers need the libraries, but
+    no network. Weights run as float32. Pickled weights, and code or kernels of the model's own, need
+    ``trust=True``. A string in a row is never opened as a path or a URL.
+
+    Tasks:
+        The model's head decides its task. ``params`` have the library's meaning.
+
+        - ``image-classification`` and ``text-classification`` give the best five ``struct<label, score>``, or every
+          label for a multi-label model. The params are ``top_k`` and ``function_to_apply``, and for text also
+          ``truncation`` and ``max_length``. Two text columns are a pair, in which a column named ``query`` comes
+          first.
+        - ``zero-shot-classification`` must be named as ``task``, and gives every label. The params are
+          ``candidate_labels``, ``hypothesis_template`` and ``multi_label``.
+        - ``text-ranking`` must be named too, and gives a ``CrossEncoder``'s score for a pair. The params are
+          ``prompt``, ``prompt_name``, ``activation_fn`` and ``apply_softmax``.
+        - ``token-classification`` gives a list of entities with their ``start`` and ``end`` in characters. The
+          params are ``aggregation_strategy``, ``ignore_labels`` and ``stride``.
+        - ``text-generation`` and ``text2text-generation`` give the new text.
+        - ``object-detection`` gives a list of ``struct<label, score, box>``. The param is ``threshold``.
+        - ``automatic-speech-recognition`` gives the text of a WAV, FLAC, MP3 or Ogg file at any usual rate. The
+          params are ``chunk_length_s``, ``stride_length_s`` and ``return_timestamps``, and for Whisper also
+          ``language`` and ``task``. Whisper takes up to an hour. A CTC model needs ``chunk_length_s`` for a long
+          recording.
+        - ``sentence-similarity`` gives the embedding of ``model.encode``. The params are ``prompt``,
+          ``prompt_name``, ``normalize_embeddings``, ``truncate_dim`` and ``precision``. ``method`` may be
+          ``encode_query`` or ``encode_document``.
+        - ``feature-extraction`` gives the last hidden state, and for a timm model the pooled embedding.
+
+        Classifiers and embeddings without ``params`` become a torch module, so ``engine`` and ``tolerance`` apply
+        to them. A folder with a setting that would not be honoured is refused, as are adapters and checkpoints with
+        missing weights. A folder from another version of transformers is refused if this one would misread it.
+
+    Long texts:
+        By default, embeddings, ranking and zero-shot cut a text that is too long. For the other tasks it is that
+        row's error. ``long_text`` chooses otherwise. A model that runs inside its library takes at most 1,048,576
+        characters.
+
+    Generation:
+        A name or folder generates greedily, up to 256 new tokens, unless its own settings or ``params`` say
+        otherwise. The params are the fields of ``GenerationConfig``, and those of the library's pipeline. A text
+        goes into the tokenizer's chat template, unless the param ``chat`` is false. A live pipeline keeps its own
+        defaults, which sample and use no template.
+
+        Typed replies need the ``structured`` extra. They cannot go with beams, stop strings or forced tokens. T5
+        has no braces, so it cannot write a struct.
+
+    Live objects:
+        A ``SentenceTransformer``, a ``CrossEncoder``, or a pipeline for one of the tasks above is copied with its
+        settings and dtype. For any other pipeline, pass a function that calls it. Saving a live object makes a
+        pickle.
+    """
+
     uri_prefixes = ("hf://",)
 
     def open_object(self, model: Any, opener: Opener) -> Package | None:

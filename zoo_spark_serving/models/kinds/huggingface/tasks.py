@@ -100,7 +100,9 @@ def check_known(params: Mapping[str, Any], known: Collection[str], what: str) ->
             "batch_size": "pass batch_size to the Scorer",
             "device": "pass device to the Scorer",
             "candidate_labels": 'it is for task="zero-shot-classification"',
-        }.get(key) or did_you_mean(key, sorted(known), "see docs/huggingface.md" if len(known) > 12 else None)
+        }.get(key) or did_you_mean(
+            key, sorted(known), "see docs/reference/models.md" if len(known) > 12 else None
+        )
         raise ConfigError(f"params: {what} takes no {key!r}; {advice}")
 
 

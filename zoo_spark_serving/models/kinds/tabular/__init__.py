@@ -32,6 +32,46 @@ _NOT_OUR_PICKLES = (b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19", b"version ")
 
 
 class TabularKind(ModelKind):
+    """These are scikit-learn's estimators and Pipelines, XGBoost, LightGBM, CatBoost, and functions of a table.
+
+    They get a pandas DataFrame on the CPU. Workers need the model's library in the version that fitted it.
+
+    Files:
+        - An XGBoost file, in JSON or UBJSON, opens as the class that saved it.
+        - A LightGBM text file opens as a Booster, whose ``predict`` gives probabilities.
+        - A CatBoost model is a ``.cbm`` file. Keep one with text features in that form, since CatBoost 1.2 crashes
+          when it copies an unpickled one.
+        - ``.joblib`` and ``.pkl`` files need ``trust=True``. So does a skops file with types that skops does not
+          vouch for.
+
+    Columns:
+        Without ``input``, the model takes the columns of its own names, in any order and case. A list of other
+        names goes in the order given, and a dict renames columns. A struct, a vector, a request or a flat JSON
+        object may also hold them. A missing column is refused, unless a ``ColumnTransformer`` drops it. A model
+        that was fitted on an array has no names, so list its columns in their fitted order.
+
+    Types:
+        Each column arrives as ``df.toPandas()`` would give it. If the fitted model shows that it saw another dtype,
+        such as ``datetime64`` for dates, the column is converted. Numbers and text never stand for each other.
+
+        In pandas, one null turns a column of integers into floats, and code such as ``astype(str)`` can tell. If
+        such a model does not show which it saw, a column with nulls is refused. Cast it to double if it had nulls
+        in training, and otherwise give an ``example``. A stream or a UDF always needs that ``example`` for such a
+        model. In an example, a time is a ``datetime``, or in YAML a timestamp without quotes.
+
+    Categories:
+        Category columns get exactly the categories that the model stored. LightGBM takes an unseen one as missing,
+        and for XGBoost it is that row's error. A model whose categories cannot be recovered is refused: one from
+        XGBoost before 3.1, one with XGBoost categories that are not ASCII, or a LightGBM model with ordered ones.
+        Wrap it in a function that sets the ``CategoricalDtype``.
+
+    Nulls and sparse vectors:
+        A null reaches the model as a missing value. A row fails if the model would fill it from the other rows of
+        its batch, so use a fitted imputer. XGBoost takes the zeros of a sparse matrix for missing values. For a
+        column of sparse vectors, say how it was fitted with
+        ``inputs={"x": zs.TensorSpec("float32", [n], sparse=True)}``, or ``sparse=False``.
+    """
+
     def holds_model(self, path: Path) -> bool:
         return _reader_of(path) is not None
 

@@ -11,7 +11,6 @@ import contextlib
 import datetime
 import re
 import sys
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -19,11 +18,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ....core.tracebacks import warn
 from ....core.columns import table
 from ....core.columns.reading import is_valid
 from ....core.columns.table import MISSING_IN_CSV, ColumnSpec
 from ....core.errors import ConfigError
+from ....core.tracebacks import warn
 from .frameworks import FRAMEWORKS, booster_of, is_estimator, is_fitted, is_of, package_of, parts_of
 
 _TYPES = {str: pa.string(), bool: pa.bool_(), datetime.date: pa.date32()}

@@ -21,6 +21,17 @@ from ...saved import write_model_file, write_pickle
 
 
 class TorchKind(ModelKind):
+    """These are modules, ``torch.export`` programs and ``.pt2`` files, TorchScript, and modules pickled by
+    ``torch.save``.
+
+    A module is copied and put in eval mode. A program with a fixed batch size gets batches that are padded and
+    split to fit. A state dict is refused, since it has no architecture. So is a graph that was exported in training
+    mode. A Lightning module with its own ``predict_step`` needs a ``method``.
+
+    A pickled module needs ``trust=True``. So does a ``.pt2`` file with pickled objects, compiled libraries or
+    custom operators, and TorchScript that reads or writes files.
+    """
+
     suffixes = (".pt2", ".pt", ".pth", ".torchscript", ".ts")
 
     def open_object(self, model: Any, opener: Opener) -> Recipe | None:

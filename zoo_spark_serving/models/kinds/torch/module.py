@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import dataclasses
 import itertools
-import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -15,9 +14,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree
 
-from ....core.tracebacks import warn
 from ....checks.probes import resized
 from ....core.tensors import SparseTensor, Specs, Tensor, Tensors, TensorSpec
+from ....core.tracebacks import warn
 from ....processing.fused import Pixels
 from ...base import ModelInfo, Placement, Predict, Recipe
 from ...calling import ListReader, caller, map_leaves, parameters_of, takes_any_keyword, tidied
@@ -43,7 +42,8 @@ class TorchModule:
             module = module.get_submodule("_orig_mod")
             warn(
                 "the module runs without torch.compile, whose wrapper cannot be sent to a worker. With "
-                "tolerance=, a GPU compiles it again if that is faster; on a CPU, try engine='auto'")
+                "tolerance=, a GPU compiles it again if that is faster; on a CPU, try engine='auto'"
+            )
         self.module, self._original = _snapshot(module), weakref.ref(module)
 
     def __getstate__(self) -> dict[str, Any]:

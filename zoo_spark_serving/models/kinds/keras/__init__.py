@@ -1,7 +1,6 @@
 """Keras 3 models, in memory or as files, on whichever backend Keras has. They run on the CPU.
 
-A model travels as its ``.keras`` archive, since that is the one copy that every backend can make. The user's own
-layers and functions travel beside the archive, as any other code of a notebook does.
+A model travels as its ``.keras`` archive, which ``archive.py`` makes and inspects.
 """
 
 from __future__ import annotations
@@ -9,50 +8,49 @@ from __future__ import annotations
 import contextlib
 import copy
 import importlib.util
-import inspect
-import io
-import json
 import os
 import sys
 import tempfile
 import weakref
-import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ...core.errors import ConfigError, ModelError, require, require_trust, reraised
-from ...core.tensors import Tensors, TensorSpec
-from ..base import ModelInfo, Package, Placement, Predict, Recipe
-from ..calling import dense_inputs, info_from_batched
-from ..loaded import refuse_gpu
-from ..opening import ModelKind, Opener
-from ..options import Model, check_call
-from ..pickling import with_own_code
-from ..saved import write_model_file
-
-_CONFIG, _METADATA = "config.json", "metadata.json"
-_HARMLESS_MODULES = (
-    "keras.layers", "keras.activations", "keras.initializers", "keras.regularizers", "keras.constraints",
-    "keras.dtype_policies", "keras.quantizers", "keras.ops", "keras.random", "keras.src.models", "keras.src.layers",
-    "keras.src.ops", "keras.src.applications", "keras.src.backend", "keras.src.activations",
-)  # fmt: skip
-_HARMLESS_CLASSES = ("Sequential", "Functional", "Model", "DTypePolicy", "FloatDTypePolicy")
-_WRAPPERS_OF_CODE = ("Lambda", "__lambda__", "TorchModuleWrapper", "TFSMLayer", "JaxLayer", "FlaxLayer")
+from ....core.errors import ConfigError, ModelError, require, require_trust, reraised
+from ....core.tensors import Tensors, TensorSpec
+from ...base import ModelInfo, Package, Placement, Predict, Recipe
+from ...calling import dense_inputs, info_from_batched
+from ...loaded import refuse_gpu
+from ...opening import ModelKind, Opener
+from ...options import Model, check_call
+from ...pickling import with_own_code
+from ...saved import write_model_file
+from .archive import archived, code_in, config_of, is_from_keras, registered_in
 
 
 class KerasKind(ModelKind):
+    """These are Keras 3 models, in memory or as ``.keras`` files. They need the ``keras`` extra, and run on the CPU.
+
+    The answers are those of ``model.predict``. Named inputs find the columns of their names. Several outputs become
+    a struct, whose fields have a dict's keys, or ``0``, ``1`` and so on for a list. Workers use the driver's
+    backend, which is torch where neither TensorFlow nor JAX is installed. The JAX backend is untested.
+
+    Your own layers and lambdas travel with a model that is in memory. A file with such code needs ``trust=True``,
+    and its classes must be registered with Keras first. An old ``.h5`` file always needs ``trust=True``.
+    """
+
     suffixes = (".keras",)
 
     def open_object(self, model: Any, opener: Opener) -> Recipe | None:
-        if not isinstance(model, getattr(sys.modules.get("keras"), "Model", ())):
+        keras = sys.modules.get("keras")  # Without that import, no Keras model can exist.
+        if keras is None or not isinstance(model, keras.Model):
             return None
         if not model.built:
             raise ConfigError("the Keras model has no weights yet; train it, or load them, first")
         with reraised(ConfigError, "Keras cannot save the model, which is how it reaches the workers"):
-            archive, own_objects = _archived(model)
+            archive, own_objects = archived(_keras(), model)
         recipe = KerasModel(archive, with_own_code(own_objects))
         recipe._original = weakref.ref(model)
         return recipe
@@ -67,14 +65,14 @@ class KerasKind(ModelKind):
         if path.suffix.lower() not in self.suffixes:
             return None
         archive = np.fromfile(path, np.uint8)
-        config = _config_of(archive)
-        if code := _code_in(config):
+        config = config_of(archive)
+        if code := code_in(config):
             require_trust(opener.trust, f"it has a {code}, which is not one of Keras's plain layers")
-        return KerasModel(archive, with_own_code(_registered_in(config)), is_trusted=bool(code))
+        return KerasModel(archive, with_own_code(registered_in(_keras(), config)), is_trusted=bool(code))
 
     def save(self, package: Package, folder: Path) -> dict[str, Any] | None:
         recipe = package.recipe
-        if type(recipe) is not KerasModel or _code_in(_config_of(recipe.archive)):
+        if type(recipe) is not KerasModel or code_in(config_of(recipe.archive)):
             return None
         return write_model_file(folder, "model.keras", recipe.archive.tofile, recipe.options)
 
@@ -134,7 +132,7 @@ class KerasModel:
             return None
         if not copied:
             return self._with(_loaded=model)
-        archive, own_objects = _archived(model)
+        archive, own_objects = archived(_keras(), model)
         return self._with(archive=archive, own_objects=own_objects, _loaded=None)
 
     def load(self, placement: Placement) -> Predict:
@@ -145,14 +143,16 @@ class KerasModel:
             model = self._model()
         method, params = self.options.method or "predict", self.options.params or {}
         # Keras's own predict builds a data pipeline for every call, and draws a progress bar.
-        if method == "predict" and not params and _is_from_keras(type(model).predict):
+        if method == "predict" and not params and is_from_keras(type(model).predict):
             method = "predict_on_batch"
         call, structure = getattr(model, method), _declared_inputs(model)
 
         def predict(batch: Tensors) -> Any:
             given: Any = dense_inputs(batch, self.info) if structure is not None else batch
             if structure is not None:
-                given = keras.tree.pack_sequence_as(structure, [given[name] for name in self.info.input_names])
+                given = keras.tree.pack_sequence_as(
+                    structure, [given[name] for name in self.info.input_names]
+                )
             elif len(given) == 1:
                 (given,) = given.values()
             with keras.device("cpu"), _without_gradients(keras):
@@ -198,9 +198,6 @@ def _in_numpy(keras: Any, output: Any) -> Any:
     return keras.ops.convert_to_numpy(output) if keras.ops.is_tensor(output) else output
 
 
-# The signature
-
-
 def _declared_inputs(model: Any) -> Any:
     """The model's ``keras.Input``s, in the list or dict in which it takes them. A subclass declares none."""
     if isinstance(model, _keras().Sequential):
@@ -215,105 +212,8 @@ def _signature(model: Any) -> ModelInfo:
     for path, tensor in _keras().tree.flatten_with_path(structure):
         name = path[-1] if path and isinstance(path[-1], str) else tensor.name
         if name in specs:
-            raise ConfigError(f"two inputs of the Keras model are called {name!r}; give each a name of its own")
+            raise ConfigError(
+                f"two inputs of the Keras model are called {name!r}; give each a name of its own"
+            )
         specs[name] = TensorSpec("float32" if tensor.dtype == "bfloat16" else tensor.dtype, tensor.shape)
     return info_from_batched(specs)
-
-
-# The archive
-
-
-def _archived(model: Any) -> tuple[np.ndarray, dict[str, Any]]:
-    """Saves a model in memory, and finds the user's own code in it.
-
-    What changes from one save to the next is left out of the archive, so that ``model_version`` does not change.
-    """
-    with tempfile.TemporaryDirectory() as folder:
-        model.save(path := Path(folder, "model.keras"))
-        with zipfile.ZipFile(path) as saved:
-            members = {name: saved.read(name) for name in sorted(saved.namelist())}
-    config = json.loads(members[_CONFIG])
-    numbers: dict[int, int] = {}
-    for node in _nodes(config):
-        node.pop("compile_config", None)
-        if "shared_object_id" in node:  # Keras writes a memory address here.
-            node["shared_object_id"] = numbers.setdefault(node["shared_object_id"], len(numbers) + 1)
-    layers = model._flatten_layers()
-    own_objects = _registered_in(config) | _own_code_of(layers) | _name_the_lambdas(config, layers)
-    members[_CONFIG] = json.dumps(config).encode()
-    members[_METADATA] = json.dumps({"keras_version": _keras().__version__}).encode()
-    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
-        for name, member in members.items():
-            archive.writestr(zipfile.ZipInfo(name), member)
-    return np.frombuffer(content.getbuffer(), np.uint8), own_objects
-
-
-def _own_code_of(layers: list[Any]) -> dict[str, Any]:
-    """The user's classes of layer, and the user's functions and objects that a layer holds, such as an activation."""
-    found: dict[str, Any] = {}
-    for layer in layers:
-        held = [each for each in vars(layer).values() if inspect.isfunction(each) or hasattr(each, "get_config")]
-        for code in (each if inspect.isfunction(each) else type(each) for each in (layer, *held)):
-            name = _keras().saving.get_registered_name(code)
-            if _is_from_keras(code) or "<lambda>" in name:
-                continue
-            if found.setdefault(name, code) is not code:
-                raise ValueError(f"it uses two different things called {name}, and Keras knows them by name")
-    return found
-
-
-def _name_the_lambdas(config: Any, layers: list[Any]) -> dict[str, Any]:
-    """Changes the config so that it refers to each lambda by a name, and returns the lambdas by those names.
-
-    Keras would save only a lambda's bytecode, which then fails on the first global name that it uses, such as ``ops``.
-    """
-    lambdas = {}
-    for layer in (each for each in layers if isinstance(each, _keras().layers.Lambda)):
-        for setting, saved in layer.get_config().items():
-            if isinstance(saved, dict) and saved.get("class_name") == "__lambda__":
-                function = getattr(layer, f"_{setting}")
-                if lambdas.setdefault((layer.name, setting, saved["config"]["code"]), function) is not function:
-                    raise ValueError(f"two Lambda layers are called {layer.name}; give each a name of its own")
-    named = {}
-    for node in _nodes(config):
-        for setting, saved in node.items():
-            if isinstance(saved, dict) and saved.get("class_name") == "__lambda__":
-                if function := lambdas.get((node.get("name"), setting, saved["config"].get("code"))):
-                    named[name := f"lambda_{len(named)}"] = function
-                    node[setting] = {"module": "builtins", "class_name": "function", "config": name}
-    return named
-
-
-def _registered_in(config: Any) -> dict[str, Any]:
-    """What the config names of the code that was registered with Keras in this process. A worker has none of it."""
-    names = {value for node in _nodes(config) for value in node.values() if isinstance(value, str)}
-    registered = _keras().saving.get_custom_objects()
-    return {name: code for name, code in registered.items() if name in names and not _is_from_keras(code)}
-
-
-def _is_from_keras(code: Any) -> bool:
-    return bool(code.__module__.partition(".")[0] == "keras")
-
-
-def _config_of(archive: np.ndarray) -> Any:
-    with reraised(ConfigError, "this is not a whole .keras file"), zipfile.ZipFile(io.BytesIO(archive)) as file:
-        return json.loads(file.read(_CONFIG))
-
-
-def _code_in(config: Any) -> str | None:
-    """Names a part of the model whose loading could run any code. Keras's ``safe_mode`` alone has missed some."""
-    for node in _nodes({**config, "compile_config": None}):
-        name, module = str(node.get("class_name", "")), str(node.get("module"))
-        is_plain_value = not name or name.startswith("__") and "module" not in node
-        is_harmless = module.startswith(_HARMLESS_MODULES) or (module == "keras" and name in _HARMLESS_CLASSES)
-        if name in _WRAPPERS_OF_CODE or not (is_plain_value or is_harmless):
-            return f"{name} {node.get('config')}" if name == "function" else name
-    return None
-
-
-def _nodes(value: Any) -> Iterator[dict[str, Any]]:
-    """Yields every dict in the JSON. The caller may change one before the walk goes into it."""
-    if isinstance(value, dict):
-        yield value
-    for part in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        yield from _nodes(part)
