@@ -15,7 +15,7 @@ from zoo_spark_serving.cli.main import main
 ROOT = Path(__file__).resolve().parent.parent
 _CHANGES_FROM_RUN_TO_RUN = (
     r"[\d.]+ s\b", r"[\d,]+ rows/s", r"\b[0-9a-f]{12}\b", r"(?<=largest PSI is ).*", r"(?<=largest deviation).*",
-    r"/\S+/(?=orders\.csv)",
+    r"(?<=\()\S+/(?=orders\.csv)",
 )  # fmt: skip
 
 

@@ -1,22 +1,49 @@
 """What a newcomer sees after a common mistake: one message that says what to do, under their own frames."""
 
 import os
+import re
 import traceback
 
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from sklearn.linear_model import LogisticRegression
 
 import zoo_spark_serving as zs
 from zoo_spark_serving.processing import Argmax
 
 
-def test_an_option_of_the_model_points_to_zs_model():
-    with pytest.raises(
-        zs.ConfigError, match=r"zs\.Scorer\(zs\.Model\(model, method=\.\.\., explain=\.\.\.\)\)"
-    ):
-        zs.Scorer(LogisticRegression(), method="predict_proba", explain=3)
+@pytest.mark.parametrize(
+    ("mistake", "cure"),
+    [
+        (lambda: zs.Scorer(np.negative, method="predict_proba"), "zs.Scorer(zs.Model(model, method=...))"),
+        (lambda: zs.Model("model", trust=True), "zs.Scorer(model, trust=...)"),
+        (lambda: zs.Endpoint("http://localhost/v1", prompt="{x}"), "zs.Model(model, prompt=...)"),
+        (lambda: zs.Scorer(np.negative).run(None, max_error_rate=0), "zs.Scorer(model, max_error_rate=...)"),
+        (lambda: zs.Scorer(np.negative).transform(None, key="id"), "scorer.run(df, key=...)"),
+        (
+            lambda: zs.streaming.serve(1, 2, 3, dead_letter_topic="x"),
+            "KafkaSink(servers, dead_letter_topic=...)",
+        ),
+        (lambda: zs.Scorer("timm/resnet50.a1_in1k"), "write hf://timm/resnet50.a1_in1k"),
+    ],
+    ids=range(7),
+)
+def test_a_mistake_names_its_cure(mistake, cure):
+    with pytest.raises(zs.ConfigError, match=re.escape(cure)):
+        mistake()
+
+
+def test_a_folder_of_versions_points_to_model_versions(tmp_path):
+    zs.Scorer(torch.nn.Linear(1, 1), example=[1.0]).save(tmp_path / "v1")
+    with pytest.raises(zs.ConfigError, match=r"saved models \(v1\).*ModelVersions"):
+        zs.Scorer(tmp_path)
+
+
+def test_a_spark_dataframe_points_to_transform(spark):
+    with pytest.raises(zs.ConfigError, match=r"use scorer\.transform"):
+        zs.Scorer(np.negative).predict(spark.range(1))
 
 
 @pytest.mark.parametrize(("method", "options"), [("transform", {}), ("run", {"path": "out"})])
@@ -101,3 +128,11 @@ def test_a_damaged_input_is_named_while_transform_plans(spark, tmp_path):
     with pytest.raises(OSError, match=f"{file.name}.*Replace the damaged file") as caught:
         zs.Scorer(np.negative).transform(df, "id")
     assert "\n" not in str(caught.value) and caught.value.__cause__ is not None
+
+
+@pytest.mark.long
+def test_our_error_from_a_worker_comes_without_sparks_trace(spark, tmp_path):
+    scorer, df = zs.Scorer(np.negative, on_error="fail"), spark.range(9).selectExpr("nullif(id, 8) AS x")
+    with pytest.raises(zs.BadRowsError, match="null") as caught:
+        scorer.run(df, "x", path=tmp_path / "out", progress=False)
+    assert len("".join(traceback.format_exception(caught.value)).splitlines()) < 15

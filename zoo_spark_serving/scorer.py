@@ -6,20 +6,18 @@ import functools
 import html
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields, replace
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeAlias
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import pyarrow as pa
 
 from .codecs.base import Codec
 from .composition.kind import ALL_KINDS
 from .core.columns.writing import show_type
-from .core.errors import ConfigError
 from .core.tensors import Limits, TensorSpec, show_specs
-from .core.tracebacks import with_short_tracebacks
+from .core.tracebacks import public_call
 from .models.base import Package
 from .models.opening import Opener, with_steps
-from .models.options import Model
 from .models.reasons import Explained
 from .models.saved import save_folder
 from .planning import local, stored
@@ -34,22 +32,6 @@ if TYPE_CHECKING:
     from .reports.run import Report
 
     Input: TypeAlias = str | Column | Sequence[str | Column] | Mapping[str, str | Column]
-
-
-P = ParamSpec("P")
-
-
-def _pointing_to_model(init: Callable[P, None]) -> Callable[P, None]:
-    """Users often give a Scorer an option of ``zs.Model``, and Python's own error would not say where it belongs."""
-
-    @functools.wraps(init)
-    def checked(*args: P.args, **kwargs: P.kwargs) -> None:
-        if options := [each.name for each in fields(Model)[1:] if each.name in kwargs]:
-            given = ", ".join(f"{name}=..." for name in options)
-            raise ConfigError(f"options about the model go on zs.Model: zs.Scorer(zs.Model(model, {given}))")
-        init(*args, **kwargs)
-
-    return checked
 
 
 class Scorer:
@@ -132,8 +114,7 @@ class Scorer:
         that your code reads.
     """
 
-    @with_short_tracebacks
-    @_pointing_to_model
+    @public_call
     def __init__(
         self,
         model: Any,
@@ -171,7 +152,7 @@ class Scorer:
         self._planner = Planner(package, settings, inputs, example, allowed_root, overrides)
         self._planner.surroundings = surroundings
 
-    @with_short_tracebacks
+    @public_call
     def transform(
         self,
         df: DataFrame,
@@ -220,7 +201,7 @@ class Scorer:
 
         return transform(self._planner, df, input, output=output, keep=keep, many=many, reply=reply)
 
-    @with_short_tracebacks
+    @public_call
     def score_parquet(
         self,
         spark: SparkSession,
@@ -248,7 +229,7 @@ class Scorer:
         df = read_parquet(spark, os.fspath(path))
         return transform(self._planner, df, input, output=output, keep=keep, many=many)
 
-    @with_short_tracebacks
+    @public_call
     def run(
         self,
         df: DataFrame,
@@ -347,7 +328,7 @@ class Scorer:
         results, drift = ResultColumns(output, many, reply), DriftOptions(baseline, max_drift)
         return run_dataframe(self._planner, df, input, keep, results, target, drift, progress)
 
-    @with_short_tracebacks
+    @public_call
     def udf(self, *, many: bool = False) -> Callable[..., Column]:
         """An iterator pandas UDF that returns ``struct<prediction, error, model_version>``.
 
@@ -362,7 +343,7 @@ class Scorer:
 
         return make_udf(self._planner, None, PANDAS_UDF, many)
 
-    @with_short_tracebacks
+    @public_call
     def register(self, spark: SparkSession, name: str, *, many: bool = False) -> None:
         """Make a SQL function that returns the same struct as ``udf()``.
 
@@ -380,7 +361,7 @@ class Scorer:
 
         spark.udf.register(name, make_udf(self._planner, spark, fastest_udf_binding(), many))
 
-    @with_short_tracebacks
+    @public_call
     def predict(self, values: Any, *, many: bool = False, reply: str | Codec | None = None) -> pa.Table:
         """The result columns as a ``pyarrow.Table``, computed in this process. Needs no Spark or Java.
 
@@ -390,7 +371,7 @@ class Scorer:
         """
         return local.predict(self._planner, values, many, reply)
 
-    @with_short_tracebacks
+    @public_call
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the model, its signature, its steps and its engine as a folder that ``Scorer(path)`` opens.
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from ..core.errors import ConfigError, concerning
-from ..core.tracebacks import with_short_tracebacks
+from ..core.tracebacks import public_call
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from ..scorer import Input
 
 
-@with_short_tracebacks
+@public_call
 def compare(
     old: Any, new: Any, df: DataFrame, input: Input | None = None, *, labels: str | None = None
 ) -> Comparison:

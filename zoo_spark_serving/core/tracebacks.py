@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import os
 import sys
 import warnings
@@ -15,31 +16,58 @@ from collections.abc import Callable
 from types import FrameType, TracebackType
 from typing import ParamSpec, TypeVar
 
-from .errors import ScoringError
+from .errors import ConfigError, ScoringError
 
 WHOLE_TRACEBACKS = "ZOO_SPARK_SERVING_TRACEBACKS"
 """If this environment variable is set, errors keep our frames."""
 
 _PACKAGE = __name__.partition(".")[0]
 _PLUMBING = (_PACKAGE, contextlib.__name__, functools.__name__)
+_OWNERS = {
+    "Model": "zs.Scorer(zs.Model(model, {}))",
+    "Scorer": "zs.Scorer(model, {})",
+    "Endpoint": "zs.Endpoint(url, {})",
+    "Scorer.transform": "scorer.transform(df, {})",
+    "Scorer.run": "scorer.run(df, {})",
+    "streaming.serve": "serve(model, source, sink, {})",
+    "streaming.KafkaSource": "KafkaSource(servers, {})",
+    "streaming.KafkaSink": "KafkaSink(servers, {})",
+}
+"""The public calls among which users mix up options, and how each is written."""
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def with_short_tracebacks(function: Callable[P, T]) -> Callable[P, T]:
-    """Decorates a function that users call."""
+def public_call(function: Callable[P, T]) -> Callable[P, T]:
+    """Decorates a function that users call. It shortens tracebacks, and says where a misplaced option belongs."""
+    known = inspect.signature(function).parameters
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         try:
+            for name in kwargs.keys() - known.keys():
+                _refuse_if_misplaced(name)
             return function(*args, **kwargs)
         except (ScoringError, OSError) as error:
-            if not os.environ.get(WHOLE_TRACEBACKS):
-                _drop_our_frames(error)
+            shorten_traceback(error)
             raise error
 
     return call
+
+
+def public_class(kind: type[T]) -> type[T]:
+    """Does the same for the constructor of a dataclass."""
+    kind.__init__ = public_call(kind.__init__)  # type: ignore[method-assign]
+    return kind
+
+
+def _refuse_if_misplaced(option: str) -> None:
+    for owner, example in _OWNERS.items():
+        with contextlib.suppress(ImportError):  # The streaming calls need pyspark.
+            call = functools.reduce(getattr, owner.split("."), sys.modules[_PACKAGE])
+            if option in inspect.signature(call).parameters:
+                raise ConfigError(f"{option}= does not go here, but in {example.format(f'{option}=...')}")
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
@@ -55,9 +83,13 @@ def _is_ours(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).partition(".")[0] in _PLUMBING
 
 
-def _drop_our_frames(error: BaseException | None) -> None:
+def wants_whole_tracebacks() -> bool:
+    return bool(os.environ.get(WHOLE_TRACEBACKS))
+
+
+def shorten_traceback(error: BaseException | None) -> None:
     seen = set()
-    while error is not None and id(error) not in seen:
+    while error is not None and id(error) not in seen and not wants_whole_tracebacks():
         seen.add(id(error))
         error.__traceback__ = _without_our_frames(error.__traceback__)
         error = error.__cause__ or error.__context__

@@ -106,7 +106,9 @@ def open_input(
     ``with_places`` leaves the columns ``ROW_PLACE`` in the rows of text files.
     """
     _note_idle_flags(job, format)
-    path = job.input or ""
+    path, names = job.input or "", list(planner.describe().inputs or ())
+    if not job.column and len(names) > 1 and format not in ("jsonl", "files"):  # A JSON record is a request.
+        job = replace(job, column={name: name for name in names})
     if format in ("table", "delta"):
         rows = _table_rows(spark, job.input_table or "") if format == "table" else read_delta(spark, path)
         yield _typed_rows(rows, planner, job, FolderColumns(), ())

@@ -73,6 +73,11 @@ def only_model_file(folder: Path, suffixes: tuple[str, ...], found: list[Path] |
         raise ConfigError(f"it holds several models ({', '.join(path.name for path in found)}); name one")
     if (folder / WEIGHTS).is_dir():
         raise ConfigError(f"it has {WEIGHTS}/ but no {MANIFEST}; it is incomplete or still being copied")
+    if versions := [path.name for path in entries if (path / MANIFEST).is_file()]:
+        raise ConfigError(
+            f"it holds saved models ({', '.join(versions[:8])}); name one, serve them as ModelVersions(folder) "
+            "(--follow), or choose by a column with zs.PerKey(folder, key=...)"
+        )
     for path in entries:
         refuse_foreign(path)
     listing = ", ".join(path.name + "/" * path.is_dir() for path in entries[:8]) or "nothing"

@@ -185,7 +185,8 @@ def existing_path(location: str) -> Path:
         return path
     if path.is_symlink():
         raise ConfigError(f"it is a link to {path.readlink()}, which does not exist")
-    is_hub_name = re.fullmatch(r"[\w-]+/[\w-]+(\.\d[\w.-]*)?", location)
+    # A dot in such a name begins a version or one of timm's tags, which a file's suffix does not look like.
+    is_hub_name = re.fullmatch(r"[\w-]+/[\w-]+(\.\d[\w.-]*|\.\w+_\w+)?", location)
     on_the_hub = f"for a model on the Hugging Face Hub, write hf://{location}" if is_hub_name else ""
     advice = did_you_mean(path.name, os.listdir(path.parent) if path.parent.is_dir() else (), on_the_hub)
     raise ConfigError(f"it does not exist; {advice}" if advice else "it does not exist")

@@ -10,6 +10,7 @@ from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from typing import Any
 
 from ..core.errors import ConfigError, concerning, did_you_mean
+from ..core.tracebacks import public_class
 from ..processing.prompt import Prompt
 from .calling import parameters_in, takes_any_keyword
 from .reasons.background import checked_background
@@ -20,6 +21,7 @@ _ADDED_LATER = ("probabilities", "explain", "background")
 """These options stay out of a pickle unless they are given, so that other models keep their ``model_version``."""
 
 
+@public_class
 @dataclass(frozen=True, eq=False)
 class Model:
     """A model with options. It goes wherever a model does, and an option that has no use there is refused.

@@ -101,6 +101,10 @@ def _supervisor(planner: Planner, job: Job, placement: Placement) -> Supervisor 
 
 def _columns_of(values: Any, setup: Setup) -> tuple[InputColumns, list[Column]]:
     """How the values feed the model, and their columns: first the inputs, then the routing keys."""
+    if hasattr(values, "isStreaming"):
+        raise ConfigError(
+            "predict takes rows that are in memory, got a Spark DataFrame; use scorer.transform(df)"
+        )
     keys = setup.info.key_columns
     is_table, read = hasattr(values, "columns"), _column if setup.table is None else _table_column
     if not is_table and not isinstance(values, Mapping):

@@ -147,15 +147,20 @@ class SignatureSearch:
             f"on {show_specs(on)} the model raised {describe(error)}" for on, error in self._refusals[:1]
         ]
         reasons += [message for message, _ in Counter(self._problems).most_common(1)]
+        found = "; ".join(reasons) or "there are none"
+        mend = "If that is a fault in your own code, mend it. " * bool(self._refusals)
         if self.run.info.table:
+            own_way = (
+                '. To prepare the DataFrame yourself, pass zs.Model(function, takes="table") with a function that '
+                "calls the model"
+            )
             return ConfigError(
-                f"the model scored none of {what}: {'; '.join(reasons) or 'there are none'}. Check the columns' "
-                "types, or pass a row that it accepts as example={column: value}. To prepare the DataFrame yourself, "
-                'pass zs.Model(function, takes="table") with a function that calls the model'
+                f"the model scored none of {what}: {found}. {mend}Check the columns' types, or pass a row that it "
+                f"accepts as example={{column: value}}{own_way * bool(self.run.info.table.columns)}"
             )
         return ConfigError(
-            f"the model's signature could not be fixed from {what}: {'; '.join(reasons) or 'there are none'}. "
-            f"Pass an instance that the model accepts as {_HOW_TO_DECLARE}"
+            f"the model's signature could not be fixed from {what}: {found}. {mend}The model gets many rows at "
+            f"once, on axis 0. If it needs other rows, pass one that it accepts as {_HOW_TO_DECLARE}"
         )
 
     # When the specs are known

@@ -233,7 +233,11 @@ def _check_labels(step: Argmax | TopK) -> None:
     labels = labels.tolist() if hasattr(labels, "tolist") else labels
     if isinstance(labels, list | tuple):
         labels = [each.item() if isinstance(each, np.generic) else each for each in labels]
-    if not isinstance(labels, list | tuple) or not labels or not all(type(x) in (str, int) for x in labels):
+    if (
+        not isinstance(labels, list | tuple)
+        or not labels
+        or not all(type(x) in (str, int, bool) for x in labels)
+    ):
         arguments.refuse(step, "labels", "a list of strings, one for each class")
     arguments.set_field(step, "labels", tuple(map(str, labels)))
 

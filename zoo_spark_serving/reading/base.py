@@ -90,7 +90,7 @@ class InputColumns:
             if self.kind == "features" and not is_number(type):
                 raise ConfigError(
                     f"a list of columns makes one feature vector, so each must be a number, but {name!r} is "
-                    f"{type}. For separate inputs, pass {{model input: column}}"
+                    f"{type}. For separate inputs, pass {{model input: column}} (--column INPUT=COLUMN,...)"
                 )
             if not (_is_readable(type) or (self.kind == "column" and _is_struct_of_inputs(type))):
                 raise ConfigError(

@@ -276,7 +276,8 @@ def _leaf_array(leaves: list[Any], name: str) -> np.ndarray:
         return np.array(leaves, bool)
     if not types <= {int, float}:
         found = ", ".join(sorted(kind.__name__ for kind in types))
-        raise InputError(f"input {name!r}: expected all numbers or all strings, got {found}")
+        advice = "; pass an image as the bytes of its file" * ("Image" in found)
+        raise InputError(f"input {name!r}: expected all numbers or all strings, got {found}{advice}")
     largest = max((abs(leaf) for leaf in leaves if type(leaf) is int), default=0)
     try:
         if types == {int} or largest <= 2**53:

@@ -26,7 +26,7 @@ from ..core.columns.reading import fields_of, is_list, leaf_type
 from ..core.columns.writing import to_arrow
 from ..core.errors import ConfigError, InputError, ModelError, describe
 from ..core.tensors import show_shape
-from ..core.tracebacks import with_short_tracebacks
+from ..core.tracebacks import public_call
 from ..models.base import Package
 from ..models.kinds.function import FactoryModel
 from ..scoring.cache import Cache
@@ -37,7 +37,7 @@ _NULLABLE_INTEGERS = "spark.sql.execution.pythonUDF.pandas.preferIntExtensionDty
 _functions = Cache(max_entries=3, freeze=True)  # PySpark keeps as many.
 
 
-@with_short_tracebacks
+@public_call
 def predict_batch_udf(
     make_predict_fn: Callable[[], Callable[..., Any]],
     *,

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 
 from ..core import errors
 from ..core.errors import ISOLATE_ADVICE, MAX_MESSAGE_CHARS, ModelError, ScoringError, without_secrets
+from ..core.tracebacks import wants_whole_tracebacks
 
 _OURS = re.compile(r"\bzoo_spark_serving\.[\w.]*\.(\w+Error): (.+)$", re.MULTILINE)
 _MISSING_MODULE = re.compile(r"^\s*ModuleNotFoundError: No module named '([^'.]+)", re.MULTILINE)
@@ -46,12 +47,17 @@ def errors_from_workers(error: BaseException) -> list[ScoringError]:
 
 @contextlib.contextmanager
 def unwrapping_spark_errors() -> Iterator[None]:
-    """Raises one line in place of Spark's error, where that has a known cause. Spark's error becomes the cause."""
+    """Raises one line in place of Spark's error, where that has a known cause.
+
+    Spark's error becomes the cause. It is not shown for an error of ours, whose message says all that it does.
+    """
     try:
         yield
     except Exception as error:
         if not is_from_spark(error) or (short := _shortened(error)) is None:
             raise
+        if errors_from_workers(error) and not wants_whole_tracebacks():
+            raise short from None
         text = str(error)
         raise short from (error if without_secrets(text) == text else Exception(without_secrets(text)))
 

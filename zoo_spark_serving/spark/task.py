@@ -20,7 +20,8 @@ from pyspark import AccumulatorParam, TaskContext
 from pyspark.sql import SparkSession
 
 from ..core.columns.table import table_in
-from ..core.errors import ConfigError, hiding_secrets
+from ..core.errors import ConfigError, ScoringError, hiding_secrets
+from ..core.tracebacks import shorten_traceback
 from ..devices.placement import device_for, identity_of, place
 from ..devices.sharing import shared_as
 from ..models.base import Placement
@@ -125,8 +126,12 @@ class Task:
         follow_the_driver(self.library_settings)
         batches = (columns for columns in batches if len(columns[0]))
         scores = self._scores(map(self.unpack, batches) if self.unpack else batches)
-        with hiding_secrets():
-            yield from self.observer(scores) if self.observer else scores
+        try:
+            with hiding_secrets():
+                yield from self.observer(scores) if self.observer else scores
+        except ScoringError as error:
+            shorten_traceback(error)
+            raise error
 
     def _scores(self, batches: Iterator[Sequence[Column]]) -> Scores:
         if (first := next(batches, None)) is None:  # An empty partition loads no model.

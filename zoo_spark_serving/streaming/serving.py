@@ -18,7 +18,7 @@ from pyspark.sql.streaming import StreamingQuery
 
 from ..batch.profiling import Sketching, makes_profiles, saved_profile
 from ..core.errors import ConfigError, Retryable
-from ..core.tracebacks import with_short_tracebacks
+from ..core.tracebacks import public_call
 from ..reports.run import Report
 from ..scorer import Scorer, planner_of
 from ..spark.session import is_connect, launch_jvm, spark_settings, start_session, under_spark_submit
@@ -47,7 +47,7 @@ SINKS: tuple[type[Sink], ...] = (KafkaSink, ParquetSink, TableSink, RedisSink)
 """The sources and sinks that the ``stream`` command offers."""
 
 
-@with_short_tracebacks
+@public_call
 def serve(
     model: Scorer | ModelVersions | Any,
     source: Source,

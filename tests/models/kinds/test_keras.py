@@ -11,6 +11,7 @@ import pytest
 
 import zoo_spark_serving as zs
 from tests.models.packaging import ROWS, predictions
+from zoo_spark_serving.cli.main import main
 
 os.environ.setdefault("KERAS_BACKEND", "torch")
 keras = pytest.importorskip("keras")
@@ -110,6 +111,7 @@ def test_named_inputs_bind_by_name_and_a_bad_row_costs_itself(as_dict, tmp_path)
     for source in model, tmp_path / "model.keras":
         rows = zs.Scorer(source).predict({"plan": [4, 99, 1], "spend": [0.5, 1.0, 2.0]}).to_pylist()
         assert [bool(row["error"]) for row in rows] == [False, True, False]
+        assert "x1b" not in rows[1]["error"]["message"]
         for name, values in expected.items():
             np.testing.assert_allclose([row["prediction"][name] for row in rows[::2]], values, atol=1e-5)
 
@@ -137,6 +139,22 @@ def test_a_file_that_names_code_needs_trust(tmp_path):
         archive.writestr("config.json", json.dumps(config))
     with pytest.raises(zs.ConfigError, match=r"function get_file.*trust=True"):
         zs.Scorer(tmp_path / "other.keras")
+
+
+def test_a_file_whose_class_is_not_registered_names_that_class(tmp_path):
+    subclassed().save(tmp_path / "model.keras")
+    with pytest.raises(zs.ConfigError, match="the class Net, which is not registered"):
+        zs.Scorer(tmp_path / "model.keras", trust=True)
+
+
+@pytest.mark.long
+def test_the_command_finds_the_named_inputs(spark, tmp_path):
+    (model := named(as_dict=True)).save(file := tmp_path / "model.keras")
+    (rows := tmp_path / "rows.csv").write_text("plan,id,spend\n4,a,0.5\n")
+    assert main(["score", f"--model={file}", f"--input={rows}", f"--output={tmp_path}/out.jsonl"]) == 0
+    expected = model.predict({"spend": np.array([[0.5]]), "plan": np.array([[4]])}, verbose=0)["value"][0]
+    got = json.loads((tmp_path / "out.jsonl").read_text())["prediction"]["value"]
+    np.testing.assert_allclose(got, expected, atol=1e-5)
 
 
 def test_the_old_format_opens_with_trust(tmp_path):

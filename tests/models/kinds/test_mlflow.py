@@ -138,3 +138,17 @@ def test_params_beside_tensors_are_the_rows_error(key):
     requests = [f'{{"{key}": [[1.0, 2.0]], "params": {params}}}' for params in ("{}", '{"scale": 10}')]
     fine, refused = messages(zs.Scorer(lambda x: x.sum(axis=1)).predict(requests))
     assert fine is None and "zs.Model(..., params=...)" in refused
+
+
+@pytest.mark.parametrize("categories", [["a", "b", "c"], [10, 20, 30]], ids=["text", "numbers"])
+def test_category_columns_under_a_signature_get_the_estimators_own_answers(categories, tmp_path):
+    """MLflow's pyfunc cannot score such a model at all."""
+    import lightgbm
+
+    plain_rows = pd.DataFrame({"plan": categories * 20, "spend": np.arange(60.0)})
+    rows = plain_rows.astype({"plan": "category"})
+    model = lightgbm.LGBMRegressor(min_child_samples=2, verbose=-1).fit(rows, rows.plan.cat.codes + rows.spend)
+    signature = mlflow.models.infer_signature(plain_rows)
+    mlflow.sklearn.save_model(model, tmp_path / "m", signature=signature, serialization_format="cloudpickle", **QUICK)
+    scored = zs.Scorer(tmp_path / "m", trust=True).predict(plain_rows[1:3].to_dict("records"))
+    assert_close(scored["prediction"].to_pylist(), model.predict(rows[1:3]))

@@ -1,4 +1,4 @@
-"""The wire formats of requests, which may be mixed in one column. ``BUILT_IN`` has a codec for each.
+"""The wire formats of requests, which may be mixed in one column.
 
 Formats:
     - ``json`` is nested lists, or an object of them.
@@ -32,7 +32,8 @@ Values:
     ``serving_default``, are errors too, so give those to ``zs.Model``. Triton's ``classification`` is honoured.
 
 Images:
-    An image is turned upright by its EXIF tag, and becomes RGB. Alpha is dropped, and colour profiles are ignored.
+    An image is turned upright by its EXIF tag, and becomes RGB. Of 16 bits, the high 8 are kept.
+    Alpha is dropped, and colour profiles are ignored.
     An animation or a TIFF of several pages gives its first frame. A truncated file is an error, and so is a TIFF of
     floats or signed numbers. AVIF needs Pillow 11.3.
 

@@ -60,11 +60,18 @@ def looks_like(payload: bytes) -> str:
 
 def unknown_format(payload: bytes, options: DecodeOptions) -> UnknownFormatError:
     kind, fix = _diagnose(payload, options)
+    if kind.startswith("plain text (") and _takes_an_image(options):
+        fix = "replace it with the image's own bytes"
     takes = f"The model takes {show_specs(options.inputs)[:150]}. " if options.inputs else ""
     return UnknownFormatError(
         f"payload is {kind}, not JSON, Arrow, NDList, npy, npz, safetensors or a supported image. "
         f"{takes}To fix it, {fix}"
     )
+
+
+def _takes_an_image(options: DecodeOptions) -> bool:
+    spec = only_input(options)
+    return spec is not None and spec.dtype == "uint8" and len(spec.shape) == 3
 
 
 def _diagnose(payload: bytes, options: DecodeOptions) -> tuple[str, str]:

@@ -239,7 +239,10 @@ class TokenBudget:
         if self._holders and (left < most or self._hidden is None):
             return None
         if left < least:
-            raise self.error()
+            raise BudgetError(
+                f"the job has used {self._spent:,} of max_total_tokens={self._limit:,}, and the next request could "
+                f"take {least + hidden:,} more at worst"
+            )
         self._reserved, self._holders = self._reserved + min(most, left) + hidden, self._holders + 1
         return min(most, left), min(most, left) + hidden
 
@@ -253,8 +256,3 @@ class TokenBudget:
         )
         if receipt.ending == Ending.ANSWERED:
             self._hidden = max(self._hidden or 0, tokens - allowed)
-
-    def error(self) -> BudgetError:
-        return BudgetError(
-            f"the job has used {self._spent:,} of max_total_tokens={self._limit:,}, and the next request might not fit"
-        )

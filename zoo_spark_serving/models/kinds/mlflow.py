@@ -25,7 +25,15 @@ from ...core.columns.ddl import parse_ddl
 from ...core.columns.frames import frame_of, in_row_order, python_rows, table_for
 from ...core.columns.table import ColumnSpec, TableSpec, is_table, with_fitted_types
 from ...core.columns.writing import without_pandas
-from ...core.errors import ConfigError, ScoringError, did_you_mean, require, require_trust, reraised
+from ...core.errors import (
+    ConfigError,
+    ScoringError,
+    did_you_mean,
+    require,
+    require_trust,
+    reraised,
+    without_secrets,
+)
 from ...core.tensors import BYTES, STRING, Tensors, TensorSpec
 from ..base import ModelInfo, Package, Placement, Predict
 from ..calling import info_from_batched
@@ -71,7 +79,8 @@ class MlflowKind(ModelKind):
         if (number := found["version"] or "").isdigit():
             return f"{found['model']}/{number}"
         repositories = require("mlflow.store.artifact.models_artifact_repo", "mlflow")
-        with reraised(ConfigError, "MLflow could not read it"):
+        registry = without_secrets(require("mlflow", "mlflow").get_registry_uri())
+        with reraised(ConfigError, f"MLflow could not read it from the registry {registry}"):
             return f"{found['model']}/{repositories.ModelsArtifactRepository(uri.rstrip('/')).model_version}"
 
     def open_path(self, path: Path, opener: Opener) -> Package | None:
@@ -94,7 +103,16 @@ def _open(uri: str, opener: Opener) -> Package:
             return _estimator_package(folder, metadata, opener.options)
         if opener.options.method not in (None, "predict") and _holds_estimator(metadata):
             return Package(Estimator.of(_estimator_in(folder)))
+        if _has_categories_that_the_signature_refuses(folder, metadata):
+            return _estimator_package(folder, metadata, opener.options)
         return Package(_pyfunc_recipe(folder, metadata))
+
+
+def _has_categories_that_the_signature_refuses(folder: Path, metadata: Any) -> bool:
+    """A pyfunc refuses a category column under a column signature, and the boosters refuse any other in its place."""
+    schema = metadata.get_input_schema()
+    has_columns = schema is not None and not schema.is_tensor_spec()
+    return has_columns and _holds_estimator(metadata) and bool(categories_of(_estimator_in(folder)))
 
 
 def _estimator_package(folder: Path, metadata: Any, options: Model) -> Package:
@@ -142,6 +160,7 @@ class PyfuncModel:
     files: dict[str, np.ndarray]
     info: ModelInfo
 
+    runs_on: ClassVar[str] = "mlflow"
     uses_gpu: ClassVar[bool] = False
 
     def with_options(self, options: Model) -> PyfuncModel:

@@ -16,6 +16,7 @@ from urllib.parse import parse_qsl, urlsplit
 from ....core.config import check_arguments
 from ....core.errors import ConfigError, did_you_mean, require_trust
 from ....core.secret import Secret, given_as_text, masked, was_given_as_text
+from ....core.tracebacks import public_class
 from ....storage.remote import scheme_of
 
 APIS = ("chat", "embeddings", "kserve", "mlflow")
@@ -28,6 +29,7 @@ _WHOLE_NUMBERS = ("concurrency", "max_total_tokens")
 _TOKEN_LIMITS = ("tokens_per_minute", "max_total_tokens")
 
 
+@public_class
 @dataclass(frozen=True, repr=False)
 class Endpoint:
     """A model on a server. It goes wherever a model does, and its limits hold for the whole job.

@@ -27,7 +27,7 @@ from ...opening import ModelKind, Opener
 from ...options import Model, check_call
 from ...pickling import with_own_code
 from ...saved import write_model_file
-from .archive import archived, code_in, config_of, is_from_keras, registered_in
+from .archive import archived, code_in, config_of, is_from_keras, registered_in, unknown_classes
 
 
 class KerasKind(ModelKind):
@@ -68,7 +68,14 @@ class KerasKind(ModelKind):
         config = config_of(archive)
         if code := code_in(config):
             require_trust(opener.trust, f"it has a {code}, which is not one of Keras's plain layers")
-        return KerasModel(archive, with_own_code(registered_in(_keras(), config)), is_trusted=bool(code))
+        own_objects = registered_in(_keras(), config)
+        if unknown := unknown_classes(config, own_objects):
+            raise ConfigError(
+                f"it uses the class {unknown[0]}, which is not registered with Keras here. Import the module that "
+                "defines it, or load the model yourself and pass that. For a command, save the Scorer, and give that "
+                "folder"
+            )
+        return KerasModel(archive, with_own_code(own_objects), is_trusted=bool(code))
 
     def save(self, package: Package, folder: Path) -> dict[str, Any] | None:
         recipe = package.recipe

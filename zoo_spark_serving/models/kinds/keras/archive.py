@@ -11,7 +11,7 @@ import io
 import json
 import tempfile
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -100,6 +100,13 @@ def registered_in(keras: Any, config: Any) -> dict[str, Any]:
     """What the config names of the code that was registered with Keras in this process. A worker has none of it."""
     names, registered = _names_in(config), keras.saving.get_custom_objects()
     return {name: code for name, code in registered.items() if name in names and not is_from_keras(code)}
+
+
+def unknown_classes(config: Any, known: Collection[str]) -> list[str]:
+    """The classes in the config that are neither Keras's own nor ``known``. Keras's error would bury their names."""
+    nodes = (node for node in _nodes({**config, "compile_config": None}) if "module" in node)
+    own = (node for node in nodes if not str(node["module"]).startswith(("keras", "builtins")))
+    return [node["class_name"] for node in own if node.get("registered_name") not in {*known, "function"}]
 
 
 def _names_in(config: Any) -> set[str]:
