@@ -232,6 +232,9 @@ def draw_model(random, frame):
                 answers, again = (np.asarray(getattr(model, method)(frame), float) for _ in range(2))
         except Exception:
             continue
+        # With collinear columns the coefficients can be so large that the model's own answers are rounding noise.
+        if np.abs(getattr(model[-1] if hasattr(model, "steps") else model, "coef_", 0)).max() > 1e9:
+            continue
         if np.isfinite(answers).all() and np.array_equal(answers, again) and np.ptp(answers) > 0:
             return model, method, answers
     return None

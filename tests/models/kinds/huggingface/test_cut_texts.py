@@ -139,7 +139,7 @@ def test_counts_come_back_from_a_gpus_process_also_when_it_joins_batches():
         supervisor = Supervisor(
             SupervisedJob(job.plan, shipped, *places), SandboxPool(), SupervisorState.start(job.plan)
         )
-        return counted_in(supervisor.score([pa.array([[1.0]] * 5)] for _ in range(20)))
+        return counted_in(supervisor.score([pa.array([[float(at)] for at in range(5)])] for _ in range(20)))
 
     with ThreadPoolExecutor(3) as threads:
         assert sum(threads.map(task, range(3))) == 300
