@@ -23,7 +23,7 @@ MAX_MESSAGE_CHARS = 600
 ISOLATE_ADVICE = "With isolate=True (--isolate), a row that does this costs only itself"
 HIDDEN = "<secret>"
 
-_COLOUR = re.compile(r"\x1b\[\d+m")
+_BOLD = re.compile(r"\x1b\[[01]m")
 """Keras puts a terminal's codes for bold text into its messages."""
 _SHORTEST_HIDDEN = 4
 """A secret with fewer characters is not hidden, since it would match ordinary words."""
@@ -197,7 +197,7 @@ def require_torch(extra: str | None = None) -> None:
 def describe(error: BaseException) -> str:
     """Returns the error as one short, printable line without secrets, for the ``error`` column or a log."""
     text = str(error) if isinstance(error, ScoringError) else f"{type(error).__name__}: {error}"
-    text = _COLOUR.sub("", text)
+    text = _BOLD.sub("", text)
     text = " ".join(redacted(text).split()) if str(error) else type(error).__name__
     if len(text) > MAX_MESSAGE_CHARS:
         # The end is kept too, since tracebacks from TorchScript put the cause last.
