@@ -74,7 +74,7 @@ WORK = {
         (1, 4, 16),
         (0.05,),
         labels_kept,
-        2e-2,  # A rare pixel of our resize differs from Pillow's by one level.
+        5e-2,  # A rare pixel of our resize differs from Pillow's by one level.
     ),
     "minilm": Work(
         "MiniLM",

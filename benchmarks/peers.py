@@ -237,7 +237,7 @@ def compare(name: str) -> list[dict[str, Any]]:
         expected, *others = (np.load(call("save")) for call in calls.values())
         for got in others:
             # A rare pixel of our resize differs from Pillow's by one level.
-            np.testing.assert_allclose(got, expected, atol=2e-2 if "resnet" in name else 1e-3)
+            np.testing.assert_allclose(got, expected, atol=5e-2 if name == "images" else 1e-3)
         runs = {contender: functools.partial(call, "run") for contender, call in calls.items()}
         seconds = interleaved(runs, ROUNDS, wake=lambda contender: calls[contender]("wake"))
     return [

@@ -147,8 +147,12 @@ def test_category_columns_under_a_signature_get_the_estimators_own_answers(categ
 
     plain_rows = pd.DataFrame({"plan": categories * 20, "spend": np.arange(60.0)})
     rows = plain_rows.astype({"plan": "category"})
-    model = lightgbm.LGBMRegressor(min_child_samples=2, verbose=-1).fit(rows, rows.plan.cat.codes + rows.spend)
+    model = lightgbm.LGBMRegressor(min_child_samples=2, verbose=-1).fit(
+        rows, rows.plan.cat.codes + rows.spend
+    )
     signature = mlflow.models.infer_signature(plain_rows)
-    mlflow.sklearn.save_model(model, tmp_path / "m", signature=signature, serialization_format="cloudpickle", **QUICK)
+    mlflow.sklearn.save_model(
+        model, tmp_path / "m", signature=signature, serialization_format="cloudpickle", **QUICK
+    )
     scored = zs.Scorer(tmp_path / "m", trust=True).predict(plain_rows[1:3].to_dict("records"))
     assert_close(scored["prediction"].to_pylist(), model.predict(rows[1:3]))

@@ -156,4 +156,5 @@ def test_timm(check):
         [{"label": names.index_to_description(at), "score": score} for score, at in zip(*row, strict=True)]
         for row in zip(best.values.tolist(), best.indices.tolist(), strict=True)
     ]
-    check(name, files, expected)
+    # A rare pixel of our resize differs from Pillow's by one level.
+    check(name, files, expected, tolerance=2e-3)
