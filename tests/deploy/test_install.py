@@ -55,4 +55,5 @@ def test_the_demo_from_a_wheel(repository, tmp_path):
     assert re.search(r"Scored 100,000 of 101,000 rows .* rows/s", result.stdout)
     (page,) = (tmp_path / "home").iterdir()
     assert page.name == "demo-report.html" and page.as_uri() in result.stdout
+    assert "docs/tutorial.md" in result.stdout.partition("What to try next")[2]
     assert "<h1>Needs attention: 1 column drifted and 1,000 rows failed.</h1>" in page.read_text("utf-8")

@@ -14,7 +14,7 @@ import sys
 import warnings
 from collections.abc import Callable
 from types import FrameType, TracebackType
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from .errors import ConfigError, ScoringError
 
@@ -65,7 +65,7 @@ def public_class(kind: type[T]) -> type[T]:
 def _refuse_if_misplaced(option: str) -> None:
     for owner, example in _OWNERS.items():
         with contextlib.suppress(ImportError):  # The streaming calls need pyspark.
-            call = functools.reduce(getattr, owner.split("."), sys.modules[_PACKAGE])
+            call: Any = functools.reduce(getattr, owner.split("."), sys.modules[_PACKAGE])
             if option in inspect.signature(call).parameters:
                 raise ConfigError(f"{option}= does not go here, but in {example.format(f'{option}=...')}")
 
