@@ -27,8 +27,12 @@ from zoo_spark_serving.processing import Argmax
             "KafkaSink(servers, dead_letter_topic=...)",
         ),
         (lambda: zs.Scorer("timm/resnet50.a1_in1k"), "write hf://timm/resnet50.a1_in1k"),
+        (lambda: zs.Endpoint("http://localhost/v1", temperature=0), "params={'temperature': ...}"),
+        (lambda: zs.Model("model", max_new_tokens=9), "params={'max_new_tokens': ...}"),
+        (lambda: zs.Scorer(np.negative, batchsize=8), "did you mean 'batch_size'?"),
+        (lambda: zs.Scorer(np.negative).run(None, overwite=True), "did you mean 'overwrite'?"),
     ],
-    ids=range(7),
+    ids=range(11),
 )
 def test_a_mistake_names_its_cure(mistake, cure):
     with pytest.raises(zs.ConfigError, match=re.escape(cure)):

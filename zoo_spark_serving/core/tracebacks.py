@@ -12,11 +12,11 @@ import inspect
 import os
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from types import FrameType, TracebackType
 from typing import Any, ParamSpec, TypeVar
 
-from .errors import ConfigError, ScoringError
+from .errors import ConfigError, ScoringError, did_you_mean
 
 WHOLE_TRACEBACKS = "ZOO_SPARK_SERVING_TRACEBACKS"
 """If this environment variable is set, errors keep our frames."""
@@ -40,14 +40,15 @@ T = TypeVar("T")
 
 
 def public_call(function: Callable[P, T]) -> Callable[P, T]:
-    """Decorates a function that users call. It shortens tracebacks, and says where a misplaced option belongs."""
+    """Decorates a function that users call. It shortens tracebacks, and gives advice on an unknown option."""
     known = inspect.signature(function).parameters
+    takes_a_model = function.__name__ == "__init__"
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         try:
-            for name in kwargs.keys() - known.keys():
-                _refuse_if_misplaced(name)
+            if unknown := [name for name in kwargs if name not in known]:
+                raise ConfigError(_advice_on(unknown[0], known.keys() - {"self"}, takes_a_model))
             return function(*args, **kwargs)
         except (ScoringError, OSError) as error:
             shorten_traceback(error)
@@ -62,12 +63,16 @@ def public_class(kind: type[T]) -> type[T]:
     return kind
 
 
-def _refuse_if_misplaced(option: str) -> None:
+def _advice_on(option: str, known: Collection[str], takes_a_model: bool) -> str:
     for owner, example in _OWNERS.items():
         with contextlib.suppress(ImportError):  # The streaming calls need pyspark.
             call: Any = functools.reduce(getattr, owner.split("."), sys.modules[_PACKAGE])
             if option in inspect.signature(call).parameters:
-                raise ConfigError(f"{option}= does not go here, but in {example.format(f'{option}=...')}")
+                return f"{option}= does not go here, but in {example.format(f'{option}=...')}"
+    advice = f"there is no option {option}= here; {did_you_mean(option, sorted(known))}"
+    if takes_a_model:
+        advice += f"\nIf the model itself takes it, write zs.Model(model, params={{{option!r}: ...}})"
+    return advice
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
