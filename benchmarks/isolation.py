@@ -1,4 +1,4 @@
-"""The cost of a supervised process: ``python -m benchmarks.isolation [mlp|minilm|resnet|deadly-rows|kafka]``."""
+"""The cost of a supervised process: ``python -m benchmarks.isolation [kafka|mlp|minilm|resnet|deadly-rows]``."""
 
 from __future__ import annotations
 
@@ -135,13 +135,13 @@ def _keys(rig: Any, topic: str) -> list[int]:
 
 
 WORK: dict[str, Callable[[], list[dict]]] = {
+    "kafka": kafka,  # It comes first, since a JVM that has started cannot be given Kafka's connector.
     "mlp": mlp,
     "minilm": minilm,
     "resnet": resnet,
     "deadly-rows": deadly_rows,
-    "kafka": kafka,
 }
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or WORK:
+    for name in sorted(sys.argv[1:] or WORK, key=list(WORK).index):
         report(f"isolation-{name}", WORK[name]())
