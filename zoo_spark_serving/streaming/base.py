@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Protocol
 import pyarrow as pa
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
-from pyspark.sql.streaming import DataStreamWriter
+from pyspark.sql.streaming import DataStreamWriter, StreamingQuery
 
 from ..codecs.base import Codec
 from ..codecs.formats.zoo_result import ZooResultCodec
@@ -84,6 +84,9 @@ class Tracker:
         self.lost = 0
         """How many messages the source has deleted before they were scored."""
         self._lock, self._is_closed = threading.Lock(), False
+
+    def query_started(self, spark: SparkSession, query: StreamingQuery) -> None:
+        """Is called once, as soon as Spark has started the query."""
 
     def batch_committed(self, progress: dict[str, Any]) -> int | None:
         """Takes the source's part of a finished batch's progress report. Returns the lag, if it is known."""

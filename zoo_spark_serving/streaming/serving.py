@@ -229,6 +229,7 @@ class StreamJob:
             output.starting()
             with tuned_for_streams(spark, checkpoint.root.is_local):
                 query = ServingQuery(writer.trigger(**self._trigger()).start(), flow)
+            tracker.query_started(spark, query)
             poller = QueryPoller(query, flow, tracker, self.reporter, has_prepare=self.prepare is not None)
             poller.start(spark, [self.source, self.sink], output, has_claim, opened.pop_all())
         return query

@@ -1,10 +1,11 @@
-"""Gets the jars that Kafka needs: chooses the connector that fits this Spark, and downloads it from Maven.
+"""Spark's Kafka connector: this chooses the one that fits this Spark, downloads it from Maven, and mends a fault in it.
 
 Ivy, which comes with Spark, resolves the dependencies. The jars then stay in the user's cache.
 """
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 import re
@@ -17,6 +18,7 @@ from xml.sax.saxutils import quoteattr
 from py4j.protocol import Py4JError, Py4JJavaError
 from pyspark.find_spark_home import _find_spark_home
 from pyspark.sql import SparkSession
+from pyspark.sql.streaming import StreamingQuery
 
 from ...core.errors import ConfigError
 from ...spark.java import find_java
@@ -30,6 +32,7 @@ MIRROR_VARIABLE = "DEFAULT_ARTIFACT_REPOSITORY"
 ARTIFACT = "spark-sql-kafka-0-10"
 _PROVIDER = "org.apache.spark.sql.kafka010.KafkaSourceProvider"
 _OFFSET_RANGE = "org.apache.spark.sql.kafka010.KafkaOffsetRange"
+_INITIALIZATION_MILLISECONDS = 60_000
 _USUAL_PACKAGES = ("kafkashaded.org.apache.kafka", "org.apache.kafka")
 _GROUPS_THAT_SPARK_HAS = (
     "org.apache.hadoop", "org.slf4j", "org.scala-lang", "org.scala-lang.modules", "org.xerial.snappy",
@@ -155,3 +158,21 @@ def _resolve(coordinate: str, skip_groups: Sequence[str], work: Path) -> Path:
             f"To use a Maven mirror, set {MIRROR_VARIABLE} to its URL"
         )
     return work / "jars"
+
+
+def keep_running_after_a_replay(spark: SparkSession, query: StreamingQuery) -> None:
+    """Works around SPARK-55271, a fault that came into the connector with Spark 4.1 and is gone in 4.3.
+
+    A replayed batch does not ask Kafka for the latest offsets. The connector then finds them null when it reports its
+    metrics, and that ends the query. So it gets an empty map here, which it replaces when it plans the next batch.
+    """
+    if not spark.version.startswith(("4.1.", "4.2.")):
+        return
+    with contextlib.suppress(Py4JError):  # The query may have failed already, or the connector be a vendor's.
+        execution = query._jsq.streamingQuery()
+        execution.awaitInitialization(_INITIALIZATION_MILLISECONDS)
+        stream = execution.sources().head()
+        latest = stream.getClass().getDeclaredField("latestPartitionOffsets")
+        latest.setAccessible(True)
+        if latest.get(stream) is None:
+            latest.set(stream, spark._jvm.PythonUtils.toScalaMap({}))

@@ -17,6 +17,7 @@ from typing import Any
 
 from pyspark.sql import SparkSession
 from pyspark.sql import functions as F
+from pyspark.sql.streaming import StreamingQuery
 
 from ...core.errors import ConfigError
 from ...reading.events.registry import Registry
@@ -24,6 +25,7 @@ from ..base import Messages, Sink, Source, Tracker
 from ..checkpoint import Checkpoint
 from .admin import KafkaAdmin, Offsets, TopicFacts, parsed_offsets
 from .client_settings import registry_at
+from .connector import keep_running_after_a_replay
 from .options import for_reading, for_registry, for_spark, log_once
 from .sink import KafkaSink
 
@@ -219,6 +221,7 @@ class _KafkaTracker(Tracker):
         self._committed: Offsets = {}
         """What the consumer group was last told. ``_done`` is where the last finished batch ends."""
         self._commit_failed = False
+        self._begins_with_a_replay = checkpoint.last_planned_batch() > checkpoint.last_committed_batch()
         topics = admin.describe(source.names, source.pattern)
         self._check_ids(topics)
         if not checkpoint.is_new():
@@ -228,6 +231,10 @@ class _KafkaTracker(Tracker):
                 f"the consumer group {self._group!r} has {members} live member(s), whose offsets this job would "
                 "overwrite; give it a group_id of its own"
             )
+
+    def query_started(self, spark: SparkSession, query: StreamingQuery) -> None:
+        if self._begins_with_a_replay:
+            keep_running_after_a_replay(spark, query)
 
     def batch_committed(self, progress: dict[str, Any]) -> int | None:
         end, latest = parsed_offsets(progress["endOffset"]), parsed_offsets(progress.get("latestOffset"))
