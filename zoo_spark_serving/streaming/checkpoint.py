@@ -87,6 +87,10 @@ class Checkpoint:
     def last_committed_batch(self) -> int:
         return _highest_number(self.root / "commits")
 
+    def has_interrupted_batch(self) -> bool:
+        """Whether Spark will begin by replaying the last planned batch. Ask this before the query starts."""
+        return self.last_planned_batch() != self.last_committed_batch()
+
     def planned_offsets(self) -> Any:
         """Where the last planned batch ends, as the source's own JSON. It is None if there is no such batch."""
         return _offsets_in(self.root / "offsets" / str(self.last_planned_batch()))

@@ -158,8 +158,9 @@ def _sent_without_marker(
     That is so if the batch was begun without transactions, or if the job has rested until Kafka dropped its markers.
     The model's version counts too, since another model's job may answer the same messages in the same topics.
     """
-    if (batch := checkpoint.last_planned_batch()) == checkpoint.last_committed_batch():
+    if not checkpoint.has_interrupted_batch():
         return {}
+    batch = checkpoint.last_planned_batch()
     start = parsed_offsets(checkpoint.committed_offsets() or checkpoint.starting_offsets())
     spans = {
         each: range(start.get(each, 0), end)

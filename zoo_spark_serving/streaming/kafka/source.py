@@ -221,7 +221,7 @@ class _KafkaTracker(Tracker):
         self._committed: Offsets = {}
         """What the consumer group was last told. ``_done`` is where the last finished batch ends."""
         self._commit_failed = False
-        self._begins_with_a_replay = checkpoint.last_planned_batch() > checkpoint.last_committed_batch()
+        self._begins_with_a_replay = checkpoint.has_interrupted_batch()
         topics = admin.describe(source.names, source.pattern)
         self._check_ids(topics)
         if not checkpoint.is_new():
