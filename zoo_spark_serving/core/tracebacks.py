@@ -42,7 +42,7 @@ T = TypeVar("T")
 def public_call(function: Callable[P, T]) -> Callable[P, T]:
     """Decorates a function that users call. It shortens tracebacks, and gives advice on an unknown option."""
     known = inspect.signature(function).parameters
-    takes_a_model = function.__name__ == "__init__"
+    takes_a_model = function.__name__ == "__init__"  # These are Scorer, Model and Endpoint.
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
